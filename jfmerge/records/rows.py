@@ -1,0 +1,86 @@
+"""The columns of an observation, the same for every input format.
+
+A row's estimate of its full reflection is intensity × correction / partiality. So `intensity` is
+what the detector recorded, in counts or something proportional to them: a reader divides out what
+the file has already applied and puts it into `correction`. An optional value that is absent is NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = dict[str, NDArray[Any]]
+
+REQUIRED_COLUMNS: dict[str, type[np.generic]] = {
+    # Indices as measured, not reduced by symmetry.
+    "h": np.int16,
+    "k": np.int16,
+    "l": np.int16,
+    # From 0 within the sweep; for a full, the frame of its centre.
+    "frame": np.int32,
+    # Summed where the file has two kinds; NaN where only the profile fit is valid.
+    "intensity": np.float32,
+    "sigma": np.float32,
+}
+
+OPTIONAL_COLUMNS: dict[str, type[np.generic]] = {
+    # Multiplies the intensity: Lorentz, polarisation, efficiency, an earlier scale. Absent: 1.
+    "correction": np.float32,
+    # The fraction of the event that the intensity holds. Absent: 1.
+    "partiality": np.float32,
+    # The profile-fitted estimate of the same quantity as `intensity`, in the same units.
+    "profile_intensity": np.float32,
+    "profile_sigma": np.float32,
+    # Counts per pixel, and the part of sigma² that is not signal.
+    "background": np.float32,
+    "background_variance": np.float32,
+    # |ζ|, and the Bragg angle minus the middle of the frame in degrees.
+    "zeta": np.float32,
+    "delta_phi": np.float32,
+    # Fast and slow pixel coordinates; the first pixel spans 0 to 1.
+    "x": np.float32,
+    "y": np.float32,
+    # The bits below. Absent: 0.
+    "flags": np.uint8,
+}
+
+COLUMNS = REQUIRED_COLUMNS | OPTIONAL_COLUMNS
+
+OVERLOADED = 1
+CLIPPED = 2
+ON_ICE_RING = 4
+# Where the integrator numbers the parts of an event. A full among partials has both.
+FIRST_PART = 8
+LAST_PART = 16
+# The integrator rejected this partial. It stays so that its event is known to lack a part.
+REJECTED = 32
+
+_NEUTRAL = {"correction": 1.0, "partiality": 1.0, "flags": 0}
+
+
+def absent_value(column: str) -> float:
+    """What an optional column means where a file does not have it."""
+    return _NEUTRAL.get(column, np.nan)
+
+
+def row_count(rows: Rows) -> int:
+    return len(rows["frame"])
+
+
+def take_rows(rows: Rows, selection: NDArray[Any] | slice) -> Rows:
+    return {name: column[selection] for name, column in rows.items()}
+
+
+def join_rows(parts: list[Rows]) -> Rows:
+    """Concatenate, filling in the optional columns that only some parts have."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def column(part: Rows, name: str) -> NDArray[Any]:
+        if name in part:
+            return part[name]
+        return np.full(row_count(part), absent_value(name), COLUMNS[name])
+
+    names = [name for name in COLUMNS if any(name in part for part in parts)]
+    return {name: np.concatenate([column(part, name) for part in parts]) for name in names}

@@ -1,0 +1,72 @@
+"""What is known of one sweep, apart from its reflections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from jfmerge.records.arrays import F64, I64
+
+Cell = tuple[float, float, float, float, float, float]
+
+
+class Recording(StrEnum):
+    """What one row of a sweep is."""
+
+    FULLS = "fulls"
+    """A whole rocking event."""
+    PARTIALS = "partials"
+    """One frame of an event, with a partiality good enough to weight by."""
+    SUMMED_PARTIALS = "summed_partials"
+    """One frame of an event, with a rough partiality (MOSFLM): the parts are added."""
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Crystal and beam in any one right-handed laboratory frame.
+
+    Reflection h diffracts at angle φ where |beam / λ + R(axis, φ) · ub · h| = 1 / λ.
+    """
+
+    ub: F64
+    """(3, 3), or (frames, 3, 3): reciprocal axes as columns, in 1/Å, at rotation angle 0."""
+    axis: F64
+    """(3,) unit vector; the rotation about it is right-handed."""
+    beam: F64
+    """(3,) unit vector along the direction of travel."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sweep:
+    """One continuous rotation. Frame i, from 0, starts at start_angle + i × oscillation."""
+
+    cell: Cell
+    """Å and degrees."""
+    space_group: str
+    """A Hermann-Mauguin symbol that fixes the setting, such as "R 3:H"."""
+    wavelength: float
+    """Å; 0 where it is not known."""
+    frames: int
+    recording: Recording = Recording.FULLS
+    name: str = ""
+    first_frame: int = 1
+    """The number that the file gives to frame 0."""
+    start_angle: float = 0.0
+    """Degrees."""
+    oscillation: float = 0.0
+    """Degrees per frame; 0 where it is not known."""
+    scaled: bool = False
+    """Another program has scaled these intensities already."""
+    geometry: Geometry | None = None
+    mosaicity: F64 | None = None
+    """(frames,) standard deviation of the rocking curve at ζ = 1, in degrees."""
+    bandwidth: float = 0.0
+    """R.m.s. Δλ/λ."""
+    detector_shape: tuple[int, int] | None = None
+    """(slow, fast) pixels."""
+
+
+def frame_offsets(sweeps: Sequence[Sweep]) -> I64:
+    """(sweeps + 1,) where each sweep starts when a job's frames are numbered straight through."""
+    return np.cumsum([0, *(sweep.frames for sweep in sweeps)], dtype=np.int64)
