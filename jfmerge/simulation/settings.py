@@ -1,0 +1,258 @@
+"""Everything that decides a simulated sweep."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+import gemmi
+
+from jfmerge.errors import InputError
+from jfmerge.records.sweep import Cell
+
+_COUNTS = ("frames", "spot_pixels", "ring_pixels")
+_SEEDS = ("seed", "structure_seed", "variant_seed", "detector_seed")
+_POSITIVE = ("d_min", "wavelength", "oscillation", "mosaicity", "photons", "pixel_size")
+_NOT_NEGATIVE = ("wilson_b", "background", "ice_rings", "damage_b", "damage_curvature", "overload")
+_FRACTIONS = (
+    "polarisation",
+    "min_zeta",
+    "anomalous",
+    "structure_change",
+    "bragg_angle_error",
+    "width_error",
+    "rocking_tails",
+    "scale_drift",
+    "scale_jitter",
+    "specific_damage",
+    "absorption",
+    "shape_absorption",
+    "module_response",
+    "smooth_response",
+    "event_error",
+    "zingers",
+    "lost_spots",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """One sweep of one crystal. Vary it with `dataclasses.replace`; 0 switches an effect off."""
+
+    # The crystal.
+    space_group: str = "P 43 21 2"
+    cell: Cell = (79.1, 79.1, 38.0, 90.0, 90.0, 90.0)
+    header_space_group: str | None = None
+    """The group that the integrator claims, in the same cell. None: the true one."""
+    wilson_b: float = 20.0
+    """Å²."""
+    mosaicity: float = 0.08
+    """True standard deviation of the rocking curve at ζ = 1, in degrees."""
+    orientation: tuple[float, float, float] | None = None
+    """Rotation vector in degrees, from a along x and c* along z. None: random."""
+    anomalous: float = 0.01
+    """R.m.s. Bijvoet difference of the acentric amplitudes over their r.m.s."""
+    structure_change: float = 0.0
+    """1 − the correlation of the structure factors with those of the parent structure."""
+
+    # The experiment.
+    d_min: float = 2.5
+    wavelength: float = 0.9763
+    frames: int = 360
+    oscillation: float = 0.25
+    start_angle: float = 0.0
+    photons: float = 1000.0
+    """Mean true intensity at zero scattering angle, in counts × correction."""
+    polarisation: float = 0.99
+    """The part of the beam whose electric field lies along the rotation axis."""
+    detector_shape: tuple[int, int] = (4362, 4148)
+    """(slow, fast) pixels."""
+    pixel_size: float = 0.075
+    """Millimetres."""
+    detector_distance: float | None = None
+    """Millimetres. None: `d_min` touches the nearest edge."""
+    min_zeta: float = 0.05
+
+    # Counting.
+    poisson_noise: bool = True
+    background: float = 1.0
+    """Counts per pixel and frame at zero scattering angle."""
+    spot_pixels: int = 25
+    ring_pixels: int = 80
+    """The pixels from which a spot's background is estimated."""
+    ice_rings: float = 0.0
+    """Height of the strongest ice ring over the background beside it."""
+    flag_ice_rings: bool = True
+    overload: float = 0.0
+    """The counts on one frame at which a spot saturates."""
+
+    # What the integrator's rocking model gets wrong.
+    mosaicity_error: float = 0.06
+    """Reported / true − 1; may be negative."""
+    bragg_angle_error: float = 0.1
+    """R.m.s. per event, in standard deviations of its rocking curve."""
+    width_error: float = 0.05
+    """Relative r.m.s. per event."""
+    rocking_tails: float = 0.03
+    """The part of the true curve that is twice as wide as the rest."""
+
+    # Systematic errors. Sizes without a unit are the r.m.s. of the factor's logarithm.
+    scale_drift: float = 0.1
+    scale_jitter: float = 0.01
+    dead_frames: tuple[tuple[int, int], ...] = ()
+    """(first, last) frames, from 0 and inclusive, with no crystal in the beam."""
+    weak_frames: Mapping[int, float] = field(default_factory=dict)
+    """Frame, from 0, to the factor on its flux."""
+    damage_b: float = 3.0
+    """Å² gained by the end of the sweep."""
+    damage_curvature: float = 1.0
+    """B grows as 1 − exp(−curvature × dose); 0 is linear."""
+    specific_damage: float = 0.02
+    """Change of each unique reflection, on its own, from the start to the end."""
+    absorption: float = 0.025
+    """A smooth function of the beams' directions."""
+    shape_absorption: float = 0.025
+    """From the beams' paths through a box."""
+    module_response: float = 0.01
+    smooth_response: float = 0.01
+
+    # Random errors.
+    event_error: float = 0.03
+    """Relative r.m.s. per event: 1 / ISa."""
+    zingers: float = 1e-4
+    """The chance that a partial is hit by stray counts."""
+    lost_spots: float = 3e-4
+    """The chance that an event loses most of its intensity."""
+
+    seed: int = 0
+    """Orientation, frame scales and all noise."""
+    structure_seed: int = 0
+    """True intensities, specific damage and the crystal's shape."""
+    variant_seed: int = 0
+    """Which relative of the parent `structure_change` makes."""
+    detector_seed: int = 0
+    """The detector's response."""
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._check_crystal()
+        self._check_detector()
+        self._check_special_frames()
+
+    def only_frame_scales_and_noise(self) -> Self:
+        """The same sweep, with the errors that frame scales and an error model describe exactly."""
+        return replace(
+            self,
+            anomalous=0.0,
+            ice_rings=0.0,
+            overload=0.0,
+            mosaicity_error=0.0,
+            bragg_angle_error=0.0,
+            width_error=0.0,
+            rocking_tails=0.0,
+            dead_frames=(),
+            weak_frames={},
+            damage_b=0.0,
+            specific_damage=0.0,
+            absorption=0.0,
+            shape_absorption=0.0,
+            module_response=0.0,
+            smooth_response=0.0,
+            zingers=0.0,
+            lost_spots=0.0,
+        )
+
+    @property
+    def reported_mosaicity(self) -> float:
+        return self.mosaicity * (1 + self.mosaicity_error)
+
+    @property
+    def reported_space_group(self) -> str:
+        return gemmi.SpaceGroup(self.header_space_group or self.space_group).xhm()
+
+    @property
+    def max_two_theta(self) -> float:
+        """Radians."""
+        return 2 * math.asin(self.wavelength / (2 * self.d_min))
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise InputError(f"simulation: {name} must be {wanted}, not {getattr(self, name)!r}")
+
+    def _check_numbers(self) -> None:
+        for name in _COUNTS:
+            self._require(name, _is_whole(getattr(self, name), 1), "a whole number above 0")
+        for name in _SEEDS:
+            self._require(name, _is_whole(getattr(self, name), 0), "a whole number from 0")
+        for name in _POSITIVE:
+            self._require(name, _is_above(getattr(self, name), 0), "a number above 0")
+        for name in _NOT_NEGATIVE:
+            value = getattr(self, name)
+            self._require(name, _is_number(value) and value >= 0, "a number from 0")
+        for name in _FRACTIONS:
+            value = getattr(self, name)
+            self._require(name, _is_number(value) and 0 <= value <= 1, "between 0 and 1")
+        self._require("start_angle", _is_number(self.start_angle), "a number")
+        self._require("mosaicity_error", _is_above(self.mosaicity_error, -1), "above -1")
+        self._require("d_min", self.d_min > self.wavelength / 2, "above half the wavelength")
+
+    def _check_crystal(self) -> None:
+        six = _has_length(self.cell, 6) and all(_is_above(value, 0) for value in self.cell)
+        self._require("cell", six and max(self.cell[3:]) < 180, "three lengths and three angles")
+        cell = gemmi.UnitCell(*self.cell)
+        self._require("cell", cell.volume > 0, "a cell with a volume")
+        for name in ("space_group", "header_space_group"):
+            symbol = getattr(self, name)
+            if symbol is None and name == "header_space_group":
+                continue
+            group = gemmi.find_spacegroup_by_name(symbol) if isinstance(symbol, str) else None
+            self._require(name, group is not None, "a Hermann-Mauguin symbol")
+            self._require("cell", cell.is_compatible_with_spacegroup(group), f"a cell of {symbol}")
+        if self.orientation is not None:
+            three = _has_length(self.orientation, 3) and all(map(_is_number, self.orientation))
+            self._require("orientation", three, "a rotation vector of three numbers")
+
+    def _check_detector(self) -> None:
+        shape = self.detector_shape
+        two = _has_length(shape, 2) and all(_is_whole(pixels, 1) for pixels in shape)
+        self._require("detector_shape", two, "two whole numbers above 0")
+        if self.detector_distance is None:
+            self._require(
+                "detector_distance", self.max_two_theta < math.pi / 2, "given where 2θ reaches 90°"
+            )
+        else:
+            self._require("detector_distance", _is_above(self.detector_distance, 0), "above 0")
+
+    def _check_special_frames(self) -> None:
+        def is_frame(frame: Any) -> bool:
+            return _is_whole(frame, 0) and frame < self.frames
+
+        span = f"frames 0 to {self.frames - 1}"
+        ranges = isinstance(self.dead_frames, tuple | list) and all(
+            _has_length(pair, 2) and all(map(is_frame, pair)) and pair[0] <= pair[1]
+            for pair in self.dead_frames
+        )
+        self._require("dead_frames", ranges, f"(first, last) pairs within {span}")
+        factors = isinstance(self.weak_frames, Mapping) and all(
+            is_frame(frame) and _is_above(factor, 0) for frame, factor in self.weak_frames.items()
+        )
+        self._require("weak_frames", factors, f"a map from {span} to factors above 0")
+        # A copy, so that the caller's later changes cannot undo these checks.
+        object.__setattr__(self, "weak_frames", dict(self.weak_frames))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _is_above(value: Any, limit: float) -> bool:
+    return _is_number(value) and value > limit
+
+
+def _is_whole(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and int(value) >= least
+
+
+def _has_length(value: Any, length: int) -> bool:
+    return isinstance(value, tuple | list) and len(value) == length

@@ -1,0 +1,175 @@
+"""Simulate one sweep of partials, with its truth."""
+
+import math
+
+import gemmi
+import numpy as np
+
+from jfmerge.records.arrays import F64, I32, Mask
+from jfmerge.records.reflections import Reflections
+from jfmerge.records.rows import CLIPPED, COLUMNS, ON_ICE_RING, Rows
+from jfmerge.records.sweep import Geometry, Recording, Sweep
+from jfmerge.simulation.absorption import transmission
+from jfmerge.simulation.background import expected_background
+from jfmerge.simulation.counting import Counter
+from jfmerge.simulation.damage import Damage
+from jfmerge.simulation.detector import detector_response, place_detector
+from jfmerge.simulation.events import (
+    AXIS,
+    BEAM,
+    Events,
+    crystal_orientation,
+    enumerate_runs,
+    predict_events,
+)
+from jfmerge.simulation.frame_scales import illuminated_volume, incident_flux
+from jfmerge.simulation.randomness import factors_about_one, stream
+from jfmerge.simulation.result import Simulation
+from jfmerge.simulation.rocking import RockingCurves
+from jfmerge.simulation.settings import Settings
+from jfmerge.simulation.structure import make_lattice, make_structure, reciprocal_axes
+from jfmerge.simulation.truth import Truth
+
+__all__ = ["Simulation", "simulate"]
+
+# Keeps the float64 temporaries in the cache. Changing it changes the zingers that a seed gives.
+_CHUNK_ROWS = 1 << 16
+_MOST_LEFT_OF_LOST_SPOT = 0.3
+_TRUTH_COLUMNS: dict[str, type[np.generic]] = {
+    "systematic": np.float32,
+    "partiality": np.float32,
+    "unique": np.int32,
+    "outlier": np.bool_,
+}
+
+
+def simulate(settings: Settings) -> Simulation:
+    """Equal settings give equal results."""
+    experiment = _Experiment(settings)
+    event, frame = _rows_in_frame_order(experiment.events)
+    rows: Rows = {}
+    true_rows: Rows = {}
+    for start in range(0, len(event), _CHUNK_ROWS):
+        chunk = slice(start, start + _CHUNK_ROWS)
+        recorded, known = experiment.record(event[chunk], frame[chunk])
+        for table, part, types in ((rows, recorded, COLUMNS), (true_rows, known, _TRUTH_COLUMNS)):
+            for name, values in part.items():
+                if name not in table:
+                    table[name] = np.empty(len(event), types[name])
+                table[name][chunk] = values
+
+    structure = experiment.structure
+    truth = Truth(
+        space_group=gemmi.SpaceGroup(settings.space_group).xhm(),
+        cell=settings.cell,
+        isa=1 / settings.event_error if settings.event_error else math.inf,
+        hkl=structure.hkl.astype(np.int16),
+        d=structure.d,
+        intensity=(structure.intensity_plus + structure.intensity_minus) / 2,
+        intensity_plus=structure.intensity_plus,
+        intensity_minus=structure.intensity_minus,
+        frame_scale=experiment.frame_scale,
+        damage_b=experiment.damage.b_by_frame,
+        event=event,
+        **true_rows,
+    )
+    reflections = Reflections(_reported_sweep(settings, experiment.ub), **rows)
+    return Simulation(settings, reflections, truth, experiment.detector, experiment.events.angle)
+
+
+class _Experiment:
+    """All that is fixed per frame or per event, from which any row can be recorded."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.structure = make_structure(settings)
+        self.detector = place_detector(settings)
+        orientation = crystal_orientation(settings)
+        self.ub = orientation @ reciprocal_axes(settings)
+        lattice = make_lattice(settings, self.structure)
+        self.events = events = predict_events(settings, lattice.hkl, self.ub, self.detector)
+
+        self.flux = incident_flux(settings)
+        self.frame_scale = self.flux * illuminated_volume(settings)
+        self.damage = Damage(settings, self.structure)
+        self.rocking = RockingCurves(settings, events)
+        self.background = expected_background(settings, events.inverse_d2)
+        self.counter = Counter(settings)
+
+        self.hkl, self.unique = lattice.hkl[events.point], lattice.unique[events.point]
+        self.efficiency = transmission(settings, events, orientation)
+        self.efficiency *= detector_response(settings, events.x, events.y)
+        chance, self.lost = _random_event_factors(settings, len(events))
+        self.full_counts = lattice.intensity[events.point] * chance / events.correction
+
+        spot_radius = math.sqrt(settings.spot_pixels) / 2
+        self.flags = np.zeros(len(events), np.uint8)
+        self.flags[~self.detector.holds(events.x, events.y, spot_radius)] |= CLIPPED
+        if settings.flag_ice_rings:
+            self.flags[self.background.on_ice_ring] |= ON_ICE_RING
+
+    def record(self, event: I32, frame: I32) -> tuple[Rows, Rows]:
+        """The integrator's columns for these rows, and the truth's."""
+        settings, events = self.settings, self.events
+        middle = settings.start_angle + (frame + 0.5) * settings.oscillation
+        delta_phi = events.angle[event] - middle
+        unique = self.unique[event]
+        partiality = self.rocking.true_partiality(event, delta_phi)
+        damage = self.damage.factor(frame, events.inverse_d2[event], unique)
+        systematic = self.frame_scale[frame] * damage * self.efficiency[event]
+
+        rows, zinger = self.counter.integrate(
+            self.full_counts[event] * systematic * partiality,
+            self.background.under_spot[event] * self.flux[frame],
+            self.background.around_spot[event] * self.flux[frame],
+        )
+        rows["flags"] |= self.flags[event]
+        rows["h"], rows["k"], rows["l"] = self.hkl[event].T
+        rows |= {
+            "frame": frame,
+            "correction": events.correction[event],
+            "partiality": self.rocking.reported_partiality(event, delta_phi),
+            "zeta": events.zeta[event],
+            "delta_phi": delta_phi,
+            "x": events.x[event],
+            "y": events.y[event],
+        }
+        known: Rows = {
+            "systematic": systematic,
+            "partiality": partiality,
+            "unique": unique,
+            "outlier": zinger | self.lost[event],
+        }
+        return rows, known
+
+
+def _rows_in_frame_order(events: Events) -> tuple[I32, I32]:
+    event, step = enumerate_runs(events.last_frame - events.first_frame + 1)
+    frame = events.first_frame[event] + step
+    order = np.argsort(frame, kind="stable")
+    return event[order], frame[order]
+
+
+def _random_event_factors(settings: Settings, count: int) -> tuple[F64, Mask]:
+    """The factor on each event that no scaling can know, and which events are lost spots."""
+    random = stream(settings.seed, "events")
+    factors = factors_about_one(random, settings.event_error, count)
+    lost = random.random(count) < settings.lost_spots
+    factors[lost] *= random.uniform(0, _MOST_LEFT_OF_LOST_SPOT, lost.sum())
+    return factors, lost
+
+
+def _reported_sweep(settings: Settings, ub: F64) -> Sweep:
+    return Sweep(
+        name="simulated",
+        cell=settings.cell,
+        space_group=settings.reported_space_group,
+        wavelength=settings.wavelength,
+        frames=settings.frames,
+        recording=Recording.PARTIALS,
+        start_angle=settings.start_angle,
+        oscillation=settings.oscillation,
+        geometry=Geometry(ub, np.array(AXIS), np.array(BEAM)),
+        mosaicity=np.full(settings.frames, settings.reported_mosaicity),
+        detector_shape=settings.detector_shape,
+    )
