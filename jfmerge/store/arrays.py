@@ -1,0 +1,203 @@
+"""A Zarr v3 array as one shard of uncompressed, checksummed chunks, cut along the first axis.
+
+The files are written and read here, not through zarr: it reads a missing chunk as the fill value,
+cannot notice two valid chunks that changed places, and could change its defaults between releases.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import google_crc32c
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jfmerge.records.arrays import U8
+from jfmerge.store.metadata import Json, read_metadata, write_metadata
+from jfmerge.store.refusal import UnusableError
+
+CHUNK_VALUES = 1 << 15
+_CRC_BYTES = 4
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"]}
+
+
+class ArrayWriter:
+    """Appends rows to a new array, holding less than one chunk between calls."""
+
+    def __init__(self, node: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        if self._dtype.kind not in _FILL_VALUES:
+            raise TypeError(f"{node.name} must hold numbers, not {self._dtype}")
+        node.mkdir()
+        self._node = node
+        self._shard = _shard_path(node, 1 + len(row_shape))
+        self._row_shape = row_shape
+        row_values = max(1, math.prod(row_shape))
+        self._chunk_rows = max(1, CHUNK_VALUES // row_values)
+        self._chunk_bytes = self._chunk_rows * row_values * self._dtype.itemsize
+        self._rows = 0
+        self._pending = b""
+        self._checksums: list[int] = []
+
+    def append(self, values: NDArray[Any]) -> None:
+        self._rows += len(values)
+        data = _bytes_of(values.astype(self._dtype, order="C", casting="equiv", copy=False))
+        size = self._chunk_bytes
+        room = size - len(self._pending)
+        self._pending += data[:room].tobytes()
+        if len(self._pending) == size:
+            with self._shard.open("ab") as shard:
+                self._write_chunk(shard, self._pending)
+                while room + size <= len(data):
+                    self._write_chunk(shard, data[room : room + size])
+                    room += size
+            self._pending = data[room:].tobytes()
+
+    def finish(self) -> str:
+        """Returns the checksum of the array's metadata, which list those of its chunks."""
+        if not self._checksums:
+            # Zarr's chunks are all of one size, so only a lone chunk can go without padding.
+            self._chunk_rows, self._chunk_bytes = self._rows, len(self._pending)
+        if self._chunk_bytes:
+            with self._shard.open("ab") as shard:
+                if self._pending:
+                    self._write_chunk(shard, self._pending.ljust(self._chunk_bytes, b"\0"))
+                shard.write(_shard_index(len(self._checksums), self._chunk_bytes))
+        return write_metadata(self._node, self._document())
+
+    def _write_chunk(self, shard: BinaryIO, chunk: Any) -> None:
+        self._checksums.append(_crc(chunk))
+        shard.write(chunk)
+        shard.write(_crc_bytes(self._checksums[-1]))
+
+    def _document(self) -> Json:
+        chunk = [max(1, length) for length in (self._chunk_rows, *self._row_shape)]
+        shard = [chunk[0] * max(1, len(self._checksums)), *chunk[1:]]
+        sharding = {
+            "chunk_shape": chunk,
+            "codecs": _CODECS,
+            "index_codecs": _CODECS,
+            "index_location": "end",
+        }
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [self._rows, *self._row_shape],
+            "data_type": self._dtype.name,
+            "fill_value": _FILL_VALUES[self._dtype.kind],
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": shard}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            "attributes": {"crc32c": self._checksums},
+        }
+
+
+class StoredArray:
+    """An array with verified metadata. Each chunk is verified whenever it is read."""
+
+    def __init__(self, node: Path, checksum: str) -> None:
+        document = read_metadata(node, checksum)
+        self._shape = document["shape"]
+        self._dtype = np.dtype(document["data_type"]).newbyteorder("<")
+        self._shard = _shard_path(node, len(self._shape))
+        self._checksums = document["attributes"]["crc32c"]
+        self._row_bytes = math.prod(self._shape[1:]) * self._dtype.itemsize
+        chunk_rows = document["codecs"][0]["configuration"]["chunk_shape"][0]
+        self._chunk_bytes = chunk_rows * self._row_bytes
+
+    def check_shard(self) -> None:
+        """That the file is there, of the right length and with the right index; reads no chunk."""
+        if self._checksums:
+            with self._shard.open("rb") as shard:
+                self._check_index(shard)
+
+    def check_chunks(self) -> None:
+        if self._checksums:
+            scratch = np.empty(self._chunk_bytes, np.uint8)
+            with self._shard.open("rb") as shard:
+                for chunk in range(len(self._checksums)):
+                    self._read_chunk(shard, chunk, scratch)
+
+    def read(self) -> NDArray[Any]:
+        values = np.empty(self._shape, self._dtype)
+        self.read_into(values, [(0, len(values))])
+        return values
+
+    def read_into(self, out: NDArray[Any], ranges: Iterable[tuple[int, int]]) -> None:
+        """Fill a contiguous array with the rows start ≤ row < stop of each range in turn."""
+        if out.dtype != self._dtype:
+            raise UnusableError(f"{self._shard} holds {self._dtype}, not {out.dtype}")
+        if out.size == 0:
+            return
+        unfilled, size = _bytes_of(out), self._chunk_bytes
+        scratch, in_scratch = np.empty(size, np.uint8), None
+        with self._shard.open("rb") as shard:
+            self._check_index(shard)
+            for start, stop in ranges:
+                position, end = start * self._row_bytes, stop * self._row_bytes
+                while position < end:
+                    chunk, skip = divmod(position, size)
+                    count = min(size - skip, end - position)
+                    if count == size:
+                        self._read_chunk(shard, chunk, unfilled[:size])
+                    else:
+                        if in_scratch != chunk:
+                            self._read_chunk(shard, chunk, scratch)
+                            in_scratch = chunk
+                        unfilled[:count] = scratch[skip : skip + count]
+                    unfilled = unfilled[count:]
+                    position += count
+        if len(unfilled):
+            raise UnusableError(f"{self._shard} holds fewer rows than were recorded")
+
+    def _check_index(self, shard: BinaryIO) -> None:
+        index = _shard_index(len(self._checksums), self._chunk_bytes)
+        shard.seek(len(self._checksums) * (self._chunk_bytes + _CRC_BYTES))
+        if shard.read(len(index) + 1) != index:
+            raise UnusableError(f"{self._shard} was truncated or altered")
+
+    def _read_chunk(self, shard: Any, chunk: int, out: U8) -> None:
+        shard.seek(chunk * (self._chunk_bytes + _CRC_BYTES))
+        expected = self._checksums[chunk]
+        if (
+            shard.readinto(out) != len(out)
+            or shard.read(_CRC_BYTES) != _crc_bytes(expected)
+            or _crc(out) != expected
+        ):
+            raise UnusableError(f"chunk {chunk} of {self._shard} was altered (wrong checksum)")
+
+
+def write_arrays(group: Path, arrays: Mapping[str, NDArray[Any]]) -> dict[str, str]:
+    """Returns each array's checksum."""
+    checksums = {}
+    for name, values in arrays.items():
+        writer = ArrayWriter(group / name, values.dtype, values.shape[1:])
+        writer.append(values)
+        checksums[name] = writer.finish()
+    return checksums
+
+
+def _shard_path(node: Path, dimensions: int) -> Path:
+    return node / ("c" + ".0" * dimensions)
+
+
+def _shard_index(chunks: int, chunk_bytes: int) -> bytes:
+    """The offset and length of every chunk, as the sharding codec appends them."""
+    index = np.full((chunks, 2), chunk_bytes + _CRC_BYTES, "<u8")
+    index[:, 0] *= np.arange(chunks, dtype=np.uint64)
+    data = index.tobytes()
+    return data + _crc_bytes(_crc(data))
+
+
+def _bytes_of(values: NDArray[Any]) -> U8:
+    return values.reshape(-1).view(np.uint8)
+
+
+def _crc(data: Any) -> int:
+    return google_crc32c.value(data)
+
+
+def _crc_bytes(checksum: int) -> bytes:
+    return checksum.to_bytes(_CRC_BYTES, "little")

@@ -1,0 +1,35 @@
+"""How a store that cannot be trusted, or cannot be written, is reported."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jfmerge.errors import InputError, ResourceError
+
+
+class UnusableError(Exception):
+    """Why a store cannot be used. `refusing` adds which store it is and what to do."""
+
+
+@contextmanager
+def refusing(store: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UnusableError, OSError) as error:
+        cause = str(error)
+        if isinstance(error, FileNotFoundError):
+            cause = f"it is incomplete, {error.filename} is missing"
+        raise InputError(
+            f"the store {store} cannot be used: {cause}; ingest the reflections again"
+        ) from error
+
+
+@contextmanager
+def reporting_full_disk(store: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ResourceError(f"no room to write the store {store}: {error.strerror}") from error

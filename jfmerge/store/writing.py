@@ -1,0 +1,198 @@
+"""Writing a store: begin it, write its inputs in any order and at the same time, finish it."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.records.arrays import I64
+from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, row_count
+from jfmerge.records.source import Piece, Reading
+from jfmerge.records.sweep import Sweep, frame_offsets
+from jfmerge.store.arrays import ArrayWriter, write_arrays
+from jfmerge.store.inputs import FRAME_RUNS, InputFile, InputRecord
+from jfmerge.store.metadata import group_document, read_metadata, write_metadata
+from jfmerge.store.refusal import UnusableError, refusing, reporting_full_disk
+from jfmerge.store.root import (
+    INPUT_PREFIX,
+    RESULT_PREFIX,
+    check_unfinished,
+    input_node,
+    is_store,
+    write_root,
+)
+from jfmerge.store.staging import STAGING_PREFIX, publish, staging
+from jfmerge.store.sweeps import encode_sweep
+
+__all__ = ["InputFile", "InputRecord", "begin_store", "finish_store", "write_input"]
+
+
+def begin_store(path: Path | str) -> None:
+    """Start an empty store in a new or empty directory, or in place of an earlier store."""
+    store = Path(path)
+    try:
+        with reporting_full_disk(store):
+            store.mkdir(parents=True, exist_ok=True)
+            if not is_store(store) and any(
+                not child.name.startswith(STAGING_PREFIX) for child in store.iterdir()
+            ):
+                raise InputError(f"{store} holds files and is not a store; choose another path")
+            write_root(store, None)
+            for prefix in (INPUT_PREFIX, RESULT_PREFIX, STAGING_PREFIX):
+                for directory in store.glob(f"{prefix}*/"):
+                    shutil.rmtree(directory)
+    except OSError as error:
+        raise InputError(f"cannot create the store {store}: {error}") from error
+
+
+def write_input(
+    path: Path | str, index: int, reading: Reading, files: Sequence[Path]
+) -> InputRecord:
+    """Store one input, a piece at a time, replacing an earlier attempt at the same index."""
+    store = Path(path)
+    with refusing(store):
+        check_unfinished(store)
+    # Taken before the rows, so that a file that changes meanwhile looks newer than the store.
+    stamps = tuple(_stamp(file) for file in files)
+    label = str(files[0]) if files else f"input {index}"
+    with reporting_full_disk(store), staging(store) as group:
+        rows = _RowWriter(group, reading.sweeps, label)
+        dropped: Counter[str] = Counter()
+        for piece in reading.pieces:
+            rows.append(piece)
+            dropped.update({reason: int(count) for reason, count in piece.dropped.items()})
+        checksums = rows.finish()
+        sweeps = []
+        for number, sweep in enumerate(reading.sweeps):
+            encoded, arrays = encode_sweep(sweep, f"sweep-{number}-")
+            sweeps.append(encoded)
+            checksums |= write_arrays(group, arrays)
+        attributes = {
+            "format": reading.format,
+            "sweeps": sweeps,
+            "dropped": dict(sorted(dropped.items())),
+            "notices": [asdict(notice) for notice in reading.notices],
+            "arrays": checksums,
+        }
+        checksum = write_metadata(group, group_document(attributes))
+        publish(group, input_node(store, index))
+    return InputRecord(
+        index=index,
+        format=reading.format,
+        sweeps=reading.sweeps,
+        rows=rows.count,
+        columns=tuple(rows.columns),
+        dropped=dict(sorted(dropped.items())),
+        notices=reading.notices,
+        files=stamps,
+        checksum=checksum,
+    )
+
+
+def finish_store(path: Path | str, records: Iterable[InputRecord]) -> None:
+    """Write the completion record. `records` holds every input from 0 up, in any order."""
+    store = Path(path)
+    ordered = sorted(records, key=lambda record: record.index)
+    indices = [record.index for record in ordered]
+    with refusing(store), reporting_full_disk(store):
+        check_unfinished(store)
+        written = len(list(store.glob(f"{INPUT_PREFIX}*/")))
+        if not indices or indices != list(range(written)):
+            raise UnusableError(f"it is incomplete, with {written} inputs and records {indices}")
+        for record in ordered:
+            read_metadata(input_node(store, record.index), record.checksum)
+        for abandoned in store.glob(f"{STAGING_PREFIX}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        entries = [
+            {
+                "checksum": record.checksum,
+                "frames": sum(sweep.frames for sweep in record.sweeps),
+                "rows": record.rows,
+                "columns": record.columns,
+                "files": [asdict(file) for file in record.files],
+            }
+            for record in ordered
+        ]
+        write_root(store, entries)
+
+
+class _RowWriter:
+    """Appends pieces to the columns, each sorted by frame so that a frame range is one stretch."""
+
+    def __init__(self, group: Path, sweeps: Sequence[Sweep], label: str) -> None:
+        self._group, self._sweeps, self._label = group, sweeps, label
+        self._offsets = frame_offsets(sweeps)
+        self._runs = ArrayWriter(group / FRAME_RUNS, np.int64, (2,))
+        self.columns: dict[str, ArrayWriter] = {}
+        self.count = 0
+
+    def append(self, piece: Piece) -> None:
+        if not self.columns:
+            self._create_columns({*REQUIRED_COLUMNS, *piece.rows})
+        self._check_shape(piece)
+        frame = piece.rows["frame"]
+        if len(frame) == 0:
+            return
+        self._check_frames(piece)
+        order = self._frame_order(piece)
+        offset = int(self._offsets[piece.sweep])
+        for name, column in self.columns.items():
+            values = piece.rows[name] if order is None else piece.rows[name].take(order)
+            column.append(values + offset if name == "frame" else values)
+        counts = np.bincount(frame)
+        occupied = np.flatnonzero(counts)
+        self._runs.append(np.stack([occupied + offset, counts[occupied]], axis=1))
+        self.count += len(frame)
+
+    def finish(self) -> dict[str, str]:
+        if not self.columns:
+            self._create_columns(set(REQUIRED_COLUMNS))
+        writers = self.columns | {FRAME_RUNS: self._runs}
+        return {name: writer.finish() for name, writer in writers.items()}
+
+    def _create_columns(self, names: set[str]) -> None:
+        self.columns = {
+            name: ArrayWriter(self._group / name, dtype)
+            for name, dtype in COLUMNS.items()
+            if name in names
+        }
+
+    def _check_shape(self, piece: Piece) -> None:
+        """These are mistakes of a reader, not of a file."""
+        found = {name: (values.dtype.name, values.shape) for name, values in piece.rows.items()}
+        shape = (row_count(piece.rows),)
+        expected = {name: (np.dtype(COLUMNS[name]).name, shape) for name in self.columns}
+        if found != expected:
+            raise ValueError(f"a piece of {self._label} has the columns {found}, not {expected}")
+        if not 0 <= piece.sweep < len(self._sweeps):
+            raise ValueError(f"{self._label} has no sweep {piece.sweep}")
+
+    def _check_frames(self, piece: Piece) -> None:
+        sweep, frame = self._sweeps[piece.sweep], piece.rows["frame"]
+        for extreme in (int(frame.min()), int(frame.max())):
+            if not 0 <= extreme < sweep.frames:
+                first = sweep.first_frame
+                raise InputError(
+                    f"{self._label} has a reflection on frame {first + extreme}, outside its "
+                    f"sweep of frames {first} to {first + sweep.frames - 1}"
+                )
+
+    def _frame_order(self, piece: Piece) -> I64 | None:
+        frame = piece.rows["frame"]
+        if (frame[1:] >= frame[:-1]).all():
+            return None
+        # NumPy's stable sort is a radix sort for keys of up to 16 bits.
+        key_type = np.min_scalar_type(self._sweeps[piece.sweep].frames)
+        return np.argsort(frame.astype(key_type), kind="stable")
+
+
+def _stamp(file: Path) -> InputFile:
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    return InputFile(file.name, status.st_size, status.st_mtime_ns)

@@ -1,0 +1,46 @@
+"""version_1.tar.gz was written once from the values below. Never write it again: it stands for
+the stores that users hold. A new format version gets an archive of its own."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.records.source import Notice
+from jfmerge.records.sweep import Geometry, Recording
+from jfmerge.store.reading import Store
+from jfmerge.store.results import read_result
+from tests.store.examples import as_stored, assert_same_arrays, assert_same_sweep, sweep
+
+SWEEP = sweep(
+    2,
+    recording=Recording.PARTIALS,
+    name="first",
+    first_frame=11,
+    start_angle=5.0,
+    oscillation=0.1,
+    scaled=True,
+    geometry=Geometry(np.arange(18.0).reshape(2, 3, 3) / 7, np.eye(3)[0], np.eye(3)[2]),
+    mosaicity=np.array([0.05, np.nan]),
+    bandwidth=1e-4,
+    detector_shape=(4, 5),
+)
+TYPES = {"h": "i2", "k": "i2", "l": "i2", "frame": "i4", "intensity": "f4", "sigma": "f4"}
+ROWS = {
+    name: (np.arange(40_001) % (2 if name == "frame" else 3 + number)).astype(dtype)
+    for number, (name, dtype) in enumerate((TYPES | {"x": "f4", "flags": "u1"}).items())
+}
+
+
+def test_a_store_of_version_1_opens(tmp_path):
+    with tarfile.open(Path(__file__).with_name("version_1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    store = Store.open(tmp_path)
+    assert store.digest == "0d3aa1d1673dcc4300d825cbe7c73194fbedbe53268cedbfc096f9e878ed7d62"
+    assert_same_sweep(store.sweeps[0], sweep(3))
+    assert_same_sweep(store.sweeps[1], SWEEP)
+    assert_same_arrays(store.read(0, 5), as_stored((ROWS, 3)))
+    assert store.rows_per_frame().tolist() == [0, 0, 0, 20_001, 20_000]
+    assert (store.dropped, store.notices) == ({"reason": 2}, (Notice("code", "message"),))
+    assert store.inputs[0].files[0].name == "pyproject.toml"
+    np.testing.assert_equal(read_result(tmp_path, "scales"), ({"a": np.eye(2)}, {"cc": np.nan}))
