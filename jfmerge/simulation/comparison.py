@@ -89,4 +89,4 @@ def _fit_scale_and_b(basis: F64, true: F64, found: F64, error: F64) -> F64:
         parameters = parameters + step
         if np.abs(step).max() < 1e-7:
             break
-    return parameters
+    return parameters.astype(np.float64)

@@ -7,7 +7,8 @@ from jfmerge.records.rows import OVERLOADED, Rows
 from jfmerge.simulation.randomness import stream
 from jfmerge.simulation.settings import Settings
 
-_ZINGER_COUNTS = (200.0, 20_000.0)
+_SMALLEST_ZINGER = 200.0
+_ZINGER_DECADES = 2.0
 
 
 class Counter:
@@ -29,7 +30,8 @@ class Counter:
             ring = self._ring_noise.poisson(ring).astype(np.float64)
 
         hit = self._zingers.random(len(spot)) < settings.zingers
-        spot[hit] += np.rint(np.exp(self._zingers.uniform(*np.log(_ZINGER_COUNTS), hit.sum())))
+        decades = self._zingers.uniform(0, _ZINGER_DECADES, np.count_nonzero(hit))
+        spot[hit] += np.rint(_SMALLEST_ZINGER * 10**decades)
         limit = settings.overload or np.inf
         flags = np.where(spot >= limit, OVERLOADED, 0).astype(np.uint8)
         spot = np.minimum(spot, limit)

@@ -6,7 +6,7 @@ from jfmerge.records.arrays import F64
 from jfmerge.simulation.randomness import factors_about_one, stream
 from jfmerge.simulation.settings import Settings
 
-# Degrees. The crystal's outline and its miscentring repeat with the turn; the beam's drift does not.
+# Degrees. The crystal's outline and its miscentring repeat with the turn; slow drifts do not.
 _PERIODS = np.array([360.0, 180.0, 77.0, 31.0])
 _AMPLITUDES = np.array([0.7, 1.0, 0.35, 0.15])
 
