@@ -70,7 +70,9 @@ def make_lattice(settings: Settings, structure: Structure) -> Lattice:
 
     hkl = np.indices(unique.shape, np.int32).reshape(3, -1).T - reach
     inverse_d2 = ((hkl @ reciprocal_axes(settings).T) ** 2).sum(axis=1)
-    wanted = (unique.ravel() != ABSENT) | ((inverse_d2 > 0) & (inverse_d2 < settings.d_min**-2))
+    # Ask for absences by name: rounding can leave an index at d_min itself out of the structure.
+    absent = operations.systematic_absences(np.ascontiguousarray(hkl))
+    wanted = (unique.ravel() != ABSENT) | (absent & (inverse_d2 < settings.d_min**-2))
     for centring in gemmi.SpaceGroup(settings.reported_space_group).operations().cen_ops:
         wanted &= hkl @ np.array(centring) % gemmi.Op.DEN == 0
     return Lattice(hkl[wanted], unique.ravel()[wanted], intensity.ravel()[wanted])
