@@ -1,0 +1,212 @@
+"""A DIALS reflection table with its experiment list."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.formats.dials_experiments import Experiment, read_experiments
+from jfmerge.formats.dials_table import DialsTable, read_table
+from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.row_building import REJECTED_BY_INTEGRATOR, pieces_by_sweep, typed_rows
+from jfmerge.formats.sweep_checks import gathered, with_tested_geometry
+from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.rows import ON_ICE_RING, Rows, take_rows
+from jfmerge.records.source import Notice, Reading
+
+_INTEGRATED = {"sum": 1 << 8, "prf": 1 << 9}
+_FAILED = {"sum": 1 << 19, "prf": 1 << 20}
+_OVERLOADED = 1 << 10
+_IN_POWDER_RING = 1 << 13
+_SCALED = 1 << 26
+
+_REQUIRED = ("miller_index", "id", "flags", "xyzcal.px", "lp")
+_OPTIONAL = (
+    *(f"intensity.{kind}.{part}" for kind in _INTEGRATED for part in ("value", "variance")),
+    *("qe", "dqe", "partiality", "partial_id", "panel", "zeta", "background.mean"),
+)
+
+
+def read_dials(table_path: Path, experiments_path: Path) -> Reading:
+    experiments = read_experiments(experiments_path, table_path)
+    table = read_table(table_path, _REQUIRED + _OPTIONAL)
+    columns = table.columns
+    valid = _valid_intensities(table)
+    if missing := [name for name in _REQUIRED if name not in columns]:
+        raise UnusableError(f"the table lacks {', '.join(missing)}; give that of dials.integrate")
+    experiment = _experiment_of_rows(table, experiments, experiments_path)
+    correction = columns["lp"] / columns.get("qe", columns.get("dqe", 1.0))
+    partiality = columns.get("partiality", np.ones(table.rows))
+    usable = np.any(list(valid.values()), axis=0) & (partiality > 0)
+    usable &= np.isfinite(correction) & (correction > 0) & np.isfinite(columns["xyzcal.px"][:, 2])
+
+    indexed = experiment >= 0
+    parts = np.flatnonzero(indexed & usable)
+    full, first_part = _join(columns, experiment, parts)
+    head = parts[first_part]
+    rows = _intensities(columns, valid, partiality, parts, full, len(head))
+    rows["correction"] = correction[head]
+    rows |= _positions(columns, head, experiment[head], experiments)
+    overloaded = _overloaded_fulls(columns, experiment, head)
+    dropped = {
+        "no_sweep": int((~indexed).sum()),
+        REJECTED_BY_INTEGRATOR: int((indexed & ~usable).sum()),
+        "joined": len(parts) - len(head),
+        "overloaded": int(overloaded.sum()),
+    }
+    rows = take_rows(typed_rows(rows), ~overloaded)
+    present, sweep = np.unique(experiment[head][~overloaded], return_inverse=True)
+    if len(present) == 0:
+        counts = ", ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
+        raise UnusableError(f"none of its {table.rows} reflections is usable ({counts})")
+
+    located = {name: rows[name] for name in ("h", "k", "l", "frame")}
+    sweeps, notices = gathered(
+        with_tested_geometry(
+            experiments[at].sweep, [experiments[at].geometry], take_rows(located, sweep == index)
+        )
+        for index, at in enumerate(present)
+    )
+    notices += _other_notices(table_path, table, len(experiments) - len(present))
+    return Reading("DIALS", sweeps, pieces_by_sweep(rows, sweep, dropped), notices)
+
+
+def _valid_intensities(table: DialsTable) -> dict[str, Mask]:
+    """For each kind of intensity that the table has, the rows on which it succeeded."""
+    if table.rows == 0:
+        raise UnusableError("the file holds no reflections")
+    columns, valid = table.columns, {}
+    for kind, integrated in _INTEGRATED.items():
+        if {"flags", f"intensity.{kind}.value", f"intensity.{kind}.variance"} <= columns.keys():
+            good = columns["flags"] & (integrated | _FAILED[kind]) == integrated
+            good &= np.isfinite(columns[f"intensity.{kind}.value"])
+            variance = columns[f"intensity.{kind}.variance"]
+            # A part without counts adds nothing to a sum, but a fit needs a weight.
+            good &= variance >= 0 if kind == "sum" else variance > 0
+            if good.any():
+                valid[kind] = good
+    if not valid:
+        raise UnusableError(
+            f"none of its {table.rows} reflections is integrated; give the files of dials.integrate"
+        )
+    return valid
+
+
+def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: Path) -> I64:
+    """The position in the list of each row's experiment, or −1."""
+    by_identifier = {each.identifier: at for at, each in enumerate(experiments) if each.identifier}
+    ids, row_to_id = np.unique(table.columns["id"], return_inverse=True)
+    positions = []
+    for number in ids.tolist():
+        if number < 0:
+            positions.append(-1)
+        elif by_identifier and (identifier := table.identifiers.get(number)):
+            if identifier not in by_identifier:
+                raise UnusableError(f"it does not belong to {path}: the identifiers differ")
+            positions.append(by_identifier[identifier])
+        elif number < len(experiments):
+            positions.append(number)
+        else:
+            raise UnusableError(f"it does not belong to {path}, which has no experiment {number}")
+    return np.array(positions, np.int64)[row_to_id]
+
+
+def _event_keys(columns: Rows, experiment: I64, chosen: I64) -> I64:
+    """(5, n) equal for the parts of one reflection.
+
+    partial_id alone will not do: it starts again in every table that was combined into this one.
+    """
+    partial_id = (
+        columns["partial_id"][chosen].astype(np.int64) if "partial_id" in columns else chosen
+    )
+    return np.vstack([*columns["miller_index"][chosen].T, partial_id, experiment[chosen]])
+
+
+def _label_equal(keys: I64) -> tuple[I64, I64]:
+    """A label for each column of keys, and the first column with each label."""
+    order = np.lexsort(keys)
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.diff(keys[:, order], axis=1).any(axis=0)
+    label = np.empty(len(order), np.int64)
+    label[order] = np.cumsum(is_first) - 1
+    return label, order[is_first]
+
+
+def _join(columns: Rows, experiment: I64, parts: I64) -> tuple[I64, I64]:
+    return _label_equal(_event_keys(columns, experiment, parts))
+
+
+def _overloaded_fulls(columns: Rows, experiment: I64, head: I64) -> Mask:
+    """An overloaded part spoils its full, also where DIALS did not integrate that part."""
+    overloaded = np.flatnonzero(columns["flags"] & _OVERLOADED)
+    if len(overloaded) == 0:
+        return np.zeros(len(head), bool)
+    label, _ = _join(columns, experiment, np.concatenate([head, overloaded]))
+    return np.isin(label[: len(head)], label[len(head) :])
+
+
+def _intensities(
+    columns: Rows, valid: dict[str, Mask], partiality: F64, parts: I64, full: I64, fulls: int
+) -> Rows:
+    """Sums of the parts add up. Each part's profile fit estimates the whole, so they average."""
+
+    def total(kind: str, values: F64) -> F64:
+        return np.bincount(full, np.where(valid[kind], values, 0)[parts], fulls).astype(np.float64)
+
+    fraction = np.zeros(fulls)
+    pairs = []
+    if "sum" in valid:
+        fraction = total("sum", partiality)
+        absent = np.where(fraction > 0, 0, np.nan)
+        variance = total("sum", columns["intensity.sum.variance"])
+        pairs.append((total("sum", columns["intensity.sum.value"]) + absent, variance + absent))
+    if "prf" in valid:
+        fraction = np.where(fraction > 0, fraction, total("prf", partiality))
+    fraction = np.minimum(fraction, 1)
+    if "prf" in valid:
+        weights = 1 / columns["intensity.prf.variance"]
+        weight = total("prf", weights)
+        weight[weight == 0] = np.nan
+        mean = total("prf", weights * columns["intensity.prf.value"]) / weight
+        pairs.append((mean * fraction, fraction**2 / weight))
+    rows: Rows = {"partiality": fraction}
+    for prefix, (value, variance) in zip(("", "profile_"), pairs, strict=False):
+        rows |= {f"{prefix}intensity": value, f"{prefix}sigma": np.sqrt(variance)}
+    return rows
+
+
+def _positions(columns: Rows, head: I64, experiment: I64, experiments: list[Experiment]) -> Rows:
+    h, k, l = columns["miller_index"][head].T
+    x, y, z = columns["xyzcal.px"][head].T
+    # z counts frames from the start of image 1, whichever image the sweep begins with.
+    z = z - np.array([each.sweep.first_frame - 1 for each in experiments])[experiment]
+    last = np.array([each.sweep.frames - 1 for each in experiments])[experiment]
+    frame = np.clip(np.floor(z), 0, last)
+    oscillation = np.array([each.sweep.oscillation for each in experiments])[experiment]
+    panel = columns["panel"][head].astype(np.int64) if "panel" in columns else 0
+    panels = np.array([len(each.panel_offsets) for each in experiments])
+    if (panel >= panels[experiment]).any():
+        raise UnusableError("a reflection is on a panel that the detector does not have")
+    offsets = np.concatenate([each.panel_offsets for each in experiments])
+    fast, slow = offsets[(panels.cumsum() - panels)[experiment] + panel].T
+    rows: Rows = {"h": h, "k": k, "l": l, "frame": frame, "x": x + fast, "y": y + slow}
+    rows["delta_phi"] = (z - frame - 0.5) * oscillation
+    rows["flags"] = ON_ICE_RING * (columns["flags"][head] & _IN_POWDER_RING != 0)
+    if "zeta" in columns:
+        rows["zeta"] = np.abs(columns["zeta"][head])
+    if "background.mean" in columns:
+        rows["background"] = columns["background.mean"][head]
+    return rows
+
+
+def _other_notices(path: Path, table: DialsTable, empty: int) -> tuple[Notice, ...]:
+    notices = []
+    if empty:
+        message = f"{path.name}: {empty} experiment(s) have no usable reflections and are left out"
+        notices.append(Notice("empty_sweep", message))
+    if (table.columns["flags"] & _SCALED).any():
+        message = (
+            f"{path.name}: the integrated intensities are used; "
+            "the scales, outliers and exclusions of dials.scale are not"
+        )
+        notices.append(Notice("earlier_scaling_ignored", message))
+    return tuple(notices)

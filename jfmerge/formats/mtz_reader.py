@@ -1,0 +1,285 @@
+"""Unmerged MTZ: MOSFLM's partials, and the fulls of every other program."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.formats import mtz_batches as layout
+from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.mtz_file import Dataset, MtzFile
+from jfmerge.formats.mtz_runs import Run, find_runs, scan_of, wrapped
+from jfmerge.formats.mtz_symmetry import inverse_rotations, measured_indices
+from jfmerge.formats.row_building import (
+    REJECTED_BY_INTEGRATOR,
+    applied_factor,
+    pieces_by_sweep,
+    recorded_fraction,
+    to_detector_units,
+    typed_rows,
+    whole_numbers,
+)
+from jfmerge.formats.sweep_checks import (
+    checked_cell,
+    checked_frame_count,
+    gathered,
+    is_cell,
+    sweep_name,
+    with_tested_geometry,
+)
+from jfmerge.records.arrays import F32, F64, I32, I64, U8, Mask
+from jfmerge.records.geometry import geometry_predicts, middle_angles
+from jfmerge.records.rows import (
+    FIRST_PART,
+    LAST_PART,
+    OVERLOADED,
+    REJECTED,
+    Rows,
+    take_rows,
+)
+from jfmerge.records.source import PIECE_ROWS, Piece, Reading
+from jfmerge.records.sweep import Geometry, Recording, Sweep
+
+_PARTIAL = 256  # Added to ISYM.
+_FLAG_OVERLOAD = 16
+_SAMPLE_ROWS = 50_000
+_OPTIONAL = ("LP", "QE", "SCALEUSED", "FRACTIONCALC", "XDET", "YDET", "ROT", "MPART", "FLAG")
+
+Columns = dict[str, F32]
+
+
+@dataclass(frozen=True, eq=False)
+class _Meaning:
+    """How to turn this file's columns into rows."""
+
+    partials: bool
+    scale_divides: bool
+    inverses: I32
+    sweeps: tuple[Sweep, ...]
+    rot_offsets: F64
+    """(sweeps,) what the file's ROT is ahead of its own batch headers."""
+
+
+def read_mtz(path: Path) -> Reading:
+    mtz = MtzFile(path)
+    positions = _column_positions(mtz)
+    if mtz.rows == 0:
+        raise UnusableError("the file holds no reflections")
+    used, any_partial, sample = _survey(mtz, positions)
+    # Scaling programs that have added the parts up write NPART, and may leave M set.
+    partials = any_partial and "NPART" not in mtz.labels
+    runs = find_runs(mtz.batches, used)
+    run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
+    samples = [take_rows(sample, run_of_row == index) for index in range(len(runs))]
+    plain = [
+        _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials)
+        for index, (run, rows) in enumerate(zip(runs, samples, strict=True))
+    ]
+    candidates = [layout.geometry_candidates(run.headers) if run.headers else [] for run in runs]
+    trials = list(zip(plain, candidates, samples, strict=True))
+    inverses = _operator_order(mtz, trials)
+    sweeps, notices = gathered(
+        with_tested_geometry(sweep, geometries, _located(rows, inverses, sweep.first_frame))
+        for sweep, geometries, rows in trials
+    )
+    offsets = np.array([_rot_offset(sweep, rows) for sweep, _, rows in trials])
+    meaning = _Meaning(partials, _scale_divides(mtz), inverses, sweeps, offsets)
+    name = "MOSFLM MTZ" if partials else "unmerged MTZ"
+    return Reading(name, sweeps, _pieces(mtz, positions, meaning), notices)
+
+
+def _column_positions(mtz: MtzFile) -> dict[str, int]:
+    """Where each column is that the reader uses, under its usual label."""
+    by_label = {label.upper(): at for at, label in enumerate(mtz.labels)}
+    if mtz.types[:3] != ["H"] * 3:
+        raise UnusableError("the first three columns are not H, K and L")
+    if "Y" not in mtz.types or "B" not in mtz.types:
+        raise UnusableError(
+            "this MTZ file is merged (it lacks M/ISYM or BATCH); unmerged data are needed"
+        )
+    positions = {"H": 0, "K": 1, "L": 2}
+    positions |= {"M/ISYM": mtz.types.index("Y"), "BATCH": mtz.types.index("B")}
+    positions |= {label: by_label[label] for label in _OPTIONAL if label in by_label}
+    kinds = [
+        label for label in ("I", "ISUM", "IPR") if label in by_label and f"SIG{label}" in by_label
+    ]
+    if not kinds:
+        raise UnusableError(
+            f"no intensities: I and SIGI, or IPR and SIGIPR, are not among {' '.join(mtz.labels)}"
+        )
+    positions |= {"I": by_label[kinds[0]], "SIGI": by_label[f"SIG{kinds[0]}"]}
+    if "IPR" in kinds[1:]:
+        positions |= {"IPR": by_label["IPR"], "SIGIPR": by_label["SIGIPR"]}
+    return positions
+
+
+def _slices(mtz: MtzFile, positions: dict[str, int]) -> Iterator[Columns]:
+    for table in mtz.tables(PIECE_ROWS):
+        yield {label: table[:, at] for label, at in positions.items()}
+
+
+def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[I64, bool, Columns]:
+    """The batch numbers in use, whether any row is a partial, and a sample from every batch."""
+    wanted = {
+        k: at for k, at in positions.items() if k in ("H", "K", "L", "M/ISYM", "BATCH", "ROT")
+    }
+    parts, any_partial = [], False
+    for columns in _slices(mtz, wanted):
+        batch = whole_numbers(columns["BATCH"], np.int32, "batch number")
+        any_partial |= bool((columns["M/ISYM"] >= _PARTIAL).any())
+        chosen = np.zeros(len(batch), bool)
+        chosen[:: max(1, mtz.rows // _SAMPLE_ROWS)] = True
+        chosen[np.unique(batch, return_index=True)[1]] = True
+        parts.append(take_rows(columns, chosen))
+    sample = {label: np.concatenate([part[label] for part in parts]) for label in wanted}
+    return np.unique(sample["BATCH"]).astype(np.int64), any_partial, sample
+
+
+def _sweep(mtz: MtzFile, run: Run, sample: Columns, name: str, partials: bool) -> Sweep:
+    rot = sample["ROT"].astype(np.float64) if "ROT" in sample else None
+    start, oscillation = scan_of(run, sample["BATCH"].astype(np.int64) - run.first, rot)
+    # Dataset 0 is a placeholder that holds only the indices.
+    dataset = next((d for number, d in mtz.datasets.items() if number > 0), Dataset())
+    wavelength, shape = 0.0, None
+    if run.headers is not None:
+        first = run.headers.floats[0]
+        dataset = mtz.datasets.get(int(run.headers.integers[0, layout.DATASET]), dataset)
+        wavelength = round(float(first[layout.WAVELENGTH]), 6)
+        if first[layout.X_LIMIT] >= 1 and first[layout.Y_LIMIT] >= 1:
+            x, y = int(first[layout.X_LIMIT]), int(first[layout.Y_LIMIT])
+            shape = (x, y) if partials else (y, x)
+    return Sweep(
+        cell=checked_cell(dataset.cell if is_cell(dataset.cell) else mtz.cell),
+        space_group=mtz.space_group().xhm(),
+        wavelength=next((w for w in (wavelength, dataset.wavelength) if w > 0), 0.0),
+        frames=checked_frame_count(run.last - run.first + 1),
+        recording=Recording.SUMMED_PARTIALS if partials else Recording.FULLS,
+        name=name,
+        first_frame=run.first,
+        start_angle=start,
+        oscillation=oscillation,
+        scaled="SCALEUSED" in mtz.labels or _mentions(mtz, "AIMLESS|SCALA|XSCALE|XDS_ASCII"),
+        detector_shape=shape,
+    )
+
+
+def _mentions(mtz: MtzFile, programs: str) -> bool:
+    return any(re.search(rf"\b({programs})\b", line) for line in (mtz.title, *mtz.history))
+
+
+def _scale_divides(mtz: MtzFile) -> bool:
+    """DIALS writes its inverse scale as SCALEUSED."""
+    return _mentions(mtz, "dials|DIALS") and not _mentions(mtz, "AIMLESS|SCALA")
+
+
+def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Columns]]) -> I32:
+    """M/ISYM should count the file's own operators, but some files count them in gemmi's order."""
+    standard = inverse_rotations(list(mtz.space_group().operations()))
+    own = inverse_rotations(mtz.operators) if mtz.operators else standard
+    shared = min(len(own), len(standard))
+    disputed = np.flatnonzero((own[:shared] != standard[:shared]).any(axis=(1, 2))) + 1
+    largest = sorted(trials, key=lambda trial: -len(trial[2]["BATCH"]))[:3]
+
+    def rows_predicted(inverses: I32) -> int:
+        # One operator at a time: the rows on which both orders agree would outvote the rest.
+        count = 0
+        for sweep, geometries, sample in largest:
+            for isym in disputed:
+                chosen = take_rows(sample, sample["M/ISYM"] % _PARTIAL == isym)
+                rows = _located(chosen, inverses, sweep.first_frame)
+                if any(geometry_predicts(sweep, geometry, rows) for geometry in geometries):
+                    count += len(rows["frame"])
+        return count
+
+    return standard if rows_predicted(standard) > rows_predicted(own) else own
+
+
+def _located(columns: Columns, inverses: I32, first_frame: int | I64) -> Rows:
+    stored = whole_numbers(np.stack([columns[name] for name in "HKL"], axis=1), np.int32, "index")
+    isym = whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") % _PARTIAL
+    h, k, l = measured_indices(stored, isym, inverses).T
+    return {"h": h, "k": k, "l": l, "frame": columns["BATCH"].astype(np.int64) - first_frame}
+
+
+def _rot_offset(sweep: Sweep, sample: Columns) -> float:
+    """Some versions of DIALS wrote ROT a whole frame away from the batch's own angles."""
+    if "ROT" not in sample or sweep.oscillation == 0:
+        return np.nan
+    away = wrapped(sample["ROT"] - middle_angles(sweep, sample["BATCH"] - sweep.first_frame))
+    frames = np.median(away) / sweep.oscillation
+    typical_spread = np.median(np.abs(away - np.median(away)))
+    # Partials lie many frames from their centres, so a few of them prove no offset.
+    is_offset = sweep.recording is Recording.FULLS and typical_spread < abs(sweep.oscillation)
+    return float(np.round(frames) * sweep.oscillation) if is_offset else 0.0
+
+
+def _pieces(mtz: MtzFile, positions: dict[str, int], meaning: _Meaning) -> Iterator[Piece]:
+    firsts = np.array([sweep.first_frame for sweep in meaning.sweeps])
+    for columns in _slices(mtz, positions):
+        sweep = np.searchsorted(firsts, columns["BATCH"], side="right") - 1
+        rows = _located(columns, meaning.inverses, firsts[sweep])
+        rows |= _intensities(columns, meaning)
+        if "XDET" in columns and "YDET" in columns:
+            # MOSFLM's X runs along the slow direction of the image.
+            fast, slow = ("YDET", "XDET") if meaning.partials else ("XDET", "YDET")
+            rows |= {"x": columns[fast], "y": columns[slow]}
+        if "ROT" in columns:
+            rows["delta_phi"] = _delta_phi(columns["ROT"], sweep, rows["frame"], meaning)
+        flag = np.nan_to_num(columns.get("FLAG", np.zeros(len(sweep)))).astype(np.int64)
+        if meaning.partials:
+            rows["flags"] = _partial_flags(columns, flag)
+            yield from pieces_by_sweep(typed_rows(rows), sweep, {})
+        else:
+            good = flag == 0
+            dropped = {REJECTED_BY_INTEGRATOR: int((~good).sum())}
+            yield from pieces_by_sweep(take_rows(typed_rows(rows), good), sweep[good], dropped)
+
+
+def _intensities(columns: Columns, meaning: _Meaning) -> Rows:
+    rows: Rows = {"intensity": columns["I"], "sigma": columns["SIGI"]}
+    if "IPR" in columns:
+        rows |= {"profile_intensity": columns["IPR"], "profile_sigma": columns["SIGIPR"]}
+    ones = np.ones(len(columns["I"]), np.float32)
+    lp, qe, scale = (
+        applied_factor(columns.get(label, ones)) for label in ("LP", "QE", "SCALEUSED")
+    )
+    rows["correction"] = lp / qe * (1 / scale if meaning.scale_divides else scale)
+    applied = rows["correction"].astype(np.float64)
+    if meaning.partials:
+        equal_share = 1 / np.maximum(_part_numbers(columns)[0], 1)
+        fraction = np.clip(np.nan_to_num(columns.get("FRACTIONCALC", equal_share)), 0, 1)
+        rows["partiality"] = np.where(_is_partial(columns), fraction, 1)
+    else:
+        rows["partiality"] = recorded_fraction(columns.get("FRACTIONCALC", ones))
+        applied /= rows["partiality"]
+    to_detector_units(rows, applied)
+    return rows
+
+
+def _delta_phi(rot: F32, sweep: I64, frame: I64, meaning: _Meaning) -> F64:
+    starts = np.array([each.start_angle for each in meaning.sweeps]) + meaning.rot_offsets
+    widths = np.array([each.oscillation for each in meaning.sweeps])
+    return wrapped(rot - starts[sweep] - (frame + 0.5) * widths[sweep])
+
+
+def _is_partial(columns: Columns) -> Mask:
+    return columns["M/ISYM"] >= _PARTIAL
+
+
+def _part_numbers(columns: Columns) -> tuple[I64, I64]:
+    """(parts, this part): MPART is 100 × parts + part, or 10 × parts + part in old files."""
+    mpart = np.nan_to_num(columns.get("MPART", np.zeros(len(columns["I"])))).astype(np.int64)
+    return np.divmod(np.maximum(mpart, 0), np.where(mpart < 100, 10, 100))
+
+
+def _partial_flags(columns: Columns, flag: I64) -> U8:
+    parts, part = _part_numbers(columns)
+    full = ~_is_partial(columns)
+    return (
+        FIRST_PART * (full | (part == 1))
+        + LAST_PART * (full | ((part == parts) & (parts > 0)))
+        + OVERLOADED * (flag & _FLAG_OVERLOAD != 0)
+        + REJECTED * (flag & ~_FLAG_OVERLOAD != 0)
+    ).astype(np.uint8)

@@ -1,0 +1,206 @@
+"""NeXus partials: one row for each frame of each reflection. docs/formats.md has the layout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gemmi
+import h5py
+import numpy as np
+
+from jfmerge.formats.file_content import SeekableContent, UnusableError
+from jfmerge.formats.row_building import typed_rows
+from jfmerge.formats.sweep_checks import (
+    checked_cell,
+    checked_frame_count,
+    one_if_constant,
+    unit,
+    with_tested_geometry,
+)
+from jfmerge.records.arrays import F64
+from jfmerge.records.rows import CLIPPED, ON_ICE_RING, OVERLOADED, REJECTED, Rows, join_rows
+from jfmerge.records.source import PIECE_ROWS, Piece, Reading
+from jfmerge.records.sweep import Geometry, Recording, Sweep
+
+_LOCATION = {"h": "h", "k": "k", "l": "l", "frame": "frame"}
+_REQUIRED = _LOCATION | {
+    "int_sum": "intensity",
+    "int_sum_errors": "sigma",
+    "partiality": "partiality",
+    "lp": "correction",
+}
+_OPTIONAL = {
+    "background_mean": "background",
+    "background_variance": "background_variance",
+    "zeta": "zeta",
+    "delta_phi": "delta_phi",
+    "predicted_px_x": "x",
+    "predicted_px_y": "y",
+}
+_FLAGS = {"overloaded": OVERLOADED, "clipped": CLIPPED, "on_ice_ring": ON_ICE_RING}
+
+# What a `units` attribute may say, and the factor to Å or degrees. Without one, those are meant.
+_LENGTHS = {"a": 1.0, "å": 1.0, "angstrom": 1.0, "angstroms": 1.0, "nm": 10.0, "m": 1e10}
+_ANGLES = dict.fromkeys(("deg", "degree", "degrees", "°"), 1.0)
+_ANGLES |= dict.fromkeys(("rad", "radian", "radians"), 180 / np.pi)
+
+_SAMPLE_SLICES = 8
+_SAMPLE_SLICE_ROWS = 250
+
+
+def read_nexus(path: Path) -> Reading:
+    content = SeekableContent(path)
+    with _open(content) as file:
+        reflections = _reflections(file)
+        rows = len(reflections["h"])
+        entry = file["entry"]
+        sweep = _sweep(entry, path.name)
+        starts = range(0, rows, max(rows // _SAMPLE_SLICES, _SAMPLE_SLICE_ROWS))
+        slices = [slice(start, start + _SAMPLE_SLICE_ROWS) for start in starts]
+        sample = join_rows([_read(reflections, _LOCATION, part, sweep) for part in slices])
+        sweep, notices = with_tested_geometry(sweep, _geometry(entry, sweep.frames), sample)
+    return Reading("NeXus partials", (sweep,), _pieces(content, sweep, rows), tuple(notices))
+
+
+def _open(content: SeekableContent) -> Any:
+    # By name where possible, so that links to other files resolve.
+    return h5py.File(content.path if content.decompressed is None else content.open(), "r")
+
+
+def _reflections(file: Any) -> Any:
+    if "dials" in file:
+        raise UnusableError("DIALS tables in HDF5 are not read; save this one as msgpack")
+    if not isinstance(group := file.get("entry/reflections"), h5py.Group):
+        raise UnusableError("this HDF5 file has no /entry/reflections, so it is not NeXus partials")
+    if missing := [name for name in _REQUIRED if name not in group]:
+        raise UnusableError(f"/entry/reflections lacks {', '.join(missing)}")
+    for name in (*_REQUIRED, *_OPTIONAL, *_FLAGS, "qe"):
+        if name not in group:
+            continue
+        column = group[name]
+        if column.ndim != 1 or column.shape != group["h"].shape or column.dtype.kind not in "biuf":
+            raise UnusableError(f"/entry/reflections/{name} is not one number for each reflection")
+    if len(group["h"]) == 0:
+        raise UnusableError("the file holds no reflections")
+    return group
+
+
+def _sweep(entry: Any, name: str) -> Sweep:
+    cell = checked_cell(_numbers(entry, "sample/unit_cell", 6))
+    frames = checked_frame_count(_number(entry, "scan/frames"))
+    wavelength = _number(entry, "instrument/beam/incident_wavelength", _LENGTHS)
+    if wavelength <= 0:
+        raise UnusableError(f"the wavelength is {wavelength}")
+    oscillation = _number(entry, "scan/oscillation", _ANGLES)
+    if oscillation == 0:
+        raise UnusableError("the oscillation is 0: these are stills, not rotation data")
+    mosaicity, spread, shape = None, 0.0, None
+    if "scan/mosaicity" in entry:
+        count = 1 if entry["scan/mosaicity"].size == 1 else frames
+        # A frame that could not be indexed may have none.
+        given = _numbers(entry, "scan/mosaicity", count, _ANGLES, finite=False)
+        if (known := np.isfinite(given) & (given > 0)).any():
+            mosaicity = np.interp(np.arange(frames), np.flatnonzero(known), given[known])
+    if (spread_name := "instrument/beam/incident_wavelength_spread") in entry:
+        spread = _number(entry, spread_name, _LENGTHS)
+    if "instrument/detector/shape" in entry:
+        slow, fast = _numbers(entry, "instrument/detector/shape", 2)
+        shape = (int(slow), int(fast))
+    return Sweep(
+        cell=cell,
+        space_group=_space_group(entry, alpha=cell[3], gamma=cell[5]),
+        wavelength=wavelength,
+        frames=frames,
+        recording=Recording.PARTIALS,
+        name=name,
+        start_angle=_number(entry, "scan/start_angle", _ANGLES),
+        oscillation=oscillation,
+        mosaicity=mosaicity,
+        bandwidth=abs(spread) / wavelength,
+        detector_shape=shape,
+    )
+
+
+def _space_group(entry: Any, alpha: float, gamma: float) -> str:
+    symbol = _text(_dataset(entry, "sample/space_group")[()])
+    if not (group := symbol and gemmi.find_spacegroup_by_name(symbol, alpha, gamma)):
+        raise UnusableError(f"the space group '{symbol}' is not known")
+    return group.xhm()
+
+
+def _geometry(entry: Any, frames: int) -> list[Geometry]:
+    vectors = ("scan/rotation_axis", "scan/beam_direction")
+    if any(name not in entry for name in ("sample/ub_matrix", *vectors)):
+        return []
+    matrices = 1 if entry["sample/ub_matrix"].size == 9 else frames
+    ub = _numbers(entry, "sample/ub_matrix", 9 * matrices, finite=False).reshape(-1, 3, 3)
+    axis, beam = (unit(_numbers(entry, name, 3)) for name in vectors)
+    return [Geometry(one_if_constant(ub), axis, beam)]
+
+
+def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piece]:
+    with _open(content) as file:
+        group = file["entry/reflections"]
+        names = _REQUIRED | {name: column for name, column in _OPTIONAL.items() if name in group}
+        for start in range(0, count, PIECE_ROWS):
+            part = slice(start, start + PIECE_ROWS)
+            rows = _read(group, names, part, sweep)
+            if "qe" in group:
+                rows["correction"] /= group["qe"][part].astype(np.float32)
+            if "zeta" in rows:
+                rows["zeta"] = np.abs(rows["zeta"])
+            if "delta_phi" in rows:
+                rows["delta_phi"] *= np.float32(_unit_factor(group["delta_phi"], _ANGLES))
+            # Counts that cannot be corrected stay, so that their event is known to lack a part.
+            uncorrectable = ~(np.isfinite(rows["correction"]) & (rows["correction"] > 0))
+            rows["correction"][uncorrectable] = 1
+            rows["flags"] = uncorrectable * np.uint8(REJECTED)
+            for name, bit in _FLAGS.items():
+                if name in group:
+                    rows["flags"] |= (group[name][part] != 0) * np.uint8(bit)
+            yield Piece(0, rows)
+
+
+def _read(group: Any, names: dict[str, str], part: slice, sweep: Sweep) -> Rows:
+    rows = typed_rows({column: group[name][part] for name, column in names.items()})
+    frame = rows["frame"]
+    if (outside := (frame < 0) | (frame >= sweep.frames)).any():
+        raise UnusableError(
+            f"a reflection is on frame {frame[outside][0]}, "
+            f"but the scan has frames 0 to {sweep.frames - 1}"
+        )
+    return rows
+
+
+def _dataset(entry: Any, name: str) -> Any:
+    if not isinstance(dataset := entry.get(name), h5py.Dataset):
+        raise UnusableError(f"/entry/{name} is missing")
+    return dataset
+
+
+def _numbers(
+    entry: Any, name: str, count: int, units: dict[str, float] | None = None, finite: bool = True
+) -> F64:
+    dataset = _dataset(entry, name)
+    if dataset.size != count or dataset.dtype.kind not in "iuf":
+        raise UnusableError(f"/entry/{name} should be {count} number(s)")
+    values = np.asarray(dataset[()], np.float64).ravel()
+    if finite and not np.isfinite(values).all():
+        raise UnusableError(f"/entry/{name} is not finite")
+    return values * _unit_factor(dataset, units) if units else values
+
+
+def _number(entry: Any, name: str, units: dict[str, float] | None = None) -> float:
+    return float(_numbers(entry, name, 1, units)[0])
+
+
+def _unit_factor(dataset: Any, units: dict[str, float]) -> float:
+    given = _text(dataset.attrs.get("units", "")).lower()
+    if given and given not in units:
+        raise UnusableError(f"{dataset.name} has the unknown units '{given}'")
+    return units.get(given, 1.0)
+
+
+def _text(value: Any) -> str:
+    item = np.asarray(value).ravel()[0]
+    return (item.decode() if isinstance(item, bytes) else str(item)).strip()

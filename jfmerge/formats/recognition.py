@@ -1,0 +1,64 @@
+"""Which format a file has, judged by its first bytes and never by its name."""
+
+import codecs
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+
+_HEAD_BYTES = 8192
+
+
+class FileKind(Enum):
+    MTZ = auto()
+    XDS_ASCII = auto()
+    XDS_INTEGRATE = auto()
+    DIALS_REFLECTIONS = auto()
+    DIALS_EXPERIMENTS = auto()
+    HDF5 = auto()
+
+
+def recognise(path: Path) -> FileKind:
+    """The kind of a file that can be read; for any other, an InputError that says what it is."""
+    with blamed_on(path):
+        if path.exists() and not path.is_file() and not path.is_dir():
+            raise UnusableError("this is a pipe or a device; give a regular file")
+        with open_stream(path) as stream:
+            head = stream.read(_HEAD_BYTES)
+        text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if head.startswith(b"MTZ "):
+            return FileKind.MTZ
+        if head.startswith(b"\x89HDF\r\n\x1a\n"):
+            return FileKind.HDF5
+        if b"dials::af::reflection_table" in head[:40]:
+            return FileKind.DIALS_REFLECTIONS
+        if text.startswith(b"{") and b'"ExperimentList"' in text:
+            return FileKind.DIALS_EXPERIMENTS
+        if text.startswith(b"!") and re.search(rb"FORMAT=\s*XDS_ASCII", text):
+            return FileKind.XDS_ASCII
+        if text.startswith(b"!") and re.search(rb"=\s*INTEGRATE\.HKL|by INTEGRATE|!H,K,L,", text):
+            return FileKind.XDS_INTEGRATE
+        raise UnusableError(_why_not(text))
+
+
+def _why_not(text: bytes) -> str:
+    if not text:
+        return "the file is empty"
+    if re.match(rb"\x80[\x02-\x05]|\(?cdials", text):
+        return (
+            "this is a Python pickle, which is not opened because it can run code; "
+            "if you trust it, save it again with a current DIALS"
+        )
+    if text.startswith(b"CrystFEL stream"):
+        return "this CrystFEL stream holds stills, not rotation data"
+    if text.startswith((b"###CBF", b"{\nHEADER_BYTES")):
+        return "this is a detector frame, not a reflection file"
+    if re.search(rb"^data_", text, re.MULTILINE):
+        return "mmCIF is not read yet; convert unmerged data with `gemmi cif2mtz`"
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "this is UTF-16 text; give the file as the integrator wrote it"
+    return (
+        "not a reflection file; jfmerge reads unmerged MTZ, XDS_ASCII.HKL, INTEGRATE.HKL, "
+        "DIALS .refl with .expt, and NeXus partials"
+    )

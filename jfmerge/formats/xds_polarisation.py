@@ -1,0 +1,87 @@
+"""The polarisation that INTEGRATE.HKL leaves for a later program to apply."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.formats.file_content import UnusableError, blamed_on
+from jfmerge.formats.sweep_checks import unit
+from jfmerge.formats.xds_text import Keywords
+from jfmerge.records.arrays import F32, F64
+from jfmerge.records.source import Notice
+
+_SYNCHROTRON = 0.99
+_UNPOLARISED = 0.5
+_DEFAULT_NORMAL = (0.0, 1.0, 0.0)
+# Kα of Cu, Ga, Mo and Ag in Å: the sources of laboratory diffractometers.
+_ANODE_LINES = (1.5418, 1.3414, 0.7107, 0.5609)
+_LONGEST_ELECTRON_WAVELENGTH = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Polarisation:
+    fraction: float
+    """The share of the beam whose electric vector lies in the plane with this normal."""
+    normal: F64
+
+    def unpolarised_over_true(self, columns: dict[str, F32]) -> F64:
+        """P₀ / P, from the polar angles that each line gives for both beams (Kabsch, 2010)."""
+        incident = _direction(columns["ALF0"], columns["BET0"])
+        diffracted = _direction(columns["ALF1"], columns["BET1"])
+        in_plane = unit(np.cross(incident, self.normal))
+        across = np.cross(in_plane, incident)
+        true = (
+            1
+            - self.fraction * (diffracted * in_plane).sum(axis=1) ** 2
+            - (1 - self.fraction) * (diffracted * across).sum(axis=1) ** 2
+        )
+        return (1 + (incident * diffracted).sum(axis=1) ** 2) / 2 / true
+
+
+def xds_inp_beside(path: Path) -> Path | None:
+    candidate = path.with_name("XDS.INP")
+    return candidate if candidate.is_file() else None
+
+
+def find_polarisation(
+    path: Path, given: float | None, wavelength: float, beam: F64 | None
+) -> tuple[Polarisation, list[Notice]]:
+    """The option where it is given, else XDS.INP, else a default with a notice."""
+    fraction, normal = given, None
+    if xds_inp := xds_inp_beside(path):
+        with blamed_on(xds_inp):
+            keywords = _read_xds_inp(xds_inp)
+            normal = keywords.numbers("POLARIZATION_PLANE_NORMAL", 3)
+            if fraction is None and "FRACTION_OF_POLARIZATION" in keywords:
+                fraction = keywords.number("FRACTION_OF_POLARIZATION", 0)
+                if not 0 <= fraction <= 1:
+                    raise UnusableError(f"FRACTION_OF_POLARIZATION={fraction} is not from 0 to 1")
+    normal = unit(_DEFAULT_NORMAL if normal is None else normal)
+    if not abs(normal @ unit((0, 0, 1) if beam is None else beam)) < 0.9:
+        raise UnusableError(
+            "the normal of the polarisation plane is not across the beam; "
+            "set POLARIZATION_PLANE_NORMAL in XDS.INP beside the file"
+        )
+    if fraction is not None:
+        return Polarisation(fraction, normal), []
+    laboratory = any(abs(wavelength - line) < 3e-4 for line in _ANODE_LINES)
+    electrons = 0 < wavelength < _LONGEST_ELECTRON_WAVELENGTH
+    fraction = _UNPOLARISED if laboratory or electrons else _SYNCHROTRON
+    message = (
+        f"{path.name}: neither an option nor XDS.INP beside the file gives the polarisation, "
+        f"so a fraction of {fraction} is assumed"
+    )
+    return Polarisation(fraction, normal), [Notice("polarisation_assumed", message)]
+
+
+def _read_xds_inp(path: Path) -> Keywords:
+    keywords = Keywords()
+    for line in path.read_text("utf-8-sig", errors="replace").splitlines():
+        keywords.read(line.partition("!")[0])
+    return keywords
+
+
+def _direction(azimuth: F32, polar: F32) -> F64:
+    alpha, beta = np.radians(azimuth, dtype=np.float64), np.radians(polar, dtype=np.float64)
+    return np.stack([np.sin(beta) * np.cos(alpha), np.sin(beta) * np.sin(alpha), np.cos(beta)], 1)
