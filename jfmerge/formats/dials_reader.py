@@ -41,9 +41,11 @@ def read_dials(table_path: Path, experiments_path: Path) -> Reading:
 
     indexed = experiment >= 0
     parts = np.flatnonzero(indexed & usable)
+    # The largest part comes first, and stands for its full.
+    parts = parts[np.argsort(-partiality[parts], kind="stable")]
     full, first_part = _join(columns, experiment, parts)
     head = parts[first_part]
-    rows = _intensities(columns, valid, partiality, parts, full, len(head))
+    rows = _intensities(columns, valid, partiality, parts, full, head)
     rows["correction"] = correction[head]
     rows |= _positions(columns, head, experiment[head], experiments)
     overloaded = _overloaded_fulls(columns, experiment, head)
@@ -80,7 +82,7 @@ def _valid_intensities(table: DialsTable) -> dict[str, Mask]:
             good = columns["flags"] & (integrated | _FAILED[kind]) == integrated
             good &= np.isfinite(columns[f"intensity.{kind}.value"])
             variance = columns[f"intensity.{kind}.variance"]
-            # A part without counts adds nothing to a sum, but a fit needs a weight.
+            # A part without counts adds nothing to a sum, but a fit without variance has failed.
             good &= variance >= 0 if kind == "sum" else variance > 0
             if good.any():
                 valid[kind] = good
@@ -110,29 +112,17 @@ def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: 
     return np.array(positions, np.int64)[row_to_id]
 
 
-def _event_keys(columns: Rows, experiment: I64, chosen: I64) -> I64:
-    """(5, n) equal for the parts of one reflection.
-
-    partial_id alone will not do: it starts again in every table that was combined into this one.
-    """
-    partial_id = (
-        columns["partial_id"][chosen].astype(np.int64) if "partial_id" in columns else chosen
-    )
-    return np.vstack([*columns["miller_index"][chosen].T, partial_id, experiment[chosen]])
-
-
-def _label_equal(keys: I64) -> tuple[I64, I64]:
-    """A label for each column of keys, and the first column with each label."""
+def _join(columns: Rows, experiment: I64, chosen: I64) -> tuple[I64, I64]:
+    """The full that each chosen row is part of, and the first chosen row of each full."""
+    # partial_id alone will not do: it starts again in every table that was combined into this one.
+    part_of = columns["partial_id"][chosen].astype(np.int64) if "partial_id" in columns else chosen
+    keys = np.vstack([*columns["miller_index"][chosen].T, part_of, experiment[chosen]])
     order = np.lexsort(keys)
     is_first = np.ones(len(order), bool)
     is_first[1:] = np.diff(keys[:, order], axis=1).any(axis=0)
-    label = np.empty(len(order), np.int64)
-    label[order] = np.cumsum(is_first) - 1
-    return label, order[is_first]
-
-
-def _join(columns: Rows, experiment: I64, parts: I64) -> tuple[I64, I64]:
-    return _label_equal(_event_keys(columns, experiment, parts))
+    full = np.empty(len(order), np.int64)
+    full[order] = np.cumsum(is_first) - 1
+    return full, order[is_first]
 
 
 def _overloaded_fulls(columns: Rows, experiment: I64, head: I64) -> Mask:
@@ -145,32 +135,35 @@ def _overloaded_fulls(columns: Rows, experiment: I64, head: I64) -> Mask:
 
 
 def _intensities(
-    columns: Rows, valid: dict[str, Mask], partiality: F64, parts: I64, full: I64, fulls: int
+    columns: Rows, valid: dict[str, Mask], partiality: F64, parts: I64, full: I64, head: I64
 ) -> Rows:
-    """Sums of the parts add up. Each part's profile fit estimates the whole, so they average."""
+    """The sums of the parts add up. A profile fit estimates the whole from its own part alone.
 
-    def total(kind: str, values: F64) -> F64:
-        return np.bincount(full, np.where(valid[kind], values, 0)[parts], fulls).astype(np.float64)
-
-    fraction = np.zeros(fulls)
+    Fitted to a shoebox that was split, it can be near zero with a small variance. So a reflection
+    in several parts keeps the fit of its largest only where that part has no sum.
+    """
+    fraction = partiality[head]
+    summed = np.zeros(len(head), bool)
     pairs = []
     if "sum" in valid:
-        fraction = total("sum", partiality)
-        absent = np.where(fraction > 0, 0, np.nan)
-        variance = total("sum", columns["intensity.sum.variance"])
-        pairs.append((total("sum", columns["intensity.sum.value"]) + absent, variance + absent))
-    if "prf" in valid:
-        fraction = np.where(fraction > 0, fraction, total("prf", partiality))
+        summed = valid["sum"][head]
+
+        def total(values: F64) -> F64:
+            sums = np.bincount(full, np.where(valid["sum"], values, 0)[parts], len(head))
+            return np.where(summed, sums, np.nan)
+
+        fraction = np.where(summed, total(partiality), fraction)
+        variance = total(columns["intensity.sum.variance"])
+        pairs.append((total(columns["intensity.sum.value"]), np.sqrt(variance)))
     fraction = np.minimum(fraction, 1)
     if "prf" in valid:
-        weights = 1 / columns["intensity.prf.variance"]
-        weight = total("prf", weights)
-        weight[weight == 0] = np.nan
-        mean = total("prf", weights * columns["intensity.prf.value"]) / weight
-        pairs.append((mean * fraction, fraction**2 / weight))
+        split = np.bincount(full, minlength=len(head)) > 1
+        share = np.where(valid["prf"][head] & ~(split & summed), fraction, np.nan)
+        sigma = np.sqrt(columns["intensity.prf.variance"][head])
+        pairs.append((columns["intensity.prf.value"][head] * share, sigma * share))
     rows: Rows = {"partiality": fraction}
-    for prefix, (value, variance) in zip(("", "profile_"), pairs, strict=False):
-        rows |= {f"{prefix}intensity": value, f"{prefix}sigma": np.sqrt(variance)}
+    for prefix, (value, sigma) in zip(("", "profile_"), pairs, strict=False):
+        rows |= {f"{prefix}intensity": value, f"{prefix}sigma": sigma}
     return rows
 
 
