@@ -1,0 +1,181 @@
+"""merged.mtz and unmerged.mtz."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gemmi
+import numpy as np
+from numpy.typing import NDArray
+
+from jfmerge import __version__
+from jfmerge.errors import InputError
+from jfmerge.formats import mtz_batches as layout
+from jfmerge.formats.sweep_checks import cell_of_axes, unit
+from jfmerge.records.arrays import F64, I16, I64
+from jfmerge.records.merged import MergedReflections, ScaledFulls
+from jfmerge.records.sweep import Cell, Geometry, Sweep, frame_offsets
+
+# The header lists batch numbers in fields of six digits.
+_LARGEST_BATCH = 999_999
+_DATASET = 1
+
+Column = tuple[str, str, NDArray[Any]]
+"""Label, MTZ type and values."""
+
+
+def write_merged_mtz(path: Path, merged: MergedReflections) -> None:
+    columns: list[Column] = [
+        ("IMEAN", "J", merged.intensity),
+        ("SIGIMEAN", "Q", merged.sigma),
+        ("I(+)", "K", merged.intensity_plus),
+        ("SIGI(+)", "M", merged.sigma_plus),
+        ("I(-)", "K", merged.intensity_minus),
+        ("SIGI(-)", "M", merged.sigma_minus),
+        ("N", "I", merged.observations),
+    ]
+    mtz = _empty_mtz("Merged by jfmerge", merged.space_group, merged.cell, merged.wavelength)
+    _fill(mtz, merged.hkl, columns, _sorting_order(merged.hkl))
+    mtz.sort_order = [1, 2, 3, 0, 0]
+    _write(path, mtz)
+
+
+def write_unmerged_mtz(
+    path: Path, fulls: ScaledFulls, sweeps: Sequence[Sweep], space_group: str, cell: Cell
+) -> None:
+    """The sweeps' geometry must be in the indexing of the fulls. SCALEUSED is already applied."""
+    numbers = [
+        offset + sweep.first_frame + np.arange(sweep.frames)
+        for sweep, offset in zip(sweeps, batch_offsets(sweeps), strict=True)
+    ]
+    if len(fulls.frame) and not 0 <= fulls.frame.min() <= fulls.frame.max() < sum(
+        map(len, numbers)
+    ):
+        raise ValueError("a full lies on a frame that none of the sweeps has")
+    batch = np.concatenate(numbers)[fulls.frame]
+    columns: list[Column] = [
+        ("M/ISYM", "Y", fulls.isym),
+        ("BATCH", "B", batch),
+        ("I", "J", fulls.intensity),
+        ("SIGI", "Q", fulls.sigma),
+        ("SCALEUSED", "R", fulls.scale),
+        ("FRACTIONCALC", "R", fulls.fraction),
+        ("XDET", "R", fulls.x),
+        ("YDET", "R", fulls.y),
+        ("ROT", "R", fulls.angle),
+    ]
+    wavelength = next((sweep.wavelength for sweep in sweeps if sweep.wavelength > 0), 0.0)
+    mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, wavelength)
+    _fill(mtz, fulls.hkl, columns, _sorting_order(fulls.hkl, fulls.isym, batch))
+    mtz.sort_order = [1, 2, 3, 4, 5]
+    for index, (sweep, batch_numbers) in enumerate(zip(sweeps, numbers, strict=True)):
+        _add_batches(mtz, sweep, batch_numbers, crystal=index + 1, cell=cell)
+    _write(path, mtz)
+
+
+def batch_offsets(sweeps: Sequence[Sweep]) -> I64:
+    """(sweeps,) what is added to the input's frame numbers to give BATCH.
+
+    It is 0 for as long as the numbers are positive and ascend with a gap between sweeps, and
+    otherwise a multiple of 1000, or of less where the numbers would outgrow the format.
+    """
+    for step in (1000, 100, 1):
+        offsets, lowest_free = [], 1
+        for sweep in sweeps:
+            offset = max(0, -((sweep.first_frame - lowest_free) // step)) * step
+            if step == 1:
+                offset = lowest_free - sweep.first_frame
+            offsets.append(offset)
+            # The unused number tells other programs that a new sweep begins.
+            lowest_free = offset + sweep.first_frame + sweep.frames + 1
+        if lowest_free - 2 <= _LARGEST_BATCH:
+            return np.array(offsets, np.int64)
+    raise InputError(f"{frame_offsets(sweeps)[-1]} frames are more than an MTZ file can number")
+
+
+def _empty_mtz(title: str, space_group: str, cell: Cell, wavelength: float) -> gemmi.Mtz:
+    mtz = gemmi.Mtz(with_base=True)
+    mtz.title = title
+    mtz.history = [f"From jfmerge {__version__}"]
+    mtz.spacegroup = gemmi.SpaceGroup(space_group)
+    mtz.add_dataset("jfmerge").wavelength = wavelength
+    mtz.set_cell_for_all(gemmi.UnitCell(*cell))
+    return mtz
+
+
+def _sorting_order(hkl: I16, *further: NDArray[Any]) -> I64:
+    keys = [key.astype(np.int64) for key in (*hkl.T, *further)]
+    keys = [key - key.min(initial=0) for key in keys]
+    spans = [int(key.max(initial=0)) + 1 for key in keys]
+    if np.prod(spans, dtype=np.float64) >= 2**62:
+        return np.lexsort(keys[::-1])
+    # One packed key sorts several times faster than five.
+    return np.argsort(np.ravel_multi_index(keys, spans), kind="stable")
+
+
+def _fill(mtz: gemmi.Mtz, hkl: I16, columns: list[Column], order: I64) -> None:
+    table = np.empty((len(hkl), 3 + len(columns)), np.float32)
+    table[:, :3] = hkl
+    for position, (label, kind, values) in enumerate(columns, 3):
+        mtz.add_column(label, kind, dataset_id=0 if kind in "YB" else _DATASET, expand_data=False)
+        table[:, position] = values
+    mtz.set_data(table.take(order, axis=0))
+
+
+def _add_batches(mtz: gemmi.Mtz, sweep: Sweep, numbers: I64, crystal: int, cell: Cell) -> None:
+    floats = _batch_floats(sweep, cell)
+    used = np.flatnonzero(floats.any(axis=0)).tolist()
+    integers = {
+        layout.CRYSTAL: crystal,
+        layout.DATA_TYPE: 2,  # Integrated in three dimensions.
+        layout.SCAN_AXIS_NUMBER: 1,
+        layout.GONIOSTAT_AXES: 1,
+        layout.DETECTORS: 1,
+        layout.DATASET: _DATASET,
+    }
+    for number, values in zip(numbers.tolist(), floats[:, used].tolist(), strict=True):
+        batch = gemmi.Mtz.Batch()
+        batch.number = number
+        batch.title = f"Batch {number}"
+        batch.axes = ["PHI"]
+        batch_integers, batch_floats = batch.ints, batch.floats
+        for position, integer in integers.items():
+            batch_integers[position] = integer
+        for position, value in zip(used, values, strict=True):
+            batch_floats[position] = value
+        mtz.batches.append(batch)
+
+
+def _batch_floats(sweep: Sweep, cell: Cell) -> F64:
+    floats = np.zeros((sweep.frames, layout.FLOATS))
+    edges = sweep.start_angle + np.arange(sweep.frames + 1) * sweep.oscillation
+    floats[:, layout.CELL] = cell
+    floats[:, layout.PHI_START] = edges[:-1]
+    floats[:, layout.PHI_END] = edges[1:]
+    floats[:, layout.PHI_RANGE] = sweep.oscillation
+    floats[:, layout.BATCH_SCALE] = 1
+    floats[:, layout.WAVELENGTH] = sweep.wavelength
+    floats[:, layout.SCAN_AXIS] = floats[:, layout.FIRST_AXIS] = layout.CAMBRIDGE_AXIS
+    floats[:, layout.IDEAL_SOURCE] = floats[:, layout.SOURCE] = layout.CAMBRIDGE_SOURCE
+    if sweep.detector_shape:
+        floats[:, [layout.Y_LIMIT, layout.X_LIMIT]] = sweep.detector_shape
+    if sweep.geometry:
+        to_cambridge = _rotation_to_cambridge(sweep.geometry)
+        ub = to_cambridge @ sweep.geometry.ub.reshape(-1, 3, 3)
+        # Each batch has the cell of its own UB, which leaves U a pure rotation.
+        cells = cell_of_axes(np.linalg.inv(ub).astype(np.float64))
+        u = ub @ np.linalg.inv(layout.b_matrices(cells))
+        floats[:, layout.CELL] = cells
+        floats[:, layout.U_BY_COLUMNS] = u.transpose(0, 2, 1).reshape(-1, 9)
+        floats[:, layout.SOURCE] = -to_cambridge @ sweep.geometry.beam
+    return floats
+
+
+def _rotation_to_cambridge(geometry: Geometry) -> F64:
+    y = unit(np.cross(geometry.axis, geometry.beam))
+    return np.array([np.cross(y, geometry.axis), y, geometry.axis])
+
+
+def _write(path: Path, mtz: gemmi.Mtz) -> None:
+    # Python's own write reports a full disk, and takes any path that the system does.
+    Path(path).write_bytes(mtz.write_to_bytes())
