@@ -71,7 +71,7 @@ def read_header(path: Path) -> XdsHeader:
                 listed += re.findall(r"\w+", line)
             else:
                 keywords.read(line)
-    raise UnusableError("the file is truncated: it has no !END_OF_HEADER")
+    raise UnusableError("no line reads !END_OF_HEADER: the file is truncated, or has no line feeds")
 
 
 def read_columns(path: Path, header: XdsHeader, wanted: Sequence[str]) -> Iterator[dict[str, F32]]:
