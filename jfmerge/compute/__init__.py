@@ -1,1 +1,1 @@
-
+"""The two devices. Only this package decides between NumPy and CuPy."""

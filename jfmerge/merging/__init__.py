@@ -1,1 +1,1 @@
-
+"""From scaled fulls to merged intensities: error model, outliers, merge and statistics."""

@@ -1,11 +1,14 @@
 """Observations that a caller holds in memory."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jfmerge.errors import InputError
+from jfmerge.records.geometry import geometry_predicts
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, Rows, row_count, take_rows
-from jfmerge.records.source import PIECE_ROWS, Piece, Reading
+from jfmerge.records.source import PIECE_ROWS, Notice, Piece, Reading
 from jfmerge.records.sweep import Sweep
 
 
@@ -37,12 +40,17 @@ class Reflections:
     def __len__(self) -> int:
         return row_count(self.rows)
 
-    def reading(self) -> Reading:
+    def reading(self, piece_rows: int = PIECE_ROWS) -> Reading:
         pieces = (
-            Piece(0, take_rows(self.rows, slice(start, start + PIECE_ROWS)))
-            for start in range(0, len(self), PIECE_ROWS)
+            Piece(0, take_rows(self.rows, slice(start, start + piece_rows)))
+            for start in range(0, len(self), piece_rows)
         )
-        return Reading("arrays", (self.sweep,), pieces)
+        sweep = self.sweep
+        if sweep.geometry is None or geometry_predicts(sweep, sweep.geometry, self.rows):
+            return Reading("arrays", (sweep,), pieces)
+        message = "the geometry does not predict the reflections, so they are scaled without it"
+        notices = (Notice("geometry_unusable", message),)
+        return Reading("arrays", (replace(sweep, geometry=None),), pieces, notices)
 
 
 def _as_column(name: str, values: ArrayLike) -> np.ndarray:

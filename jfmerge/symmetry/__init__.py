@@ -1,1 +1,1 @@
-
+"""The crystal's cell and symmetry, and what they say of each Miller index."""

@@ -1,0 +1,163 @@
+"""A kernel as CUDA C++. This is the only module that uses CuPy's private transpiler.
+
+The public `jit.rawkernel` takes no compiler options and no records, and costs 120 µs a launch.
+Nothing here needs a card.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import cupyx.scipy.special
+import numpy as np
+from cupyx import jit
+from cupyx.jit import _compile, _cuda_types
+from cupyx.jit._internal_types import Data
+
+from jfmerge.compute.source import (
+    MATH_FUNCTIONS,
+    ArgumentType,
+    ArrayType,
+    KernelSource,
+    RecordType,
+    ScalarType,
+)
+
+# Without fused multiply-add the GPU rounds as the CPU does.
+COMPILER_OPTIONS = ("-DCUPY_JIT_MODE", "--std=c++17", "--fmad=false")
+
+_RENAMED = {"atan2": cupy.arctan2, "erf": cupyx.scipy.special.erf}
+_UFUNCS = {abs: cupy.absolute} | {
+    function: _RENAMED.get(function.__name__) or getattr(cupy, function.__name__)
+    for function in MATH_FUNCTIONS
+}
+
+_HEADER = """\
+#include <cupy/carray.cuh>
+#include <cupy/math_constants.h>
+template <typename T> struct Column {
+  T* data;
+  long long size;
+  __device__ T& operator[](long long i) const { return data[i]; }
+};
+"""
+
+_ITEM_ENTRY = """
+extern "C" __global__ void entry(long long items, {parameters}) {{
+  long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+  if (i < items) {body}(i, {arguments});
+}}
+"""
+
+# The warps of a key stride through its rows, and a shuffle tree adds each warp's lanes.
+_SUM_ENTRY = """
+extern "C" __global__ void entry(long long keys, long long warps_per_key, const int* order,
+                                 const int* starts, double* sums, {parameters}) {{
+  long long warp = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / 32;
+  long long key = warp / warps_per_key;
+  if (key >= keys) return;
+  int lane = threadIdx.x % 32;
+  double total[{terms}] = {{}};
+  long long first = starts[key] + (warp % warps_per_key) * 32 + lane;
+  for (long long at = first; at < starts[key + 1]; at += 32 * warps_per_key) {{
+    auto values = {body}((long long)order[at], {arguments});
+    {additions}
+  }}
+  #pragma unroll
+  for (int term = 0; term < {terms}; ++term) {{
+    for (unsigned distance = 16; distance > 0; distance /= 2)
+      total[term] += __shfl_down_sync(0xffffffffu, total[term], distance);
+    if (lane == 0) sums[warp * {terms} + term] = total[term];
+  }}
+}}
+"""
+
+
+class _Column(_cuda_types.ArrayBase):  # type: ignore[misc]
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        super().__init__(_cuda_types.Scalar(dtype), 1)
+
+    def size(self, instance: Any) -> Any:
+        return Data(f"{instance.code}.size", _cuda_types.Scalar(np.int64))
+
+    def __str__(self) -> str:
+        return f"Column<{self.child_type}>"
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def cuda_source(source: KernelSource) -> str:
+    """A translation unit whose `entry` takes the arguments as `flat_arguments` lists them."""
+    structs: dict[type[Any], Any] = {}
+    types = [_cuda_type(kind, structs) for _, kind in source.parameters]
+    with warnings.catch_warnings():
+        # That the transpiler is experimental, and that it does not know our decorators.
+        warnings.simplefilter("ignore")
+        body = source.rebuilt(_UFUNCS, jit.rawkernel(mode="numpy", device=True))
+        index = _cuda_types.Scalar(np.int64)
+        result = _compile.transpile(body, ["__device__"], "numpy", [index, *types], None)
+    parameters: list[str] = []
+    arguments = [_gathered(kind, parameters) for _, kind in source.parameters]
+    entry = (_SUM_ENTRY if source.terms else _ITEM_ENTRY).format(
+        body=result.func_name,
+        parameters=", ".join(parameters),
+        arguments=", ".join(arguments),
+        terms=source.terms,
+        additions=" ".join(f"total[{n}] += STD::get<{n}>(values);" for n in range(source.terms)),
+    )
+    return _HEADER + "".join(struct.definition for struct in structs.values()) + result.code + entry
+
+
+def flat_arguments(args: tuple[Any, ...]) -> Iterator[Any]:
+    for value in args:
+        if isinstance(value, tuple):
+            yield from flat_arguments(value)
+        elif isinstance(value, int):
+            yield np.int64(value)
+        elif isinstance(value, float):
+            yield np.float64(value)
+        else:
+            yield value
+            yield np.int64(value.size)
+
+
+def _cuda_type(kind: ArgumentType, structs: dict[type[Any], Any]) -> Any:
+    if isinstance(kind, ScalarType):
+        return _cuda_types.Scalar(np.int64 if kind.python is int else np.float64)
+    if isinstance(kind, ArrayType):
+        return _Column(kind.dtype)
+    if kind.python not in structs:
+        structs[kind.python] = _struct(kind, structs)
+    return structs[kind.python]
+
+
+def _struct(kind: RecordType, structs: dict[type[Any], Any]) -> Any:
+    """The transpiler reads `record.field` by calling the method `field` of the record's type."""
+    name = f"Record{kind.python.__name__}"
+    fields = {label: _cuda_type(field, structs) for label, field in kind.fields}
+
+    def reader(label: str) -> Any:
+        return lambda _, instance: Data(f"{instance.code}.{label}", fields[label])
+
+    members = " ".join(f"{field} {label};" for label, field in fields.items())
+    methods = {label: reader(label) for label in fields}
+    methods |= {"__str__": lambda _: name, "definition": f"struct {name} {{ {members} }};\n"}
+    return type(name, (_cuda_types.TypeBase,), methods)()
+
+
+def _gathered(kind: ArgumentType, parameters: list[str]) -> str:
+    """The initialiser of one argument, from flat parameters that are appended to the list."""
+    if isinstance(kind, RecordType):
+        return "{" + ", ".join(_gathered(field, parameters) for _, field in kind.fields) + "}"
+    name = f"p{len(parameters)}"
+    cuda_type = _cuda_type(kind, {})
+    if isinstance(kind, ScalarType):
+        parameters.append(f"{cuda_type} {name}")
+        return name
+    parameters.append(f"{cuda_type.child_type}* {name}, long long {name}_size")
+    return f"{{{name}, {name}_size}}"

@@ -1,0 +1,153 @@
+"""What the science asks of a device, and the choice between the two."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jfmerge.compute.source import KernelSource, column_types
+from jfmerge.errors import ResourceError
+from jfmerge.records.arrays import F64, I32, I64
+
+DeviceName = Literal["cpu", "gpu"]
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Rows arranged for sums by key. Make it once and use it for many sums."""
+
+    device: Device
+    keys: int
+    arrays: tuple[NDArray[Any], ...]
+
+
+class Device(ABC):
+    """Arrays on a device are typed as NumPy's, whose interface CuPy's share."""
+
+    name: DeviceName
+    xp: ModuleType
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_device, (self.name,)
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        """A host array on the device, flattened. It may share memory: do not write to it."""
+
+    @abstractmethod
+    def download(self, array: NDArray[Any]) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def sort_order(self, keys: I64) -> I32:
+        """The stable order of non-negative keys."""
+
+    @abstractmethod
+    def group_by(self, keys: I32, count: int) -> Grouping:
+        """Rows by their key, which is below `count`. A negative key leaves its row out."""
+
+    @abstractmethod
+    def gram(self, matrix: F64) -> F64:
+        """MᵀM in host memory."""
+
+    @abstractmethod
+    def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None: ...
+
+    @abstractmethod
+    def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
+        """(keys, terms) in host memory."""
+
+    def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        return self.xp.empty(size, dtype)
+
+    def zeros(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        return self.xp.zeros(size, dtype)
+
+    def empty_record(self, kind: type[Record], size: int) -> Record:
+        """A NamedTuple of columns, each of the type that its annotation names."""
+        return kind(*(self.empty(size, dtype) for dtype in column_types(kind)))
+
+    def join(self, records: Sequence[Record]) -> Record:
+        if len(records) == 1:
+            return records[0]
+        return type(records[0])(*map(self.xp.concatenate, zip(*records, strict=True)))
+
+    def where(self, mask: NDArray[Any]) -> I32:
+        """The positions of the elements that are not 0."""
+        return self.xp.flatnonzero(mask).astype(np.int32)
+
+    def segment_starts(self, first_of_segment: NDArray[Any]) -> I32:
+        """(segments + 1,) boundaries, from a mark on the first row of each segment."""
+        end = self.xp.full(1, len(first_of_segment), np.int32)
+        return self.xp.concatenate([self.where(first_of_segment), end])
+
+    def run_starts(self, values: NDArray[Any]) -> I32:
+        """(runs + 1,) boundaries of the runs of equal values."""
+        changes = self.xp.ones(len(values), bool)
+        changes[1:] = values[1:] != values[:-1]
+        return self.segment_starts(changes)
+
+    def unique(self, keys: I64) -> tuple[I64, I32]:
+        """The distinct keys in order, and each row's position among them."""
+        if len(keys) == 0:
+            return keys, self.empty(0, np.int32)
+        distinct, position = self.xp.unique(keys, return_inverse=True)
+        return distinct, position.astype(np.int32)
+
+    def histogram(self, cells: NDArray[Any], count: int) -> I64:
+        """How often each of 0 … count − 1 occurs, in host memory. Larger values are left out."""
+        if len(cells) == 0:
+            return np.zeros(count, np.int64)
+        return self.download(self.xp.bincount(cells, minlength=count)[:count])
+
+    def take(self, record: Record, rows: I32) -> Record:
+        """These rows of every column of a NamedTuple."""
+        return type(record)(*(column.take(rows) for column in record))
+
+    def upload_record(self, record: Record) -> Record:
+        """A NamedTuple with its arrays on the device."""
+        return type(record)(
+            *(self.upload(item) if isinstance(item, np.ndarray) else item for item in record)
+        )
+
+    def download_record(self, record: Record) -> Record:
+        return type(record)(*(self.download(column) for column in record))
+
+
+@cache
+def get_device(name: DeviceName) -> Device:
+    if name == "cpu":
+        from jfmerge.compute.cpu import Cpu
+
+        return Cpu()
+    if problem := gpu_problem():
+        raise ResourceError(f"no GPU can be used: {problem}")
+    from jfmerge.compute.gpu import Gpu
+
+    return Gpu()
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why this process cannot use a GPU, or None if it can."""
+    try:
+        import cupy
+    except ImportError as error:
+        if error.name == "cupy":
+            return "CuPy is not installed (install the extra cuda12 or cuda13)"
+        return f"CuPy does not load: {' '.join(str(error).split())[:200]}"
+    try:
+        cards = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return f"CUDA finds no card or driver ({error})"
+    return None if cards else "CUDA finds no card"

@@ -1,0 +1,103 @@
+"""The GPU: CuPy arrays, and kernels compiled by NVRTC."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from numpy.typing import NDArray
+
+from jfmerge.compute.cuda_source import COMPILER_OPTIONS, cuda_source, flat_arguments
+from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.source import KernelSource
+from jfmerge.compute.threads import available_cores
+from jfmerge.records.arrays import F64, I32, I64
+
+_BLOCK_THREADS = 128
+_ROWS_PER_WARP = 512
+_STAGING_BYTES = 2 << 20
+_COPY_THREADS = 8
+
+
+class Gpu(Device):
+    name = "gpu"
+    xp = cupy
+
+    def __init__(self) -> None:
+        self._kernels: dict[KernelSource, Any] = {}
+        self._card = cupy.cuda.Device()
+        self._staging = threading.local()
+
+    def describe(self) -> str:
+        properties = cupy.cuda.runtime.getDeviceProperties(self._card.id)
+        return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB"
+
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        host = np.ascontiguousarray(array).reshape(-1)
+        if host.nbytes <= _STAGING_BYTES:
+            return cupy.asarray(host)
+        # The driver copies pageable memory on one thread; several fill pinned buffers faster.
+        resident = cupy.empty(host.shape, host.dtype)
+        raw, pointer = host.view(np.uint8), resident.data
+        cupy.cuda.get_current_stream().synchronize()
+
+        def send(start: int) -> None:
+            part = raw[start : start + _STAGING_BYTES]
+            pinned = self._staging.buffer
+            pinned[: len(part)] = part
+            (pointer + start).copy_from_host(pinned.ctypes.data, len(part))
+
+        list(self._copiers.map(send, range(0, len(raw), _STAGING_BYTES)))
+        return resident
+
+    def download(self, array: NDArray[Any]) -> NDArray[Any]:
+        return cupy.asnumpy(array)
+
+    def sort_order(self, keys: I64) -> I32:
+        return cupy.argsort(keys).astype(np.int32)
+
+    def group_by(self, keys: I32, count: int) -> Grouping:
+        order = cupy.argsort(keys).astype(np.int32)
+        if len(keys) == 0:
+            return Grouping(self, count, (order, cupy.zeros(count + 1, np.int32)))
+        starts = cupy.searchsorted(keys.take(order), cupy.arange(count + 1, dtype=np.int32))
+        return Grouping(self, count, (order, starts.astype(np.int32)))
+
+    def gram(self, matrix: F64) -> F64:
+        return cupy.asnumpy(matrix.T @ matrix)
+
+    def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
+        self._launch(source, items, (items, *args))
+
+    def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
+        order, starts = grouping.arrays
+        if grouping.keys == 0:
+            return np.zeros((0, source.terms))
+        warps = len(order) // (grouping.keys * _ROWS_PER_WARP) + 1
+        sums = cupy.empty((grouping.keys, warps, source.terms))
+        head = (np.int64(grouping.keys), np.int64(warps), order, starts, sums)
+        self._launch(source, grouping.keys * warps * 32, args, head)
+        return cupy.asnumpy(sums[:, 0] if warps == 1 else sums.sum(axis=1))
+
+    def _launch(
+        self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...] = ()
+    ) -> None:
+        if source not in self._kernels:
+            # CuPy keeps the machine code on disk; this keeps the slow transpiling too.
+            path = source.cached_file(f"_cupy{cupy.__version__}.cu", lambda: cuda_source(source))
+            text = path.read_text(encoding="utf-8")
+            self._kernels[source] = cupy.RawKernel(text, "entry", COMPILER_OPTIONS)
+        blocks = -(-threads // _BLOCK_THREADS)
+        self._kernels[source]((blocks,), (_BLOCK_THREADS,), (*head, *flat_arguments(args)))
+
+    @cached_property
+    def _copiers(self) -> ThreadPoolExecutor:
+        def start() -> None:
+            self._card.use()
+            self._staging.buffer = cupyx.empty_pinned(_STAGING_BYTES, np.uint8)
+
+        threads = min(_COPY_THREADS, available_cores())
+        return ThreadPoolExecutor(threads, "jfmerge-upload", start)

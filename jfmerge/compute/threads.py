@@ -1,0 +1,58 @@
+"""The host's threads. Work is cut by its size alone, so their number never changes a result."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@cache
+def thread_count() -> int:
+    # Dask's nannies set OMP_NUM_THREADS, so that workers do not fight over the cores.
+    for variable in ("JFMERGE_THREADS", "OMP_NUM_THREADS"):
+        if (text := os.environ.get(variable, "")).isdecimal() and int(text) > 0:
+            return int(text)
+    return min(available_cores(), 32)
+
+
+def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
+    """Results in the order of the items. The function must not call this again."""
+    work = list(items)
+    if len(work) < 2 or thread_count() == 1:
+        return [function(item) for item in work]
+    return list(_pool().map(function, work))
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """BLAS rounds differently with different numbers of threads; inside this it has one."""
+    return _blas_libraries().limit(limits=1, user_api="blas")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_count(), thread_name_prefix="jfmerge")
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    # SciPy brings a second BLAS, which must be loaded to be found.
+    import scipy.linalg  # noqa: F401
+
+    return ThreadpoolController()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -1,0 +1,174 @@
+"""The error model σ′² = a V(M) + (b M)², from the medians of deviations within groups.
+
+Blocks return an integer histogram of deviation against strength, which adds exactly. One update
+solves the bins' equations with the weights of the model that made the histogram; repeating it
+converges in a few passes.
+"""
+
+from dataclasses import dataclass
+from math import log, sqrt
+
+import numpy as np
+
+from jfmerge.compute.kernel import ItemKernel
+from jfmerge.merging.weighing import Means, NoiseModel, WeighedBlock, Weights
+from jfmerge.records.arrays import F64, I32, I64
+from jfmerge.scaling.fates import KEPT
+from jfmerge.scaling.groups import Groups
+
+# Both axes are logarithmic: strength M²/V from 2⁻⁴, and deviation²/σ′² from 2⁻¹⁴.
+_STRENGTH_STEPS, _STRENGTH_START, _STRENGTHS = 6, -4, 168
+_DEVIATION_STEPS, _DEVIATION_START, _DEVIATIONS = 6, -14, 144
+_CELLS = 2 * _STRENGTHS * _DEVIATIONS
+_LOG_2 = log(2)
+
+_LEAST_FREEDOM = 0.05
+_LEAST_SAMPLES = 128
+_ENOUGH_SAMPLES = 2000
+_BINS = 16
+_CHI_SQUARED_MEDIAN = 0.454936
+# n times the relative variance of the median of n values of χ².
+_MEDIAN_VARIANCE = 5.44
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    a: float = 1.0
+    b: float = 0.0
+    b_determined: bool = False
+    samples: int = 0
+    strongest_i_over_sigma: float | None = None
+    """I over the scatter in the strongest groups: a check on ISa that needs no model."""
+
+    @property
+    def isa(self) -> float | None:
+        return 1 / self.b if self.b_determined else None
+
+    @property
+    def fitted(self) -> bool:
+        return self.samples >= _LEAST_SAMPLES
+
+
+def deviation_histogram(weighed: WeighedBlock) -> I64:
+    """(2, strengths, deviations): within one hand, then between the hands."""
+    block = weighed.block
+    cells = block.device.empty(len(block.group), np.int32)
+    _sample_cells(
+        block.device,
+        len(cells),
+        block.group,
+        block.groups,
+        weighed.weights,
+        weighed.means,
+        weighed.model,
+        cells,
+    )
+    return block.device.histogram(cells, _CELLS).reshape(2, _STRENGTHS, _DEVIATIONS)
+
+
+def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
+    """`a` and `b` are those that the histogram was made with."""
+    # Samples between the hands also hold anomalous signal, so they serve only where others lack.
+    enough = histogram[0].sum() >= min(_ENOUGH_SAMPLES, histogram.sum() / 2)
+    counts = histogram[0] if enough else histogram.sum(axis=0)
+    samples = int(counts.sum())
+    if samples < _LEAST_SAMPLES:
+        return ErrorModel(samples=samples)
+    per_strength = counts.sum(axis=1)
+    strength = 2 ** ((np.arange(_STRENGTHS) + 0.5) / _STRENGTH_STEPS + _STRENGTH_START)
+    strength[0] = 0
+    starts = _bin_starts(per_strength)
+    in_bin = np.add.reduceat(per_strength, starts)
+    terms = np.stack([np.ones(_STRENGTHS), strength], axis=1) / (a + b * b * strength)[:, None]
+    design = np.add.reduceat(terms * per_strength[:, None], starts) / in_bin[:, None]
+    observed = _medians(np.add.reduceat(counts, starts)) / _CHI_SQUARED_MEDIAN
+
+    expected = observed
+    for _ in range(4):
+        root_weight = np.sqrt(in_bin / _MEDIAN_VARIANCE) / expected
+        solution, b_squared_error = _solve(design * root_weight[:, None], observed * root_weight)
+        expected = design @ solution
+    return ErrorModel(
+        a=float(solution[0]),
+        b=sqrt(solution[1]),
+        b_determined=bool(solution[1] > 2 * b_squared_error),
+        samples=samples,
+        strongest_i_over_sigma=sqrt(design[-1, 1] / observed[-1]),
+    )
+
+
+def _bin_starts(per_strength: I64) -> I64:
+    """Bins of equal count. The top one, which alone may know b, is halved while it can be."""
+    total = per_strength.sum()
+    shares = list(np.arange(_BINS) / _BINS)
+    while total * (1 - shares[-1]) >= 4 * _LEAST_SAMPLES and len(shares) < _BINS + 4:
+        shares.append((1 + shares[-1]) / 2)
+    return np.unique(np.searchsorted(np.cumsum(per_strength), np.array(shares) * total, "right"))
+
+
+def _medians(counts: I64) -> F64:
+    running = np.cumsum(counts, axis=1)
+    middle = running[:, -1] / 2
+    cell = (running >= middle[:, None]).argmax(axis=1)
+    bins = np.arange(len(counts))
+    position = cell + 1 - (running[bins, cell] - middle) / counts[bins, cell]
+    return 2 ** (position / _DEVIATION_STEPS + _DEVIATION_START)
+
+
+def _solve(design: F64, target: F64) -> tuple[F64, float]:
+    """Least squares for a > 0 and b² ≥ 0, and the standard error of b²."""
+    normal, right = design.T @ design, design.T @ target
+    determinant = normal[0, 0] * normal[1, 1] - normal[0, 1] ** 2
+    a_alone = right[0] / normal[0, 0]
+    if not determinant > 1e-9 * normal[0, 0] * normal[1, 1]:
+        return np.array([a_alone, 0]), np.inf
+    a, b_squared = np.linalg.solve(normal, right)
+    if b_squared < 0:
+        a, b_squared = a_alone, 0
+    elif a < 1e-3 * a_alone:
+        a = 1e-3 * a_alone
+        b_squared = (right[1] - a * normal[0, 1]) / normal[1, 1]
+    return np.array([a, b_squared]), sqrt(normal[0, 0] / determinant)
+
+
+@ItemKernel
+def _sample_cells(
+    i: int,
+    group: I32,
+    groups: Groups,
+    weights: Weights,
+    means: Means,
+    model: NoiseModel,
+    cells: I32,
+) -> None:
+    g = int(group[i])
+    plus = i < groups.first_minus[g]
+    between_hands = (means.plus_count[g] if plus else means.minus_count[g]) < 2
+    mean = means.plus[g] if plus else means.minus[g]
+    weight = means.plus_weight[g] if plus else means.minus_weight[g]
+    if between_hands:
+        mean = means.mean[g]
+        weight = means.weight[g]
+    cells[i] = _CELLS
+    if weights.fate[i] != KEPT:
+        return
+    freedom = 1.0 - 1.0 / (weights.variance[i] * weight)
+    if freedom < _LEAST_FREEDOM:
+        return
+    level = max(means.mean[g], 0.0)
+    counting = float(weights.counting_variance[i])
+    # Not the stored variance, which a discordant pair has had raised.
+    variance = model.a * counting + model.b * model.b * level * level
+    deviation = weights.value[i] - mean
+    row = _step(level * level / counting, _STRENGTH_START, _STRENGTH_STEPS, _STRENGTHS)
+    column = _step(
+        deviation * deviation / (freedom * variance),
+        _DEVIATION_START,
+        _DEVIATION_STEPS,
+        _DEVIATIONS,
+    )
+    cells[i] = ((_STRENGTHS if between_hands else 0) + row) * _DEVIATIONS + column
+
+
+def _step(value: float, start: int, steps: int, count: int) -> int:
+    return int(min(max((log(value + 1e-30) / _LOG_2 - start) * steps, 0.0), count - 1.0))

@@ -1,0 +1,51 @@
+"""Observations in memory as a source of rows, with no store between."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jfmerge.records.arrays import I64
+from jfmerge.records.reflections import Reflections
+from jfmerge.records.rows import Rows, join_rows, row_count, take_rows
+from jfmerge.records.source import Notice, Reading
+from jfmerge.records.sweep import Sweep, frame_offsets
+
+
+@dataclass(frozen=True, eq=False)
+class MemorySource:
+    sweeps: tuple[Sweep, ...]
+    columns: Rows
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    notices: tuple[Notice, ...] = ()
+
+    @classmethod
+    def of(cls, inputs: Sequence[Reflections | Reading]) -> "MemorySource":
+        sweeps: list[Sweep] = []
+        parts: list[Rows] = []
+        notices: list[Notice] = []
+        dropped: Counter[str] = Counter()
+        for given in inputs:
+            reading = given.reading(len(given)) if isinstance(given, Reflections) else given
+            offsets = frame_offsets([*sweeps, *reading.sweeps])[len(sweeps) :].tolist()
+            for piece in reading.pieces:
+                frame, offset = piece.rows["frame"], offsets[piece.sweep]
+                parts.append(piece.rows | {"frame": frame + offset} if offset else piece.rows)
+                dropped.update(piece.dropped)
+            sweeps += reading.sweeps
+            notices += reading.notices
+        return cls(tuple(sweeps), join_rows(parts), dict(dropped), tuple(notices))
+
+    @property
+    def rows(self) -> int:
+        return row_count(self.columns)
+
+    def rows_per_frame(self) -> I64:
+        return np.bincount(self.columns["frame"], minlength=frame_offsets(self.sweeps)[-1])
+
+    def read(self, first: int, stop: int) -> Rows:
+        if first <= 0 and stop >= frame_offsets(self.sweeps)[-1]:
+            return self.columns
+        frame = self.columns["frame"]
+        return take_rows(self.columns, np.flatnonzero((frame >= first) & (frame < stop)))

@@ -1,0 +1,119 @@
+"""The stages on frame blocks: from rows to fulls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jfmerge.compute.blocks import Blocks, Each, add_all, total
+from jfmerge.compute.device import Device
+from jfmerge.records.arrays import F64, I64, U8, Mask
+from jfmerge.records.source import RowSource
+from jfmerge.records.sweep import Recording, Sweep, frame_offsets
+from jfmerge.reduction.options import ReductionOptions
+from jfmerge.reduction.stages import StageClock
+from jfmerge.scaling import fates
+from jfmerge.scaling.detector_noise import DetectorNoise, fit_detector_noise
+from jfmerge.scaling.frame_blocks import FrameSpan
+from jfmerge.scaling.frame_scales import FrameScales, UniqueIndex, fit_frame_scales, unit_scales
+from jfmerge.scaling.frames import frame_facts
+from jfmerge.scaling.fulls import FrameUse, FullBlock, combine_partials
+from jfmerge.scaling.groups import is_held_out
+from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
+from jfmerge.scaling.preparation import EventBlock, prepare_block
+from jfmerge.scaling.survey import background_sums, in_photons, survey_block
+from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indices import hash_index
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FrameFindings:
+    event_lengths: I64
+    noise: DetectorNoise
+    ice_rings: F64
+    """Spacings in Å."""
+    scales: FrameScales
+    applied: F64
+    """The scale by which each frame's partials were divided."""
+    fate: U8
+    rows_by_fate: I64
+    fulls: int
+
+
+def make_fulls(
+    spans: Blocks[FrameSpan],
+    source: RowSource,
+    crystal: Crystal,
+    options: ReductionOptions,
+    device: Device,
+    clock: StageClock,
+) -> tuple[Blocks[FullBlock], FrameFindings]:
+    sweeps = source.sweeps
+    with clock.stage("prepare"):
+        facts = frame_facts(sweeps, options.preparation)
+        events = spans.map(
+            prepare_block, source, device, facts, crystal.symmetry, options.preparation
+        )
+        surveys, found = zip(*events.collect(survey_block, len(sweeps)), strict=True)
+        survey, uniques = add_all(surveys), UniqueIndex(found)
+        noise = fit_detector_noise(survey.noise)
+        choice = options.preparation.ice_rings
+        ice_rings = ICE_SPACINGS[
+            find_ice_rings(survey.ice) & (choice != "none") | (choice == "all")
+        ]
+        flux = np.ones(len(facts.sweep))
+        if options.frame_scales.flux_from_background:
+            flux = _flux_from_background(events, frame_offsets(sweeps))
+        blocks = events.map(in_photons, Each([each.keys for each in found]), noise, 1 / ice_rings)
+        del events
+
+    with clock.stage("frame_scales"):
+        scales = unit_scales(len(flux))
+        if options.frame_scales.fit:
+            seen = ~np.asarray(is_held_out(hash_index(uniques.keys), options.corrections.held_out))
+            scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
+
+    with clock.stage("fulls"):
+        fate = _frame_fates(facts.fate, scales, options.frame_scales.min_frame_correlation)
+        # Fulls gain nothing from scales this early: the joint fit makes better ones.
+        applied = np.where(frames_of_fulls(sweeps), flux, scales.scale)
+        use = FrameUse(applied, scales.misfit, fate)
+        fulls = blocks.map(combine_partials, use, options.preparation.min_fraction)
+        rows_by_fate, count = total(fulls, _tally)
+    return fulls, FrameFindings(
+        event_lengths=survey.event_lengths,
+        noise=noise,
+        ice_rings=ice_rings,
+        scales=scales,
+        applied=applied,
+        fate=fate,
+        rows_by_fate=rows_by_fate,
+        fulls=count,
+    )
+
+
+def frames_of_fulls(sweeps: Sequence[Sweep]) -> Mask:
+    return np.repeat([s.recording == Recording.FULLS for s in sweeps], [s.frames for s in sweeps])
+
+
+def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:
+    count, background = total(events, background_sums)
+    flux = np.ones(len(count))
+    for first, stop in zip(offsets, offsets[1:], strict=False):
+        known = first + np.flatnonzero(background[first:stop] > 0)
+        if len(known):
+            means = background[known] / count[known]
+            flux[known] = means / np.median(means)
+    return flux
+
+
+def _frame_fates(earlier: U8, scales: FrameScales, min_correlation: float | None) -> U8:
+    fate = np.full(len(earlier), fates.KEPT, np.uint8)
+    if min_correlation is not None:
+        fate[scales.correlation < min_correlation] = fates.POOR_FRAME
+    fate[scales.blank] = fates.BLANK_FRAME
+    return np.where(earlier == fates.KEPT, fate, earlier)
+
+
+def _tally(block: FullBlock) -> tuple[I64, int]:
+    return block.fates, len(block.unique_key)

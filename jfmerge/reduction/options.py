@@ -1,0 +1,30 @@
+"""Every choice that a result depends on."""
+
+from dataclasses import dataclass, field
+
+from jfmerge.corrections.options import CorrectionOptions
+from jfmerge.errors import InputError
+from jfmerge.merging.options import MergeOptions
+from jfmerge.records.sweep import Cell
+from jfmerge.scaling.options import FrameScaleOptions, PreparationOptions
+
+DEFAULT_BLOCK_ROWS = 1 << 23
+_MOST_BLOCK_ROWS = 1 << 28
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReductionOptions:
+    space_group: str | None = None
+    cell: Cell | None = None
+    block_rows: int = DEFAULT_BLOCK_ROWS
+    preparation: PreparationOptions = field(default_factory=PreparationOptions)
+    frame_scales: FrameScaleOptions = field(default_factory=FrameScaleOptions)
+    corrections: CorrectionOptions = field(default_factory=CorrectionOptions)
+    merge: MergeOptions = field(default_factory=MergeOptions)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.block_rows, int) and 1 <= self.block_rows <= _MOST_BLOCK_ROWS):
+            raise InputError(
+                f"block_rows must be a whole number from 1 to {_MOST_BLOCK_ROWS}, "
+                f"not {self.block_rows!r}"
+            )

@@ -1,0 +1,83 @@
+"""Everything that scaling and merging found, in host memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jfmerge.corrections.validation import Verdict
+from jfmerge.merging.error_model import ErrorModel
+from jfmerge.merging.statistics import ShellStatistics
+from jfmerge.records.arrays import F64, I64, U8
+from jfmerge.records.merged import MergedReflections, ScaledFulls
+from jfmerge.reduction.frame_stages import FrameFindings
+from jfmerge.reduction.refinement import Refinement
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FrameReport:
+    """One row per frame, numbered straight through the sweeps."""
+
+    scale: F64
+    """What the frame's intensities were divided by, at the data's mean resolution; 0 if blank."""
+    relative_scale: F64
+    """The frame's own scale over that of its neighbours."""
+    b: F64
+    """Å², about the mean of the job."""
+    correlation: F64
+    misfit: F64
+    compared: F64
+    """How many of its fulls have mates to be scaled against."""
+    fate: U8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectionReport:
+    verdicts: Mapping[str, Verdict]
+    parameters: int
+    rounds: int
+    converged: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outcome:
+    merged: MergedReflections
+    unmerged: ScaledFulls | None
+    overall: ShellStatistics
+    shells: list[ShellStatistics]
+    errors: ErrorModel
+    frames: FrameReport
+    corrections: CorrectionReport
+    rows_merged: int
+    dropped: Mapping[str, int]
+    """Input rows by reason. With `rows_merged` they add up to the input."""
+    rejected_fulls: Mapping[str, int]
+    clipped_fulls: int
+    discordant_pairs: int
+    event_lengths: I64
+    ice_rings: F64
+    gains: F64
+    blocks: int
+
+
+def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport:
+    table, count = refinement.table(), len(found.applied)
+    return FrameReport(
+        scale=np.where(found.scales.blank, 0, found.applied * np.exp(table[:count])),
+        relative_scale=found.scales.relative,
+        b=table[count : 2 * count],
+        correlation=found.scales.correlation,
+        misfit=found.scales.misfit,
+        compared=refinement.fitted_per_frame,
+        fate=np.maximum(found.fate, refinement.noise.frame_fate),
+    )
+
+
+def describe_corrections(refinement: Refinement) -> CorrectionReport:
+    fit = refinement.fit
+    return CorrectionReport(
+        verdicts=fit.verdicts,
+        parameters=sum(fit.strengths[name] > 0 for name in fit.terms.names),
+        rounds=refinement.rounds,
+        converged=refinement.converged,
+    )

@@ -1,0 +1,128 @@
+"""A job from its rows to merged intensities and their statistics."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from jfmerge.compute.blocks import Blocks, add_all
+from jfmerge.compute.device import Device
+from jfmerge.compute.threads import serial_blas
+from jfmerge.errors import InputError
+from jfmerge.merging.completeness import possible_reflections
+from jfmerge.merging.merge import (
+    join_scaled_fulls,
+    join_tables,
+    merge_block,
+    merged_reflections,
+    scaled_fulls,
+)
+from jfmerge.merging.statistics import merging_statistics, shell_edges
+from jfmerge.records.arrays import F64, I64
+from jfmerge.records.source import RowSource
+from jfmerge.reduction.frame_stages import FrameFindings, frames_of_fulls, make_fulls
+from jfmerge.reduction.options import ReductionOptions
+from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
+from jfmerge.reduction.refinement import Refinement
+from jfmerge.reduction.stages import StageClock
+from jfmerge.scaling.fates import KEPT, by_reason
+from jfmerge.scaling.frame_blocks import FrameSpan
+from jfmerge.scaling.groups import gather_groups, split_by_orbit
+from jfmerge.symmetry.crystal import Crystal, choose_crystal
+
+
+def reduce_rows(
+    spans: Blocks[FrameSpan],
+    source: RowSource,
+    options: ReductionOptions,
+    device: Device,
+    clock: StageClock,
+    with_fulls: bool,
+) -> Outcome:
+    """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data."""
+    with serial_blas():
+        return _reduce(spans, source, options, device, clock, with_fulls)
+
+
+def _reduce(
+    spans: Blocks[FrameSpan],
+    source: RowSource,
+    options: ReductionOptions,
+    device: Device,
+    clock: StageClock,
+    with_fulls: bool,
+) -> Outcome:
+    sweeps = source.sweeps
+    crystal = choose_crystal(sweeps, options.space_group, options.cell)
+    fulls, frames = make_fulls(spans, source, crystal, options, device, clock)
+    if frames.fulls == 0:
+        raise _nothing_left(source, frames.rows_by_fate)
+
+    with clock.stage("shuffle"):
+        parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
+        groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
+        refinement = Refinement(groups, sweeps, options.corrections, options.merge)
+        del fulls, parts, groups
+
+    with clock.stage("corrections"):
+        if options.frame_scales.fit:
+            refinement.start_from(*_rough_scales(source, frames))
+            refinement.fit_corrections()
+
+    with clock.stage("error_model"):
+        refinement.settle_errors()
+
+    with clock.stage("merge"):
+        weighed = refinement.weighed()
+        tables, tallies = zip(*weighed.collect(merge_block), strict=True)
+        table, tally = join_tables(list(tables)), add_all(tallies)
+        rows_by_fate = frames.rows_by_fate + tally.rows_by_fate
+        rows_by_fate[KEPT] = tally.rows_by_fate[KEPT]
+        if len(table.groups.key) == 0:
+            raise _nothing_left(source, rows_by_fate)
+        unmerged = join_scaled_fulls(weighed.collect(scaled_fulls)) if with_fulls else None
+
+    with clock.stage("statistics"):
+        edges = shell_edges(table.groups.inverse_d2)
+        (possible,) = spans.first().collect(_possible, device, crystal, edges)
+        overall, shells = merging_statistics(table, edges, possible)
+        wavelength = float(np.median([sweep.wavelength for sweep in sweeps]))
+        return Outcome(
+            merged=merged_reflections(table, crystal, wavelength),
+            unmerged=unmerged,
+            overall=overall,
+            shells=shells,
+            errors=refinement.errors,
+            frames=describe_frames(frames, refinement),
+            corrections=describe_corrections(refinement),
+            rows_merged=int(rows_by_fate[KEPT]),
+            dropped=_dropped(source, rows_by_fate),
+            rejected_fulls=by_reason(tally.fulls_by_fate),
+            clipped_fulls=tally.clipped_fulls,
+            discordant_pairs=int(table.means.discordant.sum()),
+            event_lengths=frames.event_lengths,
+            ice_rings=frames.ice_rings,
+            gains=frames.noise.gain,
+            blocks=len(spans),
+        )
+
+
+def _rough_scales(source: RowSource, frames: FrameFindings) -> tuple[F64, F64]:
+    """What the frame scales found and was not applied, as a start for the joint fit."""
+    usable = frames_of_fulls(source.sweeps) & (frames.fate == KEPT)
+    ratio = np.divide(frames.scales.scale, frames.applied, np.ones(len(usable)), where=usable)
+    return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
+
+
+def _possible(_: FrameSpan, device: Device, crystal: Crystal, edges: F64) -> F64:
+    return possible_reflections(device, crystal, edges)
+
+
+def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:
+    return dict((Counter(source.dropped) + Counter(by_reason(rows_by_fate))).most_common())
+
+
+def _nothing_left(source: RowSource, rows_by_fate: I64) -> InputError:
+    dropped = _dropped(source, rows_by_fate)
+    reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+    return InputError(f"none of the {sum(dropped.values())} rows can be merged: {reasons}")

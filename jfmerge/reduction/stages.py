@@ -1,0 +1,37 @@
+"""Timing the stages of a job and telling a watcher where it stands."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STAGES = (
+    "ingest",
+    "prepare",
+    "frame_scales",
+    "fulls",
+    "shuffle",
+    "corrections",
+    "error_model",
+    "merge",
+    "statistics",
+    "write",
+)
+
+Watcher = Callable[[str], None]
+"""Is given the name of each stage as it begins."""
+
+
+class StageClock:
+    def __init__(self, watcher: Watcher | None = None) -> None:
+        self.seconds: dict[str, float] = {}
+        self.watcher = watcher
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        if self.watcher is not None:
+            self.watcher(name)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start

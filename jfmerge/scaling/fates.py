@@ -1,0 +1,49 @@
+"""Why a row did not reach the merge. The names are the keys of `dropped` in the summary."""
+
+from jfmerge.records.arrays import I64
+
+KEPT = 0
+INVALID = 1
+REJECTED_BY_INTEGRATOR = 2
+EXCLUDED_FRAME = 3
+OUTSIDE_RESOLUTION = 4
+SYSTEMATICALLY_ABSENT = 5
+OVERLOADED_EVENT = 6
+SMALL_ZETA = 7
+OVERLAPPING_EVENTS = 8
+INCOMPLETE_EVENT = 9
+BLANK_FRAME = 10
+POOR_FRAME = 11
+STRAY_CELL = 12
+OUTLIER = 13
+WILSON_OUTLIER = 14
+
+_REASONS = {
+    INVALID: "invalid",
+    REJECTED_BY_INTEGRATOR: "rejected_by_integrator",
+    EXCLUDED_FRAME: "excluded_frame",
+    OUTSIDE_RESOLUTION: "outside_resolution",
+    SYSTEMATICALLY_ABSENT: "systematically_absent",
+    OVERLOADED_EVENT: "overloaded",
+    SMALL_ZETA: "small_zeta",
+    OVERLAPPING_EVENTS: "overlapping_events",
+    INCOMPLETE_EVENT: "incomplete",
+    BLANK_FRAME: "blank_frame",
+    POOR_FRAME: "poor_frame",
+    STRAY_CELL: "stray_cell",
+    OUTLIER: "outlier",
+    WILSON_OUTLIER: "wilson_outlier",
+}
+
+FATES = len(_REASONS) + 1
+ELSEWHERE = FATES
+"""Not counted here: another block owns the row."""
+
+
+def reason(fate: int) -> str:
+    return _REASONS[fate]
+
+
+def by_reason(counts: I64) -> dict[str, int]:
+    """Counts by fate as counts by name, without the rows that were kept."""
+    return {name: int(counts[fate]) for fate, name in _REASONS.items() if counts[fate]}

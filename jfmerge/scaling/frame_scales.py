@@ -1,0 +1,229 @@
+"""One scale per frame, fitted to partials by alternating with the means of the unique reflections.
+
+After Fox and Holmes, Acta Cryst. 20 (1966) 886, with weights from expected variances.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isfinite, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.blocks import Blocks, Each, total
+from jfmerge.compute.kernel import SumKernel
+from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.scaling.smoothing import (
+    LEAST_OBSERVATIONS,
+    SweepWindows,
+    find_blank,
+    frame_estimates,
+    shrink_to_smooth,
+)
+from jfmerge.scaling.survey import FrameBlock, Photons, UniqueReflections
+
+# What the frame scale cannot explain of a partial: a share of it, and an error in its partiality.
+_RELATIVE_ERROR = 0.05
+_PARTIALITY_ERROR = 0.05
+_HUBER_LIMIT = 2.0
+_LEAST_MEAN_STRENGTH = 2.0
+_NEIGHBOURS = 5
+_MOST_ROUNDS = 20
+_SETTLED = 2e-3
+
+
+@dataclass(frozen=True, eq=False)
+class FrameScales:
+    scale: F64
+    """0 on blank frames."""
+    blank: Mask
+    relative: F64
+    """The scale over that of the frames around it."""
+    partials: F64
+    """How many took part in the fit."""
+    correlation: F64
+    """Of the frame's partials with the means; NaN where it has too few."""
+    misfit: F64
+    """R.m.s. relative error of the frame's partials beyond that of the sweep's other frames."""
+    rounds: int
+
+
+class _Reference(NamedTuple):
+    """One value per unique reflection of a block."""
+
+    mean: F64
+    """NaN where it is not known, or not to be used."""
+    freedom: F64
+    """The share of an event's error that the mean does not absorb."""
+
+
+class UniqueIndex:
+    """The job's unique reflections, and where each block's own stand among them."""
+
+    def __init__(self, blocks: Sequence[UniqueReflections]) -> None:
+        self.keys = blocks[0].keys
+        self._positions: list[I64 | slice] = [slice(None)]
+        if len(blocks) > 1:
+            self.keys = np.unique(np.concatenate([block.keys for block in blocks]))
+            self._positions = [np.searchsorted(self.keys, block.keys) for block in blocks]
+        self.events = self.add([block.events[None] for block in blocks])[0]
+
+    def add(self, parts: Sequence[F64 | I64]) -> F64:
+        sums = np.zeros((len(parts[0]), len(self.keys)))
+        for positions, part in zip(self._positions, parts, strict=True):
+            sums[:, positions] += part
+        return sums
+
+    def for_blocks(self, mean: F64, freedom: F64) -> Each:
+        return Each([_Reference(mean[where], freedom[where]) for where in self._positions])
+
+
+def unit_scales(frames: int) -> FrameScales:
+    """For input that is taken as perfectly scaled."""
+    ones, zeros = np.ones(frames), np.zeros(frames)
+    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, rounds=0)
+
+
+def fit_frame_scales(
+    blocks: Blocks[FrameBlock], uniques: UniqueIndex, offsets: I64, flux: F64, usable: Mask
+) -> FrameScales:
+    """`flux` is a known factor per frame; only the `usable` unique reflections are fitted."""
+    along = SweepWindows(offsets)
+    scale, blank = np.ones(len(flux)), np.zeros(len(flux), bool)
+    mean = np.full(len(uniques.keys), np.nan)
+    freedom = 1 - 1 / np.maximum(uniques.events, 1)
+    sweeps_settled = len(offsets) == 2
+    for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
+        applied = np.where(blank, 0, scale * flux)
+        top, bottom = uniques.add(
+            blocks.collect(_mean_sums, applied, uniques.for_blocks(mean, freedom))
+        )
+        mean = np.divide(top, bottom, np.full(len(top), np.nan), where=bottom > 0)
+        strong = usable & (freedom > 0) & (top > _LEAST_MEAN_STRENGTH * np.sqrt(bottom))
+        reference = uniques.for_blocks(np.where(strong, mean, np.nan), freedom)
+        sums = total(blocks, _frame_sums, applied, reference)
+        plain, freed, step = frame_estimates(sums, applied, flux, along)
+        if not sweeps_settled:
+            # Sweeps in different units first: their frames would all look like outliers.
+            pooled = along.sweep_means(plain.value, 1 / plain.variance, 0)
+            change = np.where(pooled > 0, pooled / scale, 1)
+            scale = _normalised(scale * change, ~blank)
+            sweeps_settled = np.ptp(np.log(change)) < 0.2 or rounds >= _MOST_ROUNDS // 2
+            continue
+        was_blank, blank = blank, find_blank(plain, along)
+        freed = freed._replace(variance=np.where(blank, np.inf, freed.variance))
+        target = shrink_to_smooth(freed, along, scale)
+        updated = _normalised(np.maximum(scale + step * (target - scale), scale / 4), ~blank)
+        change, scale = np.log(updated / scale)[~blank], updated
+        if (blank == was_blank).all() and np.sum(change**2) <= _SETTLED**2 * len(change):
+            break
+    applied = np.where(blank, 0, scale * flux)
+    agreement = total(blocks, _agreement_sums, applied, reference)
+    typical = along.running_median(np.where(blank, np.nan, applied), _NEIGHBOURS)
+    return FrameScales(
+        scale=applied,
+        blank=blank,
+        relative=np.divide(applied, typical, np.ones(len(flux)), where=typical > 0),
+        partials=plain.observations,
+        correlation=_correlation(agreement[:6], plain.observations),
+        misfit=_misfit(agreement[6:], plain.observations, along),
+        rounds=rounds,
+    )
+
+
+def _normalised(scale: F64, counted: Mask) -> F64:
+    return scale / np.exp(np.log(scale[counted]).mean()) if counted.any() else scale
+
+
+def _correlation(sums: F64, count: F64) -> F64:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        x, y, xx, yy, xy = sums[1:] / sums[0]
+        correlation = (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y))
+    return np.where((count >= LEAST_OBSERVATIONS) & np.isfinite(correlation), correlation, np.nan)
+
+
+def _misfit(sums: F64, count: F64, along: SweepWindows) -> F64:
+    deviation, weight = sums
+    judged = (count >= LEAST_OBSERVATIONS) & (weight >= LEAST_OBSERVATIONS)
+    # The r.m.s. of a normal deviate is √(π/2) times its mean size.
+    spread = np.sqrt(np.pi / 2) * deviation / np.maximum(weight, 1e-300)
+    usual = np.exp(along.sweep_means(np.log(np.maximum(spread, 1e-6)), judged * 1.0, 0))
+    return np.sqrt(np.where(judged, np.maximum(spread**2 - (1.5 * usual) ** 2, 0), 0))
+
+
+def _mean_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
+    upload = block.device.upload
+    return _mean_terms(block.by_unique, block.photons, upload(scale), upload(reference.mean))
+
+
+def _frame_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
+    device = block.device
+    on_device = device.upload_record(reference)
+    return _frame_terms(block.by_frame, block.photons, device.upload(scale), on_device)
+
+
+def _agreement_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
+    upload = block.device.upload
+    return _agreement_terms(block.by_frame, block.photons, upload(scale), upload(reference.mean))
+
+
+def _robust_weight(photons: Photons, at: int, full_counts: float) -> float:
+    """Inverse expected variance, lowered as Huber's loss does for a partial far from expected."""
+    p = float(photons.partiality[at])
+    full = max(full_counts, 0.0)
+    relative = _RELATIVE_ERROR * _RELATIVE_ERROR * p * p
+    relative += _PARTIALITY_ERROR * _PARTIALITY_ERROR * p * max(1.0 - p, 0.0)
+    variance = photons.background_variance[at] + (p + relative * full) * full
+    residual = photons.counts[at] - p * full_counts
+    limit = _HUBER_LIMIT * _HUBER_LIMIT * variance
+    if residual * residual <= limit:
+        return 1.0 / variance
+    return sqrt(limit) / (abs(residual) * variance)
+
+
+@SumKernel
+def _mean_terms(at: int, photons: Photons, scale: F64, mean: F64) -> tuple[float, float]:
+    per_intensity = scale[photons.frame[at]] / photons.correction[at]
+    counts = float(photons.counts[at])
+    full_counts = per_intensity * mean[photons.unique[at]]
+    if not isfinite(full_counts):
+        full_counts = counts / photons.partiality[at]
+    slope = photons.partiality[at] * per_intensity
+    weight = slope * _robust_weight(photons, at, full_counts)
+    return weight * counts, weight * slope
+
+
+@SumKernel
+def _frame_terms(
+    at: int, photons: Photons, scale: F64, reference: _Reference
+) -> tuple[float, float, float, float, float, float]:
+    per_scale = reference.mean[photons.unique[at]] / photons.correction[at]
+    if not isfinite(per_scale):
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    freedom = float(reference.freedom[photons.unique[at]])
+    weight = _robust_weight(photons, at, per_scale * scale[photons.frame[at]])
+    slope = photons.partiality[at] * per_scale
+    residual = photons.counts[at] - slope * scale[photons.frame[at]]
+    information = weight * slope * slope
+    # Capped, so that outliers and frames that are still far off do not pass for noise.
+    chi_squared = min(weight * residual * residual, 9.0)
+    return 1.0, freedom, weight * slope * residual, information, information * freedom, chi_squared
+
+
+@SumKernel
+def _agreement_terms(
+    at: int, photons: Photons, scale: F64, mean: F64
+) -> tuple[float, float, float, float, float, float, float, float]:
+    y = float(mean[photons.unique[at]])
+    if not isfinite(y):
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    p = float(photons.partiality[at])
+    x = float(photons.counts[at]) * photons.correction[at] / p
+    w = p * p
+    expected = p * y * scale[photons.frame[at]] / photons.correction[at]
+    # Only partials whose counting error is small can show a relative error.
+    telling = (
+        p if expected * expected > 100.0 * (photons.background_variance[at] + expected) else 0.0
+    )
+    deviation = min(abs(photons.counts[at] - expected) / max(expected, 1.0), 2.0)
+    return w, w * x, w * y, w * x * x, w * y * y, w * x * y, telling * deviation, telling

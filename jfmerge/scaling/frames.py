@@ -1,0 +1,137 @@
+"""What kernels need to know of each frame, numbered straight through the job's sweeps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.records.arrays import F64, I32, U8, Mask
+from jfmerge.records.geometry import middle_angles, rotate
+from jfmerge.records.sweep import Geometry, Recording, Sweep, frame_offsets
+from jfmerge.scaling import fates
+from jfmerge.scaling.options import FrameRange, PreparationOptions
+
+FULLS = 0
+PARTIALS = 1
+SUMMED_PARTIALS = 2
+_RECORDING_CODES = {
+    Recording.FULLS: FULLS,
+    Recording.PARTIALS: PARTIALS,
+    Recording.SUMMED_PARTIALS: SUMMED_PARTIALS,
+}
+
+_SMOOTHING_DEGREES = 5.0
+_ASSUMED_OSCILLATION = 0.5
+
+
+class FrameFacts(NamedTuple):
+    sweep: I32
+    recording: U8
+    fate: U8
+    middle: F64
+    """Degrees."""
+    oscillation: F64
+    wavelength: F64
+    bandwidth: F64
+    mosaicity: F64
+    """Smoothed, in degrees; NaN where not known."""
+    axes: F64
+    """(frames, 3, 3) smoothed a*, b*, c* at the middle of the frame, with x along the rotation
+    axis and the beam in the xy plane. NaN unless the sweep has an orientation for each frame."""
+    beam_along_axis: F64
+
+
+def frame_facts(sweeps: Sequence[Sweep], options: PreparationOptions) -> FrameFacts:
+    each = [_sweep_facts(n, sweep, options) for n, sweep in enumerate(sweeps)]
+    facts = FrameFacts(*(np.concatenate(columns) for columns in zip(*each, strict=True)))
+    for frames in options.exclude:
+        facts.fate[_selected(sweeps, frames)] = fates.EXCLUDED_FRAME
+    return facts
+
+
+def degrees_per_frame(sweep: Sweep) -> float:
+    """For choosing widths along the sweep, where a guess does no harm."""
+    return abs(sweep.oscillation) or _ASSUMED_OSCILLATION
+
+
+def frame_ranges(sweeps: Sequence[Sweep], chosen: Mask) -> list[FrameRange]:
+    """The runs of chosen frames, as `--exclude` would name them."""
+    ranges = []
+    for n, (sweep, start) in enumerate(zip(sweeps, frame_offsets(sweeps), strict=False)):
+        edges = np.flatnonzero(np.diff(chosen[start : start + sweep.frames], prepend=0, append=0))
+        for first, stop in (edges + sweep.first_frame).reshape(-1, 2).tolist():
+            ranges.append(FrameRange(first, stop - 1, n + 1 if len(sweeps) > 1 else None))
+    return ranges
+
+
+def _selected(sweeps: Sequence[Sweep], frames: FrameRange) -> Mask:
+    numbers = np.concatenate([np.arange(sweep.frames) + sweep.first_frame for sweep in sweeps])
+    chosen = (numbers >= frames.first) & (numbers <= frames.last)
+    if frames.sweep is not None:
+        chosen &= np.repeat(np.arange(len(sweeps)) + 1, [s.frames for s in sweeps]) == frames.sweep
+    if not chosen.any():
+        present = ", ".join(map(str, frame_ranges(sweeps, np.ones(len(numbers), bool))[:10]))
+        raise InputError(f"cannot exclude {frames}: the input has the frames {present}")
+    return chosen
+
+
+def _sweep_facts(number: int, sweep: Sweep, options: PreparationOptions) -> FrameFacts:
+    def constant(value: float) -> F64:
+        return np.full(sweep.frames, value, np.float64)
+
+    middle = middle_angles(sweep, np.arange(sweep.frames))
+    reach = max(1, round(_SMOOTHING_DEGREES / degrees_per_frame(sweep)))
+    fate = np.zeros(sweep.frames, np.uint8)
+    mosaicity, axes, beam_along_axis = constant(np.nan), np.full((sweep.frames, 3, 3), np.nan), 0.0
+    if sweep.mosaicity is not None:
+        given = np.broadcast_to(np.asarray(sweep.mosaicity, np.float64), sweep.frames)
+        mosaicity = _local_line(given[:, None], given > 0, reach)[:, 0]
+    geometry = sweep.geometry
+    if geometry is not None and geometry.ub.ndim == 3:
+        lengths = np.linalg.norm(geometry.ub, axis=1)
+        deviation = np.abs(lengths / np.nanmedian(lengths, axis=0) - 1).max(axis=1)
+        sound = deviation <= (options.max_cell_deviation or 0.05)
+        if options.max_cell_deviation is not None:
+            fate[~sound] = fates.STRAY_CELL
+        smooth = _local_line(geometry.ub.reshape(-1, 9), sound, reach).reshape(-1, 3, 3)
+        axes = _axes_on_frames(geometry, smooth, middle)
+        beam_along_axis = float(geometry.beam @ geometry.axis)
+    return FrameFacts(
+        sweep=np.full(sweep.frames, number, np.int32),
+        recording=np.full(sweep.frames, _RECORDING_CODES[sweep.recording], np.uint8),
+        fate=fate,
+        middle=middle,
+        oscillation=constant(sweep.oscillation),
+        wavelength=constant(sweep.wavelength),
+        bandwidth=constant(sweep.bandwidth),
+        mosaicity=mosaicity,
+        axes=axes,
+        beam_along_axis=constant(beam_along_axis),
+    )
+
+
+def _axes_on_frames(geometry: Geometry, ub: F64, middle: F64) -> F64:
+    across = geometry.beam - (geometry.beam @ geometry.axis) * geometry.axis
+    across /= np.linalg.norm(across)
+    basis = np.stack([geometry.axis, across, np.cross(geometry.axis, across)], axis=1)
+    return rotate(ub.transpose(0, 2, 1), geometry.axis, middle[:, None]) @ basis
+
+
+def _local_line(values: F64, valid: Mask, reach: int) -> F64:
+    """Each row of (frames, n) values replaced by a line through the valid rows within reach."""
+    position = np.arange(len(values))
+    low, high = np.maximum(position - reach, 0), np.minimum(position + reach + 1, len(values))
+
+    def window_mean(terms: F64) -> F64:
+        running = np.cumsum(np.where(valid[:, None], terms, 0), axis=0)
+        running = np.concatenate([np.zeros_like(running[:1]), running])
+        counted = np.concatenate([[0], np.cumsum(valid)])
+        return (running[high] - running[low]) / (counted[high] - counted[low])[:, None]
+
+    time = position[:, None].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        centre, mean = window_mean(time), window_mean(values)
+        spread = window_mean(time * time) - centre * centre
+        slope = (window_mean(time * values) - centre * mean) / np.maximum(spread, 0.2)
+    return mean + slope * (time - centre)

@@ -1,0 +1,184 @@
+"""Combining the partials of each rocking event into a full."""
+
+from dataclasses import dataclass
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel
+from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
+from jfmerge.scaling.fates import FATES, INCOMPLETE_EVENT, KEPT
+from jfmerge.scaling.frames import PARTIALS, FrameFacts
+from jfmerge.scaling.preparation import Events
+from jfmerge.scaling.survey import FrameBlock, Photons
+
+# The relative error of a full per unit of its event that was not recorded.
+_EXTRAPOLATION_ERROR = 0.2
+_REWEIGHTINGS = 3
+
+
+class Fulls(NamedTuple):
+    """The variance of a full whose true intensity is I is v0 + v1 I + (u I)²."""
+
+    h: I16
+    k: I16
+    l: I16
+    frame: I32
+    intensity: F32
+    v0: F32
+    v1: F32
+    u: F32
+    frame_factor: F32
+    """What the frame scales multiplied into it."""
+    fraction: F32
+    angle: F32
+    x: F32
+    y: F32
+    flags: U8
+    rows: I32
+    """How many input rows it holds."""
+
+
+class FrameUse(NamedTuple):
+    scale: F64
+    misfit: F64
+    fate: U8
+
+
+@dataclass(frozen=True, eq=False)
+class FullBlock:
+    device: Device
+    fulls: Fulls
+    unique_key: I64
+    fates: I64
+    """Rows by fate, in host memory."""
+
+
+def combine_partials(block: FrameBlock, use: FrameUse, min_fraction: float) -> FullBlock:
+    device = block.device
+    count = len(block.events.h)
+    fulls = device.empty_record(Fulls, count)
+    fate = device.empty(len(block.photons.fate), np.uint8)
+    _combine_events(
+        device,
+        count,
+        block.starts,
+        block.photons,
+        block.events,
+        block.frames,
+        device.upload_record(use),
+        min_fraction,
+        fate,
+        fulls,
+    )
+    kept = device.where(fulls.rows)
+    keys = block.events.unique_key.take(kept)
+    return FullBlock(device, device.take(fulls, kept), keys, device.histogram(fate, FATES))
+
+
+@ItemKernel
+def _combine_events(
+    event: int,
+    starts: I32,
+    photons: Photons,
+    events: Events,
+    frames: FrameFacts,
+    use: FrameUse,
+    min_fraction: float,
+    fate: U8,
+    fulls: Fulls,
+) -> None:
+    first = int(starts[event])
+    stop = int(starts[event + 1])
+    rows = 0
+    fraction = 0.0
+    angle = 0.0
+    exposure = 0.0
+    misfit = 0.0
+    largest = -1
+    for at in range(first, stop):
+        frame = int(photons.frame[at])
+        fate[at] = use.fate[frame] if photons.fate[at] == KEPT else photons.fate[at]
+        if fate[at] == KEPT:
+            p = float(photons.partiality[at])
+            rows += 1
+            fraction += p
+            angle += p * frames.middle[frame]
+            exposure += p * use.scale[frame]
+            misfit += p * p * use.misfit[frame] * use.misfit[frame]
+            if largest < 0 or p > photons.partiality[largest]:
+                largest = at
+    if fraction < min_fraction:
+        fulls.rows[event] = 0
+        for at in range(first, stop):
+            if fate[at] == KEPT:
+                fate[at] = INCOMPLETE_EVENT
+        return
+
+    if frames.recording[photons.frame[first]] == PARTIALS:
+        intensity, v0, v1 = _weighted_full(photons, first, stop, fate, use.scale)
+    else:
+        intensity, v0, v1 = _summed_full(photons, first, stop, fate, use.scale, fraction)
+    missing = _EXTRAPOLATION_ERROR * max(1.0 - fraction, 0.0)
+    fulls.h[event] = events.h[event]
+    fulls.k[event] = events.k[event]
+    fulls.l[event] = events.l[event]
+    fulls.frame[event] = photons.frame[largest]
+    fulls.intensity[event] = intensity
+    fulls.v0[event] = v0
+    fulls.v1[event] = v1
+    fulls.u[event] = sqrt(missing * missing + misfit / (fraction * fraction))
+    fulls.frame_factor[event] = fraction / exposure
+    fulls.fraction[event] = fraction
+    fulls.angle[event] = angle / fraction
+    fulls.x[event] = events.x[event]
+    fulls.y[event] = events.y[event]
+    fulls.flags[event] = events.flags[event]
+    fulls.rows[event] = rows
+
+
+def _weighted_full(
+    photons: Photons, first: int, stop: int, fate: U8, scale: F64
+) -> tuple[float, float, float]:
+    """Weights by expected variance: a partial's own counts in its weight would bias the full low.
+
+    For a strong reflection this tends to the plain sum, whatever the rocking model's errors.
+    """
+    intensity = 0.0
+    v0 = 0.0
+    v1 = 0.0
+    for _ in range(_REWEIGHTINGS + 1):
+        expected = max(intensity, 0.0)
+        counts = 0.0
+        norm = 0.0
+        v0 = 0.0
+        v1 = 0.0
+        for at in range(first, stop):
+            if fate[at] == KEPT:
+                slope = photons.partiality[at] * scale[photons.frame[at]] / photons.correction[at]
+                weight = slope / (photons.background_variance[at] + slope * expected)
+                counts += weight * photons.counts[at]
+                norm += weight * slope
+                v0 += weight * weight * photons.background_variance[at]
+                v1 += weight * weight * slope
+        intensity = counts / norm
+        v0 /= norm * norm
+        v1 /= norm * norm
+    return intensity, v0, v1
+
+
+def _summed_full(
+    photons: Photons, first: int, stop: int, fate: U8, scale: F64, fraction: float
+) -> tuple[float, float, float]:
+    intensity = 0.0
+    v0 = 0.0
+    v1 = 0.0
+    for at in range(first, stop):
+        if fate[at] == KEPT:
+            factor = photons.correction[at] / (scale[photons.frame[at]] * fraction)
+            intensity += factor * photons.counts[at]
+            v0 += factor * factor * photons.background_variance[at]
+            v1 += factor * photons.partiality[at] / fraction
+    return intensity, v0, v1

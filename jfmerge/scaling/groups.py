@@ -1,0 +1,126 @@
+"""The shuffle from frame blocks to group blocks, which hold whole unique reflections."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.kernel import ItemKernel, mix_hash
+from jfmerge.records.arrays import F64, I32, I64, U8
+from jfmerge.records.rows import ON_ICE_RING
+from jfmerge.scaling.fulls import FullBlock, Fulls
+from jfmerge.symmetry.indices import (
+    Symmetry,
+    hash_index,
+    inverse_d_squared,
+    lattice_orbit,
+    pack_index,
+    site_symmetry,
+    to_asymmetric_unit,
+    unpack_index,
+)
+
+_HASH_BITS = 20
+
+
+class Groups(NamedTuple):
+    """One row per unique reflection, sorted by index."""
+
+    key: I64
+    first: I32
+    first_minus: I32
+    stop: I32
+    """The fulls of I(+) run from `first`, those of I(−) from `first_minus` up to `stop`. All of a
+    centric reflection count as I(+). Within a hand their order is that of a hash."""
+    inverse_d2: F64
+    epsilon: U8
+    centric: U8
+    absent: U8
+    on_ice_ring: U8
+    lot: I64
+    """A 32-bit hash, for drawing unique reflections reproducibly."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupBlock:
+    device: Device
+    symmetry: Symmetry
+    fulls: Fulls
+    group: I32
+    """The unique reflection of each full."""
+    isym: U8
+    groups: Groups
+    by_frame: Grouping
+
+
+def is_held_out(lot: int, share: float) -> bool:
+    """For kernels and arrays alike: whether a unique reflection is kept out of every fit."""
+    return lot < share * 4294967296.0
+
+
+def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Fulls]:
+    """Whatever the lattice could relate stays together, so any space group can be tried."""
+    if parts == 1:
+        return [block.fulls]
+    device = block.device
+    destination = device.empty(len(block.unique_key), np.int64)
+    on_device = device.upload_record(symmetry)
+    _destinations(device, len(destination), block.unique_key, on_device, parts, destination)
+    return [device.take(block.fulls, device.where(destination == part)) for part in range(parts)]
+
+
+def gather_groups(
+    parts: list[Fulls], device: Device, symmetry: Symmetry, frames: int
+) -> GroupBlock:
+    xp, symmetry = device.xp, device.upload_record(symmetry)
+    fulls = device.join(parts)
+    count = len(fulls.h)
+    keys, place = device.empty(count, np.int64), device.empty(count, np.int64)
+    isym = device.empty(count, np.uint8)
+    _reduce_indices(device, count, fulls, symmetry, keys, isym, place)
+    unique_keys, group = device.unique(keys)
+    order = device.sort_order((group.astype(np.int64) << (_HASH_BITS + 1)) | place)
+    fulls, group, isym = device.take(fulls, order), group.take(order), isym.take(order)
+    starts = device.run_starts(group)
+    groups = device.empty_record(Groups, len(unique_keys))
+    groups = groups._replace(key=unique_keys, first=starts[:-1], stop=xp.array(starts[1:]))
+    _describe_groups(device, len(unique_keys), fulls.flags, isym, symmetry, groups)
+    by_frame = device.group_by(fulls.frame, frames)
+    return GroupBlock(device, symmetry, fulls, group, isym, groups, by_frame)
+
+
+@ItemKernel
+def _destinations(i: int, keys: I64, symmetry: Symmetry, parts: int, destination: I64) -> None:
+    destination[i] = mix_hash(hash_index(lattice_orbit(symmetry, int(keys[i]))), 1) % parts
+
+
+@ItemKernel
+def _reduce_indices(
+    i: int, fulls: Fulls, symmetry: Symmetry, keys: I64, isym: U8, place: I64
+) -> None:
+    h, k, l = int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i])
+    key, operator = to_asymmetric_unit(symmetry, h, k, l)
+    keys[i] = key
+    isym[i] = operator
+    minus = (operator & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
+    lot = mix_hash(hash_index(pack_index(h, k, l)), int(fulls.frame[i]))
+    place[i] = ((1 if minus else 0) << _HASH_BITS) | (lot >> (32 - _HASH_BITS))
+
+
+@ItemKernel
+def _describe_groups(g: int, flags: U8, isym: U8, symmetry: Symmetry, groups: Groups) -> None:
+    h, k, l = unpack_index(int(groups.key[g]))
+    epsilon, centric, absent = site_symmetry(symmetry, h, k, l)
+    plus = 0
+    ice = 0
+    for i in range(int(groups.first[g]), int(groups.stop[g])):
+        plus += 1 if centric or (isym[i] & 1) == 1 else 0
+        ice = ice | (flags[i] & ON_ICE_RING)
+    groups.first_minus[g] = groups.first[g] + plus
+    groups.inverse_d2[g] = inverse_d_squared(symmetry, h, k, l)
+    groups.epsilon[g] = epsilon
+    groups.centric[g] = 1 if centric else 0
+    groups.absent[g] = 1 if absent else 0
+    groups.on_ice_ring[g] = 1 if ice != 0 else 0
+    groups.lot[g] = hash_index(int(groups.key[g]))

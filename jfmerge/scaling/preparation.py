@@ -1,0 +1,338 @@
+"""Preparing each rocking event: limits, the kind of intensity, partiality and background."""
+
+from dataclasses import dataclass
+from math import inf, isfinite, nan
+from typing import NamedTuple
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.records.arrays import F32, I16, I32, I64, U8
+from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
+from jfmerge.records.source import RowSource
+from jfmerge.scaling.events import EventOrder, InputRows, find_events, row_flags, upload_rows
+from jfmerge.scaling.fates import (
+    ELSEWHERE,
+    INVALID,
+    KEPT,
+    OUTSIDE_RESOLUTION,
+    OVERLAPPING_EVENTS,
+    OVERLOADED_EVENT,
+    REJECTED_BY_INTEGRATOR,
+    SMALL_ZETA,
+    SYSTEMATICALLY_ABSENT,
+)
+from jfmerge.scaling.frame_blocks import FrameSpan, read_span
+from jfmerge.scaling.frames import PARTIALS, SUMMED_PARTIALS, FrameFacts
+from jfmerge.scaling.options import PreparationOptions
+from jfmerge.scaling.rocking import recorded_fraction, refined_offset, rocking_width
+from jfmerge.symmetry.indices import (
+    Symmetry,
+    breaks_centring,
+    inverse_d_squared,
+    to_asymmetric_unit,
+)
+
+# The I/σ of an event at which `auto` takes half of each kind of intensity.
+_BLEND_STRENGTH = {"auto": 30.0, "profile": inf, "sum": 0.0}
+# Summed partials whose fractions add up to this much are whole, whatever their numbering says.
+_WHOLE_FRACTION = 0.95
+_LEAST_NUMBERED_FRACTION = 0.5
+_MOST_FRACTION = 1.5
+# Its square must fit single precision.
+_MOST_INTENSITY = 1e16
+# No diffraction experiment reaches further, whatever its wavelength.
+_MOST_INVERSE_D2 = 1 / 0.15**2
+
+
+class Partials(NamedTuple):
+    """One row per input row, event by event."""
+
+    frame: I32
+    counts: F32
+    variance: F32
+    background_variance: F32
+    """NaN where the file does not give it."""
+    background: F32
+    correction: F32
+    partiality: F32
+    fate: U8
+
+
+class Events(NamedTuple):
+    h: I16
+    k: I16
+    l: I16
+    unique_key: I64
+    """The packed index in the asymmetric unit; −1 for an event that is dropped as a whole."""
+    inverse_d2: F32
+    largest: I32
+    """The row in `Partials` that recorded most of it."""
+    x: F32
+    y: F32
+    flags: U8
+
+
+class Limits(NamedTuple):
+    first_frame: int
+    stop_frame: int
+    least_inverse_d2: float
+    most_inverse_d2: float
+    min_zeta: float
+    blend_strength: float
+
+
+@dataclass(frozen=True, eq=False)
+class EventBlock:
+    device: Device
+    frames: FrameFacts
+    starts: I32
+    partials: Partials
+    events: Events
+
+
+def prepare_block(
+    span: FrameSpan,
+    source: RowSource,
+    device: Device,
+    frames: FrameFacts,
+    symmetry: Symmetry,
+    options: PreparationOptions,
+) -> EventBlock:
+    rows = upload_rows(device, read_span(source, span))
+    frames, symmetry = device.upload_record(frames), device.upload_record(symmetry)
+    order = find_events(device, rows, frames)
+    count = len(order.starts) - 1
+    partials = device.empty_record(Partials, len(rows.frame))
+    events = device.empty_record(Events, count)
+    limits = Limits(
+        span.first,
+        span.stop,
+        (options.d_max or inf) ** -2,
+        options.d_min**-2 if options.d_min else inf,
+        options.min_zeta,
+        _BLEND_STRENGTH[options.intensity],
+    )
+    _prepare_events(device, count, rows, order, frames, symmetry, limits, partials, events)
+    return EventBlock(device, frames, order.starts, partials, events)
+
+
+@ItemKernel
+def _prepare_events(
+    event: int,
+    rows: InputRows,
+    order: EventOrder,
+    frames: FrameFacts,
+    symmetry: Symmetry,
+    limits: Limits,
+    partials: Partials,
+    events: Events,
+) -> None:
+    first = int(order.starts[event])
+    stop = int(order.starts[event + 1])
+    row = int(order.rows[first])
+    h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
+    inverse_d2 = inverse_d_squared(symmetry, h, k, l)
+    flags = _copy_partials(rows, order.rows, first, stop, frames, limits.blend_strength, partials)
+    frame = int(partials.frame[first])
+    largest = _largest(partials, first, stop)
+    zeta = abs(value_or(rows.zeta, int(order.rows[largest]), nan))
+
+    fate = KEPT
+    wavelength = float(frames.wavelength[frame])
+    impossible = inverse_d2 > _MOST_INVERSE_D2 or inverse_d2 * wavelength * wavelength >= 4.0
+    if frame < limits.first_frame or frame >= limits.stop_frame:
+        fate = ELSEWHERE
+    elif inverse_d2 == 0.0 or impossible:
+        fate = INVALID
+    elif inverse_d2 < limits.least_inverse_d2 or inverse_d2 > limits.most_inverse_d2:
+        fate = OUTSIDE_RESOLUTION
+    elif breaks_centring(symmetry, h, k, l):
+        fate = SYSTEMATICALLY_ABSENT
+    elif (flags & OVERLOADED) != 0:
+        fate = OVERLOADED_EVENT
+    elif zeta < limits.min_zeta or zeta == 0.0:
+        fate = SMALL_ZETA
+    elif frames.recording[frame] == SUMMED_PARTIALS:
+        fate = _normalise_whole_event(rows, order.rows, first, stop, partials)
+    elif frames.recording[frame] == PARTIALS:
+        _model_rocking(rows, order.rows, first, stop, largest, frames, inverse_d2, partials)
+        _pool_background(first, stop, partials)
+
+    key = -1
+    if fate == KEPT:
+        key = to_asymmetric_unit(symmetry, h, k, l)[0]
+    else:
+        for at in range(first, stop):
+            partials.fate[at] = fate
+    largest = _largest(partials, first, stop)
+    events.h[event] = rows.h[row]
+    events.k[event] = rows.k[row]
+    events.l[event] = rows.l[row]
+    events.unique_key[event] = key if partials.fate[largest] == KEPT else -1
+    events.inverse_d2[event] = inverse_d2
+    events.largest[event] = largest
+    events.x[event] = value_or(rows.x, int(order.rows[largest]), nan)
+    events.y[event] = value_or(rows.y, int(order.rows[largest]), nan)
+    events.flags[event] = flags
+
+
+def _copy_partials(
+    rows: InputRows,
+    order: I32,
+    first: int,
+    stop: int,
+    frames: FrameFacts,
+    blend_strength: float,
+    partials: Partials,
+) -> int:
+    """Fills in an event's partials as the file has them, and returns the union of their flags."""
+    share = _profile_share(rows, order, first, stop, blend_strength)
+    flags = 0
+    for at in range(first, stop):
+        row = int(order[at])
+        counts, sigma = _blended(rows, row, share)
+        correction = value_or(rows.correction, row, 1.0)
+        partiality = value_or(rows.partiality, row, 1.0)
+        background_variance = value_or(rows.background_variance, row, nan)
+        # No counts on no background is a measurement too, and dropping it would bias weak data.
+        measured = sigma > 0.0 or (sigma == 0.0 and counts == 0.0 and background_variance == 0.0)
+        sound = (abs(counts) + sigma) * max(correction, 1.0) < _MOST_INTENSITY
+        sound = sound and isfinite(correction + partiality)
+        fate = int(frames.fate[rows.frame[row]])
+        if (row_flags(rows, row) & REJECTED) != 0:
+            fate = REJECTED_BY_INTEGRATOR
+        elif not (measured and sound and correction > 0.0 and partiality >= 0.0):
+            fate = INVALID
+        partials.frame[at] = rows.frame[row]
+        partials.counts[at] = counts
+        partials.variance[at] = sigma * sigma
+        partials.background_variance[at] = background_variance
+        partials.background[at] = value_or(rows.background, row, nan)
+        partials.correction[at] = correction
+        partials.partiality[at] = partiality if partiality > 0.0 and isfinite(partiality) else 0.0
+        partials.fate[at] = fate
+        flags = flags | row_flags(rows, row)
+    return flags
+
+
+def _profile_share(
+    rows: InputRows, order: I32, first: int, stop: int, blend_strength: float
+) -> float:
+    """Profile fitting is the more precise for weak spots, and summation the truer for strong."""
+    if rows.profile_intensity.size == 0 or blend_strength == 0.0:
+        return 0.0
+    counts = 0.0
+    variance = 0.0
+    for at in range(first, stop):
+        value, sigma = _blended(rows, int(order[at]), 0.5)
+        if isfinite(value + sigma):
+            counts += value
+            variance += sigma * sigma
+    if counts <= 0.0 or variance <= 0.0:
+        return 1.0
+    strength = counts * counts / (variance * blend_strength * blend_strength)
+    return 1.0 / (1.0 + strength * strength * strength)
+
+
+def _blended(rows: InputRows, row: int, profile_share: float) -> tuple[float, float]:
+    summed = float(rows.intensity[row])
+    summed_sigma = float(rows.sigma[row])
+    fitted = value_or(rows.profile_intensity, row, nan)
+    fitted_sigma = value_or(rows.profile_sigma, row, nan)
+    if not (isfinite(fitted + fitted_sigma) and fitted_sigma > 0.0):
+        return summed, summed_sigma
+    if not (isfinite(summed + summed_sigma) and summed_sigma > 0.0):
+        return fitted, fitted_sigma
+    # Both come from the same photons, so their errors add linearly.
+    return (
+        summed + profile_share * (fitted - summed),
+        summed_sigma + profile_share * (fitted_sigma - summed_sigma),
+    )
+
+
+def _largest(partials: Partials, first: int, stop: int) -> int:
+    largest = first
+    most = -1.0
+    for at in range(first, stop):
+        if partials.fate[at] == KEPT and partials.partiality[at] > most:
+            largest = at
+            most = float(partials.partiality[at])
+    return largest
+
+
+def _normalise_whole_event(
+    rows: InputRows, order: I32, first: int, stop: int, partials: Partials
+) -> int:
+    """Makes the fractions of a whole event add up to 1, so that its full is its plain sum."""
+    fraction = 0.0
+    for at in range(first, stop):
+        fraction += partials.partiality[at]
+    if fraction > _MOST_FRACTION:
+        return OVERLAPPING_EVENTS
+    unbroken = partials.frame[stop - 1] - partials.frame[first] == stop - 1 - first
+    numbered = (row_flags(rows, int(order[first])) & FIRST_PART) != 0
+    numbered = numbered and (row_flags(rows, int(order[stop - 1])) & LAST_PART) != 0
+    if unbroken and fraction >= (_LEAST_NUMBERED_FRACTION if numbered else _WHOLE_FRACTION):
+        for at in range(first, stop):
+            partials.partiality[at] = partials.partiality[at] / fraction
+    return KEPT
+
+
+def _model_rocking(
+    rows: InputRows,
+    order: I32,
+    first: int,
+    stop: int,
+    largest: int,
+    frames: FrameFacts,
+    inverse_d2: float,
+    partials: Partials,
+) -> None:
+    """Recomputes the partialities from one Bragg angle and one width for the whole event."""
+    frame = int(partials.frame[largest])
+    oscillation = float(frames.oscillation[frame])
+    offset = 0.0
+    for at in range(first, stop):
+        offset += value_or(rows.delta_phi, int(order[at]), nan)
+        offset += oscillation * (partials.frame[at] - frame)
+    offset /= stop - first
+    row = int(order[largest])
+    zeta = abs(value_or(rows.zeta, row, nan))
+    width = rocking_width(frames, frame, inverse_d2)
+    if isfinite(offset + zeta + width) and width > 0.0 and oscillation != 0.0:
+        h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
+        offset = refined_offset(frames, frame, h, k, l, offset, zeta)
+        for at in range(first, stop):
+            here = offset - oscillation * (partials.frame[at] - frame)
+            partials.partiality[at] = recorded_fraction(here, oscillation, zeta, width)
+
+
+def _pool_background(first: int, stop: int, partials: Partials) -> None:
+    """Replaces each frame's noisy background by the event's, in the counts and in their weight."""
+    pooled = 0.0
+    noise = 0.0
+    parts = 0
+    for at in range(first, stop):
+        if partials.fate[at] == KEPT:
+            pooled += partials.background[at]
+            noise += _not_signal(partials, at)
+            parts += 1
+    if parts < 2 or not (isfinite(pooled + noise) and pooled > 0.0 and noise > 0.0):
+        return
+    pixels = noise / pooled
+    pooled /= parts
+    for at in range(first, stop):
+        change = partials.background[at] - pooled
+        # More than counting noise explains: the background really changed, as when the beam drops.
+        if partials.fate[at] == KEPT and change * change * pixels > 9.0 * pooled:
+            return
+    for at in range(first, stop):
+        partials.counts[at] = partials.counts[at] + pixels * (partials.background[at] - pooled)
+        if isfinite(partials.background_variance[at]):
+            partials.background_variance[at] = noise / parts
+
+
+def _not_signal(partials: Partials, at: int) -> float:
+    if isfinite(partials.background_variance[at]):
+        return float(partials.background_variance[at])
+    return max(0.0, float(partials.variance[at]) - partials.counts[at])

@@ -1,0 +1,164 @@
+"""The first look at the prepared events, and the blocks that frame scaling works on."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.records.arrays import F32, F64, I32, I64, U8
+from jfmerge.records.rows import ON_ICE_RING
+from jfmerge.scaling.detector_noise import DetectorNoise, noise_sums, photon_noise
+from jfmerge.scaling.fates import KEPT
+from jfmerge.scaling.frames import FrameFacts
+from jfmerge.scaling.ice import ice_sums, ring_distance
+from jfmerge.scaling.preparation import EventBlock, Events, Partials
+
+LONGEST_COUNTED_EVENT = 64
+# Below this a partial says more about the rocking model's tails than about its frame.
+_LEAST_PARTIALITY = 0.02
+
+
+class Survey(NamedTuple):
+    """Sums over one block, or over all."""
+
+    noise: F64
+    ice: F64
+    event_lengths: I64
+    """Events by their number of frames; the last entry also counts longer ones."""
+
+
+class Photons(NamedTuple):
+    """Partials in photons, event by event."""
+
+    frame: I32
+    counts: F32
+    background_variance: F32
+    correction: F32
+    partiality: F32
+    fate: U8
+    unique: I32
+    """Position among the block's unique reflections; −1 keeps it out of the frame scales."""
+
+
+@dataclass(frozen=True, eq=False)
+class FrameBlock:
+    device: Device
+    frames: FrameFacts
+    starts: I32
+    photons: Photons
+    events: Events
+    by_unique: Grouping
+    by_frame: Grouping
+
+
+class UniqueReflections(NamedTuple):
+    keys: I64
+    events: I64
+
+
+def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflections]:
+    device, xp = block.device, block.device.xp
+    kept = device.where(block.events.unique_key >= 0)
+    lengths = xp.minimum(xp.diff(block.starts).take(kept), LONGEST_COUNTED_EVENT)
+    survey = Survey(
+        noise_sums(block, sweeps),
+        ice_sums(block),
+        device.histogram(lengths, LONGEST_COUNTED_EVENT + 1),
+    )
+    keys = xp.sort(block.events.unique_key.take(kept))
+    starts = device.run_starts(keys)
+    return survey, device.download_record(
+        UniqueReflections(keys.take(starts[:-1]), xp.diff(starts))
+    )
+
+
+def background_sums(block: EventBlock) -> F64:
+    """(2, frames): the number of partials with a background, and its sum."""
+    by_frame = block.device.group_by(block.partials.frame, len(block.frames.sweep))
+    return _background_terms(by_frame, block.partials)
+
+
+def in_photons(block: EventBlock, keys: I64, noise: DetectorNoise, ice_rings: F64) -> FrameBlock:
+    """`keys` are the block's sorted unique reflections, and `ice_rings` radii in 1/Å."""
+    device, partials = block.device, block.partials
+    rows = len(partials.frame)
+    photons = Photons(
+        frame=partials.frame,
+        counts=device.empty(rows, np.float32),
+        background_variance=device.empty(rows, np.float32),
+        correction=device.empty(rows, np.float32),
+        partiality=partials.partiality,
+        fate=partials.fate,
+        unique=device.empty(rows, np.int32),
+    )
+    events = block.events._replace(flags=block.events.flags.copy())
+    _convert_events(
+        device,
+        len(events.flags),
+        block.starts,
+        partials,
+        block.frames.sweep,
+        device.upload(keys),
+        device.upload_record(noise),
+        device.upload(ice_rings),
+        events,
+        photons,
+    )
+    fitted_frame = device.xp.where(photons.unique >= 0, photons.frame, np.int32(-1))
+    return FrameBlock(
+        device,
+        block.frames,
+        block.starts,
+        photons,
+        events,
+        by_unique=device.group_by(photons.unique, len(keys)),
+        by_frame=device.group_by(fitted_frame, len(block.frames.sweep)),
+    )
+
+
+@SumKernel
+def _background_terms(at: int, partials: Partials) -> tuple[float, float]:
+    background = float(partials.background[at])
+    if partials.fate[at] == KEPT and isfinite(background):
+        return 1.0, background
+    return 0.0, 0.0
+
+
+@ItemKernel
+def _convert_events(
+    event: int,
+    starts: I32,
+    partials: Partials,
+    sweep_of_frame: I32,
+    keys: I64,
+    noise: DetectorNoise,
+    ice_rings: F64,
+    events: Events,
+    photons: Photons,
+) -> None:
+    if ring_distance(ice_rings, float(events.inverse_d2[event]))[1] < 1.0:
+        events.flags[event] = events.flags[event] | ON_ICE_RING
+    unique = -1
+    if events.unique_key[event] >= 0 and (events.flags[event] & ON_ICE_RING) == 0:
+        unique = _position(keys, int(events.unique_key[event]))
+    sweep = int(sweep_of_frame[partials.frame[starts[event]]])
+    gain = float(noise.gain[sweep])
+    for at in range(int(starts[event]), int(starts[event + 1])):
+        photons.counts[at] = partials.counts[at] / gain
+        photons.correction[at] = partials.correction[at] * gain
+        photons.background_variance[at] = photon_noise(partials, at, gain, noise.inflation[sweep])
+        fitted = partials.fate[at] == KEPT and partials.partiality[at] > _LEAST_PARTIALITY
+        photons.unique[at] = unique if fitted else -1
+
+
+def _position(keys: I64, key: int) -> int:
+    low = 0
+    span = int(keys.size)
+    while span > 1:
+        step = span >> 1
+        low = low + step if keys[low + step] <= key else low
+        span -= step
+    return low
