@@ -1,3 +1,46 @@
-"""Scaling and merging of X-ray rotation data."""
+"""Scaling and merging of X-ray rotation data. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jfmerge.errors import InputError, JfmergeError, ResourceError
+
+if TYPE_CHECKING:
+    from jfmerge.job.result import Result
+    from jfmerge.job.run import ingest, run
+    from jfmerge.records.reflections import Reflections
+    from jfmerge.records.sweep import Geometry, Sweep
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "Geometry",
+    "InputError",
+    "JfmergeError",
+    "Reflections",
+    "ResourceError",
+    "Result",
+    "Sweep",
+    "ingest",
+    "run",
+]
+
+# Imported on first use, so that the command line starts without NumPy.
+_MODULES = {
+    "Geometry": "records.sweep",
+    "Reflections": "records.reflections",
+    "Result": "job.result",
+    "Sweep": "records.sweep",
+    "ingest": "job.run",
+    "run": "job.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jfmerge' has no attribute {name!r}")
+    return getattr(import_module(f"jfmerge.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -42,7 +42,7 @@ class Blocks(Protocol[Held]):
     def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
         """`step(block, *args)` of each block, brought here in block order."""
 
-    def shuffle(self: Blocks[Sequence[Any]]) -> Blocks[list[Any]]:
+    def shuffle(self) -> Blocks[list[Any]]:
         """Each of n blocks is n parts; new block j is the list of everyone's part j."""
 
 
@@ -67,8 +67,8 @@ class LocalBlocks(Generic[Block]):
     def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
         return [step(block, *arguments_for(n, args)) for n, block in enumerate(self._blocks)]
 
-    def shuffle(self: LocalBlocks[Any]) -> LocalBlocks[list[Any]]:
-        return LocalBlocks([list(parts) for parts in zip(*self._blocks, strict=True)])
+    def shuffle(self) -> LocalBlocks[list[Any]]:
+        return LocalBlocks([list(parts) for parts in zip(*self.each().values, strict=True)])
 
 
 def total(blocks: Blocks[Any], step: Callable[..., Value], *args: Any) -> Value:

@@ -4,6 +4,7 @@ The public `jit.rawkernel` takes no compiler options and no records, and costs 1
 Nothing here needs a card.
 """
 
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import cupy
 import cupyx.scipy.special
 import numpy as np
+from cupy_backends.cuda.libs import nvrtc
 from cupyx import jit
 from cupyx.jit import _compile, _cuda_types
 from cupyx.jit._internal_types import Data
@@ -25,7 +27,7 @@ from jfmerge.compute.source import (
 )
 
 # Without fused multiply-add the GPU rounds as the CPU does.
-COMPILER_OPTIONS = ("-DCUPY_JIT_MODE", "--std=c++17", "--fmad=false")
+COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _RENAMED = {"atan2": cupy.arctan2, "erf": cupyx.scipy.special.erf}
 _UFUNCS = {abs: cupy.absolute} | {
@@ -33,14 +35,34 @@ _UFUNCS = {abs: cupy.absolute} | {
     for function in MATH_FUNCTIONS
 }
 
+# All that the transpiler's output needs. CuPy's own headers take 2 s to compile, for each kernel.
 _HEADER = """\
-#include <cupy/carray.cuh>
-#include <cupy/math_constants.h>
+#define CUDART_INF __longlong_as_double(0x7ff0000000000000LL)
+#define CUDART_NAN __longlong_as_double(0x7ff8000000000000LL)
 template <typename T> struct Column {
   T* data;
   long long size;
   __device__ T& operator[](long long i) const { return data[i]; }
 };
+__device__ inline long long _floor_divide(long long x, long long y) {
+  return x / y - ((x < 0) != (y < 0) && x % y != 0);
+}
+__device__ inline double _floor_divide(double x, double y) { return floor(x / y); }
+namespace STD {
+template <typename... T> struct tuple {};
+template <typename H, typename... T> struct tuple<H, T...> { H head; tuple<T...> tail; };
+template <typename A, typename B> using pair = tuple<A, B>;
+__device__ inline tuple<> make_tuple() { return {}; }
+template <typename H, typename... T> __device__ tuple<H, T...> make_tuple(H head, T... tail) {
+  return {head, make_tuple(tail...)};
+}
+template <typename A, typename B> __device__ pair<A, B> make_pair(A a, B b) {
+  return make_tuple(a, b);
+}
+template <int N, typename T> __device__ auto get(const T& items) {
+  if constexpr (N == 0) return items.head; else return get<N - 1>(items.tail);
+}
+}
 """
 
 _ITEM_ENTRY = """
@@ -76,13 +98,15 @@ extern "C" __global__ void entry(long long keys, long long warps_per_key, const 
 
 class _Column(_cuda_types.ArrayBase):  # type: ignore[misc]
     def __init__(self, dtype: np.dtype[Any]) -> None:
-        super().__init__(_cuda_types.Scalar(dtype), 1)
+        # The transpiler refuses to store a signed number in a byte, which Numba and C++ both do.
+        super().__init__(_cuda_types.Scalar(np.int16 if dtype == np.uint8 else dtype), 1)
+        self.element = _cuda_types.Scalar(dtype)
 
     def size(self, instance: Any) -> Any:
         return Data(f"{instance.code}.size", _cuda_types.Scalar(np.int64))
 
     def __str__(self) -> str:
-        return f"Column<{self.child_type}>"
+        return f"Column<{self.element}>"
 
     def __eq__(self, other: object) -> bool:
         return str(self) == str(other)
@@ -110,7 +134,21 @@ def cuda_source(source: KernelSource) -> str:
         terms=source.terms,
         additions=" ".join(f"total[{n}] += STD::get<{n}>(values);" for n in range(source.terms)),
     )
-    return _HEADER + "".join(struct.definition for struct in structs.values()) + result.code + entry
+    functions = re.sub(r"^#include .*$", "", result.code, flags=re.MULTILINE)
+    return _HEADER + "".join(struct.definition for struct in structs.values()) + functions + entry
+
+
+def compile_without_card(text: str, architecture: str = "90") -> bytes:
+    """Machine code from NVRTC, the compiler that runs on a GPU worker."""
+    options = [*COMPILER_OPTIONS, f"-arch=sm_{architecture}"]
+    program = nvrtc.createProgram(text, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, options)
+        return nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(nvrtc.getProgramLog(program)) from error
+    finally:
+        nvrtc.destroyProgram(program)
 
 
 def flat_arguments(args: tuple[Any, ...]) -> Iterator[Any]:
@@ -159,5 +197,5 @@ def _gathered(kind: ArgumentType, parameters: list[str]) -> str:
     if isinstance(kind, ScalarType):
         parameters.append(f"{cuda_type} {name}")
         return name
-    parameters.append(f"{cuda_type.child_type}* {name}, long long {name}_size")
+    parameters.append(f"{cuda_type.element}* {name}, long long {name}_size")
     return f"{{{name}, {name}_size}}"

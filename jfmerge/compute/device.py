@@ -137,17 +137,23 @@ def get_device(name: DeviceName) -> Device:
     return Gpu()
 
 
+def gpu_count() -> int:
+    import cupy
+
+    return int(cupy.cuda.runtime.getDeviceCount())
+
+
 @cache
 def gpu_problem() -> str | None:
     """Why this process cannot use a GPU, or None if it can."""
     try:
-        import cupy
+        import cupy  # noqa: F401
     except ImportError as error:
         if error.name == "cupy":
             return "CuPy is not installed (install the extra cuda12 or cuda13)"
         return f"CuPy does not load: {' '.join(str(error).split())[:200]}"
     try:
-        cards = cupy.cuda.runtime.getDeviceCount()
+        cards = gpu_count()
     except RuntimeError as error:
         return f"CUDA finds no card or driver ({error})"
     return None if cards else "CUDA finds no card"

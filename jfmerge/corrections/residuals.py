@@ -79,10 +79,8 @@ def pull_on_cells(fit: FitBlock, change: F64, with_residuals: bool) -> F64:
         float(with_residuals),
         pull,
     )
-    cells = sum(
-        _pull_terms(grouping, pull, placed.places.lever)[0]
-        for grouping in (placed.by_direction, placed.by_pixel)
-    )
+    cells = _pull_terms(placed.by_direction, pull, placed.places.lever)[0]
+    cells = cells + _pull_terms(placed.by_pixel, pull, placed.places.lever)[0]
     cells[: 2 * placed.places.frames] = _pull_terms(
         block.by_frame, pull, placed.places.lever
     ).ravel()

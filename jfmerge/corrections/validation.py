@@ -47,7 +47,7 @@ def validate(panels: Sequence[FoldEquations], start: Mapping[str, float]) -> dic
         before = dict(strengths)
         for name in [name for name in strengths if name != SWEEP_SCALE]:
             trials = STARTING_STRENGTHS[name] * _TRIALS
-            loss = sum(_held_out_loss(panel, name, trials, strengths) for panel in panels)
+            loss = np.sum([_held_out_loss(panel, name, trials, strengths) for panel in panels], 0)
             gain = loss[0] - loss
             near_best = gain >= gain.max() * (1 - _RELATIVE_TOLERANCE) - _TOLERANCE
             chosen = int(near_best.argmax()) if gain.max() > _LEAST_GAIN else 0

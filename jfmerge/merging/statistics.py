@@ -6,7 +6,7 @@ from math import isfinite
 import numpy as np
 
 from jfmerge.merging.merge import MergedTable
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.arrays import F64, I32, I64, Mask
 
 _MOST_SHELLS = 20
 _LEAST_PER_SHELL = 100
@@ -52,7 +52,7 @@ class _Shells:
     def only(self, chosen: Mask) -> "_Shells":
         return _Shells(self.shell[chosen], self.count)
 
-    def sum(self, values: F64 | I64 | Mask | None = None) -> F64:
+    def sum(self, values: F64 | I32 | Mask | None = None) -> F64:
         sums = np.bincount(self.shell, values, self.count).astype(np.float64)
         return np.append(sums, sums.sum())
 
@@ -115,10 +115,10 @@ def _r_factors(table: MergedTable, shells: _Shells) -> dict[str, F64]:
     plus, minus = means.plus_count, means.minus_count
     count = plus + minus
 
-    def over_pairs(values: F64, n: I64) -> F64:
+    def over_pairs(values: F64, n: I32) -> F64:
         return shells.sum(np.where(n > 1, values, 0))
 
-    def measured(deviation: F64, n: I64) -> F64:
+    def measured(deviation: F64, n: I32) -> F64:
         return over_pairs(deviation * np.sqrt(n / (n - 1)), n)
 
     total = over_pairs(agreement.total, count)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, Each, add_all, total
-from jfmerge.compute.device import Device
+from jfmerge.compute.device import DeviceName
 from jfmerge.records.arrays import F64, I64, U8, Mask
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Recording, Sweep, frame_offsets
@@ -18,12 +19,11 @@ from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.frame_scales import FrameScales, UniqueIndex, fit_frame_scales, unit_scales
 from jfmerge.scaling.frames import frame_facts
 from jfmerge.scaling.fulls import FrameUse, FullBlock, combine_partials
-from jfmerge.scaling.groups import is_held_out
+from jfmerge.scaling.groups import held_out_keys
 from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
 from jfmerge.scaling.preparation import EventBlock, prepare_block
 from jfmerge.scaling.survey import background_sums, in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import hash_index
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,7 +45,7 @@ def make_fulls(
     source: RowSource,
     crystal: Crystal,
     options: ReductionOptions,
-    device: Device,
+    device: DeviceName,
     clock: StageClock,
 ) -> tuple[Blocks[FullBlock], FrameFindings]:
     sweeps = source.sweeps
@@ -70,7 +70,7 @@ def make_fulls(
     with clock.stage("frame_scales"):
         scales = unit_scales(len(flux))
         if options.frame_scales.fit:
-            seen = ~np.asarray(is_held_out(hash_index(uniques.keys), options.corrections.held_out))
+            seen = ~held_out_keys(uniques.keys, options.corrections.held_out)
             scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
 
     with clock.stage("fulls"):
@@ -99,7 +99,7 @@ def frames_of_fulls(sweeps: Sequence[Sweep]) -> Mask:
 def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:
     count, background = total(events, background_sums)
     flux = np.ones(len(count))
-    for first, stop in zip(offsets, offsets[1:], strict=False):
+    for first, stop in pairwise(offsets):
         known = first + np.flatnonzero(background[first:stop] > 0)
         if len(known):
             means = background[known] / count[known]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, add_all
-from jfmerge.compute.device import Device
+from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import InputError
 from jfmerge.merging.completeness import possible_reflections
@@ -35,7 +35,7 @@ def reduce_rows(
     spans: Blocks[FrameSpan],
     source: RowSource,
     options: ReductionOptions,
-    device: Device,
+    device: DeviceName,
     clock: StageClock,
     with_fulls: bool,
 ) -> Outcome:
@@ -48,7 +48,7 @@ def _reduce(
     spans: Blocks[FrameSpan],
     source: RowSource,
     options: ReductionOptions,
-    device: Device,
+    device: DeviceName,
     clock: StageClock,
     with_fulls: bool,
 ) -> Outcome:
@@ -114,8 +114,8 @@ def _rough_scales(source: RowSource, frames: FrameFindings) -> tuple[F64, F64]:
     return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
 
 
-def _possible(_: FrameSpan, device: Device, crystal: Crystal, edges: F64) -> F64:
-    return possible_reflections(device, crystal, edges)
+def _possible(_: FrameSpan, device: DeviceName, crystal: Crystal, edges: F64) -> F64:
+    return possible_reflections(get_device(device), crystal, edges)
 
 
 def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:

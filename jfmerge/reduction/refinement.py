@@ -1,4 +1,4 @@
-"""The stages on group blocks: corrections, the error model and outliers, in turn until they rest."""
+"""The stages on group blocks: corrections, the error model and outliers, until they rest."""
 
 from collections.abc import Sequence
 

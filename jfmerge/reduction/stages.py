@@ -24,12 +24,15 @@ Watcher = Callable[[str], None]
 class StageClock:
     def __init__(self, watcher: Watcher | None = None) -> None:
         self.seconds: dict[str, float] = {}
-        self.watcher = watcher
+        self._watcher = watcher
+
+    def announce(self, name: str) -> None:
+        if self._watcher is not None:
+            self._watcher(name)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        if self.watcher is not None:
-            self.watcher(name)
+        self.announce(name)
         start = time.perf_counter()
         try:
             yield

@@ -93,7 +93,7 @@ def fit_frame_scales(
     mean = np.full(len(uniques.keys), np.nan)
     freedom = 1 - 1 / np.maximum(uniques.events, 1)
     sweeps_settled = len(offsets) == 2
-    for rounds in range(1, _MOST_ROUNDS + 1):  # noqa: B007
+    for rounds in range(1, _MOST_ROUNDS + 1):
         applied = np.where(blank, 0, scale * flux)
         top, bottom = uniques.add(
             blocks.collect(_mean_sums, applied, uniques.for_blocks(mean, freedom))

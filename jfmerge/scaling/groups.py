@@ -1,13 +1,13 @@
 """The shuffle from frame blocks to group blocks, which hold whole unique reflections."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.device import Device, DeviceName, Grouping, get_device
 from jfmerge.compute.kernel import ItemKernel, mix_hash
-from jfmerge.records.arrays import F64, I32, I64, U8
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.fulls import FullBlock, Fulls
 from jfmerge.symmetry.indices import (
@@ -55,8 +55,13 @@ class GroupBlock:
 
 
 def is_held_out(lot: int, share: float) -> bool:
-    """For kernels and arrays alike: whether a unique reflection is kept out of every fit."""
+    """For kernels: whether a unique reflection is kept out of every fit."""
     return lot < share * 4294967296.0
+
+
+def held_out_keys(keys: I64, share: float) -> Mask:
+    """The same for packed indices in host memory; the hash is plain arithmetic."""
+    return np.asarray(is_held_out(hash_index(cast(int, keys)), share))
 
 
 def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Fulls]:
@@ -71,8 +76,9 @@ def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Ful
 
 
 def gather_groups(
-    parts: list[Fulls], device: Device, symmetry: Symmetry, frames: int
+    parts: list[Fulls], device_name: DeviceName, symmetry: Symmetry, frames: int
 ) -> GroupBlock:
+    device = get_device(device_name)
     xp, symmetry = device.xp, device.upload_record(symmetry)
     fulls = device.join(parts)
     count = len(fulls.h)
@@ -100,10 +106,10 @@ def _reduce_indices(
     i: int, fulls: Fulls, symmetry: Symmetry, keys: I64, isym: U8, place: I64
 ) -> None:
     h, k, l = int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i])
-    key, operator = to_asymmetric_unit(symmetry, h, k, l)
+    key, route = to_asymmetric_unit(symmetry, h, k, l)
     keys[i] = key
-    isym[i] = operator
-    minus = (operator & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
+    isym[i] = route
+    minus = (route & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
     lot = mix_hash(hash_index(pack_index(h, k, l)), int(fulls.frame[i]))
     place[i] = ((1 if minus else 0) << _HASH_BITS) | (lot >> (32 - _HASH_BITS))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf, isfinite, nan
 from typing import NamedTuple
 
-from jfmerge.compute.device import Device
+from jfmerge.compute.device import Device, DeviceName, get_device
 from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.records.arrays import F32, I16, I32, I64, U8
 from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
@@ -93,11 +93,12 @@ class EventBlock:
 def prepare_block(
     span: FrameSpan,
     source: RowSource,
-    device: Device,
+    device_name: DeviceName,
     frames: FrameFacts,
     symmetry: Symmetry,
     options: PreparationOptions,
 ) -> EventBlock:
+    device = get_device(device_name)
     rows = upload_rows(device, read_span(source, span))
     frames, symmetry = device.upload_record(frames), device.upload_record(symmetry)
     order = find_events(device, rows, frames)

@@ -1,5 +1,11 @@
 """Named sweeps: one for timing, one for a first run, and five that test the quality of a merge."""
 
+import tomllib
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from jfmerge.errors import InputError
 from jfmerge.simulation.settings import Settings
 
 PRESETS: dict[str, Settings] = {
@@ -87,3 +93,28 @@ PRESETS: dict[str, Settings] = {
         structure_seed=7,
     ),
 }
+
+
+def preset_settings(name: str, changes: Sequence[str] = ()) -> Settings:
+    """A preset, with each change written as NAME=VALUE. A value is TOML, or else plain text."""
+    if name not in PRESETS:
+        raise InputError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+    known = [field.name for field in fields(Settings)]
+    values: dict[str, Any] = {}
+    for change in changes:
+        setting, equals, text = (part.strip() for part in change.partition("="))
+        if not equals or setting not in known:
+            raise InputError(
+                f"cannot set {change!r}: write NAME=VALUE with one of {', '.join(known)}"
+            )
+        try:
+            values[setting] = _frozen(tomllib.loads(f"value = {text}")["value"])
+        except ValueError:
+            values[setting] = text
+    return replace(PRESETS[name], **values)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {int(frame): factor for frame, factor in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

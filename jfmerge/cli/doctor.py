@@ -1,0 +1,60 @@
+"""`jfmerge doctor`."""
+
+import platform
+from importlib import metadata
+from typing import Literal
+
+import typer
+
+from jfmerge import __version__
+
+_LIBRARIES = ("numpy", "scipy", "numba", "gemmi", "h5py", "zarr", "dask", "distributed")
+_GPU_LIBRARIES = ("cupy-cuda12x", "cupy-cuda13x", "cupy", "dask-cuda")
+
+
+def doctor() -> None:
+    """Check the libraries, the driver and both devices. Exits with 3 if something is broken."""
+    from jfmerge.compute.device import gpu_problem
+    from jfmerge.compute.source import cache_folder
+
+    print(f"jfmerge {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    healthy = True
+    for name in _LIBRARIES:
+        healthy &= _report(name, _version(name) or "missing", _version(name) is not None)
+    for name in filter(_version, _GPU_LIBRARIES):
+        _report(name, str(_version(name)), True)
+    _report("kernel cache", str(cache_folder()), True)
+    healthy &= _check_device("cpu")
+    if problem := gpu_problem():
+        print(f"-     gpu: not used: {problem}")
+    else:
+        healthy &= _check_device("gpu")
+        if _version("dask-cuda") is None:
+            print("-     GPU workers: dask-cuda is not installed; the GPU serves this process only")
+    raise typer.Exit(0 if healthy else 3)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _report(name: str, finding: str, good: bool) -> bool:
+    print(f"{'ok' if good else 'FAIL':<5} {name}: {finding}", flush=True)
+    return good
+
+
+def _check_device(name: Literal["cpu", "gpu"]) -> bool:
+    from jfmerge.compute.device import get_device
+    from jfmerge.compute.self_test import self_test
+
+    try:
+        device = get_device(name)
+        right = self_test(device)
+    except Exception as error:
+        # Drivers and compilers fail in many ways, and telling of them is this command's job.
+        return _report(name, " ".join(f"{type(error).__name__}: {error}".split())[:300], False)
+    verdict = "compiles and runs kernels" if right else "gives wrong results"
+    return _report(name, f"{device.describe()}; {verdict}", right)

@@ -1,0 +1,57 @@
+"""The `jfmerge` command. Each command imports its work when it runs, so that help is quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from jfmerge import __version__
+from jfmerge.cli import bench, doctor, merge, simulate
+from jfmerge.errors import JfmergeError
+
+app = typer.Typer(
+    help="Scale and merge X-ray reflections from rotation experiments.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    merge.run,
+    merge.ingest,
+    simulate.simulate,
+    simulate.demo,
+    bench.bench,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jfmerge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # A batch system's request to stop is handled like Ctrl-C, so that the job is recorded.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="jfmerge")
+    except JfmergeError as error:
+        print(f"jfmerge: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

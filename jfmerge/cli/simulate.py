@@ -1,0 +1,68 @@
+"""`jfmerge simulate` and `jfmerge demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import jfmerge
+from jfmerge.cli.options import Device, Workers, flag
+from jfmerge.errors import InputError
+
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
+
+
+def simulate(
+    output: Output,
+    preset: Annotated[
+        str, typer.Option(metavar="NAME", help="demo, lysozyme, strong, weak, damaged, ...")
+    ] = "demo",
+    seed: Annotated[
+        int | None, flag("Another orientation and noise, of the same crystal.", "N")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; VALUE is TOML."),
+    ] = None,
+    file_format: Annotated[
+        str, typer.Option("--format", metavar="nexus|dials|both", help="Partials, fulls or both.")
+    ] = "both",
+) -> None:
+    """Write a simulated sweep and its true intensities."""
+    from jfmerge.job.simulated_files import write_fulls, write_partials, write_truth
+    from jfmerge.simulation.presets import preset_settings
+    from jfmerge.simulation.simulate import simulate as simulate_sweep
+
+    if file_format not in ("nexus", "dials", "both"):
+        raise InputError(f"the format must be nexus, dials or both, not {file_format!r}")
+    seeded = [] if seed is None else [f"seed={seed}"]
+    simulation = simulate_sweep(preset_settings(preset, [*(changes or ()), *seeded]))
+    written = [write_truth(simulation, output)]
+    if file_format != "dials":
+        written.append(write_partials(simulation, output))
+    if file_format != "nexus":
+        written += write_fulls(simulation, output)
+    print(f"{len(simulation.reflections)} partials of {len(simulation.predicted_angle)} events")
+    print(*written, sep="\n")
+
+
+def demo(output: Output = Path("demo"), device: Device = None, workers: Workers = None) -> None:
+    """Simulate a sweep with known faults, merge it, and compare the result with the truth."""
+    from jfmerge.job.simulated_files import write_partials, write_truth
+    from jfmerge.simulation.comparison import compare_with_truth
+    from jfmerge.simulation.presets import PRESETS
+    from jfmerge.simulation.simulate import simulate as simulate_sweep
+
+    print("Simulating a sweep with ice rings, six blank frames and a weak one.")
+    print("A first run also compiles the kernels, which takes about a minute.\n", flush=True)
+    simulation = simulate_sweep(PRESETS["demo"])
+    partials = write_partials(simulation, output / "input")
+    write_truth(simulation, output / "input")
+    result = jfmerge.run(partials, output, progress=True, device=device, workers=workers)
+    merged = result.merged
+    found = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
+    print(result)
+    print(
+        f"\nAgainst the truth: R {found.r:.4f}, errors {found.pull_spread:.2f} times their sigmas"
+    )
+    print(f"The true ISa is {simulation.truth.isa:.1f}. Results are in {output}")

@@ -1,0 +1,60 @@
+"""From a job's inputs to a source of rows: a store, or memory where nothing is to be written."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jfmerge.cluster.executor import Executor
+from jfmerge.errors import InputError
+from jfmerge.formats.reflection_files import ReadOptions, files_read, group_inputs, open_reflections
+from jfmerge.records.memory_source import MemorySource
+from jfmerge.records.reflections import Reflections
+from jfmerge.records.source import Reading
+from jfmerge.store.inputs import InputRecord
+from jfmerge.store.reading import Store, is_store
+from jfmerge.store.writing import begin_store, finish_store, write_input
+
+Input = tuple[Path, ...] | Reflections
+
+
+def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
+    """The store that was named, or the inputs to ingest: files in their order, then arrays."""
+    if not given:
+        raise InputError("no input was given")
+    paths = [item for item in given if isinstance(item, Path)]
+    if stores := [path for path in paths if is_store(path)]:
+        if len(given) > 1:
+            raise InputError(f"{stores[0]}: a store must be the only input of a job")
+        return Store.open(stores[0].absolute())
+    return [*group_inputs(paths), *(item for item in given if isinstance(item, Reflections))]
+
+
+def ingest_to_store(
+    inputs: Sequence[Input], path: Path, options: ReadOptions, executor: Executor
+) -> Store:
+    """Each file is one task. Arrays are written from here, where they are."""
+    path = path.absolute()
+    begin_store(path)
+    files = [
+        (path, index, tuple(file.absolute() for file in item), options)
+        for index, item in enumerate(inputs)
+        if isinstance(item, tuple)
+    ]
+    records = executor.run_all(_ingest_files, files)
+    for index, item in enumerate(inputs):
+        if isinstance(item, Reflections):
+            records.append(write_input(path, index, item.reading(), ()))
+    finish_store(path, records)
+    return Store.open(path)
+
+
+def ingest_to_memory(inputs: Sequence[Input], options: ReadOptions) -> MemorySource:
+    opened: list[Reflections | Reading] = [
+        open_reflections(item, options) if isinstance(item, tuple) else item for item in inputs
+    ]
+    return MemorySource.of(opened)
+
+
+def _ingest_files(
+    store: Path, index: int, files: tuple[Path, ...], options: ReadOptions
+) -> InputRecord:
+    return write_input(store, index, open_reflections(files, options), files_read(files))

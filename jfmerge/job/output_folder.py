@@ -1,0 +1,118 @@
+"""A folder of results in which files appear whole, and only once all of them are ready."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from jfmerge.errors import InputError, JfmergeError, ResourceError
+
+STORE = "store.zarr"
+SUMMARY = "summary.json"
+PREVIOUS_SUMMARY = "summary.previous.json"
+LOG = "jfmerge.log"
+_STAGING = ".jfmerge-staging"
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.staging = path / _STAGING
+
+    def publish(self, summary: Mapping[str, Any]) -> None:
+        """Moves everything staged into place. A summary never stands beside other runs' files."""
+        staged = list(self.staging.iterdir())
+        ready = self._stage_summary(summary)
+        for name in (SUMMARY, PREVIOUS_SUMMARY):
+            (self.path / name).unlink(missing_ok=True)
+        for item in staged:
+            replace_path(item, self.path / item.name)
+        ready.replace(self.path / SUMMARY)
+
+    def publish_failure(self, summary: Mapping[str, Any]) -> None:
+        """The files of an earlier run stay, and so does its summary, under another name."""
+        shutil.rmtree(self.staging)
+        self.staging.mkdir()
+        ready = self._stage_summary(summary)
+        if _status(self.path / SUMMARY) == "ok":
+            (self.path / SUMMARY).replace(self.path / PREVIOUS_SUMMARY)
+        ready.replace(self.path / SUMMARY)
+
+    def _stage_summary(self, summary: Mapping[str, Any]) -> Path:
+        path = self.staging / SUMMARY
+        path.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        return path
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[OutputFolder]:
+    """Holds the folder against other jobs, and clears up after one that was killed."""
+    folder = OutputFolder(path)
+    with ExitStack() as stack:
+        with writing_to(path):
+            path.mkdir(parents=True, exist_ok=True)
+            _lock(stack.enter_context((path / LOG).open("a")).fileno(), path)
+            shutil.rmtree(folder.staging, ignore_errors=True)
+            folder.staging.mkdir()
+        stack.callback(shutil.rmtree, folder.staging, ignore_errors=True)
+        yield folder
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """A name to write a file or folder to, which becomes `path` if all goes well."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with writing_to(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            replace_path(scratch, path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        elif scratch.exists():
+            scratch.unlink()
+
+
+def replace_path(new: Path, target: Path) -> None:
+    if not (new.is_dir() and target.is_dir()):
+        new.replace(target)
+        return
+    # A rename cannot replace a folder that has files in it.
+    old = target.replace(new.with_name(f"{new.name}.replaced"))
+    new.replace(target)
+    shutil.rmtree(old)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        kind: type[JfmergeError] = ResourceError if no_room else InputError
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
+        raise kind(f"cannot write to {path}: {reason}") from error
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"another job is writing to {path}") from None
+    except OSError as error:
+        # Some network file systems have no locks; a job must still run there.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+
+
+def _status(summary: Path) -> str | None:
+    try:
+        return json.loads(summary.read_text(encoding="utf-8"))["status"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

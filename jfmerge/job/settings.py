@@ -1,0 +1,119 @@
+"""A job's options under the flat names that the command line, Python and job files share."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+from jfmerge.cluster.executor import Placement
+from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
+from jfmerge.errors import InputError
+from jfmerge.formats.read_options import ReadOptions
+from jfmerge.merging.options import MergeOptions
+from jfmerge.records.sweep import Cell
+from jfmerge.reduction.options import ReductionOptions
+from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions, check_range
+
+_PLACEMENT = tuple(field.name for field in fields(Placement))
+_PREPARATION = tuple(field.name for field in fields(PreparationOptions))
+_FRAME_SCALES = ("flux_from_background", "min_frame_correlation")
+_MERGE = tuple(field.name for field in fields(MergeOptions))
+_REDUCTION = ("space_group", "cell", "block_rows")
+
+OPTION_NAMES = (
+    *_PLACEMENT,
+    *_REDUCTION,
+    *_PREPARATION,
+    *_FRAME_SCALES,
+    "corrections",
+    *_MERGE,
+    "polarisation_fraction",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: Mapping[str, Any]
+    placement: Placement
+    reading: ReadOptions
+    reduction: ReductionOptions
+
+
+def make_settings(options: Mapping[str, Any]) -> Settings:
+    """An option that is None has its default."""
+    for name in options:
+        if name not in OPTION_NAMES:
+            (nearest,) = difflib.get_close_matches(name, OPTION_NAMES, 1, 0)
+            raise InputError(f"unknown option {name!r}; the nearest is {nearest!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    values = {name: _PARSERS.get(name, _as_given)(value) for name, value in given.items()}
+
+    def pick(*names: str) -> dict[str, Any]:
+        return {name: values[name] for name in names if name in values}
+
+    check_range("polarisation_fraction", values.get("polarisation_fraction"), 0, 1)
+    reduction = ReductionOptions(
+        preparation=PreparationOptions(**pick(*_PREPARATION)),
+        frame_scales=FrameScaleOptions(**pick(*_FRAME_SCALES)),
+        corrections=CorrectionOptions(terms=values.get("corrections", CORRECTIONS)),
+        merge=MergeOptions(**pick(*_MERGE)),
+        **pick(*_REDUCTION),
+    )
+    reading = ReadOptions(**pick("polarisation_fraction"))
+    return Settings(given, Placement(**pick(*_PLACEMENT)), reading, reduction)
+
+
+def _as_given(value: Any) -> Any:
+    """NumPy's scalars as Python's."""
+    return value.item() if isinstance(value, Real) and hasattr(value, "item") else value
+
+
+def _space_group(value: Any) -> str | None:
+    text = str(value).strip()
+    if text.lower() == "auto":
+        raise InputError("jfmerge cannot determine the space group yet: give input or a name")
+    return None if text.lower() == "input" else text
+
+
+def _d_min(value: Any) -> float | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        raise InputError("jfmerge cannot choose the resolution limit yet: give all or a number")
+    try:
+        return None if text == "all" else float(text)
+    except ValueError:
+        raise InputError(f"d_min must be all or a number, not {value!r}") from None
+
+
+def _cell(value: Any) -> Cell:
+    try:
+        a, b, c, alpha, beta, gamma = map(float, _words(value))
+    except ValueError:
+        raise InputError(f"cell must be six numbers, not {value!r}") from None
+    return a, b, c, alpha, beta, gamma
+
+
+def _exclude(value: Any) -> tuple[FrameRange, ...]:
+    return tuple(FrameRange.parse(word) for word in _words(value))
+
+
+def _corrections(value: Any) -> tuple[str, ...]:
+    names = tuple(word.lower() for word in _words(value))
+    return CORRECTIONS if names == ("all",) else () if names == ("none",) else names
+
+
+def _words(value: Any) -> list[str]:
+    """A list, or text with commas or spaces between its items."""
+    listed = hasattr(value, "__iter__") and not isinstance(value, str)
+    items: Sequence[Any] = value if listed else [value]
+    return [word for item in items for word in str(item).replace(",", " ").split()]
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "space_group": _space_group,
+    "d_min": _d_min,
+    "cell": _cell,
+    "exclude": _exclude,
+    "corrections": _corrections,
+}

@@ -1,0 +1,131 @@
+"""The content of summary.json."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from jfmerge import __version__
+from jfmerge.job.notices import merge_notices, weak_frames
+from jfmerge.merging.error_model import ErrorModel
+from jfmerge.records.source import RowSource
+from jfmerge.records.sweep import frame_offsets
+from jfmerge.reduction.outcome import Outcome
+from jfmerge.scaling import fates
+from jfmerge.scaling.frames import frame_ranges
+
+Summary = dict[str, Any]
+
+FORMAT_VERSION = 1
+
+
+def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -> Summary:
+    """All but `seconds`, which is known last."""
+    notices = [*source.notices, *merge_notices(outcome, source.sweeps)]
+    return _heading("ok", None, device) | {
+        "hardware": hardware,
+        "space_group": outcome.merged.space_group,
+        "cell": list(outcome.merged.cell),
+        "wavelength": outcome.merged.wavelength,
+        "d_min": outcome.overall.d_min,
+        "d_max": outcome.overall.d_max,
+        "overall": asdict(outcome.overall),
+        "shells": [asdict(shell) for shell in outcome.shells],
+        "error_model": _error_model(outcome.errors),
+        "corrections": _corrections(outcome),
+        "rows": {
+            "input": source.rows + sum(source.dropped.values()),
+            "merged": outcome.rows_merged,
+        },
+        "dropped": dict(outcome.dropped),
+        "fulls": {
+            "rejected": dict(outcome.rejected_fulls),
+            "clipped": outcome.clipped_fulls,
+            "discordant_pairs": outcome.discordant_pairs,
+        },
+        "frames_per_event": {
+            str(frames): int(count) for frames, count in enumerate(outcome.event_lengths) if count
+        },
+        "frames": _frames(outcome, source),
+        "sweeps": _sweeps(outcome, source),
+        "ice_rings": outcome.ice_rings.tolist(),
+        "blocks": outcome.blocks,
+        "warnings": [asdict(notice) for notice in dict.fromkeys(notices)],
+    }
+
+
+def summarise_failure(
+    status: str, message: str, device: str | None, seconds: Mapping[str, float]
+) -> Summary:
+    return _heading(status, message, device) | {"warnings": [], "seconds": dict(seconds)}
+
+
+def _heading(status: str, error: str | None, device: str | None) -> Summary:
+    return {
+        "status": status,
+        "error": error,
+        "format_version": FORMAT_VERSION,
+        "jfmerge": __version__,
+        "device": device,
+    }
+
+
+def _error_model(errors: ErrorModel) -> Summary:
+    a, b = errors.a, errors.b
+    return {
+        "a": a,
+        "b": b,
+        "isa": errors.isa,
+        "xds": {"a": a, "b": b * b / a},
+        "dials": {"a": sqrt(a), "b": b / sqrt(a)},
+        "strongest_i_over_sigma": errors.strongest_i_over_sigma,
+        "samples": errors.samples,
+    }
+
+
+def _corrections(outcome: Outcome) -> Summary:
+    report = outcome.corrections
+    terms = {
+        name: {"kept": verdict.strength > 0, **asdict(verdict)}
+        for name, verdict in report.verdicts.items()
+    }
+    return {
+        "terms": terms,
+        "parameters": report.parameters,
+        "rounds": report.rounds,
+        "converged": report.converged,
+    }
+
+
+def _frames(outcome: Outcome, source: RowSource) -> Summary:
+    fate = outcome.frames.fate
+    dropped = {
+        fates.reason(code): [str(found) for found in frame_ranges(source.sweeps, fate == code)]
+        for code in np.unique(fate[fate != fates.KEPT]).tolist()
+    }
+    weak = [str(found) for found in frame_ranges(source.sweeps, weak_frames(outcome.frames))]
+    return {"dropped": dropped, "weak": weak}
+
+
+def _sweeps(outcome: Outcome, source: RowSource) -> list[Summary]:
+    frames, described = outcome.frames, []
+    for sweep, start, gain in zip(
+        source.sweeps, frame_offsets(source.sweeps), outcome.gains, strict=False
+    ):
+        used = start + np.flatnonzero(frames.fate[start : start + sweep.frames] == fates.KEPT)
+        described.append(
+            {
+                "name": sweep.name,
+                "recording": str(sweep.recording),
+                "first_frame": int(sweep.first_frame),
+                "frames": int(sweep.frames),
+                "frames_used": len(used),
+                "wavelength": float(sweep.wavelength),
+                "gain": float(gain),
+                "scale": float(np.median(frames.scale[used])) if len(used) else None,
+                "b": float(frames.b[used].mean()) if len(used) else None,
+            }
+        )
+    return described

@@ -1,0 +1,1 @@
+"""A job and its results as people see them."""

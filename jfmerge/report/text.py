@@ -1,0 +1,112 @@
+"""A summary as plain text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# Heading, key and format.
+_COLUMNS = (
+    ("d_max", "d_max", ".2f"),
+    ("d_min", "d_min", ".2f"),
+    ("obs", "observations", "d"),
+    ("unique", "unique", "d"),
+    ("mult", "multiplicity", ".1f"),
+    ("compl", "completeness", ".1%"),
+    ("I/sig", "i_over_sigma", ".1f"),
+    ("R_merge", "r_merge", ".3f"),
+    ("R_meas", "r_meas", ".3f"),
+    ("R_pim", "r_pim", ".3f"),
+    ("CC1/2", "cc_half", ".3f"),
+    ("CC_anom", "cc_anom", ".3f"),
+)
+
+
+def table_text(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], labelled: bool = False
+) -> str:
+    """Columns aligned right; with `labelled` the first is aligned left."""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        return "  ".join([cells[0].ljust(widths[0]) if labelled else padded[0], *padded[1:]])
+
+    return "\n".join(map(line, [headings, *rows]))
+
+
+def number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
+    rows = [
+        [number(shell[key], style) for _, key, style in _COLUMNS]
+        for shell in (*summary["shells"], summary["overall"])
+    ]
+    *shells, overall = table_text([heading for heading, _, _ in _COLUMNS], rows).splitlines()
+    cell = " ".join(f"{value:.2f}" for value in summary["cell"])
+    lines = [
+        f"Space group {summary['space_group']}, cell {cell}",
+        f"Device: {summary['hardware']}",
+        "",
+        *shells,
+        "-" * len(overall),
+        overall,
+        "",
+        _error_model(summary["error_model"]),
+        _corrections(summary["corrections"]["terms"]),
+        f"Rows: {summary['rows']['input']} read, {summary['rows']['merged']} merged"
+        + (f"; dropped: {_counts(summary['dropped'])}" if summary["dropped"] else ""),
+    ]
+    if details:
+        lines += _details(summary)
+    lines += [f"Warning ({notice['code']}): {notice['message']}" for notice in summary["warnings"]]
+    return "\n".join(lines)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items()) or "none"
+
+
+def _error_model(model: Mapping[str, Any]) -> str:
+    isa = "undetermined" if model["isa"] is None else f"{model['isa']:.1f}"
+    own, xds, dials = (
+        f"a {form['a']:.3f}, b {form['b']:.3g}" for form in (model, model["xds"], model["dials"])
+    )
+    return f"ISa {isa}; error model {own} (as XDS: {xds}; as DIALS: {dials})"
+
+
+def _corrections(terms: Mapping[str, Any]) -> str:
+    kept = ", ".join(name for name, term in terms.items() if term["kept"]) or "none"
+    off = ", ".join(name for name, term in terms.items() if not term["kept"])
+    return f"Corrections kept: {kept}" + (f"; no help: {off}" if off else "")
+
+
+def _details(summary: Mapping[str, Any]) -> list[str]:
+    fulls = summary["fulls"]
+    lengths = ", ".join(f"{frames}: {n}" for frames, n in summary["frames_per_event"].items())
+    terms = [
+        [name, f"{term['strength']:.3g}", f"{term['gain']:.0f}"]
+        for name, term in summary["corrections"]["terms"].items()
+    ]
+    sweeps = [
+        [
+            f"{n} {sweep['name']}",
+            sweep["recording"],
+            f"{sweep['frames_used']}/{sweep['frames']}",
+            f"{sweep['gain']:.3g}",
+            number(sweep["scale"], ".3g"),
+            number(sweep["b"], ".2f"),
+        ]
+        for n, sweep in enumerate(summary["sweeps"], 1)
+    ]
+    strongest = number(summary["error_model"]["strongest_i_over_sigma"], ".1f")
+    return [
+        f"Events by their number of frames: {lengths}",
+        f"Fulls rejected: {_counts(fulls['rejected'])}; clipped: {fulls['clipped']}; "
+        f"discordant pairs: {fulls['discordant_pairs']}",
+        f"I over the scatter of the strongest fulls: {strongest}",
+        table_text(["sweep", "rows are", "frames", "gain", "scale", "B"], sweeps, labelled=True),
+        table_text(["correction", "prior r.m.s.", "held-out gain"], terms, labelled=True),
+        "Seconds: "
+        + ", ".join(f"{stage} {time:.3f}" for stage, time in summary["seconds"].items()),
+    ]
