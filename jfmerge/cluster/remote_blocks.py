@@ -6,11 +6,11 @@ import dataclasses
 import uuid
 from collections.abc import Callable, Sequence
 from operator import getitem
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from distributed import Client, Future
 
-from jfmerge.compute.blocks import Each, arguments_for
+from jfmerge.compute.blocks import Blocks, Each, arguments_for
 
 Block = TypeVar("Block")
 Value = TypeVar("Value")
@@ -41,7 +41,7 @@ class Submitter:
         return list(self.client.gather(futures))
 
 
-class RemoteBlocks(Generic[Block]):
+class RemoteBlocks(Blocks[Block]):
     def __init__(self, submitter: Submitter, blocks: Sequence[Any]) -> None:
         """Each block is a future, or a small value that travels with the first step."""
         self._submitter = submitter

@@ -8,11 +8,13 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from jfmerge.corrections.places import CUBE_SIDE, Face
+from jfmerge.corrections.detector_faces import Face
+from jfmerge.corrections.places import CUBE_SIDE
 from jfmerge.records.arrays import F64
 from jfmerge.symmetry.directions import cube_directions
 
 HARMONIC_ORDER = 6
+_HARMONIC_FALL = 1.0
 _FACE_FUNCTIONS = 48
 # As a part of the detector's width.
 _FACE_CORRELATION = 0.3
@@ -46,7 +48,7 @@ def spherical_harmonics() -> F64:
     weighted = polynomials * root_area
     harmonics = polynomials @ np.linalg.inv(np.linalg.cholesky(weighted.T @ weighted)).T
     order = np.array([power[0] for power in powers])
-    return _unit_rms((harmonics / (2 + order * (order + 1)))[:, 1:])
+    return _unit_rms((harmonics / (1.0 + order) ** _HARMONIC_FALL)[:, 1:])
 
 
 @lru_cache(maxsize=16)
@@ -67,11 +69,8 @@ def face_waves(cells: tuple[int, int]) -> F64:
 
 def face_modules(face: Face) -> F64:
     """(cells, modules) 1 on each module's own cells."""
-    slow, fast = (
-        np.arange(cells) * modules // cells
-        for cells, modules in zip(face.cells, face.modules, strict=True)
-    )
-    module = (slow[:, None] * face.modules[1] + fast).ravel()
+    slow, fast = face.slow.module_of_cells(), face.fast.module_of_cells()
+    module = (slow[:, None] * (fast[-1] + 1) + fast).ravel()
     return (module[:, None] == np.arange(module.max() + 1)).astype(np.float64)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jfmerge.compute.device import Grouping
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.corrections.detector_faces import Face, make_face
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.records.geometry import middle_angles, rotate
 from jfmerge.records.sweep import Sweep
@@ -24,27 +25,6 @@ from jfmerge.symmetry.indices import reciprocal_vector
 CUBE_SIDE = 32
 DIRECTION_CELLS = 6 * CUBE_SIDE**2
 
-_FACE_CELLS = 64
-# (fast pixels, gap, slow pixels, gap) of one module: PILATUS, EIGER, EIGER2 and JUNGFRAU.
-_MODULE_SIZES = ((487, 7, 195, 17), (1030, 10, 514, 37), (1028, 12, 512, 38), (1030, 8, 514, 36))
-# For other detectors. It fits CCD mosaics of 2 × 2 and 3 × 3.
-_OTHER_MODULES = (6, 6)
-
-
-@dataclass(frozen=True)
-class Face:
-    """A grid of cells over one detector. Pairs are (slow, fast)."""
-
-    first_cell: int
-    pixels: tuple[float, float]
-    modules: tuple[int, int]
-
-    @property
-    def cells(self) -> tuple[int, int]:
-        """A whole number per module. Equal parts of the face meet within the gaps."""
-        slow, fast = (count * -(-_FACE_CELLS // count) for count in self.modules)
-        return slow, fast
-
 
 class _Lookup(NamedTuple):
     """One row per frame. A first cell is −1 where the sweep lacks what the term needs."""
@@ -55,10 +35,9 @@ class _Lookup(NamedTuple):
     """The incident wave vector, turned back with the crystal to angle 0."""
     first_direction: I32
     first_pixel: I32
-    rows: I32
-    columns: I32
-    rows_per_pixel: F64
-    columns_per_pixel: F64
+    slow: F64
+    fast: F64
+    """(frames, 3) where the first cell starts, the size of a cell, and their number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +71,8 @@ class PlacedBlock:
     by_pixel: Grouping
 
 
-def lay_out(sweeps: Sequence[Sweep], pivot: float, reach: tuple[float, float] | None) -> Layout:
-    """`reach` is the largest (slow, fast) position of any full, for detectors of unknown size."""
+def lay_out(sweeps: Sequence[Sweep], pivot: float, lit_area: F64) -> Layout:
+    """Sweeps whose detectors have the same shape share a face."""
     frames = sum(sweep.frames for sweep in sweeps)
     size = 2 * frames
     directions: list[int | None] = []
@@ -101,26 +80,17 @@ def lay_out(sweeps: Sequence[Sweep], pivot: float, reach: tuple[float, float] | 
         oriented = sweep.geometry is not None and sweep.wavelength > 0 and sweep.oscillation != 0
         directions.append(size if oriented else None)
         size += DIRECTION_CELLS * oriented
-    faces: dict[tuple[float, float] | None, Face] = {}
-    for sweep in sweeps if reach else ():
-        shape = sweep.detector_shape or reach
-        if shape is not None and shape not in faces:
-            faces[shape] = Face(size, shape, _modules(shape))
-            size += int(np.prod(faces[shape].cells))
+    faces: dict[tuple[int, int] | None, Face] = {}
+    for shape in dict.fromkeys(sweep.detector_shape for sweep in sweeps):
+        if face := make_face(size, shape, lit_area):
+            faces[shape] = face
+            size += face.slow.cells * face.fast.cells
     each = [
-        _sweep_lookup(sweep, first, faces.get(sweep.detector_shape or reach))
+        _sweep_lookup(sweep, first, faces.get(sweep.detector_shape))
         for sweep, first in zip(sweeps, directions, strict=True)
     ]
     lookup = _Lookup(*(np.concatenate(columns) for columns in zip(*each, strict=True)))
     return Layout(frames, pivot, tuple(directions), tuple(faces.values()), size, lookup)
-
-
-def pixel_reach(block: GroupBlock) -> F64:
-    """The largest (slow, fast) position in the block, or 0 without positions."""
-    xp, fulls = block.device.xp, block.fulls
-    if len(fulls.x) == 0:
-        return np.zeros(2)
-    return np.array([float(xp.where(xp.isfinite(at), at, 0).max()) for at in (fulls.y, fulls.x)])
 
 
 def place_block(block: GroupBlock, layout: Layout) -> PlacedBlock:
@@ -151,11 +121,11 @@ def place_block(block: GroupBlock, layout: Layout) -> PlacedBlock:
     )
 
 
-def correction_factors(placed: PlacedBlock, table: F64) -> F32:
-    """What multiplies each full, on the device."""
+def correction_factors(placed: PlacedBlock, table: F64, trend: F64) -> F32:
+    """What multiplies each full, on the device. `trend` is a polynomial taken off the table."""
     device = placed.block.device
     factor = device.empty(len(placed.places.frame), np.float32)
-    _factors(device, len(factor), placed.places, device.upload(table), factor)
+    _factors(device, len(factor), placed.places, device.upload(table), device.upload(trend), factor)
     return factor
 
 
@@ -170,15 +140,6 @@ def table_sum(places: Places, i: int, table: F64) -> float:
     return float(value)
 
 
-def _modules(shape: tuple[float, float]) -> tuple[int, int]:
-    for fast, fast_gap, slow, slow_gap in _MODULE_SIZES:
-        down, down_left = divmod(shape[0] + slow_gap, slow + slow_gap)
-        across, across_left = divmod(shape[1] + fast_gap, fast + fast_gap)
-        if down_left == across_left == 0:
-            return int(down), int(across)
-    return _OTHER_MODULES
-
-
 def _sweep_lookup(sweep: Sweep, first_direction: int | None, face: Face | None) -> _Lookup:
     axes, incident = np.zeros((sweep.frames, 3, 3)), np.zeros((sweep.frames, 3))
     if first_direction is not None and sweep.geometry is not None:
@@ -187,16 +148,19 @@ def _sweep_lookup(sweep: Sweep, first_direction: int | None, face: Face | None) 
         incident = rotate(
             sweep.geometry.beam[None] / sweep.wavelength, sweep.geometry.axis, -angles
         )
-    face = face or Face(-1, (1, 1), (1, 1))
+    sides = [(0.0, 1.0, 1.0)] * 2
+    if face is not None:
+        sides = [
+            (side.origin + side.skipped * side.cell_size, side.cell_size, side.cells)
+            for side in (face.slow, face.fast)
+        ]
     return _Lookup(
         axes,
         incident,
         np.full(sweep.frames, -1 if first_direction is None else first_direction, np.int32),
-        np.full(sweep.frames, face.first_cell, np.int32),
-        np.full(sweep.frames, face.cells[0], np.int32),
-        np.full(sweep.frames, face.cells[1], np.int32),
-        np.full(sweep.frames, face.cells[0] / face.pixels[0]),
-        np.full(sweep.frames, face.cells[1] / face.pixels[1]),
+        np.full(sweep.frames, -1 if face is None else face.first_cell, np.int32),
+        np.tile(sides[0], (sweep.frames, 1)),
+        np.tile(sides[1], (sweep.frames, 1)),
     )
 
 
@@ -216,14 +180,20 @@ def _place_fulls(
     z += lookup.incident[3 * frame + 2]
     if lookup.first_direction[frame] >= 0 and x * x + y * y + z * z > 0.0:
         places.direction[i] = lookup.first_direction[frame] + cube_cell(x, y, z, CUBE_SIDE)
-    row = fulls.y[i] * lookup.rows_per_pixel[frame]
-    column = fulls.x[i] * lookup.columns_per_pixel[frame]
-    if lookup.first_pixel[frame] >= 0 and isfinite(row + column):
-        cell = int(min(max(row, 0.0), lookup.rows[frame] - 1.0)) * lookup.columns[frame]
-        cell += int(min(max(column, 0.0), lookup.columns[frame] - 1.0))
+    if lookup.first_pixel[frame] >= 0 and isfinite(float(fulls.x[i]) + fulls.y[i]):
+        cell = _cell_along(lookup.slow, frame, float(fulls.y[i])) * int(lookup.fast[3 * frame + 2])
+        cell += _cell_along(lookup.fast, frame, float(fulls.x[i]))
         places.pixel[i] = lookup.first_pixel[frame] + cell
 
 
+def _cell_along(side: F64, frame: int, position: float) -> int:
+    cell = (position - side[3 * frame]) / side[3 * frame + 1]
+    return int(min(max(cell, 0.0), side[3 * frame + 2] - 1.0))
+
+
 @ItemKernel
-def _factors(i: int, places: Places, table: F64, factor: F32) -> None:
-    factor[i] = exp(-table_sum(places, i, table))
+def _factors(i: int, places: Places, table: F64, trend: F64, factor: F32) -> None:
+    removed = 0.0
+    for power in range(trend.size):
+        removed = removed * places.lever[i] + trend[power]
+    factor[i] = exp(removed - table_sum(places, i, table))

@@ -151,18 +151,25 @@ def _pulls(
 ) -> None:
     first = int(groups.first[g])
     stop = int(groups.stop[g])
-    joint = 0.0
-    minus = 0.0
+    split = int(groups.first_minus[g]) if (rows.segment[stop - 1] & 1) != 0 else stop
+    _segment_pulls(places, rows, first, split, change, keep, pull)
+    _segment_pulls(places, rows, split, stop, change, keep, pull)
+
+
+def _segment_pulls(
+    places: Places, rows: Residuals, first: int, stop: int, change: F64, keep: float, pull: F64
+) -> None:
+    # Centred in double precision: whatever is left over would move the overall scale and B.
+    top = 0.0
+    bottom = 1e-300
     for i in range(first, stop):
         pull[i] = 0.0
         if rows.weight[i] > 0.0:
             pull[i] = keep * rows.residual[i] - table_sum(places, i, change)
-            if (rows.segment[i] & 1) == 0:
-                joint += rows.share[i] * pull[i]
-            else:
-                minus += rows.share[i] * pull[i]
+            top += rows.weight[i] * pull[i]
+            bottom += rows.weight[i]
     for i in range(first, stop):
-        pull[i] = rows.weight[i] * (pull[i] - (joint if (rows.segment[i] & 1) == 0 else minus))
+        pull[i] = rows.weight[i] * (pull[i] - top / bottom)
 
 
 @SumKernel

@@ -127,8 +127,7 @@ def _every_term(
         if (first := layout.first_direction[n]) is not None and "absorption" in wanted:
             yield Term("absorption", n, first, bases.spherical_harmonics())
     for face in layout.faces:
-        if face.modules != (1, 1):
-            yield Term("modules", None, face.first_cell, bases.face_modules(face))
+        yield Term("modules", None, face.first_cell, bases.face_modules(face))
         yield Term("detector", None, face.first_cell, bases.face_waves(face.cells))
 
 

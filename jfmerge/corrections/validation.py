@@ -15,13 +15,12 @@ from jfmerge.corrections.terms import STARTING_STRENGTHS, SWEEP_SCALE
 from jfmerge.records.arrays import F64
 
 # Multiples of a term's starting strength. The first switches it off.
-_TRIALS = np.array([0, *(2 ** (np.arange(-8, 8) / 2))])
+_TRIALS = np.array([0, *(2 ** (np.arange(-8, 6) / 2))])
 _PASSES = 2
 # In χ². Chance alone gains this much about once in twenty.
 _LEAST_GAIN = 4.0
 # Of the strengths that come this close to the best gain, the weakest is taken.
-_TOLERANCE = 1.0
-_RELATIVE_TOLERANCE = 0.002
+_TOLERANCE = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,7 @@ def validate(panels: Sequence[FoldEquations], start: Mapping[str, float]) -> dic
             trials = STARTING_STRENGTHS[name] * _TRIALS
             loss = np.sum([_held_out_loss(panel, name, trials, strengths) for panel in panels], 0)
             gain = loss[0] - loss
-            near_best = gain >= gain.max() * (1 - _RELATIVE_TOLERANCE) - _TOLERANCE
+            near_best = gain >= gain.max() - _TOLERANCE
             chosen = int(near_best.argmax()) if gain.max() > _LEAST_GAIN else 0
             strengths[name] = float(trials[chosen])
             verdicts[name] = Verdict(strengths[name], float(gain[chosen]))

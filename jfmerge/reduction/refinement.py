@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, total
+from jfmerge.compute.blocks import Blocks, add_all, total
+from jfmerge.corrections.detector_faces import lit_area
 from jfmerge.corrections.joint_fit import JointFit
 from jfmerge.corrections.options import FRAMES, CorrectionOptions
 from jfmerge.corrections.places import (
     PlacedBlock,
     correction_factors,
     lay_out,
-    pixel_reach,
     place_block,
 )
 from jfmerge.corrections.residuals import FitBlock, fit_block, frame_sums
+from jfmerge.corrections.resolution_trend import fit_trend, trend_sums
 from jfmerge.corrections.terms import Terms
 from jfmerge.merging.error_model import ErrorModel, deviation_histogram, fit_error_model
 from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
@@ -48,16 +49,17 @@ class Refinement:
     ) -> None:
         self._options = corrections
         self._along = SweepWindows(frame_offsets(sweeps))
-        extents = np.array(blocks.collect(_extent))
-        slow, fast, most_inverse_d2 = extents[:, :3].max(axis=0)
-        pivot = extents[:, 3].sum() / extents[:, 4].sum()
-        layout = lay_out(sweeps, pivot, (slow, fast) if slow > 0 and fast > 0 else None)
+        areas, limits, moments = zip(*blocks.collect(_extent), strict=True)
+        self._most_inverse_d2 = most_inverse_d2 = max(limits)
+        weighted, weight = add_all(moments)
+        layout = lay_out(sweeps, weighted / weight, np.max(areas, axis=0))
         self._placed = blocks.map(place_block, layout)
         terms = Terms(sweeps, layout, corrections.terms)
         self.fit = JointFit(terms, np.zeros(terms.size))
         self.frame_scale = np.ones(layout.frames)
         self.noise = starting_model(most_inverse_d2, layout.frames, merge.outlier_sigmas)
         self.errors = ErrorModel()
+        self._trend = np.zeros(1)
         self.rounds = 0
         self.converged = True
         self.fitted_per_frame = np.zeros(layout.frames)
@@ -71,7 +73,7 @@ class Refinement:
         return table
 
     def weighed(self) -> Blocks[WeighedBlock]:
-        return self._placed.map(_weigh_placed, self.table(), self.noise)
+        return self._placed.map(_weigh_placed, self.table(), self._trend, self.noise)
 
     def fit_corrections(self) -> None:
         self._update_noise(self.weighed())
@@ -95,6 +97,8 @@ class Refinement:
                 self._update_frames(total(self._fit_blocks(weighed), frame_sums))
             self._update_noise(weighed)
             self.converged = was_validated and change < _CONVERGED
+        sums = total(self._placed, trend_sums, self.table(), self._most_inverse_d2)
+        self._trend = fit_trend(sums)
 
     def settle_errors(self) -> None:
         for _ in range(_MOST_ERROR_PASSES):
@@ -126,20 +130,20 @@ class Refinement:
         self.frame_scale = np.clip(scale + step * (target - scale), scale / 4, scale * 4)
 
 
-def _extent(block: GroupBlock) -> F64:
-    """The largest slow and fast position and 1/d²; and sums for a mean 1/d², by strength."""
+def _extent(block: GroupBlock) -> tuple[F64, float, tuple[float, float]]:
+    """The lit area, the largest 1/d², and sums for the mean 1/d² of the strong fulls."""
     xp, fulls = block.device.xp, block.fulls
     if len(block.group) == 0:
-        return np.zeros(5)
+        return lit_area(block), 0.0, (0.0, 0.0)
     inverse_d2 = block.groups.inverse_d2
     strong = fulls.intensity**2 > 25 * (fulls.v0 + fulls.v1 * xp.abs(fulls.intensity))
-    weight = strong + 1e-6
-    moments = [(weight * inverse_d2.take(block.group)).sum(), weight.sum()]
-    return np.array([*pixel_reach(block), *map(float, [inverse_d2.max(), *moments])])
+    weight = strong.astype(np.float64) + 1e-6
+    moments = float((weight * inverse_d2.take(block.group)).sum()), float(weight.sum())
+    return lit_area(block), float(inverse_d2.max()), moments
 
 
-def _weigh_placed(placed: PlacedBlock, table: F64, noise: NoiseModel) -> WeighedBlock:
-    return weigh(placed.block, correction_factors(placed, table), noise)
+def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel) -> WeighedBlock:
+    return weigh(placed.block, correction_factors(placed, table, trend), noise)
 
 
 def _noise_sums(weighed: WeighedBlock) -> tuple[I64, F64]:
