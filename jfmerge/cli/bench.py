@@ -1,14 +1,21 @@
 """`jfmerge bench`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jfmerge.cli.options import BlockRows, Device, Scheduler, Workers
+from jfmerge.cli.options import BlockRows, Device, Scheduler, Workers, flag
+
+app = typer.Typer()
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
-def bench(
+@app.callback(invoke_without_command=True)
+def speed(
+    context: typer.Context,
     preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
     changes: Annotated[
         list[str] | None,
@@ -19,9 +26,11 @@ def bench(
     workers: Workers = None,
     scheduler: Scheduler = None,
     block_rows: BlockRows = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Time each stage on this hardware."""
+    """Time each stage on this hardware; or, with `quality`, judge the merged data."""
+    if context.invoked_subcommand is not None:
+        return
     from jfmerge.bench.speed import measure_speed, speed_text
     from jfmerge.simulation.presets import preset_settings
     from jfmerge.simulation.simulate import simulate
@@ -34,3 +43,30 @@ def bench(
     }
     found = measure_speed(simulate(preset_settings(preset, changes or ())), repeats, options)
     print(json.dumps(found, indent=2) if as_json else speed_text(found))
+
+
+@app.command()
+def quality(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", help="Real data, each a job of its own."),
+    ] = None,
+    space_group: Annotated[str | None, flag("For the files. Default: their own.", "NAME")] = None,
+    seed: Annotated[int | None, flag("Simulate other crystals than the presets'.", "N")] = None,
+    dials: Annotated[bool, typer.Option(help="Run dials.scale too, if it is on PATH.")] = True,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """R against the truth on simulated sweeps, or agreement on held-out observations of files."""
+    from jfmerge.bench.dials import has_dials
+    from jfmerge.bench.quality import quality_text, real_quality, simulated_quality
+    from jfmerge.cluster.executor import local_device
+    from jfmerge.job.settings import make_settings
+
+    settings = make_settings({"device": device, "space_group": space_group})
+    chosen = local_device(settings.placement.device)
+    if files:
+        found = list(real_quality(files, settings.reduction.space_group, chosen))
+    else:
+        found = list(simulated_quality(seed, chosen, dials and has_dials()))
+    print(json.dumps(found, indent=2) if as_json else quality_text(found))

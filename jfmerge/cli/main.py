@@ -18,15 +18,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    merge.run,
-    merge.ingest,
-    simulate.simulate,
-    simulate.demo,
-    bench.bench,
-    doctor.doctor,
-):
+for command in (merge.run, merge.ingest, simulate.simulate, simulate.demo, doctor.doctor):
     app.command()(command)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(wanted: bool) -> None:

@@ -55,6 +55,9 @@ def run(
     max_cell_deviation: Annotated[
         float | None, flag("Drop frames whose cell strays by more than this fraction.", "X")
     ] = None,
+    drop_poor: Annotated[
+        bool | None, flag("Leave out erratic frames and parts that lower CC1/2. On by default.")
+    ] = None,
     flux_from_background: Annotated[
         bool | None, flag("Take each frame's mean background as its flux.")
     ] = None,

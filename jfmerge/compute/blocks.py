@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 Block = TypeVar("Block")
 Held = TypeVar("Held", covariant=True)
@@ -46,7 +46,7 @@ class Blocks(Protocol[Held]):
         """Each of n blocks is n parts; new block j is the list of everyone's part j."""
 
 
-class LocalBlocks(Generic[Block]):
+class LocalBlocks(Blocks[Block]):
     """Blocks that are resident in this process."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:

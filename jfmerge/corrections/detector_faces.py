@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.records.arrays import F64, I64
-from jfmerge.scaling.groups import GroupBlock
 
 _CELLS_ACROSS = 64
 # (slow pixels, gap, fast pixels, gap) of one module: PILATUS, EIGER, EIGER2 and JUNGFRAU.
@@ -41,25 +40,9 @@ class Face:
         return self.slow.cells, self.fast.cells
 
 
-def lit_area(block: GroupBlock) -> F64:
-    """(2, 2) minus the least and the largest (slow, fast) position, so that blocks join by max."""
-    xp, fulls = block.device.xp, block.fulls
-    if len(fulls.x) == 0:
-        return np.full((2, 2), -np.inf)
-    return np.array(
-        [
-            [
-                float(xp.where(xp.isfinite(at), sign * at, -np.inf).max())
-                for at in (fulls.y, fulls.x)
-            ]
-            for sign in (-1, 1)
-        ]
-    )
-
-
 def make_face(first_cell: int, shape: tuple[int, int] | None, area: F64) -> Face | None:
-    """None where the fulls have no positions."""
-    low, high = -area[0], area[1]
+    """`area` is the least and the largest (slow, fast) position. None without positions."""
+    low, high = area
     if not (high > low).all():
         return None
     if shape is None or (high > np.multiply(shape, 1.02)).any():

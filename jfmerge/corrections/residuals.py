@@ -56,9 +56,9 @@ def fit_block(weighed: WeighedBlock, placed: PlacedBlock, held_out: float) -> Fi
     return FitBlock(placed, out)
 
 
-def frame_sums(fit: FitBlock) -> F64:
-    """(6, frames) as `smoothing.frame_estimates` takes them, for a scale that is now 1."""
-    return _frame_terms(fit.placed.block.by_frame, fit.residuals)
+def fit_tally(fit: FitBlock) -> F64:
+    """(2, frames): the fulls that are fitted, and the sum of their weights."""
+    return _tally_weights(fit.placed.block.by_frame, fit.residuals.weight)
 
 
 def pull_on_cells(fit: FitBlock, change: F64, with_residuals: bool) -> F64:
@@ -178,9 +178,5 @@ def _pull_terms(i: int, pull: F64, lever: F32) -> tuple[float, float]:
 
 
 @SumKernel
-def _frame_terms(i: int, rows: Residuals) -> tuple[float, float, float, float, float, float]:
-    weight = float(rows.weight[i])
-    counted = 1.0 if weight > 0.0 else 0.0
-    freedom = counted - rows.share[i]
-    score = weight * rows.residual[i]
-    return counted, freedom, score, weight, weight * freedom, min(score * rows.residual[i], 9.0)
+def _tally_weights(i: int, weight: F32) -> tuple[float, float]:
+    return 1.0 if weight[i] > 0.0 else 0.0, float(weight[i])

@@ -16,9 +16,9 @@ from jfmerge.records.arrays import F64
 
 # Multiples of a term's starting strength. The first switches it off.
 _TRIALS = np.array([0, *(2 ** (np.arange(-8, 6) / 2))])
-_PASSES = 2
-# In χ². Chance alone gains this much about once in twenty.
-_LEAST_GAIN = 4.0
+# In χ². Chance alone seldom gains this much.
+LEAST_GAIN = 6.0
+_CLEAR_GAIN = 100.0
 # Of the strengths that come this close to the best gain, the weakest is taken.
 _TOLERANCE = 2.0
 
@@ -41,19 +41,24 @@ class Verdict:
 
 
 def validate(panels: Sequence[FoldEquations], start: Mapping[str, float]) -> dict[str, Verdict]:
-    strengths, verdicts = dict(start), {}
-    for _ in range(_PASSES):
-        before = dict(strengths)
-        for name in [name for name in strengths if name != SWEEP_SCALE]:
-            trials = STARTING_STRENGTHS[name] * _TRIALS
-            loss = np.sum([_held_out_loss(panel, name, trials, strengths) for panel in panels], 0)
-            gain = loss[0] - loss
-            near_best = gain >= gain.max() - _TOLERANCE
-            chosen = int(near_best.argmax()) if gain.max() > _LEAST_GAIN else 0
-            strengths[name] = float(trials[chosen])
-            verdicts[name] = Verdict(strengths[name], float(gain[chosen]))
-        if strengths == before:
-            break
+    strengths = dict(start)
+    verdicts: dict[str, Verdict] = {}
+
+    def judge(name: str) -> None:
+        trials = STARTING_STRENGTHS[name] * _TRIALS
+        loss = np.sum([_held_out_loss(panel, name, trials, strengths) for panel in panels], 0)
+        gain = loss[0] - loss
+        chosen = int((gain >= gain.max() - _TOLERANCE).argmax()) if gain.max() > LEAST_GAIN else 0
+        strengths[name] = float(trials[chosen])
+        verdicts[name] = Verdict(strengths[name], float(gain[chosen]))
+
+    names = [name for name in strengths if name != SWEEP_SCALE]
+    for name in names:
+        judge(name)
+    # A term was judged beside guesses for those after it, which matters if it was a close call.
+    for name in names[:-1]:
+        if verdicts[name].gain < _CLEAR_GAIN:
+            judge(name)
     return verdicts
 
 

@@ -12,19 +12,24 @@ from jfmerge.scaling import fates
 from jfmerge.scaling.frames import frame_ranges
 
 _WEAK = 0.6
+_NOISY = 0.03
 _MOST_NAMED = 20
 _WAVELENGTH_TOLERANCE = 1e-4
 _MANY_OUTLIERS = 0.02
 
+_NOT_BLANK = (fates.KEPT, fates.ERRATIC_FRAME)
+
 _DROPPED_FRAMES = {
     fates.BLANK_FRAME: ("blank_frames", "the crystal does not diffract on"),
     fates.POOR_FRAME: ("poor_frames", "the intensities correlate poorly with the rest on"),
+    fates.ERRATIC_FRAME: ("erratic_frames", "no scale makes the intensities fit the rest on"),
+    fates.LOWERS_CC_HALF: ("lowers_cc_half", "CC1/2 is significantly higher without"),
     fates.STRAY_CELL: ("stray_cells", "the cell strays from the rest on"),
 }
 
 
 def weak_frames(frames: FrameReport) -> Mask:
-    return (frames.relative_scale < _WEAK) & (frames.fate == fates.KEPT)
+    return (frames.relative_scale < _WEAK) & np.isin(frames.fate, _NOT_BLANK)
 
 
 def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
@@ -64,8 +69,10 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
             yield Notice(code, f"{finding} {named(frames.fate == fate)}: left out")
     if (weak := weak_frames(frames)).any():
         lowest = frames.relative_scale[weak].min()
-        message = f"{named(weak)}: down to {lowest:.2f} of the neighbours' intensity; scaled up"
+        message = f"{named(weak)}: down to {lowest:.2f} of the neighbours' intensity"
         yield Notice("weak_frames", message)
+    if (noisy := (frames.extra_error > _NOISY) & (frames.fate == fates.KEPT)).any():
+        yield Notice("noisy_frames", f"{named(noisy)}: more scatter than the rest, so less weight")
     starts = frame_offsets(sweeps)[:-1]
     alone = np.add.reduceat(frames.compared, starts) == 0
     alone &= np.logical_or.reduceat(frames.fate == fates.KEPT, starts)

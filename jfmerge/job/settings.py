@@ -19,7 +19,7 @@ _PLACEMENT = tuple(field.name for field in fields(Placement))
 _PREPARATION = tuple(field.name for field in fields(PreparationOptions))
 _FRAME_SCALES = ("flux_from_background", "min_frame_correlation")
 _MERGE = tuple(field.name for field in fields(MergeOptions))
-_REDUCTION = ("space_group", "cell", "block_rows")
+_REDUCTION = ("space_group", "cell", "block_rows", "drop_poor")
 
 OPTION_NAMES = (
     *_PLACEMENT,

@@ -19,6 +19,8 @@ from jfmerge.scaling.frames import frame_ranges
 Summary = dict[str, Any]
 
 FORMAT_VERSION = 1
+# An I/σ that no reflection reaches; JSON has no infinity.
+_NEVER = 1e6
 
 
 def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -> Summary:
@@ -93,6 +95,7 @@ def _corrections(outcome: Outcome) -> Summary:
     }
     return {
         "terms": terms,
+        "profile_to_sum_at": None if report.crossover is None else min(report.crossover, _NEVER),
         "parameters": report.parameters,
         "rounds": report.rounds,
         "converged": report.converged,
@@ -106,7 +109,28 @@ def _frames(outcome: Outcome, source: RowSource) -> Summary:
         for code in np.unique(fate[fate != fates.KEPT]).tolist()
     }
     weak = [str(found) for found in frame_ranges(source.sweeps, weak_frames(outcome.frames))]
-    return {"dropped": dropped, "weak": weak}
+    return {"dropped": dropped, "weak": weak, "lower_cc_half": _poor_parts(outcome, source)}
+
+
+def _poor_parts(outcome: Outcome, source: RowSource) -> list[Summary]:
+    offsets, described = frame_offsets(source.sweeps), []
+    for part in outcome.poor_parts:
+        number = int(np.searchsorted(offsets, part.first, side="right"))
+        sweep = source.sweeps[number - 1]
+        shift = int(sweep.first_frame - offsets[number - 1])
+        described.append(
+            {
+                "sweep": number,
+                "name": sweep.name,
+                "first": part.first + shift,
+                "last": part.stop - 1 + shift,
+                "whole_sweep": part.stop - part.first == sweep.frames,
+                "left_out": part.hopeless,
+                "delta_cc_half": part.delta_cc_half,
+                "chi_squared": part.chi_squared,
+            }
+        )
+    return described
 
 
 def _sweeps(outcome: Outcome, source: RowSource) -> list[Summary]:

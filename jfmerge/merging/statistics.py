@@ -10,9 +10,11 @@ from jfmerge.records.arrays import F64, I32, I64, Mask
 
 _MOST_SHELLS = 20
 _LEAST_PER_SHELL = 100
-# A pair of half sets counts fully in a correlation up to this error, in units of the shell's
-# mean size of a value. Beyond that, as with fulls from poor frames, it counts by its weight.
+# A pair of half sets counts fully in a correlation unless its error is this many times the shell's
+# mean intensity, or its variance this many times that of equal halves. Beyond that, as with fulls
+# from poor frames, it counts by its weight.
 _FULL_WEIGHT_ERROR = 5.0
+_FULL_WEIGHT_IMBALANCE = 2.0
 _QUARTILES_PER_SIGMA = 1.349
 
 
@@ -59,8 +61,10 @@ class _Shells:
     def mean(self, values: F64, weights: F64 | None = None) -> F64:
         return self.sum(values if weights is None else values * weights) / self.sum(weights)
 
-    def capped_weights(self, size: F64, variance: F64) -> F64:
-        return np.minimum((_FULL_WEIGHT_ERROR * self.mean(size)[self.shell]) ** 2 / variance, 1)
+    def half_set_weights(self, size: F64, variance: F64, balanced: F64) -> F64:
+        """`variance` is that between the halves, `balanced` what equal halves would give."""
+        ordinary = (_FULL_WEIGHT_ERROR * self.mean(size)[self.shell]) ** 2
+        return np.minimum(np.minimum(ordinary, _FULL_WEIGHT_IMBALANCE * balanced) / variance, 1)
 
     def correlation(self, x: F64, y: F64, weights: F64) -> F64:
         mean_x, mean_y = self.mean(x, weights), self.mean(y, weights)
@@ -139,7 +143,9 @@ def _half_set_correlations(table: MergedTable, shells: _Shells) -> dict[str, F64
     means, agreement = table.means, table.agreement
     split = np.isfinite(agreement.half_variance)
     shells, mean = shells.only(split), means.mean[split]
-    weights = shells.capped_weights(np.abs(mean), agreement.half_variance[split])
+    weights = shells.half_set_weights(
+        np.abs(mean), agreement.half_variance[split], 4 / means.weight[split]
+    )
     cc_half = shells.correlation(agreement.first_half[split], agreement.second_half[split], weights)
     # Assmann, Brehm and Diederichs, J. Appl. Cryst. 49 (2016) 1021.
     freedom = (means.plus_count + means.minus_count - 1)[split]
@@ -161,9 +167,12 @@ def _anomalous(table: MergedTable, shells: _Shells, possible_acentric: F64) -> d
     hands = shells.sum(acentric) + shells.sum(paired)
     split = np.isfinite(agreement.difference_variance)
     size = np.abs(means.mean[split]) + means.weight[split] ** -0.5
-    weights = shells.only(split).capped_weights(size, agreement.difference_variance[split])
+    variance = 1 / means.plus_weight + 1 / means.minus_weight
+    weights = shells.only(split).half_set_weights(
+        size, agreement.difference_variance[split], 4 * variance[split]
+    )
     first, second = agreement.first_difference[split], agreement.second_difference[split]
-    pulls = (means.plus - means.minus) / np.sqrt(1 / means.plus_weight + 1 / means.minus_weight)
+    pulls = (means.plus - means.minus) / np.sqrt(variance)
     pulls, shell = pulls[paired], shells.shell[paired]
     slopes = [_central_slope(pulls[shell == n]) for n in range(shells.count)]
     return {

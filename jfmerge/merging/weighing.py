@@ -1,7 +1,7 @@
 """Outliers, variances and means of every unique reflection under the current model."""
 
 from dataclasses import dataclass
-from math import exp, inf, sqrt
+from math import exp, inf, pi, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,8 @@ class NoiseModel(NamedTuple):
     wilson_limit: F64
     """(SHELLS, DIRECTIONS, PARITIES) the largest believable acentric I / ε."""
     frame_fate: U8
+    frame_error: F64
+    """A further relative error of the fulls on each frame."""
 
 
 class Weights(NamedTuple):
@@ -91,6 +93,7 @@ def starting_model(most_inverse_d2: float, frames: int, band: float) -> NoiseMod
         bijvoet=np.zeros(SHELLS),
         wilson_limit=np.full(SHELLS * DIRECTIONS * PARITIES, inf),
         frame_fate=np.zeros(frames, np.uint8),
+        frame_error=np.zeros(frames),
     )
 
 
@@ -158,10 +161,13 @@ def _weigh_groups(
     means.discordant[g] = 1 if discordant else 0
 
 
-def _counting_variance(fulls: Fulls, weights: Weights, i: int, level: float) -> float:
+def _counting_variance(
+    fulls: Fulls, weights: Weights, model: NoiseModel, i: int, level: float
+) -> float:
     factor = float(weights.factor[i])
-    unrecorded = fulls.u[i] * level
-    return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + unrecorded * unrecorded
+    own = fulls.u[i] * level
+    of_frame = model.frame_error[fulls.frame[i]] * level
+    return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + own * own + of_frame * of_frame
 
 
 def _weighted_mean(
@@ -173,7 +179,7 @@ def _weighted_mean(
     top = 0.0
     bottom = 0.0
     for i in range(first, stop):
-        counting = _counting_variance(fulls, weights, i, level)
+        counting = _counting_variance(fulls, weights, model, i, level)
         variance = model.a * counting + systematic
         weights.counting_variance[i] = counting
         weights.variance[i] = variance
@@ -206,21 +212,24 @@ def _reject_from_median(
     first = int(groups.first[g])
     stop = int(groups.stop[g])
     count = _sums(weights, first, stop)[2]
-    median, spread = weighted_median(weights.value, weights.variance, weights.fate, first, stop)
-    # An outlier may have raised the mean, and with it the variances.
-    if median < mean:
-        _weighted_mean(fulls, weights, model, first, stop, median)
-        median, spread = weighted_median(weights.value, weights.variance, weights.fate, first, stop)
-    rejected = _reject_both_hands(groups, g, fulls, weights, model, median, spread)
+    # Spots lost in a shadow have little background and so small variances. At the level of the
+    # plain mean they cannot outweigh the true ones.
+    plain = 0.0
+    for i in range(first, stop):
+        plain += weights.value[i] / count if weights.fate[i] == KEPT else 0.0
+    _weighted_mean(fulls, weights, model, first, stop, max(plain, mean))
+    median = weighted_median(weights.value, weights.variance, weights.fate, first, stop)
+    _weighted_mean(fulls, weights, model, first, stop, median)
+    rejected = _reject_both_hands(groups, g, fulls, weights, model, median)
     if 2 * rejected > count:
         # One precise full must not outvote the rest: count heads instead.
         for i in range(first, stop):
             weights.variance[i] = 1.0
             if weights.fate[i] == OUTLIER:
                 weights.fate[i] = KEPT
-        median = weighted_median(weights.value, weights.variance, weights.fate, first, stop)[0]
+        median = weighted_median(weights.value, weights.variance, weights.fate, first, stop)
         _weighted_mean(fulls, weights, model, first, stop, median)
-        rejected = _reject_both_hands(groups, g, fulls, weights, model, median, spread)
+        rejected = _reject_both_hands(groups, g, fulls, weights, model, median)
     return rejected
 
 
@@ -231,18 +240,18 @@ def _reject_both_hands(
     weights: Weights,
     model: NoiseModel,
     median: float,
-    spread: float,
 ) -> int:
     bijvoet = bijvoet_variance(groups, g, model, median)
+    median_variance = 0.5 * pi / _sums(weights, int(groups.first[g]), int(groups.stop[g]))[1]
     rejected = 0
     for hand in range(2):
         first = int(groups.first[g]) if hand == 0 else int(groups.first_minus[g])
         stop = int(groups.first_minus[g]) if hand == 0 else int(groups.stop[g])
         centre = median
-        widening = spread + 0.25 * bijvoet
+        widening = median_variance + 0.25 * bijvoet
         if bijvoet > 0.0 and _sums(weights, first, stop)[2] >= 2:
             # A hand may differ from the other as a whole, as far as anomalous signal can take it.
-            own = weighted_median(weights.value, weights.variance, weights.fate, first, stop)[0]
+            own = weighted_median(weights.value, weights.variance, weights.fate, first, stop)
             reach = 0.5 * model.band * sqrt(bijvoet)
             centre = min(max(own, median - reach), median + reach)
         level = max(centre, 0.0)
@@ -251,7 +260,7 @@ def _reject_both_hands(
         above = level * (stretch - 1.0)
         below = level * (1.0 - 1.0 / stretch)
         for i in range(first, stop):
-            additive = model.a * _counting_variance(fulls, weights, i, level) + widening
+            additive = model.a * _counting_variance(fulls, weights, model, i, level) + widening
             deviation = weights.value[i] - centre
             relative = above if deviation > 0.0 else below
             limit = model.band * model.band * additive + relative * relative
@@ -278,7 +287,7 @@ def _reject_by_wilson(
     confirmed = count == 2 and too_strong == 2
     rejected = 0
     for i in range(first, stop):
-        noise = model.band * sqrt(model.a * _counting_variance(fulls, weights, i, 0.0))
+        noise = model.band * sqrt(model.a * _counting_variance(fulls, weights, model, i, 0.0))
         ruled_out = weights.value[i] > limit + noise and not confirmed
         if weights.fate[i] == KEPT and (ruled_out or weights.value[i] < -noise):
             weights.fate[i] = WILSON_OUTLIER

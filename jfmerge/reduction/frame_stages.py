@@ -25,6 +25,9 @@ from jfmerge.scaling.preparation import EventBlock, prepare_block
 from jfmerge.scaling.survey import background_sums, in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
 
+# A frame whose strong partials are off by this much carries almost no weight, only its errors.
+_MOST_MISFIT = 0.2
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FrameFindings:
@@ -74,7 +77,7 @@ def make_fulls(
             scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
 
     with clock.stage("fulls"):
-        fate = _frame_fates(facts.fate, scales, options.frame_scales.min_frame_correlation)
+        fate = _frame_fates(facts.fate, scales, options)
         # Fulls gain nothing from scales this early: the joint fit makes better ones.
         applied = np.where(frames_of_fulls(sweeps), flux, scales.scale)
         use = FrameUse(applied, scales.misfit, fate)
@@ -107,9 +110,11 @@ def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:
     return flux
 
 
-def _frame_fates(earlier: U8, scales: FrameScales, min_correlation: float | None) -> U8:
+def _frame_fates(earlier: U8, scales: FrameScales, options: ReductionOptions) -> U8:
     fate = np.full(len(earlier), fates.KEPT, np.uint8)
-    if min_correlation is not None:
+    if options.drop_poor:
+        fate[scales.misfit > _MOST_MISFIT] = fates.ERRATIC_FRAME
+    if (min_correlation := options.frame_scales.min_frame_correlation) is not None:
         fate[scales.correlation < min_correlation] = fates.POOR_FRAME
     fate[scales.blank] = fates.BLANK_FRAME
     return np.where(earlier == fates.KEPT, fate, earlier)

@@ -17,6 +17,8 @@ class ReductionOptions:
     space_group: str | None = None
     cell: Cell | None = None
     block_rows: int = DEFAULT_BLOCK_ROWS
+    drop_poor: bool = True
+    """Whether erratic frames, and parts that lower CC½, are left out."""
     preparation: PreparationOptions = field(default_factory=PreparationOptions)
     frame_scales: FrameScaleOptions = field(default_factory=FrameScaleOptions)
     corrections: CorrectionOptions = field(default_factory=CorrectionOptions)

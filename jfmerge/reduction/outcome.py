@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jfmerge.corrections.validation import Verdict
+from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.statistics import ShellStatistics
 from jfmerge.records.arrays import F64, I64, U8
@@ -25,7 +26,8 @@ class FrameReport:
     b: F64
     """Å², about the mean of the job."""
     correlation: F64
-    misfit: F64
+    extra_error: F64
+    """The relative error that its fulls were given beyond the error model."""
     compared: F64
     """How many of its fulls have mates to be scaled against."""
     fate: U8
@@ -34,6 +36,8 @@ class FrameReport:
 @dataclass(frozen=True, kw_only=True)
 class CorrectionReport:
     verdicts: Mapping[str, Verdict]
+    crossover: float | None
+    """The I/σ above which intensities are summed; None where there was no choice."""
     parameters: int
     rounds: int
     converged: bool
@@ -48,6 +52,7 @@ class Outcome:
     errors: ErrorModel
     frames: FrameReport
     corrections: CorrectionReport
+    poor_parts: list[PoorPart]
     rows_merged: int
     dropped: Mapping[str, int]
     """Input rows by reason. With `rows_merged` they add up to the input."""
@@ -67,7 +72,7 @@ def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport
         relative_scale=found.scales.relative,
         b=table[count : 2 * count],
         correlation=found.scales.correlation,
-        misfit=found.scales.misfit,
+        extra_error=np.hypot(found.scales.misfit, refinement.noise.frame_error),
         compared=refinement.fitted_per_frame,
         fate=np.maximum(found.fate, refinement.noise.frame_fate),
     )
@@ -76,7 +81,8 @@ def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport
 def describe_corrections(refinement: Refinement) -> CorrectionReport:
     fit = refinement.fit
     return CorrectionReport(
-        verdicts=fit.verdicts,
+        verdicts=refinement.verdicts(),
+        crossover=refinement.crossover,
         parameters=sum(fit.strengths[name] > 0 for name in fit.terms.names),
         rounds=refinement.rounds,
         converged=refinement.converged,

@@ -72,6 +72,10 @@ def _reduce(
     with clock.stage("error_model"):
         refinement.settle_errors()
 
+    with clock.stage("poor_parts"):
+        if options.drop_poor and options.frame_scales.fit:
+            refinement.drop_poor_parts(frames.fate != KEPT)
+
     with clock.stage("merge"):
         weighed = refinement.weighed()
         tables, tallies = zip(*weighed.collect(merge_block), strict=True)
@@ -95,6 +99,7 @@ def _reduce(
             errors=refinement.errors,
             frames=describe_frames(frames, refinement),
             corrections=describe_corrections(refinement),
+            poor_parts=refinement.poor_parts,
             rows_merged=int(rows_by_fate[KEPT]),
             dropped=_dropped(source, rows_by_fate),
             rejected_fulls=by_reason(tally.fulls_by_fate),

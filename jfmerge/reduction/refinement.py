@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, add_all, total
-from jfmerge.corrections.detector_faces import lit_area
+from jfmerge.compute.blocks import Blocks, total
+from jfmerge.corrections.extent import block_extent, join_extents
+from jfmerge.corrections.frame_term import FrameTerm, frame_sums
+from jfmerge.corrections.intensity_blend import best_crossover, with_crossover
 from jfmerge.corrections.joint_fit import JointFit
 from jfmerge.corrections.options import FRAMES, CorrectionOptions
 from jfmerge.corrections.places import (
@@ -14,25 +16,29 @@ from jfmerge.corrections.places import (
     lay_out,
     place_block,
 )
-from jfmerge.corrections.residuals import FitBlock, fit_block, frame_sums
+from jfmerge.corrections.residuals import FitBlock, fit_block, fit_tally
 from jfmerge.corrections.resolution_trend import fit_trend, trend_sums
 from jfmerge.corrections.terms import Terms
+from jfmerge.corrections.validation import Verdict
+from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
 from jfmerge.merging.error_model import ErrorModel, deviation_histogram, fit_error_model
 from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
 from jfmerge.merging.options import MergeOptions
 from jfmerge.merging.weighing import NoiseModel, WeighedBlock, starting_model, weigh
-from jfmerge.records.arrays import F64, I64
+from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
+from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.groups import GroupBlock
-from jfmerge.scaling.smoothing import SweepWindows, frame_estimates, shrink_to_smooth
 
 _MOST_ROUNDS = 12
-# R.m.s. change of the fulls in a step: below the first the fit is linear enough to validate, and
-# below the second it has converged.
+# R.m.s. change of the fulls in a step. Below the first the fit is linear enough to validate; it has
+# converged below the second, or below the third as a part of the error that is left.
 _LINEAR = 0.1
 _CONVERGED = 0.003
+_CONVERGED_PART = 0.1
 _MOST_ERROR_PASSES = 8
 _ERRORS_SETTLED = 0.01
+_MOST_REMOVALS = 3
 # The outlier test never trusts strong fulls further than this where b is not determined.
 _UNKNOWN_B = 0.05
 
@@ -48,18 +54,19 @@ class Refinement:
         merge: MergeOptions,
     ) -> None:
         self._options = corrections
-        self._along = SweepWindows(frame_offsets(sweeps))
-        areas, limits, moments = zip(*blocks.collect(_extent), strict=True)
-        self._most_inverse_d2 = most_inverse_d2 = max(limits)
-        weighted, weight = add_all(moments)
-        layout = lay_out(sweeps, weighted / weight, np.max(areas, axis=0))
+        self._offsets = frame_offsets(sweeps)
+        extent = join_extents(blocks.collect(block_extent))
+        self._extent = extent
+        layout = lay_out(sweeps, extent.pivot, extent.lit_area)
         self._placed = blocks.map(place_block, layout)
         terms = Terms(sweeps, layout, corrections.terms)
-        self.fit = JointFit(terms, np.zeros(terms.size))
-        self.frame_scale = np.ones(layout.frames)
-        self.noise = starting_model(most_inverse_d2, layout.frames, merge.outlier_sigmas)
-        self.errors = ErrorModel()
+        self._frames = FrameTerm(self._offsets)
         self._trend = np.zeros(1)
+        self.fit = JointFit(terms, np.zeros(terms.size))
+        self.noise = starting_model(extent.most_inverse_d2, layout.frames, merge.outlier_sigmas)
+        self.errors = ErrorModel()
+        self.crossover: float | None = None
+        self.poor_parts: list[PoorPart] = []
         self.rounds = 0
         self.converged = True
         self.fitted_per_frame = np.zeros(layout.frames)
@@ -69,36 +76,63 @@ class Refinement:
 
     def table(self) -> F64:
         table = self.fit.terms.table(self.fit.parameters)
-        table[: len(self.frame_scale)] += np.log(self.frame_scale)
+        table[: len(self._frames.scale)] += np.log(self._frames.scale)
         return table
+
+    def verdicts(self) -> dict[str, Verdict]:
+        frames = {FRAMES: self._frames.verdict} if FRAMES in self._options.terms else {}
+        return frames | self.fit.verdicts
 
     def weighed(self) -> Blocks[WeighedBlock]:
         return self._placed.map(_weigh_placed, self.table(), self._trend, self.noise)
 
     def fit_corrections(self) -> None:
+        """Steps with guessed strengths until the fit is linear, validates, and steps on."""
+        self._frames = FrameTerm(self._offsets)
         self._update_noise(self.weighed())
-        change, validated = np.inf, False
-        self.converged = False
+        self.rounds, change = 0, np.inf
+        while change > _LINEAR and self.rounds < _MOST_ROUNDS // 2:
+            change = self._joint_step(linearise=True)
+            self._update_noise(self.weighed())
+        if self._extent.has_both_intensities:
+            weighed = self.weighed()
+            self.crossover = best_crossover(self._fit_blocks(weighed), weighed)
+            self._placed = self._placed.map(with_crossover, self.crossover)
+        self._joint_step(linearise=True, validate=True)
+        self.converged, fits_frames = False, FRAMES in self._options.terms
+        validated_round = self.rounds
         while not self.converged and self.rounds < _MOST_ROUNDS:
-            self.rounds += 1
             weighed = self.weighed()
-            blocks = self._fit_blocks(weighed)
-            sums = total(blocks, frame_sums)
-            self.fitted_per_frame = sums[0]
-            was_validated = validated
-            if not validated:
-                self.fit.linearise(blocks, self.fitted_per_frame)
-                validated = change < _LINEAR or self.rounds == _MOST_ROUNDS // 2
-                if validated:
-                    self.fit.choose_strengths()
-            change = self.fit.step(blocks, sums[3].sum())
-            weighed = self.weighed()
-            if FRAMES in self._options.terms and validated:
-                self._update_frames(total(self._fit_blocks(weighed), frame_sums))
+            if fits_frames:
+                halves = total(self._fit_blocks(weighed), frame_sums)
+                fits_frames = self.rounds > validated_round or self._frames.validate(halves)
+                if fits_frames:
+                    self._frames.update(halves)
             self._update_noise(weighed)
-            self.converged = was_validated and change < _CONVERGED
-        sums = total(self._placed, trend_sums, self.table(), self._most_inverse_d2)
+            change = self._joint_step()
+            self.converged = change < max(_CONVERGED, _CONVERGED_PART * self.errors.b)
+        if fits_frames:
+            self._frames.update(total(self._fit_blocks(self.weighed()), frame_sums))
+        sums = total(self._placed, trend_sums, self.table(), self._extent.most_inverse_d2)
         self._trend = fit_trend(sums)
+
+    def drop_poor_parts(self, dropped_before: Mask) -> None:
+        for _ in range(_MOST_REMOVALS):
+            fate, error = self.noise.frame_fate.copy(), self.noise.frame_error.copy()
+            dropped = dropped_before | (fate != KEPT)
+            found = find_poor_parts(self.weighed(), self._offsets, self.fitted_per_frame, dropped)
+            if not found:
+                return
+            for part in found:
+                frames = slice(part.first, part.stop)
+                if part.hopeless:
+                    fate[frames] = LOWERS_CC_HALF
+                else:
+                    error[frames] = np.hypot(error[frames], part.relative_error / self.noise.a**0.5)
+            self.poor_parts += found
+            self.noise = self.noise._replace(frame_fate=fate, frame_error=error)
+            self.fit_corrections()
+            self.settle_errors()
 
     def settle_errors(self) -> None:
         for _ in range(_MOST_ERROR_PASSES):
@@ -107,6 +141,16 @@ class Refinement:
             b_change = abs(self.noise.b - before.b) / max(before.b, 0.01)
             if max(abs(np.log(self.noise.a / before.a)), b_change) < _ERRORS_SETTLED:
                 break
+
+    def _joint_step(self, linearise: bool = False, validate: bool = False) -> float:
+        self.rounds += 1
+        blocks = self._fit_blocks(self.weighed())
+        self.fitted_per_frame, weights = total(blocks, fit_tally)
+        if linearise:
+            self.fit.linearise(blocks, self.fitted_per_frame)
+        if validate:
+            self.fit.choose_strengths()
+        return self.fit.step(blocks, weights.sum())
 
     def _fit_blocks(self, weighed: Blocks[WeighedBlock]) -> Blocks[FitBlock]:
         return weighed.map(fit_block, self._placed.each(), self._options.held_out)
@@ -121,25 +165,6 @@ class Refinement:
             bijvoet=bijvoet_variances(expectations),
             wilson_limit=wilson_limits(expectations),
         )
-
-    def _update_frames(self, sums: F64) -> None:
-        scale = self.frame_scale
-        sums[2:5] /= scale, scale**2, scale**2
-        _, estimates, step = frame_estimates(sums, scale, np.ones(len(scale)), self._along)
-        target = shrink_to_smooth(estimates, self._along, scale)
-        self.frame_scale = np.clip(scale + step * (target - scale), scale / 4, scale * 4)
-
-
-def _extent(block: GroupBlock) -> tuple[F64, float, tuple[float, float]]:
-    """The lit area, the largest 1/d², and sums for the mean 1/d² of the strong fulls."""
-    xp, fulls = block.device.xp, block.fulls
-    if len(block.group) == 0:
-        return lit_area(block), 0.0, (0.0, 0.0)
-    inverse_d2 = block.groups.inverse_d2
-    strong = fulls.intensity**2 > 25 * (fulls.v0 + fulls.v1 * xp.abs(fulls.intensity))
-    weight = strong.astype(np.float64) + 1e-6
-    moments = float((weight * inverse_d2.take(block.group)).sum()), float(weight.sum())
-    return lit_area(block), float(inverse_d2.max()), moments
 
 
 def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel) -> WeighedBlock:

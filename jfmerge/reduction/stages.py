@@ -12,6 +12,7 @@ STAGES = (
     "shuffle",
     "corrections",
     "error_model",
+    "poor_parts",
     "merge",
     "statistics",
     "write",

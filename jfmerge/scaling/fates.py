@@ -17,6 +17,8 @@ POOR_FRAME = 11
 STRAY_CELL = 12
 OUTLIER = 13
 WILSON_OUTLIER = 14
+ERRATIC_FRAME = 15
+LOWERS_CC_HALF = 16
 
 _REASONS = {
     INVALID: "invalid",
@@ -33,6 +35,8 @@ _REASONS = {
     STRAY_CELL: "stray_cell",
     OUTLIER: "outlier",
     WILSON_OUTLIER: "wilson_outlier",
+    ERRATIC_FRAME: "erratic_frame",
+    LOWERS_CC_HALF: "lowers_cc_half",
 }
 
 FATES = len(_REASONS) + 1

@@ -27,6 +27,8 @@ _RELATIVE_ERROR = 0.05
 _PARTIALITY_ERROR = 0.05
 _HUBER_LIMIT = 2.0
 _LEAST_MEAN_STRENGTH = 2.0
+# A few lost spots must not make a whole frame look erratic.
+_MOST_DEVIATION = 0.6
 _NEIGHBOURS = 5
 _MOST_ROUNDS = 20
 _SETTLED = 2e-3
@@ -148,7 +150,8 @@ def _misfit(sums: F64, count: F64, along: SweepWindows) -> F64:
     # The r.m.s. of a normal deviate is √(π/2) times its mean size.
     spread = np.sqrt(np.pi / 2) * deviation / np.maximum(weight, 1e-300)
     usual = np.exp(along.sweep_means(np.log(np.maximum(spread, 1e-6)), judged * 1.0, 0))
-    return np.sqrt(np.where(judged, np.maximum(spread**2 - (1.5 * usual) ** 2, 0), 0))
+    certain = spread * (1 - 2 / np.sqrt(np.maximum(weight, 4)))
+    return np.sqrt(np.where(judged, np.maximum(certain**2 - (1.5 * usual) ** 2, 0), 0))
 
 
 def _mean_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
@@ -225,5 +228,5 @@ def _agreement_terms(
     telling = (
         p if expected * expected > 100.0 * (photons.background_variance[at] + expected) else 0.0
     )
-    deviation = min(abs(photons.counts[at] - expected) / max(expected, 1.0), 2.0)
+    deviation = min(abs(photons.counts[at] - expected) / max(expected, 1.0), _MOST_DEVIATION)
     return w, w * x, w * y, w * x * x, w * y * y, w * x * y, telling * deviation, telling

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.device import Device
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.scaling.fates import FATES, INCOMPLETE_EVENT, KEPT
 from jfmerge.scaling.frames import PARTIALS, FrameFacts
@@ -15,7 +15,7 @@ from jfmerge.scaling.preparation import Events
 from jfmerge.scaling.survey import FrameBlock, Photons
 
 # The relative error of a full per unit of its event that was not recorded.
-_EXTRAPOLATION_ERROR = 0.2
+_EXTRAPOLATION_ERROR = 0.3
 _REWEIGHTINGS = 3
 
 
@@ -32,6 +32,9 @@ class Fulls(NamedTuple):
     u: F32
     frame_factor: F32
     """What the frame scales multiplied into it."""
+    profile_share: F32
+    profile_excess: F32
+    """Its profile-fitted minus its summed intensity; 0 where the choice is not open."""
     fraction: F32
     angle: F32
     x: F32
@@ -97,6 +100,7 @@ def _combine_events(
     angle = 0.0
     exposure = 0.0
     misfit = 0.0
+    excess = 0.0
     largest = -1
     for at in range(first, stop):
         frame = int(photons.frame[at])
@@ -108,6 +112,11 @@ def _combine_events(
             angle += p * frames.middle[frame]
             exposure += p * use.scale[frame]
             misfit += p * p * use.misfit[frame] * use.misfit[frame]
+            excess += (
+                value_or(photons.profile_excess, at, 0.0)
+                * photons.correction[at]
+                / use.scale[frame]
+            )
             if largest < 0 or p > photons.partiality[largest]:
                 largest = at
     if fraction < min_fraction:
@@ -131,6 +140,8 @@ def _combine_events(
     fulls.v1[event] = v1
     fulls.u[event] = sqrt(missing * missing + misfit / (fraction * fraction))
     fulls.frame_factor[event] = fraction / exposure
+    fulls.profile_share[event] = events.profile_share[event]
+    fulls.profile_excess[event] = excess / fraction
     fulls.fraction[event] = fraction
     fulls.angle[event] = angle / fraction
     fulls.x[event] = events.x[event]

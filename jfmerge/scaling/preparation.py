@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import inf, isfinite, nan
 from typing import NamedTuple
 
+import numpy as np
+
 from jfmerge.compute.device import Device, DeviceName, get_device
 from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.records.arrays import F32, I16, I32, I64, U8
@@ -32,7 +34,7 @@ from jfmerge.symmetry.indices import (
     to_asymmetric_unit,
 )
 
-# The I/σ of an event at which `auto` takes half of each kind of intensity.
+# The I/σ at which an event takes half of each kind of intensity. For `auto` it is only a start.
 _BLEND_STRENGTH = {"auto": 30.0, "profile": inf, "sum": 0.0}
 # Summed partials whose fractions add up to this much are whole, whatever their numbering says.
 _WHOLE_FRACTION = 0.95
@@ -56,6 +58,8 @@ class Partials(NamedTuple):
     correction: F32
     partiality: F32
     fate: U8
+    profile_excess: F32
+    """Profile-fitted minus summed counts. Empty where the choice between them is not open."""
 
 
 class Events(NamedTuple):
@@ -70,6 +74,7 @@ class Events(NamedTuple):
     x: F32
     y: F32
     flags: U8
+    profile_share: F32
 
 
 class Limits(NamedTuple):
@@ -104,6 +109,8 @@ def prepare_block(
     order = find_events(device, rows, frames)
     count = len(order.starts) - 1
     partials = device.empty_record(Partials, len(rows.frame))
+    if options.intensity != "auto" or len(rows.profile_intensity) == 0:
+        partials = partials._replace(profile_excess=device.empty(0, np.float32))
     events = device.empty_record(Events, count)
     limits = Limits(
         span.first,
@@ -115,6 +122,14 @@ def prepare_block(
     )
     _prepare_events(device, count, rows, order, frames, symmetry, limits, partials, events)
     return EventBlock(device, frames, order.starts, partials, events)
+
+
+def profile_share(intensity: float, variance: float, crossover: float) -> float:
+    """For kernels. Profile fitting is more precise for weak spots, summation truer for strong."""
+    if intensity <= 0.0 or variance <= 0.0:
+        return 1.0
+    strength = intensity * intensity / (variance * crossover * crossover)
+    return 1.0 / (1.0 + strength * strength * strength)
 
 
 @ItemKernel
@@ -133,7 +148,8 @@ def _prepare_events(
     row = int(order.rows[first])
     h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
     inverse_d2 = inverse_d_squared(symmetry, h, k, l)
-    flags = _copy_partials(rows, order.rows, first, stop, frames, limits.blend_strength, partials)
+    share = _event_profile_share(rows, order.rows, first, stop, limits.blend_strength)
+    flags = _copy_partials(rows, order.rows, first, stop, frames, share, partials)
     frame = int(partials.frame[first])
     largest = _largest(partials, first, stop)
     zeta = abs(value_or(rows.zeta, int(order.rows[largest]), nan))
@@ -175,6 +191,7 @@ def _prepare_events(
     events.x[event] = value_or(rows.x, int(order.rows[largest]), nan)
     events.y[event] = value_or(rows.y, int(order.rows[largest]), nan)
     events.flags[event] = flags
+    events.profile_share[event] = share
 
 
 def _copy_partials(
@@ -183,11 +200,10 @@ def _copy_partials(
     first: int,
     stop: int,
     frames: FrameFacts,
-    blend_strength: float,
+    share: float,
     partials: Partials,
 ) -> int:
     """Fills in an event's partials as the file has them, and returns the union of their flags."""
-    share = _profile_share(rows, order, first, stop, blend_strength)
     flags = 0
     for at in range(first, stop):
         row = int(order[at])
@@ -212,14 +228,15 @@ def _copy_partials(
         partials.correction[at] = correction
         partials.partiality[at] = partiality if partiality > 0.0 and isfinite(partiality) else 0.0
         partials.fate[at] = fate
+        if partials.profile_excess.size > 0:
+            partials.profile_excess[at] = _blended(rows, row, 1.0)[0] - _blended(rows, row, 0.0)[0]
         flags = flags | row_flags(rows, row)
     return flags
 
 
-def _profile_share(
+def _event_profile_share(
     rows: InputRows, order: I32, first: int, stop: int, blend_strength: float
 ) -> float:
-    """Profile fitting is the more precise for weak spots, and summation the truer for strong."""
     if rows.profile_intensity.size == 0 or blend_strength == 0.0:
         return 0.0
     counts = 0.0
@@ -229,10 +246,7 @@ def _profile_share(
         if isfinite(value + sigma):
             counts += value
             variance += sigma * sigma
-    if counts <= 0.0 or variance <= 0.0:
-        return 1.0
-    strength = counts * counts / (variance * blend_strength * blend_strength)
-    return 1.0 / (1.0 + strength * strength * strength)
+    return profile_share(counts, variance, blend_strength)
 
 
 def _blended(rows: InputRows, row: int, profile_share: float) -> tuple[float, float]:

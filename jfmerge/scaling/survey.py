@@ -39,6 +39,7 @@ class Photons(NamedTuple):
     correction: F32
     partiality: F32
     fate: U8
+    profile_excess: F32
     unique: I32
     """Position among the block's unique reflections; −1 keeps it out of the frame scales."""
 
@@ -92,6 +93,7 @@ def in_photons(block: EventBlock, keys: I64, noise: DetectorNoise, ice_rings: F6
         correction=device.empty(rows, np.float32),
         partiality=partials.partiality,
         fate=partials.fate,
+        profile_excess=device.empty(len(partials.profile_excess), np.float32),
         unique=device.empty(rows, np.int32),
     )
     events = block.events._replace(flags=block.events.flags.copy())
@@ -150,6 +152,8 @@ def _convert_events(
         photons.counts[at] = partials.counts[at] / gain
         photons.correction[at] = partials.correction[at] * gain
         photons.background_variance[at] = photon_noise(partials, at, gain, noise.inflation[sweep])
+        if partials.profile_excess.size > 0:
+            photons.profile_excess[at] = partials.profile_excess[at] / gain
         fitted = partials.fate[at] == KEPT and partials.partiality[at] > _LEAST_PARTIALITY
         photons.unique[at] = unique if fitted else -1
 

@@ -24,11 +24,17 @@ class Simulation:
     """(events,) the integrator's Bragg angles, in degrees."""
 
     def corrected(self) -> Reflections:
-        """The partials with every systematic factor in `correction`, and without dead frames."""
-        live = self.truth.systematic > 0
+        """The partials for a merge that knows everything but the noise.
+
+        Every systematic factor is in `correction` and the partialities are the true ones. Dead
+        frames and the events that an outlier spoilt are left out.
+        """
+        spoilt = np.bincount(self.truth.event, self.truth.outlier)[self.truth.event] > 0
+        live = (self.truth.systematic > 0) & ~spoilt
         rows = take_rows(self.reflections.rows, live)
         rows["correction"] = rows["correction"] / self.truth.systematic[live]
-        return Reflections(self.reflections.sweep, **rows)
+        rows["partiality"] = self.truth.partiality[live]
+        return Reflections(replace(self.reflections.sweep, mosaicity=None), **rows)
 
     def summed_fulls(self) -> Reflections:
         """Plain sums of the partials; row i is event i. Events cut by the sweep's ends stay."""

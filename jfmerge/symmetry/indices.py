@@ -80,6 +80,11 @@ def unpack_index(key: int) -> tuple[int, int, int]:
     )
 
 
+def pack_indices(hkl: I16) -> I64:
+    """The keys of (n, 3) indices in host memory."""
+    return (hkl.astype(np.int64) + _INDEX_BIAS) @ np.array([1 << 32, 1 << 16, 1])
+
+
 def unpack_indices(keys: I64) -> I16:
     """(n, 3) indices of keys in host memory."""
     return (((keys[:, None] >> np.array([32, 16, 0])) & 0xFFFF) - _INDEX_BIAS).astype(np.int16)

@@ -1,0 +1,95 @@
+"""The strength at which summed intensities take over from profile-fitted ones.
+
+Where that is best differs between integrators and crystals, so the data choose it.
+"""
+
+from dataclasses import replace
+from math import inf, sqrt
+
+import numpy as np
+
+from jfmerge.compute.blocks import Blocks, total
+from jfmerge.compute.kernel import ItemKernel
+from jfmerge.corrections.places import PlacedBlock
+from jfmerge.corrections.residuals import FitBlock, Residuals
+from jfmerge.merging.weighing import Means, WeighedBlock, Weights
+from jfmerge.records.arrays import F32, F64
+from jfmerge.scaling.fulls import Fulls
+from jfmerge.scaling.groups import Groups
+from jfmerge.scaling.preparation import profile_share
+
+# I/σ from counting alone, at which a full takes half of each kind.
+_CROSSOVERS = np.array([7.5, 15.0, 30.0, 60.0, 120.0, 240.0, inf])
+
+
+def best_crossover(fits: Blocks[FitBlock], weighed: Blocks[WeighedBlock]) -> float:
+    return float(_CROSSOVERS[total(fits, _disagreement, weighed.each()).argmin()])
+
+
+def with_crossover(placed: PlacedBlock, crossover: float) -> PlacedBlock:
+    block, count = placed.block, len(placed.block.group)
+    intensity, share = (block.device.empty(count, np.float32) for _ in range(2))
+    _blend_fulls(block.device, count, block.fulls, crossover, intensity, share)
+    fulls = block.fulls._replace(intensity=intensity, profile_share=share)
+    return replace(placed, block=replace(block, fulls=fulls))
+
+
+def _disagreement(fit: FitBlock, weighed: WeighedBlock) -> F64:
+    block, device = weighed.block, weighed.block.device
+    losses = device.empty(len(block.groups.key) * len(_CROSSOVERS), np.float64)
+    _group_losses(
+        device,
+        len(losses),
+        block.groups,
+        block.fulls,
+        weighed.weights,
+        weighed.means,
+        fit.residuals,
+        device.upload(_CROSSOVERS),
+        losses,
+    )
+    return device.download(losses.reshape(-1, len(_CROSSOVERS)).sum(axis=0))
+
+
+def _share_at(fulls: Fulls, i: int, crossover: float) -> float:
+    intensity = float(fulls.intensity[i])
+    return profile_share(intensity, fulls.v0[i] + fulls.v1[i] * max(intensity, 0.0), crossover)
+
+
+def _change(fulls: Fulls, i: int, crossover: float) -> float:
+    return (_share_at(fulls, i, crossover) - fulls.profile_share[i]) * fulls.profile_excess[i]
+
+
+@ItemKernel
+def _blend_fulls(i: int, fulls: Fulls, crossover: float, intensity: F32, share: F32) -> None:
+    intensity[i] = fulls.intensity[i] + _change(fulls, i, crossover)
+    share[i] = _share_at(fulls, i, crossover)
+
+
+@ItemKernel
+def _group_losses(
+    item: int,
+    groups: Groups,
+    fulls: Fulls,
+    weights: Weights,
+    means: Means,
+    rows: Residuals,
+    crossovers: F64,
+    losses: F64,
+) -> None:
+    """Σ |deviation| / σ of one group at one crossover."""
+    g = item // crossovers.size
+    crossover = float(crossovers[item % crossovers.size])
+    loss = 0.0
+    for segment in range(2 * g, 2 * g + 2):
+        shift = 0.0
+        for i in range(int(groups.first[g]), int(groups.stop[g])):
+            if rows.segment[i] == segment and rows.weight[i] > 0.0:
+                shift += rows.share[i] * _change(fulls, i, crossover) * weights.factor[i]
+        for i in range(int(groups.first[g]), int(groups.stop[g])):
+            if rows.segment[i] == segment and rows.weight[i] > 0.0:
+                moved = _change(fulls, i, crossover) * weights.factor[i] - shift
+                loss += abs(rows.residual[i] * means.mean[g] + moved) / sqrt(
+                    float(weights.variance[i])
+                )
+    losses[item] = loss

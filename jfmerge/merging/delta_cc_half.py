@@ -1,0 +1,179 @@
+"""Sweeps and runs of frames whose removal significantly raises CC½.
+
+After Assmann, Brehm and Diederichs, J. Appl. Cryst. 49 (2016) 1021. CC½ follows from the variance
+of the merged means, so one pass gives the effect of removing each part.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.blocks import Blocks, total
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.merging.weighing import (
+    SHELLS,
+    Means,
+    NoiseModel,
+    WeighedBlock,
+    Weights,
+    bijvoet_variance,
+    shell_of,
+)
+from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.scaling.fates import KEPT, OUTLIER
+from jfmerge.scaling.groups import Groups
+
+# Removing fulls improves their means once their χ² against the rest exceeds 2. The two ends of a
+# sweep that decays steadily reach 3, and neither end is wrong.
+_LEAST_CHI_SQUARED = 3.0
+_SIGNIFICANCE = 4.0
+_LEAST_COMPARISONS = 20
+_FULLS_PER_RUN = 150
+# Fulls weaker than this many σ cannot show that their intensity is wrong.
+_TELLING_STRENGTH = 3.0
+# A run of frames beyond either of these is left out; a poor sweep always is.
+_HOPELESS_CHI_SQUARED = 9.0
+_HOPELESS_OUTLIERS = 0.25
+# Beyond this it is not clear which side is the bad one.
+_MOST_REMOVED = 1 / 3
+
+
+@dataclass(frozen=True)
+class PoorPart:
+    """Frames first ≤ frame < stop, numbered straight through the job."""
+
+    first: int
+    stop: int
+    delta_cc_half: float
+    """The rise in CC½ without them, as a mean over resolution."""
+    chi_squared: float
+    relative_error: float
+    """What its fulls lack in the error model."""
+    hopeless: bool
+    """To be left out. Otherwise a lower weight serves the merge better than removal."""
+
+
+class _Segments(NamedTuple):
+    """The fulls of one unique reflection in one part."""
+
+    rows: I32
+    starts: I32
+
+
+def find_poor_parts(
+    weighed: Blocks[WeighedBlock], offsets: I64, fulls_per_frame: F64, dropped: Mask
+) -> list[PoorPart]:
+    """Whole sweeps first; runs of frames only once no sweep is poor."""
+    sensitivity = _sensitivity(total(weighed, _shell_sums))
+    allowance = _MOST_REMOVED * len(dropped) - dropped.sum()
+    candidates = [offsets] if len(offsets) > 3 else []
+    for edges in (*candidates, _run_edges(offsets, fulls_per_frame)):
+        part_of_frame = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
+        sums = total(weighed, _part_sums, part_of_frame, sensitivity)
+        count, chi_squared, squares, information, outliers, delta = sums
+        mean = chi_squared / np.maximum(count, 1)
+        error = np.sqrt(np.maximum(squares - mean * chi_squared, 0)) / np.maximum(count, 1)
+        poor = (count >= _LEAST_COMPARISONS) & (delta > 0) & (mean > _LEAST_CHI_SQUARED)
+        poor &= mean - _SIGNIFICANCE * error > 2
+        if poor.any() and np.diff(edges)[poor].sum() <= allowance:
+            relative = np.sqrt(np.maximum(chi_squared - count, 0) / np.maximum(information, 1))
+            hopeless = (mean > _HOPELESS_CHI_SQUARED) | (edges is offsets)
+            hopeless |= outliers > _HOPELESS_OUTLIERS * (count + outliers)
+            columns = (edges[:-1], edges[1:], delta, mean, relative, hopeless)
+            return list(map(PoorPart, *(column[poor].tolist() for column in columns)))
+    return []
+
+
+def _run_edges(offsets: I64, fulls_per_frame: F64) -> I64:
+    """Single frames where they hold enough fulls to be judged, and else runs of them."""
+    per_sweep = np.add.reduceat(fulls_per_frame, offsets[:-1])
+    runs = np.clip(per_sweep // _FULLS_PER_RUN, 1, np.diff(offsets)).astype(int)
+    edges = map(np.linspace, offsets[:-1], offsets[1:], runs + 1)
+    return np.unique(np.concatenate(list(edges)).round().astype(np.int64))
+
+
+def _sensitivity(sums: F64) -> F64:
+    """Per shell, the fall of the mean CC½ per unit of variance added to one merged mean."""
+    _, mean, square, noise = sums / np.maximum(sums[0], 1)
+    signal = np.maximum(square - mean * mean - noise, 0)
+    return 2 * signal / np.maximum((signal + 2 * noise) ** 2, 1e-300) / max(sums[0].sum(), 1)
+
+
+def _shell_sums(weighed: WeighedBlock) -> F64:
+    block = weighed.block
+    shell = block.device.empty(len(block.groups.key), np.int32)
+    _shells(block.device, len(shell), block.groups, weighed.means, weighed.model, shell)
+    return _shell_terms(block.device.group_by(shell, SHELLS), weighed.means)
+
+
+def _part_sums(weighed: WeighedBlock, part_of_frame: I32, sensitivity: F64) -> F64:
+    block, device = weighed.block, weighed.block.device
+    parts = int(part_of_frame[-1]) + 1
+    part = device.upload(part_of_frame).take(block.fulls.frame)
+    keys = block.group.astype(np.int64) * parts + part
+    rows = device.sort_order(keys)
+    segments = _Segments(rows, device.run_starts(keys.take(rows)))
+    by_part = device.group_by(part.take(rows.take(segments.starts[:-1])), parts)
+    return _removal_terms(
+        by_part,
+        segments,
+        block.group,
+        block.groups,
+        weighed.weights,
+        weighed.means,
+        weighed.model,
+        device.upload(sensitivity),
+    )
+
+
+@ItemKernel
+def _shells(g: int, groups: Groups, means: Means, model: NoiseModel, shell: I32) -> None:
+    repeated = means.plus_count[g] + means.minus_count[g] > 1
+    shell[g] = shell_of(groups, g, model) if repeated else -1
+
+
+@SumKernel
+def _shell_terms(g: int, means: Means) -> tuple[float, float, float, float]:
+    mean = float(means.mean[g])
+    return 1.0, mean, mean * mean, 1.0 / means.weight[g]
+
+
+@SumKernel
+def _removal_terms(
+    segment: int,
+    segments: _Segments,
+    group: I32,
+    groups: Groups,
+    weights: Weights,
+    means: Means,
+    model: NoiseModel,
+    sensitivity: F64,
+) -> tuple[float, float, float, float, float, float]:
+    own = 0.0
+    own_weight = 0.0
+    outliers = 0.0
+    for at in range(int(segments.starts[segment]), int(segments.starts[segment + 1])):
+        i = int(segments.rows[at])
+        if weights.fate[i] == KEPT:
+            own += weights.value[i] / float(weights.variance[i])
+            own_weight += 1.0 / weights.variance[i]
+        elif weights.fate[i] == OUTLIER:
+            outliers += 1.0
+    g = int(group[segments.rows[segments.starts[segment]]])
+    weight = float(means.weight[g])
+    rest_weight = weight - own_weight
+    if own_weight == 0.0 or rest_weight < 0.05 * weight:
+        return 0.0, 0.0, 0.0, 0.0, outliers, 0.0
+    rest = (means.mean[g] * weight - own) / rest_weight
+    miss = own / own_weight - rest
+    # What of the miss the rest's own error and a Bijvoet difference do not explain.
+    others = 1.0 / rest_weight + 0.25 * bijvoet_variance(groups, g, model, rest)
+    excess = miss * miss - others
+    variance_with = (own_weight * own_weight * excess + rest_weight) / (weight * weight)
+    delta = (variance_with - 1.0 / rest_weight) * sensitivity[shell_of(groups, g, model)]
+    if rest <= 0.0 or rest * rest * own_weight < _TELLING_STRENGTH * _TELLING_STRENGTH:
+        return 0.0, 0.0, 0.0, 0.0, outliers, delta
+    variance = 1.0 / own_weight + others
+    chi_squared = min(miss * miss / variance, model.band * model.band)
+    return 1.0, chi_squared, chi_squared * chi_squared, rest * rest / variance, outliers, delta
