@@ -21,7 +21,7 @@ def dials_scale(simulation: Simulation) -> MergedColumns:
         folder = Path(name)
         command = [
             "dials.scale",
-            *write_fulls(simulation, folder),
+            *map(str, write_fulls(simulation, folder)),
             "merged_mtz=merged.mtz",
             "html=None",
         ]

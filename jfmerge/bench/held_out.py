@@ -12,29 +12,23 @@ from jfmerge.records.arrays import F64, I64
 from jfmerge.records.source import RowSource
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
-from jfmerge.scaling.groups import held_out_keys
+from jfmerge.scaling.groups import HELD_OUT_FOLDS, held_out_keys
 from jfmerge.symmetry.indices import pack_indices
 
-HELD_OUT = 0.25
-_SHELLS = 20
+_SHELLS = 10
 
 
 def held_out_r(
     source: RowSource, options: ReductionOptions, device: DeviceName
 ) -> list[float | None]:
-    """R_meas with the hands apart on held-out reflections: frame scales only, then corrected.
+    """R_meas of held-out reflections: frame scales only, then corrected.
 
-    Both use the same fulls, so neither gains by rejecting more. Shells count by their intensity in
-    the first, so neither gains by its overall B.
+    Each fold of the unique reflections is held out in turn. Both merges are judged on the same
+    fulls, so neither gains by rejecting more; and shells count by their intensity in the first, so
+    neither gains by its overall B.
     """
-    unseen = replace(options, corrections=replace(options.corrections, held_out=HELD_OUT))
-    outcomes = [merge_rows(source, each, device) for each in (frame_scales_only(unseen), unseen)]
-    fulls = [_held_out_fulls(outcome) for outcome in outcomes]
-    _, *shared = np.intersect1d(fulls[0][0], fulls[1][0], return_indices=True)
-    sums = [
-        _sums_by_shell(*(column[rows] for column in each[1:]))
-        for each, rows in zip(fulls, shared, strict=True)
-    ]
+    folds = range(HELD_OUT_FOLDS)
+    sums = np.concatenate([_fold_sums(source, options, device, fold) for fold in folds], axis=2)
     weight = sums[0][1]
     used = (sums[0][1] > 0) & (sums[1][1] > 0)
     if not used.any():
@@ -44,26 +38,39 @@ def held_out_r(
     ]
 
 
-def _held_out_fulls(outcome: Outcome) -> list[NDArray[Any]]:
-    """What names each full; its hand of a unique reflection; its d, I and σ."""
+def _fold_sums(source: RowSource, options: ReductionOptions, device: DeviceName, fold: int) -> F64:
+    """(merges, 2, shells): deviations and intensities."""
+    unseen = replace(options, corrections=replace(options.corrections, held_out=fold))
+    plain, corrected = (
+        _held_out_fulls(merge_rows(source, each, device), fold)
+        for each in (frame_scales_only(unseen), unseen)
+    )
+    _, *shared = np.intersect1d(plain[0], corrected[0], return_indices=True)
+    pairs = zip((plain, corrected), shared, strict=True)
+    return np.array(
+        [_sums_by_shell(*(column[rows] for column in each[1:])) for each, rows in pairs]
+    )
+
+
+def _held_out_fulls(outcome: Outcome, fold: int) -> list[NDArray[Any]]:
+    """What names each full; its unique reflection; its d, I and σ."""
     fulls, merged = outcome.unmerged, outcome.merged
     assert fulls is not None
     keys = pack_indices(fulls.hkl)
     unique = np.searchsorted(pack_indices(merged.hkl), keys)
     name = np.rec.fromarrays([keys, fulls.isym, fulls.frame])
-    hand = 2 * keys + np.where(merged.centric[unique], 0, fulls.isym & 1)
     columns = (
         name,
-        hand,
+        keys,
         merged.d[unique],
         fulls.intensity.astype(float),
         fulls.sigma.astype(float),
     )
-    return [column[held_out_keys(keys, HELD_OUT)] for column in columns]
+    return [column[held_out_keys(keys, fold)] for column in columns]
 
 
-def _sums_by_shell(hand: I64, d: F64, intensity: F64, sigma: F64) -> F64:
-    _, group, count = np.unique(hand, return_inverse=True, return_counts=True)
+def _sums_by_shell(keys: I64, d: F64, intensity: F64, sigma: F64) -> F64:
+    _, group, count = np.unique(keys, return_inverse=True, return_counts=True)
     weight, n = sigma**-2.0, count[group]
     mean = (np.bincount(group, weight * intensity) / np.bincount(group, weight))[group]
     deviation = np.abs(intensity - mean) * np.sqrt(n / np.maximum(n - 1, 1))

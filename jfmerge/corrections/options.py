@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jfmerge.errors import InputError
-from jfmerge.scaling.options import check_range
+from jfmerge.scaling.groups import NO_FOLD
 
 FRAMES = "frames"
 """One more scale per frame, fitted to the fulls."""
@@ -15,8 +15,8 @@ CORRECTIONS = (FRAMES, "scale", "decay", "sweep_b", "absorption", "modules", "de
 class CorrectionOptions:
     terms: tuple[str, ...] = CORRECTIONS
     """Those that validation may keep."""
-    held_out: float = 0.0
-    """The part of the unique reflections that no fit may see, for judging it afterwards."""
+    held_out: int = NO_FOLD
+    """A fold of the unique reflections that no fit may see, for judging it afterwards."""
 
     def __post_init__(self) -> None:
         if unknown := [term for term in self.terms if term not in CORRECTIONS]:
@@ -24,4 +24,3 @@ class CorrectionOptions:
                 f"unknown correction {unknown[0]!r}; choose from {', '.join(CORRECTIONS)}, "
                 "or all, or none"
             )
-        check_range("held_out", self.held_out, 0, 0.9)

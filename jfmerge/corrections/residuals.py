@@ -39,7 +39,7 @@ class FitBlock:
     residuals: Residuals
 
 
-def fit_block(weighed: WeighedBlock, placed: PlacedBlock, held_out: float) -> FitBlock:
+def fit_block(weighed: WeighedBlock, placed: PlacedBlock, held_out: int) -> FitBlock:
     block = weighed.block
     out = block.device.empty_record(Residuals, len(block.group))
     count = len(block.groups.key)
@@ -94,7 +94,7 @@ def _residuals(
     weights: Weights,
     means: Means,
     model: NoiseModel,
-    held_out: float,
+    held_out: int,
     out: Residuals,
 ) -> None:
     first = int(groups.first[g])

@@ -36,7 +36,7 @@ class NoiseModel(NamedTuple):
     """(SHELLS, DIRECTIONS, PARITIES) the largest believable acentric I / ε."""
     frame_fate: U8
     frame_error: F64
-    """A further relative error of the fulls on each frame."""
+    """A further relative error of the fulls on each frame. It does not excuse outliers."""
 
 
 class Weights(NamedTuple):
@@ -161,13 +161,10 @@ def _weigh_groups(
     means.discordant[g] = 1 if discordant else 0
 
 
-def _counting_variance(
-    fulls: Fulls, weights: Weights, model: NoiseModel, i: int, level: float
-) -> float:
+def _counting_variance(fulls: Fulls, weights: Weights, i: int, level: float) -> float:
     factor = float(weights.factor[i])
-    own = fulls.u[i] * level
-    of_frame = model.frame_error[fulls.frame[i]] * level
-    return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + own * own + of_frame * of_frame
+    unrecorded = fulls.u[i] * level
+    return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + unrecorded * unrecorded
 
 
 def _weighted_mean(
@@ -179,7 +176,8 @@ def _weighted_mean(
     top = 0.0
     bottom = 0.0
     for i in range(first, stop):
-        counting = _counting_variance(fulls, weights, model, i, level)
+        of_frame = model.frame_error[fulls.frame[i]] * level
+        counting = _counting_variance(fulls, weights, i, level) + of_frame * of_frame
         variance = model.a * counting + systematic
         weights.counting_variance[i] = counting
         weights.variance[i] = variance
@@ -260,7 +258,7 @@ def _reject_both_hands(
         above = level * (stretch - 1.0)
         below = level * (1.0 - 1.0 / stretch)
         for i in range(first, stop):
-            additive = model.a * _counting_variance(fulls, weights, model, i, level) + widening
+            additive = model.a * _counting_variance(fulls, weights, i, level) + widening
             deviation = weights.value[i] - centre
             relative = above if deviation > 0.0 else below
             limit = model.band * model.band * additive + relative * relative
@@ -287,7 +285,7 @@ def _reject_by_wilson(
     confirmed = count == 2 and too_strong == 2
     rejected = 0
     for i in range(first, stop):
-        noise = model.band * sqrt(model.a * _counting_variance(fulls, weights, model, i, 0.0))
+        noise = model.band * sqrt(model.a * _counting_variance(fulls, weights, i, 0.0))
         ruled_out = weights.value[i] > limit + noise and not confirmed
         if weights.fate[i] == KEPT and (ruled_out or weights.value[i] < -noise):
             weights.fate[i] = WILSON_OUTLIER

@@ -29,6 +29,7 @@ _HUBER_LIMIT = 2.0
 _LEAST_MEAN_STRENGTH = 2.0
 # A few lost spots must not make a whole frame look erratic.
 _MOST_DEVIATION = 0.6
+_UNUSUAL = 1.5
 _NEIGHBOURS = 5
 _MOST_ROUNDS = 20
 _SETTLED = 2e-3
@@ -151,7 +152,7 @@ def _misfit(sums: F64, count: F64, along: SweepWindows) -> F64:
     spread = np.sqrt(np.pi / 2) * deviation / np.maximum(weight, 1e-300)
     usual = np.exp(along.sweep_means(np.log(np.maximum(spread, 1e-6)), judged * 1.0, 0))
     certain = spread * (1 - 2 / np.sqrt(np.maximum(weight, 4)))
-    return np.sqrt(np.where(judged, np.maximum(certain**2 - (1.5 * usual) ** 2, 0), 0))
+    return np.sqrt(np.where(judged & (certain > _UNUSUAL * usual), certain**2 - usual**2, 0))
 
 
 def _mean_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:

@@ -21,6 +21,8 @@ from jfmerge.symmetry.indices import (
     unpack_index,
 )
 
+HELD_OUT_FOLDS = 5
+NO_FOLD = -1
 _HASH_BITS = 20
 
 
@@ -54,14 +56,14 @@ class GroupBlock:
     by_frame: Grouping
 
 
-def is_held_out(lot: int, share: float) -> bool:
-    """For kernels: whether a unique reflection is kept out of every fit."""
-    return lot < share * 4294967296.0
+def is_held_out(lot: int, fold: int) -> bool:
+    """For kernels: whether a unique reflection is in the fold that is kept out of every fit."""
+    return (lot * HELD_OUT_FOLDS) >> 32 == fold
 
 
-def held_out_keys(keys: I64, share: float) -> Mask:
+def held_out_keys(keys: I64, fold: int) -> Mask:
     """The same for packed indices in host memory; the hash is plain arithmetic."""
-    return np.asarray(is_held_out(hash_index(cast(int, keys)), share))
+    return np.asarray(is_held_out(hash_index(cast(int, keys)), fold))
 
 
 def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Fulls]:
