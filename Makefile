@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+PYTEST_ARGS ?=
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint kernel-compiler
+.NOTPARALLEL:
+
+help:
+	@echo "make demo             simulate a sweep, merge it into demo/ and compare with the truth"
+	@echo "make test             run the tests; PYTEST_ARGS='-m gpu' selects those on a GPU"
+	@echo "make lint             check style and types"
+	@echo "make kernel-compiler  install CuPy and NVRTC, so that the tests compile every GPU kernel"
+
+demo: $(VENV)/has-jfmerge
+	$(BIN)/python -m jfmerge demo --output demo
+
+test: $(VENV)/has-extra-test
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/has-extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+kernel-compiler: $(VENV)/has-extra-kernel-compiler
+
+# An interrupted `venv` leaves an interpreter without pip, so pip is the sign of a whole one.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "jfmerge needs Python 3.11 or newer, but '$(PYTHON) --version' says:" >&2; \
+		$(PYTHON) --version >&2; \
+		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+$(VENV)/has-jfmerge: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/has-extra-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/has-jfmerge
