@@ -1,13 +1,57 @@
+import os
 from pathlib import Path
 
 import pytest
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+from jfmerge.compute.device import get_device, gpu_problem
+
+pytest.register_assert_rewrite("tests.helpers")
+
+SHARED_DATA = Path(
+    os.environ.get("JFMERGE_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data"
+)
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (problem := gpu_problem()):
+        pytest.skip(problem)
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request):
+    """Runs a test on each device."""
+    return get_device(request.param)
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    """Runs a test on the GPU alone."""
+    return get_device(request.param)
+
+
+@pytest.fixture(scope="module")
+def gpu_scheduler():
+    """The address of a cluster with one dask-cuda worker, for tests that also take `gpu`."""
+    from jfmerge.cluster.connection import connect
+    from jfmerge.cluster.executor import Placement
+
+    with connect(Placement(device="gpu", workers=1)) as client:
+        yield client.scheduler.address
 
 
 @pytest.fixture(scope="session")
 def data():
     """The folder of public example files, which is not part of the repository."""
     if not SHARED_DATA.is_dir():
-        pytest.skip(f"the public example files are not at {SHARED_DATA}")
-    return SHARED_DATA
+        pytest.skip(f"the public example files are not at {SHARED_DATA}; set JFMERGE_TEST_DATA")
+    return SHARED_DATA.resolve()
+
+
+@pytest.fixture(scope="session")
+def partials(tmp_path_factory):
+    """A small simulated sweep as a NeXus file."""
+    from jfmerge.job.simulated_files import write_partials
+    from tests.simulation.sweeps import small
+
+    return write_partials(small(d_min=3.0, frames=180), tmp_path_factory.mktemp("input"))

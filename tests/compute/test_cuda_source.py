@@ -1,0 +1,70 @@
+"""Every kernel is compiled for the GPU, which needs CuPy and NVRTC but no card."""
+
+import importlib
+import inspect
+import os
+import pkgutil
+import re
+
+import pytest
+
+import jfmerge
+import tests.kernels
+from jfmerge.compute.kernel import KERNELS
+from jfmerge.compute.source import KernelSource
+
+NEED_CUPY = ("jfmerge.compute.cuda_source", "jfmerge.compute.gpu")
+
+
+def all_kernels():
+    modules = [found.name for found in pkgutil.walk_packages(jfmerge.__path__, "jfmerge.")]
+    for name in modules:
+        if name not in NEED_CUPY:
+            importlib.import_module(name)
+    modules.append(tests.kernels.__name__)
+    return [source for source in KERNELS if source.body.__module__ in modules]
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    if os.environ.get("CI") != "true":
+        pytest.importorskip("cupy", reason="CuPy is not installed: run `make kernel-compiler`")
+    return importlib.import_module("jfmerge.compute.cuda_source")
+
+
+def test_the_search_finds_the_kernels_of_every_stage():
+    packages = {source.body.__module__.split(".")[1] for source in all_kernels()}
+    assert packages >= {"compute", "scaling", "corrections", "merging"}
+
+
+@pytest.mark.parametrize("source", all_kernels(), ids=lambda source: source.name)
+def test_a_kernel_compiles_and_keeps_no_variable_in_single_precision(cuda, source):
+    text = cuda.cuda_source(source)
+    assert cuda.compile_without_card(text).startswith(b"\x7fELF")
+    assert single_precision_variables(text) == []
+
+
+def single_precision_variables(text):
+    return re.findall(r"\bfloat (\w+)\s*[;=]", text)
+
+
+def test_a_load_that_is_not_widened_would_be_noticed(cuda):
+    source = KernelSource(tests.kernels.narrow_copy)
+    assert single_precision_variables(cuda.cuda_source(source)) == ["value"]
+
+
+def test_the_compiler_reports_an_error_in_words(cuda):
+    with pytest.raises(RuntimeError, match="unheard_of"):
+        cuda.compile_without_card("__global__ void entry() { unheard_of(); }")
+
+
+def test_cupy_still_has_the_private_names_that_are_used(cuda):
+    parameters = list(inspect.signature(cuda._compile.transpile).parameters)
+    assert parameters == ["func", "attributes", "mode", "in_types", "ret_type"]
+    used = set(re.findall(r"\b(_compile|_cuda_types|nvrtc)\.(\w+)", inspect.getsource(cuda)))
+    assert ("_cuda_types", "ArrayBase") in used
+    assert [name for module, name in used if not hasattr(getattr(cuda, module), name)] == []
+
+
+def test_the_gpu_device_implements_the_whole_interface(cuda):
+    assert not inspect.isabstract(importlib.import_module("jfmerge.compute.gpu").Gpu)

@@ -1,0 +1,57 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tests.kernels import IndexFacts
+
+
+@pytest.mark.parametrize("count", [0, 5, 1_300_001])
+def test_arrays_survive_the_journey_to_the_device(device, count):
+    given = np.arange(4 * count, dtype=np.int32).reshape(-1, 4)[:, ::2]
+    given.flags.writeable = False
+    assert_array_equal(device.download(device.upload(given)), given.ravel(), strict=True)
+
+
+@pytest.mark.parametrize("count", [0, 1, 70_000])
+@pytest.mark.parametrize("bits", [0, 39, 40, 56])
+def test_the_sort_is_stable_for_keys_of_any_size(device, count, bits):
+    keys = np.random.default_rng(0).integers(0, 128, count) << bits
+    order = device.download(device.sort_order(device.upload(keys.copy())))
+    assert_array_equal(order, np.argsort(keys, kind="stable").astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize("count", [0, 1000])
+def test_distinct_keys_runs_and_histograms_match_numpy(device, count):
+    keys = np.random.default_rng(0).integers(0, 50, count)
+    expected, counts = np.unique(keys, return_counts=True)
+    distinct, position = map(device.download, device.unique(device.upload(keys)))
+    assert_array_equal(distinct, expected)
+    assert_array_equal(distinct[position], keys)
+    starts = device.download(device.run_starts(device.upload(np.sort(keys))))
+    assert_array_equal(starts, [0, *np.cumsum(counts)])
+    histogram = device.histogram(device.upload(keys), 30)
+    assert_array_equal(histogram, np.bincount(keys[keys < 30], minlength=30))
+
+
+@pytest.mark.parametrize("rows", [0, 3, 10_000])
+def test_the_gram_matrix_matches_numpy(device, rows):
+    matrix = np.random.default_rng(0).random((rows, 6))
+    found = device.gram(device.upload(matrix).reshape(rows, 6))
+    assert_allclose(found, matrix.T @ matrix, rtol=1e-12)
+
+
+def test_records_keep_their_column_types_when_joined_and_taken_from(device):
+    record = device.empty_record(IndexFacts, 4)
+    for column in record:
+        column[:] = device.upload(np.arange(4).astype(column.dtype))
+    rows = device.upload(np.array([7, 0, 5], np.int32))
+    found = device.download_record(device.take(device.join([record, record]), rows))
+    assert [column.tolist() for column in found] == [[3, 0, 1]] * len(found)
+    types = (found.key.dtype, found.isym.dtype, found.inverse_d2.dtype)
+    assert types == (np.int64, np.uint8, np.float64)
+
+
+def test_a_device_unpickles_as_the_process_s_own(device):
+    assert pickle.loads(pickle.dumps(device)) is device

@@ -1,0 +1,56 @@
+import pytest
+
+from tests.helpers import output_of
+
+PROGRAM = """
+import numpy as np
+from callee import shifted
+from jfmerge.compute.device import get_device
+from jfmerge.compute.kernel import ItemKernel
+from jfmerge.records.arrays import F64
+
+@ItemKernel
+def fill(i: int, out: F64) -> None:
+    out[i] = shifted(10.0)
+
+out = np.empty(1)
+fill(get_device("cpu"), 1, out)
+print(fill.source.digest, out[0])
+"""
+
+CALLEE = """
+from constant import SHIFT
+
+def shifted(x: float) -> float:
+    return x {sign} SHIFT
+"""
+
+
+@pytest.fixture
+def run_program(tmp_path):
+    """Gives the kernel's digest, its result, and whether it came from the cache on disk."""
+    (tmp_path / "program.py").write_text(PROGRAM)
+
+    def run(sign="+", shift=1.0, cache=tmp_path / "cache"):
+        (tmp_path / "callee.py").write_text(CALLEE.format(sign=sign))
+        (tmp_path / "constant.py").write_text(f"SHIFT = {shift}")
+        environment = {"JFMERGE_CACHE": str(cache), "NUMBA_DEBUG_CACHE": "1"}
+        printed = output_of("-B", tmp_path / "program.py", TMPDIR=str(tmp_path), **environment)
+        digest, value = printed.splitlines()[-1].split()
+        return digest, float(value), "data loaded" in printed and "data saved" not in printed
+
+    return run
+
+
+def test_a_second_process_reuses_the_cache_until_another_file_changes_the_kernel(run_program):
+    digests, values, reused = zip(
+        run_program(), run_program(), run_program(sign="-"), run_program(shift=2.0), strict=True
+    )
+    assert values == (11, 11, 9, 12)
+    assert reused == (False, True, False, False)
+    assert digests[0] == digests[1]
+    assert len(set(digests)) == 3
+
+
+def test_kernels_run_where_the_cache_folder_cannot_be_made(run_program, tmp_path):
+    assert run_program(cache=tmp_path / "program.py" / "cache")[1] == 11
