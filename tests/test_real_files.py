@@ -1,0 +1,86 @@
+"""Public data sets, measured and deposited by others."""
+
+from typing import NamedTuple
+
+import pytest
+
+from jfmerge import InputError
+from tests.helpers import assert_agree, frames_noted, merge, warning_codes
+
+
+class Reference(NamedTuple):
+    """From dials.scale 3.26 with its defaults, to the edge of the data."""
+
+    space_group: str
+    d_min: float
+    observations: int
+    r_meas: float
+    statistic: str = "r_meas"
+
+
+REFERENCES = {
+    "hypf.mtz": Reference("H32", 2.27, 23_194, 0.054, "r_meas_anom"),
+    "brap_peak.mtz": Reference("P212121", 6.0, 4450, 0.055, "r_meas_anom"),
+    "insulin_i23.mtz.gz": Reference("I23", 1.61, 45_595, 0.050),
+    "thaumatin.mtz.gz": Reference("P422", 1.49, 72_949, 0.038),
+    "hse11_XDS_ASCII.HKL.gz": Reference("P422", 2.45, 37_894, 0.069),
+    "cysteine_4sweeps.refl": Reference("P222", 0.59, 11_911, 0.034),
+    "simulated_partials.nxs": Reference("P43212", 3.2, 15_012, 0.043),
+}
+SETS = [*REFERENCES, "c2_INTEGRATE.HKL.gz"]
+
+REFUSED_FORMATS = {
+    "crystfel.stream": "stills",
+    "unmerged.cif": "mmCIF",
+    "xscale_merged.hkl.gz": "merged",
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_a_set_merges_as_well_as_with_dials_scale(device, data, name):
+    reference = REFERENCES[name]
+    result = merge(data / "reflections" / name, device=device, space_group=reference.space_group)
+    overall = result.summary["overall"]
+    assert overall["d_min"] == pytest.approx(reference.d_min, abs=0.005)
+    assert overall[reference.statistic] <= 1.10 * reference.r_meas
+    assert overall["observations"] >= 0.98 * reference.observations
+    assert overall["cc_half"] > 0.99
+
+
+def test_integrate_hkl_merges(device, data):
+    summary = merge(data / "reflections" / "c2_INTEGRATE.HKL.gz", device=device).summary
+    assert summary["space_group"] == "C 1 2 1"
+    assert summary["rows"]["merged"] >= 0.98 * summary["rows"]["input"]
+    assert summary["overall"]["cc_half"] > 0.95
+
+
+@pytest.mark.parametrize("space_group", ["input", "H32"])
+def test_the_weak_frame_of_hypf_is_reported(device, data, space_group):
+    result = merge(data / "reflections" / "hypf.mtz", device=device, space_group=space_group)
+    assert frames_noted(result.summary) == {"weak": ["74"]}
+    assert "weak_frames" in warning_codes(result)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_one_block_and_three_agree(device, data, name):
+    path = data / "reflections" / name
+    whole = merge(path, device=device)
+    block_rows = whole.summary["rows"]["merged"] // 3 + 1
+    assert_agree(whole, merge(path, device=device, block_rows=block_rows))
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_dask_cuda_worker_agrees_with_the_cpu(data, gpu, gpu_scheduler, tmp_path, name):
+    path = data / "reflections" / name
+    assert_agree(merge(path), merge(path, tmp_path, gpu, scheduler=gpu_scheduler))
+
+
+def test_every_example_of_a_format_merges_or_is_refused_by_name(device, data):
+    paths = sorted((data / "formats").iterdir())
+    assert len(paths) > len(REFUSED_FORMATS)
+    for path in paths:
+        if path.name in REFUSED_FORMATS:
+            with pytest.raises(InputError, match=f"{path.name}: .*{REFUSED_FORMATS[path.name]}"):
+                merge(path, device=device)
+        else:
+            assert merge(path, device=device).summary["rows"]["merged"] > 0
