@@ -1,0 +1,86 @@
+import json
+import re
+import shutil
+
+import pytest
+
+import jfmerge
+from tests.helpers import frames_noted, merge, output_of, read_summary
+
+SMALL_SWEEP = ("--preset", "strong", "--set", "d_min=3.5", "--set", "frames=200")
+
+
+def command(*args, **options):
+    return output_of("-m", "jfmerge", *args, **options)
+
+
+def test_help_lists_the_commands_and_the_version_is_shown():
+    listed = command("--help").split()
+    assert {"run", "ingest", "simulate", "demo", "bench", "doctor"} <= set(listed)
+    assert command("--version") == f"jfmerge {jfmerge.__version__}\n"
+
+
+def test_run_passes_its_options_on_and_prints_the_statistics(device, partials, tmp_path):
+    options = {
+        "space_group": "P4",
+        "d_min": 3.2,
+        "d_max": 20,
+        "min_zeta": 0.1,
+        "min_fraction": 0.8,
+        "outlier_sigmas": 4,
+        "corrections": "scale,decay",
+        "ice_rings": "all",
+        "block_rows": 9000,
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    cell = (50.5, 50.5, 38, 90, 90, 90)
+    flags += ["--cell", *cell, "--exclude", "1-3", "--exclude", "1:90", "--device", device.name]
+    printed = command("run", partials, "-o", tmp_path, *flags)
+    expected = merge(partials, device=device, cell=cell, exclude="1-3 90", **options).summary
+    summary = read_summary(tmp_path)
+    for key in ("device", "space_group", "cell", "overall", "dropped", "blocks"):
+        assert summary[key] == expected[key]
+    assert str(summary["overall"]["observations"]) in printed
+    assert str(tmp_path) in printed
+
+
+def test_a_job_file_runs_from_a_store_that_ingest_wrote(partials, tmp_path):
+    again = shutil.copy(partials, tmp_path)
+    printed = command("ingest", partials, again, "-o", "both.zarr", cwd=tmp_path)
+    (tmp_path / "job.toml").write_text('inputs = "both.zarr"\noutput = "out"\n')
+    command("run", tmp_path / "job.toml")
+    assert f"{read_summary(tmp_path / 'out')['rows']['input']} rows in 2 sweeps" in printed
+
+
+def test_simulate_writes_partials_and_fulls_that_merge_alike(tmp_path):
+    printed = command("simulate", "-o", tmp_path, "--seed", 5, *SMALL_SWEEP)
+    names = {"truth.mtz", "partials.nxs", "fulls.refl", "fulls.expt"}
+    assert {path.name for path in tmp_path.iterdir()} == names
+    partials, fulls = (merge(tmp_path / name).summary for name in ("partials.nxs", "fulls.refl"))
+    assert f"{partials['rows']['input']} partials of {fulls['rows']['input']} events" in printed
+    assert partials["d_min"] == pytest.approx(3.5, abs=0.01)
+    assert fulls["overall"]["unique"] == pytest.approx(partials["overall"]["unique"], rel=0.01)
+
+
+def test_the_demo_finds_its_faults_and_comes_near_the_truth(device, tmp_path):
+    printed = command("demo", "--device", device.name, cwd=tmp_path)
+    summary = read_summary(tmp_path / "demo")
+    assert frames_noted(summary) == {"dropped": {"blank_frame": ["301-306"]}, "weak": ["121"]}
+    assert summary["ice_rings"]
+    assert float(re.search(r"Against the truth: R ([\d.]+)", printed)[1]) < 0.03
+
+
+def test_bench_reports_each_stage(device):
+    arguments = ("bench", *SMALL_SWEEP, "--repeats", 1, "--device", device.name)
+    found, table = json.loads(command(*arguments, "--json")), command(*arguments)
+    assert (found["device"], found["repeats"]) == (device.name, 1)
+    assert found["partials"] > found["fulls"] > found["unique"] > 0
+    assert found["seconds"].keys() >= {"prepare", "frame_scales", "merge", "statistics", "total"}
+    assert all(stage in table for stage in found["seconds"])
+    assert found["r_against_truth"] < 0.05
+
+
+def test_doctor_tries_the_device(device):
+    printed = command("doctor")
+    assert re.search(rf"^ok +{device.name}: .*compiles and runs kernels$", printed, re.MULTILINE)
+    assert "FAIL" not in printed

@@ -1,0 +1,142 @@
+"""Real Dask clusters on this machine's loopback interface."""
+
+import psutil
+import pytest
+from distributed import LocalCluster
+
+import jfmerge
+from jfmerge import InputError, ResourceError
+from jfmerge.cluster.connection import LOOPBACK, connect
+from jfmerge.cluster.executor import Placement
+from tests.helpers import assert_agree, assert_identical, merge, output_of, read_summary
+from tests.simulation.sweeps import small
+
+BLOCKS = 3
+
+
+@pytest.fixture(scope="module")
+def sweep():
+    """With every kind of error, and long events that cross the boundaries of any blocks."""
+    return small(ice_rings=2.0, dead_frames=((115, 125),), weak_frames={240: 0.4}).reflections
+
+
+@pytest.fixture(scope="module")
+def in_blocks(sweep):
+    return {"block_rows": len(sweep) // BLOCKS + 1}
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    """The address of someone's cluster, whose two workers see no GPU."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    with LocalCluster(n_workers=2, threads_per_worker=1, env=hidden, **LOOPBACK) as cluster:
+        yield cluster.scheduler_address
+
+
+def listening():
+    """The addresses on which this process and its children listen."""
+    found = set()
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        if process.status() != psutil.STATUS_ZOMBIE:
+            sockets = process.net_connections("tcp")
+            found |= {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    return found
+
+
+def test_a_local_cluster_listens_on_loopback_alone_and_only_while_it_runs(device):
+    before = listening()
+    with connect(Placement(device=device.name, workers=1)):
+        opened = listening() - before
+    # At least the scheduler, the nanny and the worker.
+    assert len(opened) >= 3
+    assert {address.ip for address in opened} == {"127.0.0.1"}
+    assert not listening() & opened
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_local_workers_give_the_bits_of_this_process(sweep, in_blocks, tmp_path, workers):
+    here = merge(sweep, tmp_path / "here", **in_blocks)
+    there = merge(sweep, tmp_path / "there", workers=workers, **in_blocks)
+    assert there.summary["blocks"] == BLOCKS
+    assert f"on {workers} Dask worker" in there.summary["hardware"]
+    assert_identical(here, there)
+    for name in ("merged.mtz", "unmerged.mtz"):
+        assert (here.output / name).read_bytes() == (there.output / name).read_bytes()
+
+
+@pytest.mark.parametrize("blocks", [2, 7])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_one_block_and_many_agree(device, seed, blocks):
+    reflections = small(seed=seed).reflections
+    whole = merge(reflections, device=device)
+    split = merge(reflections, device=device, block_rows=len(reflections) // blocks + 1)
+    assert (whole.summary["blocks"], split.summary["blocks"]) == (1, blocks)
+    assert_agree(whole, split)
+
+
+def test_a_job_repeats_bit_for_bit(device, sweep):
+    assert_identical(merge(sweep, device=device), merge(sweep, device=device))
+
+
+def test_the_cpu_and_the_gpu_agree(gpu, sweep):
+    assert_agree(merge(sweep), merge(sweep, device=gpu))
+
+
+def test_a_dask_cuda_worker_gives_the_bits_of_this_process(gpu, gpu_scheduler, sweep, in_blocks):
+    for options in ({}, in_blocks):
+        there = merge(sweep, device=gpu, scheduler=gpu_scheduler, **options)
+        assert "on 1 Dask worker" in there.summary["hardware"]
+        assert_identical(merge(sweep, device=gpu, **options), there)
+
+
+def test_arrays_go_to_an_existing_scheduler(scheduler, sweep, in_blocks):
+    there = merge(sweep, scheduler=scheduler, **in_blocks)
+    assert "on 2 Dask workers" in there.summary["hardware"]
+    assert_identical(merge(sweep, **in_blocks), there)
+
+
+def test_a_single_block_runs_on_a_cluster_with_every_stage_timed(scheduler, partials, tmp_path):
+    here = merge(partials, tmp_path / "here")
+    there = merge(partials, tmp_path / "there", scheduler=scheduler)
+    assert there.summary["blocks"] == 1
+    assert there.summary["seconds"].keys() == here.summary["seconds"].keys()
+    assert_identical(here, there)
+
+
+def test_a_file_rewritten_in_place_gives_a_new_result(scheduler, partials, data, tmp_path):
+    path = tmp_path / "input"
+    for source in (partials, data / "reflections" / "brap_peak.mtz"):
+        path.write_bytes(source.read_bytes())
+        assert_identical(merge(source), merge(path, tmp_path / "out", scheduler=scheduler))
+
+
+def test_bad_input_on_a_worker_is_an_input_error_here(scheduler, partials, tmp_path):
+    cut = tmp_path / "cut.nxs"
+    cut.write_bytes(partials.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"cut\.nxs"):
+        merge(cut, tmp_path / "out", scheduler=scheduler)
+
+
+def test_a_gpu_job_without_a_gpu_worker_is_refused(scheduler, partials, tmp_path):
+    with pytest.raises(ResourceError, match="no worker of the cluster can use a GPU"):
+        jfmerge.run(partials, tmp_path, scheduler=scheduler, device="gpu")
+    assert read_summary(tmp_path)["status"] == "failed"
+
+
+def test_the_workers_decide_the_automatic_device(scheduler, partials):
+    assert jfmerge.run(partials, scheduler=scheduler).summary["device"] == "cpu"
+
+
+def test_workers_and_a_scheduler_exclude_each_other(scheduler, partials):
+    with pytest.raises(InputError, match="not both"):
+        merge(partials, scheduler=scheduler, workers=1)
+
+
+def test_a_job_without_workers_does_not_import_distributed(partials, tmp_path):
+    program = (
+        "import sys, jfmerge; jfmerge.run(*sys.argv[1:], block_rows=9000); print(*sys.modules)"
+    )
+    modules = output_of("-c", program, partials, tmp_path).split()
+    assert read_summary(tmp_path)["blocks"] > 1
+    assert "numba" in modules
+    assert "distributed" not in modules

@@ -1,0 +1,114 @@
+import shutil
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import jfmerge
+from jfmerge import InputError
+from jfmerge.job.output_folder import open_output
+from tests.helpers import assert_identical, clean, merge, read_summary
+
+
+def test_a_file_a_store_and_a_job_s_own_store_give_the_same_bits(partials, tmp_path):
+    expected = merge(partials)
+    assert_identical(expected, merge(jfmerge.ingest(partials, tmp_path / "store"), tmp_path / "a"))
+    assert_identical(expected, merge(partials, tmp_path / "b"))
+    assert_identical(expected, merge(tmp_path / "b" / "store.zarr", tmp_path / "b"))
+
+
+def test_a_job_on_arrays_changes_none_of_them_and_writes_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reflections = clean(frames=60).reflections
+    before = {name: column.copy() for name, column in reflections.rows.items()}
+    assert merge(reflections, device=device).output is None
+    for name, column in before.items():
+        assert_array_equal(reflections.rows[name], column, name)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_job_file_names_paths_from_its_own_folder_and_options_override_it(partials, tmp_path):
+    shutil.copy(partials, tmp_path / "sweep.nxs")
+    job = tmp_path / "job.toml"
+    job.write_text('inputs = ["sweep.nxs"]\noutput = "out"\nd-min = 4\nexclude = ["1-5"]\n')
+    assert_identical(merge(job), merge(partials, d_min=4, exclude="1-5"))
+    assert read_summary(tmp_path / "out")["d_min"] == pytest.approx(4, abs=0.02)
+    assert_identical(merge(job, d_min=5), merge(partials, d_min=5, exclude="1-5"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("inputs = [", "not a TOML file"),
+        ("d_min = 2", "name the reflection files"),
+        ('inputs = "a"\noutput = 3', "output must be"),
+        ('inputs = "a"\ndmin = 3', "unknown option 'dmin'; the nearest is 'd_min'"),
+    ],
+)
+def test_a_bad_job_file_is_refused(tmp_path, text, message):
+    (tmp_path / "job.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        merge(tmp_path / "job.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("block_rows", 0),
+        ("block_rows", 1.5),
+        ("cell", "50 50 38"),
+        ("corrections", "luck"),
+        ("d_max", float("nan")),
+        ("d_min", -1),
+        ("d_min", "best"),
+        ("device", "tpu"),
+        ("exclude", "20-10"),
+        ("ice_rings", True),
+        ("intensity", "largest"),
+        ("min_fraction", 2),
+        ("min_frame_correlation", "high"),
+        ("min_zeta", -0.1),
+        ("outlier_sigmas", 0),
+        ("polarisation_fraction", 1.5),
+        ("workers", 0),
+    ],
+)
+def test_a_bad_option_is_refused_by_name_before_anything_is_written(
+    partials, tmp_path, name, value
+):
+    with pytest.raises(InputError, match=name.removesuffix("s")):
+        jfmerge.run(partials, tmp_path / "out", **{name: value})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_store_with_a_missing_chunk_is_never_merged(partials, tmp_path):
+    store = jfmerge.ingest(partials, tmp_path / "store")
+    files = (path for path in store.rglob("*") if path.is_file())
+    max(files, key=lambda path: path.stat().st_size).unlink()
+    with pytest.raises(InputError, match="store"):
+        merge(store)
+
+
+def test_the_earlier_summary_outlives_failures_until_a_run_succeeds(partials, tmp_path):
+    first = merge(partials, tmp_path)
+    for _ in range(2):
+        with pytest.raises(InputError):
+            merge(partials, tmp_path, d_max=1.0)
+        assert read_summary(tmp_path)["status"] == "failed"
+        assert read_summary(tmp_path, "summary.previous.json") == first.summary
+    assert merge(partials, tmp_path, d_min=4).summary == read_summary(tmp_path)
+    assert not (tmp_path / "summary.previous.json").exists()
+
+
+def test_two_jobs_cannot_write_to_one_folder(partials, tmp_path):
+    with open_output(tmp_path), pytest.raises(InputError, match="another job"):
+        merge(partials, tmp_path)
+
+
+def test_a_folder_that_is_not_a_store_is_never_replaced(partials, tmp_path):
+    notes = tmp_path / "store.zarr" / "notes.txt"
+    notes.parent.mkdir()
+    notes.write_text("mine")
+    for write, target in ((jfmerge.ingest, notes.parent), (merge, tmp_path)):
+        with pytest.raises(InputError, match="not a store"):
+            write(partials, target)
+    assert notes.read_text() == "mine"
