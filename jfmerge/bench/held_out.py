@@ -1,7 +1,7 @@
 """Agreement among observations that no fit has seen: the measure of quality for real data."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,66 +15,79 @@ from jfmerge.reduction.outcome import Outcome
 from jfmerge.scaling.groups import HELD_OUT_FOLDS, held_out_keys
 from jfmerge.symmetry.indices import pack_indices
 
-_SHELLS = 10
+_SHELLS = 20
 
 
-def held_out_r(
-    source: RowSource, options: ReductionOptions, device: DeviceName
-) -> list[float | None]:
-    """R_meas of held-out reflections: frame scales only, then corrected.
+class HeldOut(NamedTuple):
+    """None where no held-out reflection has two fulls."""
 
-    Each fold of the unique reflections is held out in turn. Both merges are judged on the same
-    fulls, so neither gains by rejecting more; and shells count by their intensity in the first, so
-    neither gains by its overall B.
+    r_frame_scales: float | None
+    r_corrected: float | None
+    deviation_ratio: float | None
+    """Σ |I − mean| / σ with corrections over that without. R_meas hangs on few strong fulls and
+    rises when the noise of damaged frames is rightly scaled up; this does neither."""
+
+
+class _Fulls(NamedTuple):
+    name: NDArray[Any]
+    unique: I64
+    d: F64
+    intensity: F64
+    sigma: F64
+    scale: F64
+
+
+def held_out_agreement(source: RowSource, options: ReductionOptions, device: DeviceName) -> HeldOut:
+    """Frame scales alone against all corrections, each fold of the reflections held out in turn.
+
+    Both are judged on the same fulls with the same errors, so neither gains by rejecting more; and
+    shells count by their intensity in the first, so neither gains by its overall B.
     """
-    folds = range(HELD_OUT_FOLDS)
-    sums = np.concatenate([_fold_sums(source, options, device, fold) for fold in folds], axis=2)
-    weight = sums[0][1]
-    used = (sums[0][1] > 0) & (sums[1][1] > 0)
+    folds = [_fold_sums(source, options, device, fold) for fold in range(HELD_OUT_FOLDS)]
+    deviation, intensity, in_sigmas = np.concatenate(folds, axis=2).transpose(1, 0, 2)
+    used = (intensity > 0).all(axis=0)
     if not used.any():
-        return [None, None]
-    return [
-        float(np.average(top[used] / bottom[used], weights=weight[used])) for top, bottom in sums
-    ]
+        return HeldOut(None, None, None)
+    r = np.average(deviation[:, used] / intensity[:, used], axis=1, weights=intensity[0, used])
+    return HeldOut(float(r[0]), float(r[1]), float(in_sigmas[1].sum() / in_sigmas[0].sum()))
 
 
 def _fold_sums(source: RowSource, options: ReductionOptions, device: DeviceName, fold: int) -> F64:
-    """(merges, 2, shells): deviations and intensities."""
+    """(2 merges, 3 sums, shells)"""
     unseen = replace(options, corrections=replace(options.corrections, held_out=fold))
     plain, corrected = (
         _held_out_fulls(merge_rows(source, each, device), fold)
         for each in (frame_scales_only(unseen), unseen)
     )
-    _, *shared = np.intersect1d(plain[0], corrected[0], return_indices=True)
-    pairs = zip((plain, corrected), shared, strict=True)
-    return np.array(
-        [_sums_by_shell(*(column[rows] for column in each[1:])) for each, rows in pairs]
+    _, ours, theirs = np.intersect1d(plain.name, corrected.name, return_indices=True)
+    plain = _Fulls(*(column[ours] for column in plain))
+    corrected = plain._replace(
+        intensity=corrected.intensity[theirs],
+        sigma=plain.sigma * corrected.scale[theirs] / plain.scale,
     )
+    return np.array([_sums_by_shell(plain), _sums_by_shell(corrected)])
 
 
-def _held_out_fulls(outcome: Outcome, fold: int) -> list[NDArray[Any]]:
-    """What names each full; its unique reflection; its d, I and σ."""
+def _held_out_fulls(outcome: Outcome, fold: int) -> _Fulls:
     fulls, merged = outcome.unmerged, outcome.merged
     assert fulls is not None
     keys = pack_indices(fulls.hkl)
-    unique = np.searchsorted(pack_indices(merged.hkl), keys)
-    name = np.rec.fromarrays([keys, fulls.isym, fulls.frame])
     columns = (
-        name,
+        np.rec.fromarrays([keys, fulls.isym, fulls.frame]),
         keys,
-        merged.d[unique],
-        fulls.intensity.astype(float),
-        fulls.sigma.astype(float),
+        merged.d[np.searchsorted(pack_indices(merged.hkl), keys)],
+        *(values.astype(np.float64) for values in (fulls.intensity, fulls.sigma, fulls.scale)),
     )
-    return [column[held_out_keys(keys, fold)] for column in columns]
+    held_out = held_out_keys(keys, fold)
+    return _Fulls(*(column[held_out] for column in columns))
 
 
-def _sums_by_shell(keys: I64, d: F64, intensity: F64, sigma: F64) -> F64:
-    _, group, count = np.unique(keys, return_inverse=True, return_counts=True)
-    weight, n = sigma**-2.0, count[group]
-    mean = (np.bincount(group, weight * intensity) / np.bincount(group, weight))[group]
-    deviation = np.abs(intensity - mean) * np.sqrt(n / np.maximum(n - 1, 1))
-    shell = (np.argsort(np.argsort(-d, kind="stable")) * _SHELLS // max(len(d), 1))[n > 1]
-    return np.array(
-        [np.bincount(shell, values[n > 1], _SHELLS) for values in (deviation, intensity)]
-    )
+def _sums_by_shell(fulls: _Fulls) -> F64:
+    _, group, count = np.unique(fulls.unique, return_inverse=True, return_counts=True)
+    weight, n = fulls.sigma**-2.0, count[group]
+    mean = (np.bincount(group, weight * fulls.intensity) / np.bincount(group, weight))[group]
+    deviation = np.abs(fulls.intensity - mean) * np.sqrt(n / np.maximum(n - 1, 1))
+    rank = np.argsort(np.argsort(-fulls.d, kind="stable"))
+    shell = (rank * _SHELLS // max(len(rank), 1))[n > 1]
+    terms = (deviation, fulls.intensity, deviation / fulls.sigma)
+    return np.array([np.bincount(shell, values[n > 1], _SHELLS) for values in terms])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.bench.dials import dials_scale
-from jfmerge.bench.held_out import held_out_r
+from jfmerge.bench.held_out import held_out_agreement
 from jfmerge.bench.jobs import frame_scales_only, merge_rows
 from jfmerge.compute.device import DeviceName
 from jfmerge.formats.reflection_files import ReadOptions, group_inputs
@@ -38,8 +38,9 @@ _SIMULATED_COLUMNS = (
     ("dials.scale", "dials", ".4f"),
 )
 _REAL_COLUMNS = (
-    ("held-out R: frame scales", "held_out_frame_scales", ".4f"),
-    ("corrected", "held_out_corrected", ".4f"),
+    ("held-out R: frame scales", "r_frame_scales", ".4f"),
+    ("corrected", "r_corrected", ".4f"),
+    ("|dev|/sigma ratio", "deviation_ratio", ".4f"),
     ("obs", "observations", "d"),
     ("R_meas", "r_meas", ".4f"),
     ("hands apart", "r_meas_anom", ".4f"),
@@ -91,13 +92,8 @@ def real_quality(
     for files in group_inputs(paths):
         source = ingest_to_memory([files], ReadOptions())
         overall = merge_rows(source, options, device).overall
-        before, after = held_out_r(source, options, device)
-        found = {
-            "name": files[0].name,
-            "held_out_frame_scales": before,
-            "held_out_corrected": after,
-        }
-        yield found | {key: getattr(overall, key) for _, key, _ in _REAL_COLUMNS[2:]}
+        found = {"name": files[0].name} | held_out_agreement(source, options, device)._asdict()
+        yield found | {key: getattr(overall, key) for _, key, _ in _REAL_COLUMNS[3:]}
 
 
 def quality_text(found: Sequence[dict[str, Any]]) -> str:

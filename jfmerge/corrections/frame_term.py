@@ -60,6 +60,6 @@ def _fulls_frame_terms(
     weight = float(rows.weight[i])
     if weight == 0.0 or ((lot[group[i]] >> 1) & 1) != half:
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    freedom = 1.0 - rows.share[i]
-    score = weight * rows.residual[i]
-    return 1.0, freedom, score, weight, weight * freedom, min(score * rows.residual[i], 9.0)
+    freedom = 1.0 - rows.hand_share[i] + rows.coupling[i] * (rows.hand_share[i] - rows.share[i])
+    score = weight * rows.centred[i]
+    return 1.0, freedom, score, weight, weight * freedom, min(score * rows.centred[i], 9.0)

@@ -11,7 +11,7 @@ import numpy as np
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.corrections.places import PlacedBlock
-from jfmerge.corrections.residuals import FitBlock, Residuals
+from jfmerge.corrections.residuals import FitBlock, Residuals, hand_centres
 from jfmerge.merging.weighing import Means, WeighedBlock, Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.fulls import Fulls
@@ -80,16 +80,28 @@ def _group_losses(
     """Σ |deviation| / σ of one group at one crossover."""
     g = item // crossovers.size
     crossover = float(crossovers[item % crossovers.size])
+    first = int(groups.first[g])
+    middle = int(groups.first_minus[g])
+    stop = int(groups.stop[g])
+    plus, plus_weight = _moved_sums(fulls, weights, rows, first, middle, crossover)
+    minus, minus_weight = _moved_sums(fulls, weights, rows, middle, stop, crossover)
+    plus, minus = hand_centres(plus, plus_weight, minus, minus_weight, float(rows.coupling[first]))
     loss = 0.0
-    for segment in range(2 * g, 2 * g + 2):
-        shift = 0.0
-        for i in range(int(groups.first[g]), int(groups.stop[g])):
-            if rows.segment[i] == segment and rows.weight[i] > 0.0:
-                shift += rows.share[i] * _change(fulls, i, crossover) * weights.factor[i]
-        for i in range(int(groups.first[g]), int(groups.stop[g])):
-            if rows.segment[i] == segment and rows.weight[i] > 0.0:
-                moved = _change(fulls, i, crossover) * weights.factor[i] - shift
-                loss += abs(rows.residual[i] * means.mean[g] + moved) / sqrt(
-                    float(weights.variance[i])
-                )
+    for i in range(first, stop):
+        if rows.weight[i] > 0.0:
+            moved = _change(fulls, i, crossover) * weights.factor[i] - (
+                plus if i < middle else minus
+            )
+            loss += abs(rows.centred[i] * means.mean[g] + moved) / sqrt(float(weights.variance[i]))
     losses[item] = loss
+
+
+def _moved_sums(
+    fulls: Fulls, weights: Weights, rows: Residuals, first: int, stop: int, crossover: float
+) -> tuple[float, float]:
+    top = 0.0
+    bottom = 0.0
+    for i in range(first, stop):
+        top += rows.weight[i] * _change(fulls, i, crossover) * weights.factor[i]
+        bottom += rows.weight[i]
+    return top, bottom

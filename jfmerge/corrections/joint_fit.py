@@ -35,8 +35,8 @@ class JointFit:
         self._shares = np.concatenate([sampling.shares for sampling in plan])
         self._equations = []
         for panel, folds in zip(self.terms.panels, sums, strict=True):
-            matrix = folds[:, :-1, :-1]
-            right = folds[:, :-1, -1] + matrix @ self.parameters[panel.parameters]
+            matrix = folds[..., :-1]
+            right = folds[..., -1] + matrix @ self.parameters[panel.parameters]
             self._equations.append(FoldEquations(self.terms.names[panel.parameters], matrix, right))
 
     def choose_strengths(self) -> None:

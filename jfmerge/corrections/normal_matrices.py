@@ -38,8 +38,12 @@ class Sampling(NamedTuple):
 
 
 class _Segments(NamedTuple):
+    """The fulls of one unique reflection that a panel takes."""
+
     rows: I32
     starts: I32
+    group: I32
+    first_minus: I32
 
 
 def basis_columns(terms: Terms) -> Columns:
@@ -69,7 +73,7 @@ def plan_sampling(panels: list[Panel], fitted_per_frame: F64) -> list[Sampling]:
 
 
 def normal_matrices(fit: FitBlock, columns: Columns, plan: list[Sampling]) -> tuple[F64, ...]:
-    """For each panel of n parameters (folds, n + 1, n + 1); the last column is the gradient."""
+    """For each panel of n parameters (folds, n, n + 1); the last column is the gradient."""
     on_device = fit.placed.block.device.upload_record(columns)
     return tuple(matrix for sampling in plan for matrix in _matrices(fit, on_device, sampling))
 
@@ -96,16 +100,18 @@ def _matrices(fit: FitBlock, columns: Columns, sampling: Sampling) -> list[F64]:
     rows = device.where(keys >= 0)
     rows = rows.take(device.sort_order(keys.take(rows)))
     keys = keys.take(rows)
-    segments = _Segments(rows, device.run_starts((keys << 32) | fit.residuals.segment.take(rows)))
+    starts = device.run_starts((keys << 32) | block.group.take(rows))
+    segments = _Segments(rows, starts, block.group, block.groups.first_minus)
     first_row = xp.searchsorted(keys, xp.arange(len(sampling.panels) * FOLDS + 1))
     first_segment = device.download(xp.searchsorted(segments.starts, first_row.astype(np.int32)))
     first_row = device.download(first_row)
 
     def matrix(key: int) -> F64:
         own = sampling.panels[key // FOLDS].parameters
-        width = own.stop - own.start + 1
+        width = own.stop - own.start
         design = device.empty((first_row[key + 1] - first_row[key]) * width, np.float64)
         items = (first_segment[key + 1] - first_segment[key]) * width
+        gradient = device.empty(items, np.float64)
         _fill_design(
             device,
             items,
@@ -117,8 +123,10 @@ def _matrices(fit: FitBlock, columns: Columns, sampling: Sampling) -> list[F64]:
             fit.residuals,
             columns,
             design,
+            gradient,
         )
-        return device.gram(design.reshape(-1, width))
+        right = device.download(gradient.reshape(-1, width).sum(axis=0))
+        return np.column_stack([device.gram(design.reshape(-1, width)), right])
 
     return [
         np.stack([matrix(panel * FOLDS + fold) for fold in range(FOLDS)])
@@ -154,6 +162,7 @@ def _fill_design(
     rows: Residuals,
     columns: Columns,
     design: F64,
+    gradient: F64,
 ) -> None:
     """One column of one segment's rows, centred so that their product eliminates the mean."""
     segment = first_segment + item // width
@@ -161,24 +170,43 @@ def _fill_design(
     first = int(segments.starts[segment])
     stop = int(segments.starts[segment + 1])
     origin = column - segments.starts[first_segment] * width
+    middle = int(segments.first_minus[segments.group[segments.rows[first]]])
+    plus = 0.0
+    plus_inside = 0.0
+    minus = 0.0
+    minus_inside = 0.0
+    joint = 0.0
     inside = 0.0
-    mean = 0.0
+    slope = 0.0
     for at in range(first, stop):
         i = int(segments.rows[at])
-        value = float(rows.residual[i])
-        if column < width - 1:
-            value = _basis_value(columns, first_parameter + column, places, i)
+        value = _basis_value(columns, first_parameter + column, places, i)
         design[origin + at * width] = value
+        slope += value * rows.weight[i] * rows.centred[i]
+        joint += rows.share[i] * value
         inside += rows.share[i]
-        mean += rows.share[i] * value
-    # Fulls outside the panel hold the mean in part, so only a part of it is taken off.
-    held = sqrt(1.0 - inside) if inside < 1.0 - 1e-5 else 0.0
-    centring = (1.0 - held) * mean / inside
-    if column == width - 1:
-        centring = -centring / held if held > 0.0 else 0.0
+        if i < middle:
+            plus += rows.hand_share[i] * value
+            plus_inside += rows.hand_share[i]
+        else:
+            minus += rows.hand_share[i] * value
+            minus_inside += rows.hand_share[i]
+    gradient[item] = slope
+    tie = sqrt(float(rows.coupling[segments.rows[first]]))
+    joint = tie * _centring(joint, inside)
+    plus = joint + (1.0 - tie) * _centring(plus, plus_inside)
+    minus = joint + (1.0 - tie) * _centring(minus, minus_inside)
     for at in range(first, stop):
-        root_weight = sqrt(float(rows.weight[segments.rows[at]]))
-        design[origin + at * width] = root_weight * (design[origin + at * width] - centring)
+        i = int(segments.rows[at])
+        value = design[origin + at * width] - (plus if i < middle else minus)
+        design[origin + at * width] = sqrt(float(rows.weight[i])) * value
+
+
+def _centring(weighted: float, inside: float) -> float:
+    """Fulls outside the panel hold the mean in part, so only a part of it is taken off."""
+    if inside > 1.0 - 1e-5:
+        return weighted / inside
+    return weighted / (1.0 + sqrt(1.0 - inside))
 
 
 def _basis_value(columns: Columns, parameter: int, places: Places, i: int) -> float:

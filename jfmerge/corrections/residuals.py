@@ -1,7 +1,8 @@
 """The fit's view of a group block: a relative residual and a weight for each full.
 
-The fit minimises Σ weight × (residual − correction − shift of the group's mean)². Centring within
-each group eliminates the means exactly.
+The fit minimises Σ weight × (residual − correction − shift of the mean)². Each group's mean is
+free, and its two hands may differ by as much as the shell's anomalous signal makes likely.
+Centring within the group eliminates both exactly.
 """
 
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ import numpy as np
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.corrections.places import PlacedBlock, Places, table_sum
 from jfmerge.merging.weighing import Means, NoiseModel, WeighedBlock, Weights, bijvoet_variance
-from jfmerge.records.arrays import F32, F64, I32
+from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.groups import Groups, is_held_out
 
 _HUBER_LIMIT = 2.0
 # A mean weaker than this many σ would put more of its own noise than signal into the derivative.
 _LEAST_MEAN_STRENGTH = 2.0
+_TINY = 1e-300
 
 
 class Residuals(NamedTuple):
@@ -27,10 +29,14 @@ class Residuals(NamedTuple):
 
     weight: F32
     residual: F32
+    """Its deviation from the group's mean, over that mean."""
+    centred: F32
+    """What is left of the residual once the means have moved to their best."""
     share: F32
-    """Its part of the weight of its segment."""
-    segment: I32
-    """Fulls that are compared: 2 × group, + 1 for I(−) where the hands are kept apart."""
+    hand_share: F32
+    """Its part of the weight of its group, and of its hand."""
+    coupling: F32
+    """1 where the hands of its group must agree, toward 0 as anomalous signal outgrows noise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,46 +109,47 @@ def _residuals(
     mean = float(means.mean[g])
     fitted = mean * sqrt(means.weight[g]) > _LEAST_MEAN_STRENGTH and groups.on_ice_ring[g] == 0
     fitted = fitted and means.discordant[g] == 0 and not is_held_out(int(groups.lot[g]), held_out)
-    level = mean if fitted else 0.0
-    # Hands stay apart where their true difference would exceed the noise of the measured one.
-    both = means.plus_weight[g] * means.minus_weight[g]
-    if bijvoet_variance(groups, g, model, mean) * both > means.weight[g]:
-        _segment_residuals(weights, first, middle, 2 * g, float(means.plus[g]), level, out)
-        _segment_residuals(weights, middle, stop, 2 * g + 1, float(means.minus[g]), level, out)
-    else:
-        _segment_residuals(weights, first, stop, 2 * g, mean, level, out)
-
-
-def _segment_residuals(
-    weights: Weights,
-    first: int,
-    stop: int,
-    segment: int,
-    centre: float,
-    level: float,
-    out: Residuals,
-) -> None:
-    total = 0.0
-    shift = 0.0
-    count = 0
+    fitted = fitted and means.plus_count[g] + means.minus_count[g] > 1
+    coupling = 1.0
+    if fitted:
+        precision = means.plus_weight[g] * means.minus_weight[g] / means.weight[g]
+        coupling = 1.0 / (1.0 + bijvoet_variance(groups, g, model, mean) * precision)
+    plus = 0.0
+    plus_weight = _TINY
+    minus = 0.0
+    minus_weight = _TINY
     for i in range(first, stop):
         out.weight[i] = 0.0
         out.residual[i] = 0.0
-        out.share[i] = 0.0
-        out.segment[i] = segment
-        if level > 0.0 and weights.fate[i] == KEPT:
-            deviation = weights.value[i] - centre
+        out.coupling[i] = coupling
+        if fitted and weights.fate[i] == KEPT:
+            hand = means.plus[g] if i < middle else means.minus[g]
+            stray = abs(weights.value[i] - hand + coupling * (hand - mean))
             reach = _HUBER_LIMIT * sqrt(float(weights.variance[i]))
-            out.weight[i] = level * level / weights.variance[i] * reach / max(abs(deviation), reach)
-            total += out.weight[i]
-            shift += out.weight[i] * deviation
-            count += 1
+            out.weight[i] = mean * mean / weights.variance[i] * reach / max(stray, reach)
+            out.residual[i] = weights.value[i] / mean - 1.0
+        if i < middle:
+            plus += float(out.weight[i]) * out.residual[i]
+            plus_weight += out.weight[i]
+        else:
+            minus += float(out.weight[i]) * out.residual[i]
+            minus_weight += out.weight[i]
+    plus, minus = hand_centres(plus, plus_weight, minus, minus_weight, coupling)
     for i in range(first, stop):
-        if count < 2:
-            out.weight[i] = 0.0
-        elif out.weight[i] > 0.0:
-            out.residual[i] = (weights.value[i] - centre - shift / total) / level
-            out.share[i] = out.weight[i] / total
+        out.centred[i] = out.residual[i] - (plus if i < middle else minus)
+        out.share[i] = out.weight[i] / (plus_weight + minus_weight)
+        out.hand_share[i] = out.weight[i] / (plus_weight if i < middle else minus_weight)
+
+
+def hand_centres(
+    plus: float, plus_weight: float, minus: float, minus_weight: float, coupling: float
+) -> tuple[float, float]:
+    """For kernels: from each hand's weighted sum, its mean drawn toward the group's."""
+    joint = coupling * (plus + minus) / (plus_weight + minus_weight + _TINY)
+    return (
+        joint + (1.0 - coupling) * plus / (plus_weight + _TINY),
+        joint + (1.0 - coupling) * minus / (minus_weight + _TINY),
+    )
 
 
 @ItemKernel
@@ -150,26 +157,28 @@ def _pulls(
     g: int, groups: Groups, places: Places, rows: Residuals, change: F64, keep: float, pull: F64
 ) -> None:
     first = int(groups.first[g])
+    middle = int(groups.first_minus[g])
     stop = int(groups.stop[g])
-    split = int(groups.first_minus[g]) if (rows.segment[stop - 1] & 1) != 0 else stop
-    _segment_pulls(places, rows, first, split, change, keep, pull)
-    _segment_pulls(places, rows, split, stop, change, keep, pull)
-
-
-def _segment_pulls(
-    places: Places, rows: Residuals, first: int, stop: int, change: F64, keep: float, pull: F64
-) -> None:
     # Centred in double precision: whatever is left over would move the overall scale and B.
+    plus, plus_weight = _misses(places, rows, first, middle, change, keep, pull)
+    minus, minus_weight = _misses(places, rows, middle, stop, change, keep, pull)
+    plus, minus = hand_centres(plus, plus_weight, minus, minus_weight, float(rows.coupling[first]))
+    for i in range(first, stop):
+        pull[i] = rows.weight[i] * (pull[i] - (plus if i < middle else minus))
+
+
+def _misses(
+    places: Places, rows: Residuals, first: int, stop: int, change: F64, keep: float, miss: F64
+) -> tuple[float, float]:
     top = 0.0
-    bottom = 1e-300
+    bottom = 0.0
     for i in range(first, stop):
-        pull[i] = 0.0
+        miss[i] = 0.0
         if rows.weight[i] > 0.0:
-            pull[i] = keep * rows.residual[i] - table_sum(places, i, change)
-            top += rows.weight[i] * pull[i]
+            miss[i] = keep * rows.residual[i] - table_sum(places, i, change)
+            top += rows.weight[i] * miss[i]
             bottom += rows.weight[i]
-    for i in range(first, stop):
-        pull[i] = rows.weight[i] * (pull[i] - top / bottom)
+    return top, bottom
 
 
 @SumKernel

@@ -98,21 +98,16 @@ class Refinement:
             weighed = self.weighed()
             self.crossover = best_crossover(self._fit_blocks(weighed), weighed)
             self._placed = self._placed.map(with_crossover, self.crossover)
+        # Frames come first, so that no other term is credited with what they would have taken.
+        fits_frames = FRAMES in self._options.terms and self._frame_step(validate=True)
         self._joint_step(linearise=True, validate=True)
-        self.converged, fits_frames = False, FRAMES in self._options.terms
-        validated_round = self.rounds
+        self.converged = False
         while not self.converged and self.rounds < _MOST_ROUNDS:
-            weighed = self.weighed()
             if fits_frames:
-                halves = total(self._fit_blocks(weighed), frame_sums)
-                fits_frames = self.rounds > validated_round or self._frames.validate(halves)
-                if fits_frames:
-                    self._frames.update(halves)
-            self._update_noise(weighed)
+                self._frame_step()
+            self._update_noise(self.weighed())
             change = self._joint_step()
             self.converged = change < max(_CONVERGED, _CONVERGED_PART * self.errors.b)
-        if fits_frames:
-            self._frames.update(total(self._fit_blocks(self.weighed()), frame_sums))
         sums = total(self._placed, trend_sums, self.table(), self._extent.most_inverse_d2)
         self._trend = fit_trend(sums)
 
@@ -151,6 +146,13 @@ class Refinement:
         if validate:
             self.fit.choose_strengths()
         return self.fit.step(blocks, weights.sum())
+
+    def _frame_step(self, validate: bool = False) -> bool:
+        halves = total(self._fit_blocks(self.weighed()), frame_sums)
+        if validate and not self._frames.validate(halves):
+            return False
+        self._frames.update(halves)
+        return True
 
     def _fit_blocks(self, weighed: Blocks[WeighedBlock]) -> Blocks[FitBlock]:
         return weighed.map(fit_block, self._placed.each(), self._options.held_out)
