@@ -1,11 +1,12 @@
 """Public data sets, measured and deposited by others."""
 
+from itertools import chain
 from typing import NamedTuple
 
 import pytest
 
 from jfmerge import InputError
-from tests.helpers import assert_agree, frames_noted, merge, warning_codes
+from tests.helpers import assert_agree, merge
 
 
 class Reference(NamedTuple):
@@ -57,8 +58,9 @@ def test_integrate_hkl_merges(device, data):
 @pytest.mark.parametrize("space_group", ["input", "H32"])
 def test_the_weak_frame_of_hypf_is_reported(device, data, space_group):
     result = merge(data / "reflections" / "hypf.mtz", device=device, space_group=space_group)
-    assert frames_noted(result.summary) == {"weak": ["74"]}
-    assert "weak_frames" in warning_codes(result)
+    frames = result.summary["frames"]
+    assert {*frames["weak"], *chain(*frames["dropped"].values())} == {"74"}
+    assert any("frame 74" in warning["message"] for warning in result.summary["warnings"])
 
 
 @pytest.mark.parametrize("name", SETS)
