@@ -60,7 +60,7 @@ def _fold_sums(source: RowSource, options: ReductionOptions, device: DeviceName,
         for each in (frame_scales_only(unseen), unseen)
     )
     _, ours, theirs = np.intersect1d(plain.name, corrected.name, return_indices=True)
-    plain = _Fulls(*(column[ours] for column in plain))
+    plain = _Fulls._make(column[ours] for column in plain)
     corrected = plain._replace(
         intensity=corrected.intensity[theirs],
         sigma=plain.sigma * corrected.scale[theirs] / plain.scale,

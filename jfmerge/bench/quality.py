@@ -23,6 +23,8 @@ from jfmerge.simulation.simulate import simulate
 
 QUALITY_SWEEPS: dict[str, Settings] = {
     **{name: PRESETS[name] for name in ("strong", "weak", "damaged", "low_symmetry", "anomalous")},
+    # The older CCD detectors among the public data sets are about this uneven.
+    "strong_uneven": replace(PRESETS["strong"], module_response=0.025, smooth_response=0.025),
     "wedge_20": replace(PRESETS["strong"], frames=round(20 / PRESETS["strong"].oscillation)),
     "no_systematics": PRESETS["strong"].only_frame_scales_and_noise(),
 }

@@ -16,6 +16,7 @@ _NOISY = 0.03
 _MOST_NAMED = 20
 _WAVELENGTH_TOLERANCE = 1e-4
 _MANY_OUTLIERS = 0.02
+_LEAST_CC_HALF = 0.8
 
 _NOT_BLANK = (fates.KEPT, fates.ERRATIC_FRAME)
 
@@ -42,6 +43,10 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
         yield Notice(
             "isa_undetermined", "the strongest reflections are too weak or too few for ISa"
         )
+    cc_half = outcome.overall.cc_half
+    if cc_half is not None and cc_half < _LEAST_CC_HALF:
+        message = f"CC1/2 is only {cc_half:.2f}: there is little signal, or the symmetry is wrong"
+        yield Notice("low_cc_half", message)
     if not outcome.corrections.converged:
         message = f"the corrections were still changing after {outcome.corrections.rounds} rounds"
         yield Notice("not_converged", message)

@@ -26,6 +26,8 @@ _LEAST_FREEDOM = 0.05
 _LEAST_SAMPLES = 128
 _ENOUGH_SAMPLES = 2000
 _BINS = 16
+# M/√V of the top bin. Below it the strongest means may be noise, which would pass for b.
+_LEAST_TOP_STRENGTH = 4.0
 _CHI_SQUARED_MEDIAN = 0.454936
 # n times the relative variance of the median of n values of χ².
 _MEDIAN_VARIANCE = 5.44
@@ -82,6 +84,9 @@ def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
     terms = np.stack([np.ones(_STRENGTHS), strength], axis=1) / (a + b * b * strength)[:, None]
     design = np.add.reduceat(terms * per_strength[:, None], starts) / in_bin[:, None]
     observed = _medians(np.add.reduceat(counts, starts)) / _CHI_SQUARED_MEDIAN
+    strongest = sqrt(design[-1, 1] / observed[-1])
+    if design[-1, 1] < _LEAST_TOP_STRENGTH**2 * design[-1, 0]:
+        design[:, 1] = 0
 
     expected = observed
     for _ in range(4):
@@ -93,7 +98,7 @@ def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
         b=sqrt(solution[1]),
         b_determined=bool(solution[1] > 2 * b_squared_error),
         samples=samples,
-        strongest_i_over_sigma=sqrt(design[-1, 1] / observed[-1]),
+        strongest_i_over_sigma=strongest,
     )
 
 

@@ -14,6 +14,7 @@ from jfmerge.records.sweep import Recording, Sweep, frame_offsets
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.stages import StageClock
 from jfmerge.scaling import fates
+from jfmerge.scaling.background import frame_background_sums, usual_background
 from jfmerge.scaling.detector_noise import DetectorNoise, fit_detector_noise
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.frame_scales import FrameScales, UniqueIndex, fit_frame_scales, unit_scales
@@ -22,7 +23,7 @@ from jfmerge.scaling.fulls import FrameUse, FullBlock, combine_partials
 from jfmerge.scaling.groups import held_out_keys
 from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
 from jfmerge.scaling.preparation import EventBlock, prepare_block
-from jfmerge.scaling.survey import background_sums, in_photons, survey_block
+from jfmerge.scaling.survey import in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
 
 # A frame whose strong partials are off by this much carries almost no weight, only its errors.
@@ -67,7 +68,8 @@ def make_fulls(
         flux = np.ones(len(facts.sweep))
         if options.frame_scales.flux_from_background:
             flux = _flux_from_background(events, frame_offsets(sweeps))
-        blocks = events.map(in_photons, Each([each.keys for each in found]), noise, 1 / ice_rings)
+        keys, usual = Each([each.keys for each in found]), usual_background(survey.background)
+        blocks = events.map(in_photons, keys, noise, usual, 1 / ice_rings)
         del events
 
     with clock.stage("frame_scales"):
@@ -100,7 +102,7 @@ def frames_of_fulls(sweeps: Sequence[Sweep]) -> Mask:
 
 
 def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:
-    count, background = total(events, background_sums)
+    count, background = total(events, frame_background_sums)
     flux = np.ones(len(count))
     for first, stop in pairwise(offsets):
         known = first + np.flatnonzero(background[first:stop] > 0)

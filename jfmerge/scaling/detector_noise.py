@@ -19,8 +19,6 @@ _SHELLS = 40
 _SHELLS_PER_INVERSE_ANGSTROM = 20.0
 # What is left of σ² where the fit would take all of it.
 _LEAST_SHARE = 0.02
-# Photons. A background of exactly 0 is an estimate from too few counts, not a certainty.
-_LEAST_BACKGROUND_VARIANCE = 0.5
 
 
 class DetectorNoise(NamedTuple):
@@ -48,7 +46,7 @@ def photon_noise(partials: Partials, at: int, gain: float, inflation: float) -> 
     """For kernels: the variance of a partial that is not signal, in photons²."""
     given = float(partials.background_variance[at])
     if isfinite(given):
-        return max(given / (gain * gain), _LEAST_BACKGROUND_VARIANCE)
+        return max(given, 0.0) / (gain * gain)
     variance = float(partials.variance[at])
     signal = max(float(partials.counts[at]), 0.0)
     left = variance - (gain + inflation * signal) * signal

@@ -1,6 +1,6 @@
 """Which powder rings of hexagonal ice show in the data."""
 
-from math import log, sqrt
+from math import isfinite, sqrt
 
 import numpy as np
 
@@ -32,11 +32,10 @@ def ice_sums(block: EventBlock) -> F64:
 
 
 def find_ice_rings(sums: F64) -> Mask:
-    """A smooth ring raises the σ of weak spots; a spotty one raises their intensity."""
-    sigma_excess, sigma_error, _ = _excess(sums[:3])
-    excess, error, flank = _excess(sums[3:])
-    smooth = sigma_excess > np.maximum(_SIGNIFICANCE * sigma_error, _LEAST_SIGMA_EXCESS)
-    return smooth | (excess > np.maximum(_SIGNIFICANCE * error, _LEAST_AMPLITUDE_EXCESS * flank))
+    """A smooth ring raises the background; a spotty one raises the intensities."""
+    return _stands_out(sums[:3], _LEAST_SIGMA_EXCESS) | _stands_out(
+        sums[3:], _LEAST_AMPLITUDE_EXCESS
+    )
 
 
 def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
@@ -51,11 +50,12 @@ def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
     return nearest, distance / _HALF_WIDTH
 
 
-def _excess(moments: F64) -> tuple[F64, F64, F64]:
+def _stands_out(moments: F64, least_excess: float) -> Mask:
     count = np.where(moments[0] >= _LEAST_EVENTS, moments[0], np.nan)
     mean = moments[1] / count
     variance = np.maximum(moments[2] / count - mean**2, 0) / count
-    return mean[:, 0] - mean[:, 1], np.sqrt(variance.sum(axis=1)), mean[:, 1]
+    chance = _SIGNIFICANCE * np.sqrt(variance.sum(axis=1))
+    return mean[:, 0] - mean[:, 1] > np.maximum(chance, least_excess * mean[:, 1])
 
 
 @ItemKernel
@@ -74,7 +74,12 @@ def _ice_terms(
 ) -> tuple[float, float, float, float, float, float]:
     at = int(largest[event])
     counts = max(float(partials.counts[at]), 0.0)
-    weak = 1.0 if counts * counts < 9.0 * partials.variance[at] else 0.0
-    log_sigma = 0.5 * log(float(partials.variance[at]))
+    # The background where the file gives it. Otherwise only the σ of a weak spot can tell of it.
+    noise = float(partials.background[at])
+    telling = 1.0
+    if not isfinite(noise):
+        noise = float(partials.variance[at])
+        telling = 1.0 if counts * counts < 9.0 * noise else 0.0
+    noise = telling * max(noise, 0.0)
     full = counts * partials.correction[at] / partials.partiality[at]
-    return weak, weak * log_sigma, weak * log_sigma * log_sigma, 1.0, sqrt(full), full
+    return telling, sqrt(noise), noise, 1.0, sqrt(full), full

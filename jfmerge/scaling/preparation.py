@@ -330,7 +330,7 @@ def _pool_background(first: int, stop: int, partials: Partials) -> None:
     for at in range(first, stop):
         if partials.fate[at] == KEPT:
             pooled += partials.background[at]
-            noise += _not_signal(partials, at)
+            noise += not_signal(partials, at)
             parts += 1
     if parts < 2 or not (isfinite(pooled + noise) and pooled > 0.0 and noise > 0.0):
         return
@@ -347,7 +347,7 @@ def _pool_background(first: int, stop: int, partials: Partials) -> None:
             partials.background_variance[at] = noise / parts
 
 
-def _not_signal(partials: Partials, at: int) -> float:
+def not_signal(partials: Partials, at: int) -> float:
     if isfinite(partials.background_variance[at]):
         return float(partials.background_variance[at])
     return max(0.0, float(partials.variance[at]) - partials.counts[at])

@@ -7,9 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.device import Device, Grouping
-from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
+from jfmerge.scaling.background import (
+    UsualBackground,
+    background_cell,
+    shell_background_sums,
+    steady_variances,
+)
 from jfmerge.scaling.detector_noise import DetectorNoise, noise_sums, photon_noise
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
@@ -19,12 +25,15 @@ from jfmerge.scaling.preparation import EventBlock, Events, Partials
 LONGEST_COUNTED_EVENT = 64
 # Below this a partial says more about the rocking model's tails than about its frame.
 _LEAST_PARTIALITY = 0.02
+# Photons. A background of exactly 0 is an estimate from too few counts, not a certainty.
+_LEAST_BACKGROUND_VARIANCE = 0.25
 
 
 class Survey(NamedTuple):
     """Sums over one block, or over all."""
 
     noise: F64
+    background: F64
     ice: F64
     event_lengths: I64
     """Events by their number of frames; the last entry also counts longer ones."""
@@ -66,6 +75,7 @@ def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflecti
     lengths = xp.minimum(xp.diff(block.starts).take(kept), LONGEST_COUNTED_EVENT)
     survey = Survey(
         noise_sums(block, sweeps),
+        shell_background_sums(block, sweeps),
         ice_sums(block),
         device.histogram(lengths, LONGEST_COUNTED_EVENT + 1),
     )
@@ -76,13 +86,9 @@ def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflecti
     )
 
 
-def background_sums(block: EventBlock) -> F64:
-    """(2, frames): the number of partials with a background, and its sum."""
-    by_frame = block.device.group_by(block.partials.frame, len(block.frames.sweep))
-    return _background_terms(by_frame, block.partials)
-
-
-def in_photons(block: EventBlock, keys: I64, noise: DetectorNoise, ice_rings: F64) -> FrameBlock:
+def in_photons(
+    block: EventBlock, keys: I64, noise: DetectorNoise, usual: UsualBackground, ice_rings: F64
+) -> FrameBlock:
     """`keys` are the block's sorted unique reflections, and `ice_rings` radii in 1/Å."""
     device, partials = block.device, block.partials
     rows = len(partials.frame)
@@ -105,6 +111,7 @@ def in_photons(block: EventBlock, keys: I64, noise: DetectorNoise, ice_rings: F6
         block.frames.sweep,
         device.upload(keys),
         device.upload_record(noise),
+        device.upload_record(usual),
         device.upload(ice_rings),
         events,
         photons,
@@ -121,14 +128,6 @@ def in_photons(block: EventBlock, keys: I64, noise: DetectorNoise, ice_rings: F6
     )
 
 
-@SumKernel
-def _background_terms(at: int, partials: Partials) -> tuple[float, float]:
-    background = float(partials.background[at])
-    if partials.fate[at] == KEPT and isfinite(background):
-        return 1.0, background
-    return 0.0, 0.0
-
-
 @ItemKernel
 def _convert_events(
     event: int,
@@ -137,6 +136,7 @@ def _convert_events(
     sweep_of_frame: I32,
     keys: I64,
     noise: DetectorNoise,
+    usual: UsualBackground,
     ice_rings: F64,
     events: Events,
     photons: Photons,
@@ -148,7 +148,9 @@ def _convert_events(
         unique = _position(keys, int(events.unique_key[event]))
     sweep = int(sweep_of_frame[partials.frame[starts[event]]])
     gain = float(noise.gain[sweep])
-    for at in range(int(starts[event]), int(starts[event + 1])):
+    first = int(starts[event])
+    stop = int(starts[event + 1])
+    for at in range(first, stop):
         photons.counts[at] = partials.counts[at] / gain
         photons.correction[at] = partials.correction[at] * gain
         photons.background_variance[at] = photon_noise(partials, at, gain, noise.inflation[sweep])
@@ -156,6 +158,16 @@ def _convert_events(
             photons.profile_excess[at] = partials.profile_excess[at] / gain
         fitted = partials.fate[at] == KEPT and partials.partiality[at] > _LEAST_PARTIALITY
         photons.unique[at] = unique if fitted else -1
+    if events.unique_key[event] >= 0:
+        cell = background_cell(sweep, float(events.inverse_d2[event]))
+        usual_variance = usual.variance[cell] / (gain * gain)
+        variances = photons.background_variance
+        steady_variances(
+            partials, first, stop, float(usual.per_pixel[cell]), usual_variance, variances
+        )
+        for at in range(first, stop):
+            if isfinite(partials.background_variance[at]):
+                variances[at] = max(float(variances[at]), _LEAST_BACKGROUND_VARIANCE)
 
 
 def _position(keys: I64, key: int) -> int:

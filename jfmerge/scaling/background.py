@@ -1,0 +1,95 @@
+"""The usual background at each resolution, for weights that do not depend on their own value.
+
+A background that was estimated too low raises a spot's intensity and lowers its variance at once.
+Weighting by such variances would bias weak merged intensities upward.
+"""
+
+from math import isfinite, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.records.arrays import F32, F64, I32
+from jfmerge.scaling.fates import KEPT
+from jfmerge.scaling.frames import FrameFacts
+from jfmerge.scaling.preparation import EventBlock, Events, Partials, not_signal
+
+_SHELLS = 200
+_SHELLS_PER_INVERSE_ANGSTROM = 100.0
+_LEAST_EVENTS = 20
+# In σ of counting. A background further from the usual one really is different.
+_SAME_BACKGROUND = 3.0
+
+
+class UsualBackground(NamedTuple):
+    """(sweeps, shells); NaN where it is not known."""
+
+    per_pixel: F64
+    variance: F64
+    """Of a partial without signal."""
+
+
+def shell_background_sums(block: EventBlock, sweeps: int) -> F64:
+    device, events = block.device, block.events
+    cells = device.empty(len(events.largest), np.int32)
+    _background_cells(device, len(cells), events, block.partials, block.frames, cells)
+    return _background_terms(
+        device.group_by(cells, sweeps * _SHELLS), events.largest, block.partials
+    )
+
+
+def usual_background(sums: F64) -> UsualBackground:
+    count = np.where(sums[0] >= _LEAST_EVENTS, sums[0], np.nan)
+    return UsualBackground(sums[1] / count, sums[2] / count)
+
+
+def frame_background_sums(block: EventBlock) -> F64:
+    """(2, frames): the number of partials with a background, and its sum."""
+    device, partials = block.device, block.partials
+    every_row = device.xp.arange(len(partials.frame), dtype=np.int32)
+    by_frame = device.group_by(partials.frame, len(block.frames.sweep))
+    return _background_terms(by_frame, every_row, partials)[:2]
+
+
+def background_cell(sweep: int, inverse_d2: float) -> int:
+    """For kernels."""
+    return sweep * _SHELLS + min(int(sqrt(inverse_d2) * _SHELLS_PER_INVERSE_ANGSTROM), _SHELLS - 1)
+
+
+def steady_variances(
+    partials: Partials, first: int, stop: int, usual: float, usual_variance: float, variances: F32
+) -> None:
+    """For kernels: gives an event's variances, in photons, the usual background if it has that."""
+    own = 0.0
+    variance = 0.0
+    parts = 0
+    for at in range(first, stop):
+        if partials.fate[at] == KEPT:
+            own += partials.background[at]
+            variance += variances[at]
+            parts += 1
+    if not (usual > 0.0 and own >= 0.0):
+        return
+    ratio = own / (parts * usual)
+    # The background was estimated from at least as many counts as lie under the spot.
+    counts = variance / ratio if ratio > 0.0 else parts * usual_variance
+    if (ratio - 1.0) * (ratio - 1.0) * counts <= _SAME_BACKGROUND * _SAME_BACKGROUND:
+        for at in range(first, stop):
+            variances[at] = variances[at] / ratio if ratio > 0.0 else usual_variance
+
+
+@ItemKernel
+def _background_cells(
+    event: int, events: Events, partials: Partials, frames: FrameFacts, cells: I32
+) -> None:
+    sweep = int(frames.sweep[partials.frame[events.largest[event]]])
+    cells[event] = background_cell(sweep, float(events.inverse_d2[event]))
+
+
+@SumKernel
+def _background_terms(i: int, rows: I32, partials: Partials) -> tuple[float, float, float]:
+    at = int(rows[i])
+    if partials.fate[at] == KEPT and isfinite(partials.background[at]):
+        return 1.0, float(partials.background[at]), not_signal(partials, at)
+    return 0.0, 0.0, 0.0
