@@ -34,7 +34,7 @@ def gpu(request):
 def gpu_scheduler():
     """The address of a cluster with one dask-cuda worker, for tests that also take `gpu`."""
     from jfmerge.cluster.connection import connect
-    from jfmerge.cluster.executor import Placement
+    from jfmerge.cluster.placement import Placement
 
     with connect(Placement(device="gpu", workers=1)) as client:
         yield client.scheduler.address

@@ -60,7 +60,7 @@ def quality(
     """R against the truth on simulated sweeps, or agreement on held-out observations of files."""
     from jfmerge.bench.dials import has_dials
     from jfmerge.bench.quality import quality_text, real_quality, simulated_quality
-    from jfmerge.cluster.executor import local_device
+    from jfmerge.cluster.placement import local_device
     from jfmerge.job.settings import make_settings
 
     settings = make_settings({"device": device, "space_group": space_group})

@@ -7,7 +7,7 @@ from typing import Any
 
 from distributed import Client, LocalCluster
 
-from jfmerge.cluster.executor import Placement, local_device
+from jfmerge.cluster.placement import Placement, local_device
 from jfmerge.compute.device import gpu_count, gpu_problem
 from jfmerge.compute.threads import available_cores
 from jfmerge.errors import InputError, ResourceError

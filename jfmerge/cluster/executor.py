@@ -2,36 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar, get_args
+from typing import Any, Protocol, TypeVar
 
+from jfmerge.cluster.placement import DeviceChoice, Placement, local_device
 from jfmerge.compute.blocks import LocalBlocks
-from jfmerge.compute.device import DeviceName, get_device, gpu_problem
-from jfmerge.errors import InputError
+from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.records.source import RowSource
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.pipeline import reduce_rows
 from jfmerge.reduction.stages import StageClock
 from jfmerge.scaling.frame_blocks import plan_spans
-from jfmerge.scaling.options import check_choice
 
-DeviceChoice = Literal["auto", "cpu", "gpu"]
 Value = TypeVar("Value")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Placement:
-    device: DeviceChoice = "auto"
-    workers: int | None = None
-    scheduler: str | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("device", self.device, get_args(DeviceChoice))
-        if self.workers is not None and not (isinstance(self.workers, int) and self.workers > 0):
-            raise InputError(f"workers must be a whole number above 0, not {self.workers!r}")
-        if self.workers is not None and self.scheduler is not None:
-            raise InputError("give workers, to start them here, or a scheduler, but not both")
 
 
 class Executor(Protocol):
@@ -59,12 +42,6 @@ class InProcess:
     ) -> Outcome:
         spans = LocalBlocks(plan_spans(source, options.block_rows))
         return reduce_rows(spans, source, options, self.device, clock, with_fulls)
-
-
-def local_device(choice: DeviceChoice) -> DeviceName:
-    if choice == "auto":
-        return "cpu" if gpu_problem() else "gpu"
-    return choice
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from distributed import Client, KilledWorker, get_worker
 from distributed.client import FutureCancelledError
 from distributed.comm.core import CommClosedError
 
-from jfmerge.cluster.executor import DeviceChoice, InProcess
+from jfmerge.cluster.executor import InProcess
+from jfmerge.cluster.placement import DeviceChoice
 from jfmerge.cluster.remote_blocks import RemoteBlocks, Submitter
 from jfmerge.compute.device import DeviceName, get_device, gpu_problem
 from jfmerge.errors import ResourceError

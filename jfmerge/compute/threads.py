@@ -1,9 +1,10 @@
 """The host's threads. Work is cut by its size alone, so their number never changes a result."""
 
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,6 +12,9 @@ from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+
+_BLAS_LOCK = threading.Lock()
+_BLAS_LIMITS: list[Any] = []
 
 
 def available_cores() -> int:
@@ -36,9 +40,19 @@ def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list
     return list(_pool().map(function, work))
 
 
-def serial_blas() -> AbstractContextManager[Any]:
-    """BLAS rounds differently with different numbers of threads; inside this it has one."""
-    return _blas_libraries().limit(limits=1, user_api="blas")
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """BLAS rounds differently with different numbers of threads; inside this it has one.
+
+    The setting is the whole process's, so the last to leave restores it.
+    """
+    with _BLAS_LOCK:
+        _BLAS_LIMITS.append(_blas_libraries().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _BLAS_LOCK:
+            _BLAS_LIMITS.pop().restore_original_limits()
 
 
 @cache

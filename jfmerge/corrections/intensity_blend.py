@@ -12,11 +12,12 @@ from jfmerge.compute.blocks import Blocks, total
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.corrections.places import PlacedBlock
 from jfmerge.corrections.residuals import FitBlock, Residuals, hand_centres
-from jfmerge.merging.weighing import Means, WeighedBlock, Weights
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.fulls import Fulls
 from jfmerge.scaling.groups import Groups
-from jfmerge.scaling.preparation import profile_share
+from jfmerge.scaling.intensity_kinds import profile_share
 
 # I/σ from counting alone, at which a full takes half of each kind.
 _CROSSOVERS = np.array([7.5, 15.0, 30.0, 60.0, 120.0, 240.0, inf])

@@ -13,7 +13,9 @@ import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.corrections.places import PlacedBlock, Places, table_sum
-from jfmerge.merging.weighing import Means, NoiseModel, WeighedBlock, Weights, bijvoet_variance
+from jfmerge.merging.noise_model import NoiseModel, bijvoet_variance
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.groups import Groups, is_held_out

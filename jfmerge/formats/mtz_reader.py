@@ -25,7 +25,6 @@ from jfmerge.formats.sweep_checks import (
     checked_cell,
     checked_frame_count,
     gathered,
-    is_cell,
     sweep_name,
     with_tested_geometry,
 )
@@ -41,6 +40,7 @@ from jfmerge.records.rows import (
 )
 from jfmerge.records.source import PIECE_ROWS, Piece, Reading
 from jfmerge.records.sweep import Geometry, Recording, Sweep
+from jfmerge.records.sweep_check import is_cell
 
 _PARTIAL = 256  # Added to ISYM.
 _FLAG_OVERLOAD = 16

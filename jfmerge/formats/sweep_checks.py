@@ -13,16 +13,7 @@ from jfmerge.records.geometry import geometry_predicts
 from jfmerge.records.rows import Rows
 from jfmerge.records.source import Notice
 from jfmerge.records.sweep import Cell, Geometry, Sweep
-
-_MOST_FRAMES = 10_000_000
-
-
-def is_cell(values: ArrayLike) -> bool:
-    cell = np.asarray(values, np.float64)
-    if cell.shape != (6,) or not (np.isfinite(cell) & (cell > 0)).all() or cell[3:].max() >= 180:
-        return False
-    cosines = np.cos(np.radians(cell[3:]))
-    return bool(1 - (cosines**2).sum() + 2 * cosines.prod() > 1e-6)
+from jfmerge.records.sweep_check import MOST_FRAMES, is_cell
 
 
 def checked_cell(values: ArrayLike) -> Cell:
@@ -33,7 +24,7 @@ def checked_cell(values: ArrayLike) -> Cell:
 
 
 def checked_frame_count(frames: float) -> int:
-    if not 1 <= frames <= _MOST_FRAMES or frames != int(frames):
+    if not 1 <= frames <= MOST_FRAMES or frames != int(frames):
         raise UnusableError(f"a sweep cannot have {frames} frames")
     return int(frames)
 

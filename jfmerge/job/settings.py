@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from jfmerge.cluster.executor import Placement
+from jfmerge.cluster.placement import Placement
 from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions

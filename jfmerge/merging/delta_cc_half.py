@@ -11,15 +11,9 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.merging.weighing import (
-    SHELLS,
-    Means,
-    NoiseModel,
-    WeighedBlock,
-    Weights,
-    bijvoet_variance,
-    shell_of,
-)
+from jfmerge.merging.noise_model import SHELLS, NoiseModel, bijvoet_variance, shell_of
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.scaling.fates import KEPT, OUTLIER
 from jfmerge.scaling.groups import Groups

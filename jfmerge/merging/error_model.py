@@ -11,7 +11,9 @@ from math import log, sqrt
 import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel
-from jfmerge.merging.weighing import Means, NoiseModel, WeighedBlock, Weights
+from jfmerge.merging.noise_model import NoiseModel
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.groups import Groups

@@ -5,16 +5,15 @@ from math import log, sqrt
 import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.merging.weighing import (
+from jfmerge.merging.noise_model import (
     DIRECTIONS,
     PARITIES,
     SHELLS,
-    Means,
     NoiseModel,
-    WeighedBlock,
     bijvoet_variance,
     wilson_cell,
 )
+from jfmerge.merging.weighing import Means, WeighedBlock
 from jfmerge.records.arrays import F64, I32
 from jfmerge.scaling.groups import Groups
 from jfmerge.symmetry.indices import Symmetry

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.merging.weighing import Means, WeighedBlock, Weights
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.records.rows import CLIPPED

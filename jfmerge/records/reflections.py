@@ -9,7 +9,8 @@ from jfmerge.errors import InputError
 from jfmerge.records.geometry import geometry_predicts
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, Rows, row_count, take_rows
 from jfmerge.records.source import PIECE_ROWS, Notice, Piece, Reading
-from jfmerge.records.sweep import Sweep
+from jfmerge.records.sweep import Recording, Sweep
+from jfmerge.records.sweep_check import checked_sweep
 
 
 class Reflections:
@@ -23,7 +24,9 @@ class Reflections:
             raise InputError(f"unknown columns {unknown}; the columns are {list(COLUMNS)}")
         if missing := [name for name in REQUIRED_COLUMNS if name not in columns]:
             raise InputError(f"the columns {missing} are missing")
-        self.sweep = sweep
+        self.sweep = sweep = checked_sweep(sweep)
+        if sweep.recording != Recording.FULLS and "partiality" not in columns:
+            raise InputError("partials need the column partiality")
         self.rows: Rows = {name: _as_column(name, values) for name, values in columns.items()}
         lengths = {name: len(column) for name, column in self.rows.items()}
         if len(set(lengths.values())) > 1:

@@ -22,7 +22,8 @@ from jfmerge.scaling.frames import frame_facts
 from jfmerge.scaling.fulls import FrameUse, FullBlock, combine_partials
 from jfmerge.scaling.groups import held_out_keys
 from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
-from jfmerge.scaling.preparation import EventBlock, prepare_block
+from jfmerge.scaling.partials import EventBlock
+from jfmerge.scaling.preparation import prepare_block
 from jfmerge.scaling.survey import in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
 

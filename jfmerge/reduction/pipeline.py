@@ -31,6 +31,7 @@ from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.crystal import Crystal, choose_crystal
 
 
+@serial_blas()
 def reduce_rows(
     spans: Blocks[FrameSpan],
     source: RowSource,
@@ -40,18 +41,6 @@ def reduce_rows(
     with_fulls: bool,
 ) -> Outcome:
     """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data."""
-    with serial_blas():
-        return _reduce(spans, source, options, device, clock, with_fulls)
-
-
-def _reduce(
-    spans: Blocks[FrameSpan],
-    source: RowSource,
-    options: ReductionOptions,
-    device: DeviceName,
-    clock: StageClock,
-    with_fulls: bool,
-) -> Outcome:
     sweeps = source.sweeps
     crystal = choose_crystal(sweeps, options.space_group, options.cell)
     fulls, frames = make_fulls(spans, source, crystal, options, device, clock)

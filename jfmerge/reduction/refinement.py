@@ -23,8 +23,9 @@ from jfmerge.corrections.validation import Verdict
 from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
 from jfmerge.merging.error_model import ErrorModel, deviation_histogram, fit_error_model
 from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
+from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
-from jfmerge.merging.weighing import NoiseModel, WeighedBlock, starting_model, weigh
+from jfmerge.merging.weighing import WeighedBlock, weigh
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF

@@ -1,4 +1,4 @@
-"""The usual background at each resolution, for weights that do not depend on their own value.
+"""Steadying noisy backgrounds: within an event, and toward the usual one at its resolution.
 
 A background that was estimated too low raises a spot's intensity and lowers its variance at once.
 Weighting by such variances would bias weak merged intensities upward.
@@ -13,7 +13,7 @@ from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
-from jfmerge.scaling.preparation import EventBlock, Events, Partials, not_signal
+from jfmerge.scaling.partials import EventBlock, Events, Partials, not_signal
 
 _SHELLS = 200
 _SHELLS_PER_INVERSE_ANGSTROM = 100.0
@@ -93,3 +93,28 @@ def _background_terms(i: int, rows: I32, partials: Partials) -> tuple[float, flo
     if partials.fate[at] == KEPT and isfinite(partials.background[at]):
         return 1.0, float(partials.background[at]), not_signal(partials, at)
     return 0.0, 0.0, 0.0
+
+
+def pool_background(first: int, stop: int, partials: Partials) -> None:
+    """Replaces each frame's noisy background by the event's, in the counts and in their weight."""
+    pooled = 0.0
+    noise = 0.0
+    parts = 0
+    for at in range(first, stop):
+        if partials.fate[at] == KEPT:
+            pooled += partials.background[at]
+            noise += not_signal(partials, at)
+            parts += 1
+    if parts < 2 or not (isfinite(pooled + noise) and pooled > 0.0 and noise > 0.0):
+        return
+    pixels = noise / pooled
+    pooled /= parts
+    for at in range(first, stop):
+        change = partials.background[at] - pooled
+        # More than counting noise explains: the background really changed, as when the beam drops.
+        if partials.fate[at] == KEPT and change * change * pixels > _SAME_BACKGROUND**2 * pooled:
+            return
+    for at in range(first, stop):
+        partials.counts[at] = partials.counts[at] + pixels * (partials.background[at] - pooled)
+        if isfinite(partials.background_variance[at]):
+            partials.background_variance[at] = noise / parts

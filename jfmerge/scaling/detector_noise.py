@@ -13,7 +13,7 @@ from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.records.arrays import F64, I32
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
-from jfmerge.scaling.preparation import EventBlock, Events, Partials
+from jfmerge.scaling.partials import EventBlock, Events, Partials
 
 _SHELLS = 40
 _SHELLS_PER_INVERSE_ANGSTROM = 20.0

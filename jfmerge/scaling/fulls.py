@@ -11,7 +11,7 @@ from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.scaling.fates import FATES, INCOMPLETE_EVENT, KEPT
 from jfmerge.scaling.frames import PARTIALS, FrameFacts
-from jfmerge.scaling.preparation import Events
+from jfmerge.scaling.partials import Events
 from jfmerge.scaling.survey import FrameBlock, Photons
 
 # The relative error of a full per unit of its event that was not recorded.

@@ -7,7 +7,7 @@ import numpy as np
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.scaling.fates import KEPT
-from jfmerge.scaling.preparation import EventBlock, Events, Partials
+from jfmerge.scaling.partials import EventBlock, Events, Partials
 
 ICE_SPACINGS = np.array(
     [3.897, 3.669, 3.441, 2.671, 2.249, 2.072, 1.948, 1.918, 1.883, 1.721, 1.524]

@@ -1,16 +1,16 @@
 """Preparing each rocking event: limits, the kind of intensity, partiality and background."""
 
-from dataclasses import dataclass
 from math import inf, isfinite, nan
 from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.compute.device import Device, DeviceName, get_device
+from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.kernel import ItemKernel, value_or
-from jfmerge.records.arrays import F32, I16, I32, I64, U8
+from jfmerge.records.arrays import I32
 from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
 from jfmerge.records.source import RowSource
+from jfmerge.scaling.background import pool_background
 from jfmerge.scaling.events import EventOrder, InputRows, find_events, row_flags, upload_rows
 from jfmerge.scaling.fates import (
     ELSEWHERE,
@@ -25,7 +25,9 @@ from jfmerge.scaling.fates import (
 )
 from jfmerge.scaling.frame_blocks import FrameSpan, read_span
 from jfmerge.scaling.frames import PARTIALS, SUMMED_PARTIALS, FrameFacts
+from jfmerge.scaling.intensity_kinds import blended, event_profile_share
 from jfmerge.scaling.options import PreparationOptions
+from jfmerge.scaling.partials import EventBlock, Events, Partials
 from jfmerge.scaling.rocking import recorded_fraction, refined_offset, rocking_width
 from jfmerge.symmetry.indices import (
     Symmetry,
@@ -46,37 +48,6 @@ _MOST_INTENSITY = 1e16
 _MOST_INVERSE_D2 = 1 / 0.15**2
 
 
-class Partials(NamedTuple):
-    """One row per input row, event by event."""
-
-    frame: I32
-    counts: F32
-    variance: F32
-    background_variance: F32
-    """NaN where the file does not give it."""
-    background: F32
-    correction: F32
-    partiality: F32
-    fate: U8
-    profile_excess: F32
-    """Profile-fitted minus summed counts. Empty where the choice between them is not open."""
-
-
-class Events(NamedTuple):
-    h: I16
-    k: I16
-    l: I16
-    unique_key: I64
-    """The packed index in the asymmetric unit; −1 for an event that is dropped as a whole."""
-    inverse_d2: F32
-    largest: I32
-    """The row in `Partials` that recorded most of it."""
-    x: F32
-    y: F32
-    flags: U8
-    profile_share: F32
-
-
 class Limits(NamedTuple):
     first_frame: int
     stop_frame: int
@@ -84,15 +55,6 @@ class Limits(NamedTuple):
     most_inverse_d2: float
     min_zeta: float
     blend_strength: float
-
-
-@dataclass(frozen=True, eq=False)
-class EventBlock:
-    device: Device
-    frames: FrameFacts
-    starts: I32
-    partials: Partials
-    events: Events
 
 
 def prepare_block(
@@ -124,14 +86,6 @@ def prepare_block(
     return EventBlock(device, frames, order.starts, partials, events)
 
 
-def profile_share(intensity: float, variance: float, crossover: float) -> float:
-    """For kernels. Profile fitting is more precise for weak spots, summation truer for strong."""
-    if intensity <= 0.0 or variance <= 0.0:
-        return 1.0
-    strength = intensity * intensity / (variance * crossover * crossover)
-    return 1.0 / (1.0 + strength * strength * strength)
-
-
 @ItemKernel
 def _prepare_events(
     event: int,
@@ -148,7 +102,7 @@ def _prepare_events(
     row = int(order.rows[first])
     h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
     inverse_d2 = inverse_d_squared(symmetry, h, k, l)
-    share = _event_profile_share(rows, order.rows, first, stop, limits.blend_strength)
+    share = event_profile_share(rows, order.rows, first, stop, limits.blend_strength)
     flags = _copy_partials(rows, order.rows, first, stop, frames, share, partials)
     frame = int(partials.frame[first])
     largest = _largest(partials, first, stop)
@@ -173,7 +127,7 @@ def _prepare_events(
         fate = _normalise_whole_event(rows, order.rows, first, stop, partials)
     elif frames.recording[frame] == PARTIALS:
         _model_rocking(rows, order.rows, first, stop, largest, frames, inverse_d2, partials)
-        _pool_background(first, stop, partials)
+        pool_background(first, stop, partials)
 
     key = -1
     if fate == KEPT:
@@ -207,7 +161,7 @@ def _copy_partials(
     flags = 0
     for at in range(first, stop):
         row = int(order[at])
-        counts, sigma = _blended(rows, row, share)
+        counts, sigma = blended(rows, row, share)
         correction = value_or(rows.correction, row, 1.0)
         partiality = value_or(rows.partiality, row, 1.0)
         background_variance = value_or(rows.background_variance, row, nan)
@@ -229,40 +183,9 @@ def _copy_partials(
         partials.partiality[at] = partiality if partiality > 0.0 and isfinite(partiality) else 0.0
         partials.fate[at] = fate
         if partials.profile_excess.size > 0:
-            partials.profile_excess[at] = _blended(rows, row, 1.0)[0] - _blended(rows, row, 0.0)[0]
+            partials.profile_excess[at] = blended(rows, row, 1.0)[0] - blended(rows, row, 0.0)[0]
         flags = flags | row_flags(rows, row)
     return flags
-
-
-def _event_profile_share(
-    rows: InputRows, order: I32, first: int, stop: int, blend_strength: float
-) -> float:
-    if rows.profile_intensity.size == 0 or blend_strength == 0.0:
-        return 0.0
-    counts = 0.0
-    variance = 0.0
-    for at in range(first, stop):
-        value, sigma = _blended(rows, int(order[at]), 0.5)
-        if isfinite(value + sigma):
-            counts += value
-            variance += sigma * sigma
-    return profile_share(counts, variance, blend_strength)
-
-
-def _blended(rows: InputRows, row: int, profile_share: float) -> tuple[float, float]:
-    summed = float(rows.intensity[row])
-    summed_sigma = float(rows.sigma[row])
-    fitted = value_or(rows.profile_intensity, row, nan)
-    fitted_sigma = value_or(rows.profile_sigma, row, nan)
-    if not (isfinite(fitted + fitted_sigma) and fitted_sigma > 0.0):
-        return summed, summed_sigma
-    if not (isfinite(summed + summed_sigma) and summed_sigma > 0.0):
-        return fitted, fitted_sigma
-    # Both come from the same photons, so their errors add linearly.
-    return (
-        summed + profile_share * (fitted - summed),
-        summed_sigma + profile_share * (fitted_sigma - summed_sigma),
-    )
 
 
 def _largest(partials: Partials, first: int, stop: int) -> int:
@@ -320,34 +243,3 @@ def _model_rocking(
         for at in range(first, stop):
             here = offset - oscillation * (partials.frame[at] - frame)
             partials.partiality[at] = recorded_fraction(here, oscillation, zeta, width)
-
-
-def _pool_background(first: int, stop: int, partials: Partials) -> None:
-    """Replaces each frame's noisy background by the event's, in the counts and in their weight."""
-    pooled = 0.0
-    noise = 0.0
-    parts = 0
-    for at in range(first, stop):
-        if partials.fate[at] == KEPT:
-            pooled += partials.background[at]
-            noise += not_signal(partials, at)
-            parts += 1
-    if parts < 2 or not (isfinite(pooled + noise) and pooled > 0.0 and noise > 0.0):
-        return
-    pixels = noise / pooled
-    pooled /= parts
-    for at in range(first, stop):
-        change = partials.background[at] - pooled
-        # More than counting noise explains: the background really changed, as when the beam drops.
-        if partials.fate[at] == KEPT and change * change * pixels > 9.0 * pooled:
-            return
-    for at in range(first, stop):
-        partials.counts[at] = partials.counts[at] + pixels * (partials.background[at] - pooled)
-        if isfinite(partials.background_variance[at]):
-            partials.background_variance[at] = noise / parts
-
-
-def not_signal(partials: Partials, at: int) -> float:
-    if isfinite(partials.background_variance[at]):
-        return float(partials.background_variance[at])
-    return max(0.0, float(partials.variance[at]) - partials.counts[at])

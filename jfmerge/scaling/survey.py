@@ -20,7 +20,7 @@ from jfmerge.scaling.detector_noise import DetectorNoise, noise_sums, photon_noi
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
 from jfmerge.scaling.ice import ice_sums, ring_distance
-from jfmerge.scaling.preparation import EventBlock, Events, Partials
+from jfmerge.scaling.partials import EventBlock, Events, Partials
 
 LONGEST_COUNTED_EVENT = 64
 # Below this a partial says more about the rocking model's tails than about its frame.

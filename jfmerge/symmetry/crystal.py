@@ -10,6 +10,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64
 from jfmerge.records.sweep import Cell, Sweep
+from jfmerge.records.sweep_check import is_cell
 from jfmerge.symmetry.indices import ASU_CONDITIONS, DENOMINATOR, Symmetry
 
 # Beyond these, two cells are not the same crystal form in the same setting.
@@ -64,9 +65,7 @@ def _text(cell: Cell | F64) -> str:
 
 
 def _check_cell(cell: Cell, what: str) -> None:
-    values = np.array(cell, float)
-    possible = values.shape == (6,) and np.isfinite(values).all() and (values > 0).all()
-    if not (possible and (values[3:] < 180).all() and np.linalg.det(_metric(values)) > 1e-6):
+    if not is_cell(cell):
         raise InputError(f"{what}, {_text(cell)}, is not a possible unit cell")
 
 

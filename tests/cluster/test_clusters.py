@@ -7,7 +7,7 @@ from distributed import LocalCluster
 import jfmerge
 from jfmerge import InputError, ResourceError
 from jfmerge.cluster.connection import LOOPBACK, connect
-from jfmerge.cluster.executor import Placement
+from jfmerge.cluster.placement import Placement
 from tests.helpers import assert_agree, assert_identical, merge, output_of, read_summary
 from tests.simulation.sweeps import small
 

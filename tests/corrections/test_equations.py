@@ -17,7 +17,8 @@ from jfmerge.corrections.options import CORRECTIONS
 from jfmerge.corrections.places import CUBE_SIDE, correction_factors, lay_out, place_block
 from jfmerge.corrections.residuals import fit_block, fit_tally, pull_on_cells
 from jfmerge.corrections.validation import FoldEquations, validate
-from jfmerge.merging.weighing import starting_model, weigh
+from jfmerge.merging.noise_model import starting_model
+from jfmerge.merging.weighing import weigh
 from jfmerge.records.geometry import middle_angles, rotate
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.reduction.frame_stages import make_fulls

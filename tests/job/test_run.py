@@ -112,3 +112,14 @@ def test_a_folder_that_is_not_a_store_is_never_replaced(partials, tmp_path):
         with pytest.raises(InputError, match="not a store"):
             write(partials, target)
     assert notes.read_text() == "mine"
+
+
+def test_a_store_merges_again_with_other_frames_and_limits(partials, tmp_path):
+    copy = tmp_path / partials.name
+    copy.write_bytes(partials.read_bytes())
+    first = merge(copy, tmp_path / "out", d_min=4.0, exclude="1-50")
+    copy.unlink()
+    changed = {"d_min": 3.3, "d_max": 20.0, "exclude": "150-180"}
+    again = merge(tmp_path / "out" / "store.zarr", tmp_path / "out", **changed)
+    assert again.summary["overall"]["unique"] > first.summary["overall"]["unique"]
+    assert_identical(again, merge(partials, **changed))

@@ -1,0 +1,30 @@
+"""Where the user wants a job to run."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from jfmerge.compute.device import DeviceName, gpu_problem
+from jfmerge.errors import InputError
+from jfmerge.scaling.options import check_choice
+
+DeviceChoice = Literal["auto", "cpu", "gpu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    device: DeviceChoice = "auto"
+    workers: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("device", self.device, get_args(DeviceChoice))
+        if self.workers is not None and not (isinstance(self.workers, int) and self.workers > 0):
+            raise InputError(f"workers must be a whole number above 0, not {self.workers!r}")
+        if self.workers is not None and self.scheduler is not None:
+            raise InputError("give workers, to start them here, or a scheduler, but not both")
+
+
+def local_device(choice: DeviceChoice) -> DeviceName:
+    if choice == "auto":
+        return "cpu" if gpu_problem() else "gpu"
+    return choice
