@@ -1,5 +1,6 @@
 """The `jfmerge` command. Each command imports its work when it runs, so that help is quick."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -44,6 +45,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # Faults of a cluster are reported in one message, without Dask's own account of them.
+    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
     try:
         app(prog_name="jfmerge")
     except JfmergeError as error:

@@ -1,5 +1,6 @@
 """`jfmerge run` and `jfmerge ingest`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -73,7 +74,11 @@ def run(
 
     if output is None and not (is_job_file(inputs[0]) and read_job_file(inputs[0]).output):
         raise InputError("name a folder for the results with -o DIR")
-    result = jfmerge.run(inputs, output, progress=True, **options)
+    try:
+        result = jfmerge.run(inputs, output, progress=True, **options)
+    except KeyboardInterrupt:
+        print("jfmerge: interrupted; earlier results are as they were", file=sys.stderr)
+        raise
     print(result)
     print(f"Results are in {result.output}")
 

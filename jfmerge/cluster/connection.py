@@ -13,6 +13,8 @@ from jfmerge.compute.threads import available_cores
 from jfmerge.errors import InputError, ResourceError
 
 _CONNECT_SECONDS = 10
+# Ctrl-C reaches the whole process group, but it is for the client to close the workers.
+_IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 
 # Dask's HTTP servers bind every interface unless each is given its address.
 LOOPBACK: dict[str, Any] = {
@@ -50,6 +52,7 @@ def _common_settings() -> dict[str, Any]:
         "scheduler_kwargs": {"dashboard": False},
         # Blocks share arrays, so Dask would overrate them and spill for nothing.
         "memory_limit": 0,
+        "preload": [_IGNORE_INTERRUPTS],
         "silence_logs": logging.CRITICAL,
     }
 

@@ -11,7 +11,7 @@ from distributed.comm.core import CommClosedError
 
 from jfmerge.cluster.executor import InProcess
 from jfmerge.cluster.placement import DeviceChoice
-from jfmerge.cluster.remote_blocks import RemoteBlocks, Submitter
+from jfmerge.cluster.remote_blocks import WORKER_SECONDS, RemoteBlocks, Submitter
 from jfmerge.compute.device import DeviceName, get_device, gpu_problem
 from jfmerge.errors import ResourceError
 from jfmerge.records.memory_source import MemorySource
@@ -24,15 +24,13 @@ from jfmerge.scaling.frame_blocks import FrameSpan, plan_spans
 
 Value = TypeVar("Value")
 
-_WORKER_SECONDS = 30
-
 
 class OnCluster:
     def __init__(self, client: Client, choice: DeviceChoice) -> None:
         try:
-            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+            client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except TimeoutError as error:
-            raise ResourceError(f"no worker joined the cluster in {_WORKER_SECONDS} s") from error
+            raise ResourceError(f"no worker joined the cluster in {WORKER_SECONDS} s") from error
         problems: dict[str, str | None] = dict.fromkeys(client.nthreads(), "not asked")
         if choice != "cpu":
             problems = client.run(gpu_problem)

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from jfmerge.compute.device import DeviceName, gpu_problem
 from jfmerge.errors import InputError
-from jfmerge.scaling.options import check_choice
+from jfmerge.records.checks import check_choice
 
 DeviceChoice = Literal["auto", "cpu", "gpu"]
 

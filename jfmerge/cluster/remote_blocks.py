@@ -5,15 +5,21 @@ from __future__ import annotations
 import dataclasses
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import getitem
 from typing import Any, TypeVar
 
-from distributed import Client, Future
+from distributed import Client, Future, wait
 
 from jfmerge.compute.blocks import Blocks, Each, arguments_for
+from jfmerge.errors import ResourceError
 
 Block = TypeVar("Block")
 Value = TypeVar("Value")
+
+WORKER_SECONDS = 30
+"""How long a job waits for a worker."""
+_POLL_SECONDS = 2
 
 
 class Submitter:
@@ -38,6 +44,16 @@ class Submitter:
         return self.client.submit(call, *futures, key=key, workers=self._workers, pure=False)
 
     def gather(self, futures: list[Future[Any]]) -> list[Any]:
+        """Dask would wait for ever, without a word, for a task that no worker can take."""
+        deserted = 0
+        while not all(future.done() for future in futures):
+            with suppress(TimeoutError), self.client.as_current():
+                wait(futures, _POLL_SECONDS)
+                continue
+            present = set(self.client.nthreads())
+            deserted = 0 if present & set(self._workers or present) else deserted + _POLL_SECONDS
+            if deserted > WORKER_SECONDS:
+                raise ResourceError(f"the job's workers are gone, and none came in {deserted} s")
         return list(self.client.gather(futures))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from jfmerge.cluster.executor import Executor
 from jfmerge.errors import InputError
 from jfmerge.formats.reflection_files import ReadOptions, files_read, group_inputs, open_reflections
+from jfmerge.job.output_folder import STORE
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.source import Reading
@@ -21,6 +22,9 @@ def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
     if not given:
         raise InputError("no input was given")
     paths = [item for item in given if isinstance(item, Path)]
+    for path in paths:
+        if is_store(path / STORE):
+            raise InputError(f"{path}: a folder of results; to merge again, name {path / STORE}")
     if stores := [path for path in paths if is_store(path)]:
         if len(given) > 1:
             raise InputError(f"{stores[0]}: a store must be the only input of a job")

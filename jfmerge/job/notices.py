@@ -1,11 +1,11 @@
 """What a crystallographer should be told about a finished merge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jfmerge.records.arrays import Mask
-from jfmerge.records.source import Notice
+from jfmerge.records.source import Notice, RowSource
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.outcome import FrameReport, Outcome
 from jfmerge.scaling import fates
@@ -16,7 +16,18 @@ _NOISY = 0.03
 _MOST_NAMED = 20
 _WAVELENGTH_TOLERANCE = 1e-4
 _MANY_OUTLIERS = 0.02
+_MANY_DROPPED = 0.25
+_STRONG_ABSENCES = 0.3
 _LEAST_CC_HALF = 0.8
+_LEAST_ISA = 5.0
+_INFLATED_R = 1.5
+_CHECK_SYMMETRY = "check the space group, and that the sweeps are indexed alike"
+_EXPECTED_LOSSES = ("excluded_frame", "outside_resolution", "rejected_by_integrator", "joined")
+_NEEDED_COLUMNS = {
+    "min_zeta": ("zeta", "ζ"),
+    "flux_from_background": ("background", "background"),
+    "intensity": ("profile_intensity", "second kind of intensity"),
+}
 
 _NOT_BLANK = (fates.KEPT, fates.ERRATIC_FRAME)
 
@@ -35,25 +46,17 @@ def weak_frames(frames: FrameReport) -> Mask:
 
 def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
     yield from _frame_notices(outcome.frames, sweeps)
-    errors = outcome.errors
-    if not errors.fitted:
-        message = f"only {errors.samples} fulls have a mate, so the input's sigmas are kept"
-        yield Notice("error_model_not_fitted", message)
-    elif errors.isa is None:
-        yield Notice(
-            "isa_undetermined", "the strongest reflections are too weak or too few for ISa"
-        )
-    cc_half = outcome.overall.cc_half
-    if cc_half is not None and cc_half < _LEAST_CC_HALF:
-        message = f"CC1/2 is only {cc_half:.2f}: there is little signal, or the symmetry is wrong"
-        yield Notice("low_cc_half", message)
+    yield from _loss_notices(outcome)
+    yield from _agreement_notices(outcome)
+    used = np.logical_or.reduceat(outcome.frames.fate == fates.KEPT, frame_offsets(sweeps)[:-1])
+    families = outcome.scale_families[used]
+    apart = np.flatnonzero(used)[families != np.bincount(families).argmax()]
+    if len(apart):
+        message = "no strong reflection in common with the other sweeps, so not on their scale"
+        yield Notice("sweeps_not_connected", f"sweep {_listed(apart + 1)}: {message}")
     if not outcome.corrections.converged:
         message = f"the corrections were still changing after {outcome.corrections.rounds} rounds"
         yield Notice("not_converged", message)
-    outliers = outcome.rejected_fulls.get(fates.reason(fates.OUTLIER), 0)
-    if outliers > _MANY_OUTLIERS * outcome.overall.observations:
-        message = f"{outliers} fulls are outliers; check the space group and the indexing"
-        yield Notice("many_outliers", message)
     if len(outcome.ice_rings):
         rings = ", ".join(f"{d:.2f}" for d in outcome.ice_rings)
         yield Notice("ice_rings", f"ice rings at {rings} Å are merged, but kept out of the scaling")
@@ -63,11 +66,61 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
         yield Notice("mixed_wavelengths", message)
 
 
+def ignored_options(given: Collection[str], source: RowSource, stored: bool) -> Iterator[Notice]:
+    """`stored` says that the input was a store, and so was read before this job."""
+    if stored and "polarisation_fraction" in given:
+        yield Notice(
+            "option_ignored", "polarisation_fraction acts when a file is read, not on a store"
+        )
+    for option, (column, what) in _NEEDED_COLUMNS.items():
+        if option in given and column not in source.read(0, 0):
+            yield Notice("option_ignored", f"{option} has no effect: the input has no {what}")
+
+
+def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
+    lost = {why: count for why, count in outcome.dropped.items() if why not in _EXPECTED_LOSSES}
+    share = sum(lost.values()) / (sum(lost.values()) + outcome.rows_merged)
+    if share > _MANY_DROPPED:
+        reason = max(lost, key=lost.__getitem__)
+        yield Notice("many_dropped", f"{share:.0%} of the rows were dropped, most as {reason}")
+    outliers = outcome.rejected_fulls.get(fates.reason(fates.OUTLIER), 0)
+    if outliers > _MANY_OUTLIERS * outcome.overall.observations:
+        yield Notice("many_outliers", f"{outliers} fulls are outliers; {_CHECK_SYMMETRY}")
+    absent = outcome.rejected_fulls.get(fates.reason(fates.SYSTEMATICALLY_ABSENT), 0)
+    if outcome.strong_absences > max(_STRONG_ABSENCES * absent, 2):
+        message = f"{outcome.strong_absences} of {absent} fulls left out as absent are strong"
+        yield Notice("strong_absences", f"{message}; check the screw axes")
+
+
+def _agreement_notices(outcome: Outcome) -> Iterator[Notice]:
+    errors, overall = outcome.errors, outcome.overall
+    if not errors.fitted:
+        message = f"too few fulls have a mate ({errors.samples}), so the input's sigmas are kept"
+        yield Notice("error_model_not_fitted", message)
+        return
+    if errors.isa is None:
+        yield Notice("isa_undetermined", "the strongest reflections are too weak or few for ISa")
+    elif errors.isa < _LEAST_ISA:
+        message = f"ISa is only {errors.isa:.1f}: strong equivalents disagree; {_CHECK_SYMMETRY}"
+        yield Notice("low_isa", message)
+    if overall.cc_half is not None and overall.cc_half < _LEAST_CC_HALF:
+        message = f"CC1/2 is only {overall.cc_half:.2f}; if there is signal, {_CHECK_SYMMETRY}"
+        yield Notice("low_cc_half", message)
+    plain, weighted = overall.r_meas, overall.r_meas_weighted
+    if plain and weighted and plain > _INFLATED_R * weighted:
+        message = f"fulls of little weight inflate the R factors; weighted R_meas is {weighted:.3f}"
+        yield Notice("uneven_weights", message)
+
+
+def _listed(items: Iterable[object]) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
 def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
     def named(chosen: Mask) -> str:
-        ranges = [str(found) for found in frame_ranges(sweeps, chosen)]
-        more = f" and {len(ranges) - _MOST_NAMED} more" if len(ranges) > _MOST_NAMED else ""
-        return f"frame{'s' * (int(chosen.sum()) > 1)} {', '.join(ranges[:_MOST_NAMED])}{more}"
+        return f"frame{'s' * (int(chosen.sum()) > 1)} {_listed(frame_ranges(sweeps, chosen))}"
 
     for fate, (code, finding) in _DROPPED_FRAMES.items():
         if (frames.fate == fate).any():
@@ -82,7 +135,7 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
     alone = np.add.reduceat(frames.compared, starts) == 0
     alone &= np.logical_or.reduceat(frames.fate == fates.KEPT, starts)
     if alone.any():
-        numbers = ", ".join(map(str, np.flatnonzero(alone)[:_MOST_NAMED] + 1))
+        numbers = _listed(np.flatnonzero(alone) + 1)
         yield Notice(
             "not_scaled", f"sweep {numbers}: no full has a strong mate to be scaled against"
         )

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,14 @@ class OutputFolder:
         self.path = path
         self.staging = path / _STAGING
 
-    def publish(self, summary: Mapping[str, Any]) -> None:
+    def publish(self, summary: Mapping[str, Any], stale: Sequence[Path]) -> None:
         """Moves everything staged into place. A summary never stands beside other runs' files."""
         staged = list(self.staging.iterdir())
         ready = self._stage_summary(summary)
         for name in (SUMMARY, PREVIOUS_SUMMARY):
             (self.path / name).unlink(missing_ok=True)
+        for item in stale:
+            item.replace(self.staging / f"{item.name}.stale")
         for item in staged:
             replace_path(item, self.path / item.name)
         ready.replace(self.path / SUMMARY)

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
 from jfmerge.job.ingest import ingest_to_memory, ingest_to_store, sort_inputs
 from jfmerge.job.job_file import is_job_file, read_job_file
 from jfmerge.job.log import JobLog
+from jfmerge.job.notices import ignored_options
 from jfmerge.job.output_folder import LOG, STORE, OutputFolder, open_output, staged_file, writing_to
 from jfmerge.job.result import Result
 from jfmerge.job.settings import Settings, make_settings
@@ -50,6 +52,8 @@ def run(
             name: value for name, value in options.items() if value is not None
         }
     settings = make_settings(options)
+    if output is not None and is_store(Path(output)):
+        raise InputError(f"{output}: a store, not a folder for results")
     with ExitStack() as stack:
         folder = None if output is None else stack.enter_context(open_output(Path(output)))
         watcher = None
@@ -118,6 +122,8 @@ class _Run:
             self._log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
             outcome = executor.reduce(source, settings.reduction, self._clock, folder is not None)
         summary = summarise(outcome, source, executor.device, executor.description)
+        ignored = ignored_options(settings.given, source, isinstance(inputs, Store))
+        summary["warnings"] += map(asdict, ignored)
         if folder is not None:
             with self._clock.stage("write"), writing_to(folder.path):
                 _write_files(folder, outcome, source)
@@ -126,7 +132,7 @@ class _Run:
             self._log.libraries()
             self._log.block(summary_text(summary, details=True) + "\n")
             with writing_to(folder.path):
-                folder.publish(summary)
+                folder.publish(summary, stale=_stale_stores(folder, source))
         return Result(outcome.merged, summary, folder.path if folder else None)
 
     def _on_stage(self, stage: str) -> None:
@@ -161,6 +167,14 @@ def _listed(inputs: Inputs) -> list[Path | Reflections]:
 def _check_replaceable(path: Path) -> None:
     if path.exists() and not is_store(path):
         raise InputError(f"{path}: exists and is not a store, so it is not replaced")
+
+
+def _stale_stores(folder: OutputFolder, source: RowSource) -> list[Path]:
+    """An earlier run's store would pass for that of results which came from a store elsewhere."""
+    assert isinstance(source, Store)
+    own = (folder.path / STORE).resolve()
+    replaced = source.path.resolve() in (own, (folder.staging / STORE).resolve())
+    return [folder.path / STORE] if is_store(own) and not replaced else []
 
 
 def _write_files(folder: OutputFolder, outcome: Outcome, source: RowSource) -> None:

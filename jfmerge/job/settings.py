@@ -3,17 +3,19 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from jfmerge.cluster.placement import Placement
 from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.merging.options import MergeOptions
+from jfmerge.records.checks import check_range
 from jfmerge.records.sweep import Cell
 from jfmerge.reduction.options import ReductionOptions
-from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions, check_range
+from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions
 
 _PLACEMENT = tuple(field.name for field in fields(Placement))
 _PREPARATION = tuple(field.name for field in fields(PreparationOptions))
@@ -66,7 +68,7 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
 
 def _as_given(value: Any) -> Any:
     """NumPy's scalars as Python's."""
-    return value.item() if isinstance(value, Real) and hasattr(value, "item") else value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _space_group(value: Any) -> str | None:
@@ -95,6 +97,8 @@ def _cell(value: Any) -> Cell:
 
 
 def _exclude(value: Any) -> tuple[FrameRange, ...]:
+    if isinstance(value, list | tuple) and not all(isinstance(item, str) for item in value):
+        raise InputError(f'exclude takes text, such as ["10-20", "35"], not {value!r}')
     return tuple(FrameRange.parse(word) for word in _words(value))
 
 

@@ -143,6 +143,7 @@ def _sweeps(outcome: Outcome, source: RowSource) -> list[Summary]:
             {
                 "name": sweep.name,
                 "recording": str(sweep.recording),
+                "arrived_scaled": bool(sweep.scaled),
                 "first_frame": int(sweep.first_frame),
                 "frames": int(sweep.frames),
                 "frames_used": len(used),

@@ -21,6 +21,8 @@ from jfmerge.scaling.groups import Groups
 # Removing fulls improves their means once their χ² against the rest exceeds 2. The two ends of a
 # sweep that decays steadily reach 3, and neither end is wrong.
 _LEAST_CHI_SQUARED = 3.0
+# One bad sweep of three has at most 4 times the χ² of the others, which it drags along.
+_ABOVE_USUAL = 2.0
 _SIGNIFICANCE = 4.0
 _LEAST_COMPARISONS = 20
 _FULLS_PER_RUN = 150
@@ -30,7 +32,7 @@ _TELLING_STRENGTH = 3.0
 _HOPELESS_CHI_SQUARED = 9.0
 _HOPELESS_OUTLIERS = 0.25
 # Beyond this it is not clear which side is the bad one.
-_MOST_REMOVED = 1 / 3
+_MOST_REMOVED = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,18 +63,26 @@ def find_poor_parts(
     """Whole sweeps first; runs of frames only once no sweep is poor."""
     sensitivity = _sensitivity(total(weighed, _shell_sums))
     allowance = _MOST_REMOVED * len(dropped) - dropped.sum()
-    candidates = [offsets] if len(offsets) > 3 else []
-    for edges in (*candidates, _run_edges(offsets, fulls_per_frame)):
+    runs = _run_edges(offsets, fulls_per_frame)
+    for whole_sweeps in (True, False) if len(offsets) > 3 else (False,):
+        edges = offsets if whole_sweeps else runs
         part_of_frame = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
         sums = total(weighed, _part_sums, part_of_frame, sensitivity)
-        count, chi_squared, squares, information, outliers, delta = sums
+        count, chi_squared, squares, information, outliers, harm, benefit = sums
         mean = chi_squared / np.maximum(count, 1)
         error = np.sqrt(np.maximum(squares - mean * chi_squared, 0)) / np.maximum(count, 1)
-        poor = (count >= _LEAST_COMPARISONS) & (delta > 0) & (mean > _LEAST_CHI_SQUARED)
-        poor &= mean - _SIGNIFICANCE * error > 2
-        if poor.any() and np.diff(edges)[poor].sum() <= allowance:
+        judged = count >= _LEAST_COMPARISONS
+        if not judged.any():
+            continue
+        # A large bad sweep inflates the error model, so sweeps are measured against each other.
+        usual = np.median(mean[judged]) if whole_sweeps else 1.0
+        unit = min(usual, 1.0)
+        delta = harm - unit * benefit
+        poor = judged & (delta > 0) & (mean > max(_LEAST_CHI_SQUARED * unit, _ABOVE_USUAL * usual))
+        poor &= mean - _SIGNIFICANCE * error > max(2 * unit, usual)
+        if poor.any() and np.diff(edges)[poor].sum() < allowance:
             relative = np.sqrt(np.maximum(chi_squared - count, 0) / np.maximum(information, 1))
-            hopeless = (mean > _HOPELESS_CHI_SQUARED) | (edges is offsets)
+            hopeless = (mean > _HOPELESS_CHI_SQUARED) | whole_sweeps
             hopeless |= outliers > _HOPELESS_OUTLIERS * (count + outliers)
             columns = (edges[:-1], edges[1:], delta, mean, relative, hopeless)
             return list(map(PoorPart, *(column[poor].tolist() for column in columns)))
@@ -143,31 +153,45 @@ def _removal_terms(
     means: Means,
     model: NoiseModel,
     sensitivity: F64,
-) -> tuple[float, float, float, float, float, float]:
+) -> tuple[float, float, float, float, float, float, float]:
     own = 0.0
     own_weight = 0.0
+    counting_weight = 0.0
     outliers = 0.0
     for at in range(int(segments.starts[segment]), int(segments.starts[segment + 1])):
         i = int(segments.rows[at])
         if weights.fate[i] == KEPT:
             own += weights.value[i] / float(weights.variance[i])
             own_weight += 1.0 / weights.variance[i]
+            counting_weight += 1.0 / (model.a * weights.counting_variance[i])
         elif weights.fate[i] == OUTLIER:
             outliers += 1.0
     g = int(group[segments.rows[segments.starts[segment]]])
     weight = float(means.weight[g])
     rest_weight = weight - own_weight
     if own_weight == 0.0 or rest_weight < 0.05 * weight:
-        return 0.0, 0.0, 0.0, 0.0, outliers, 0.0
+        return 0.0, 0.0, 0.0, 0.0, outliers, 0.0, 0.0
     rest = (means.mean[g] * weight - own) / rest_weight
     miss = own / own_weight - rest
     # What of the miss the rest's own error and a Bijvoet difference do not explain.
     others = 1.0 / rest_weight + 0.25 * bijvoet_variance(groups, g, model, rest)
-    excess = miss * miss - others
-    variance_with = (own_weight * own_weight * excess + rest_weight) / (weight * weight)
-    delta = (variance_with - 1.0 / rest_weight) * sensitivity[shell_of(groups, g, model)]
-    if rest <= 0.0 or rest * rest * own_weight < _TELLING_STRENGTH * _TELLING_STRENGTH:
-        return 0.0, 0.0, 0.0, 0.0, outliers, delta
+    # The mean's variance with the part less that without it: its miss adds, its weight takes away.
+    per_variance = sensitivity[shell_of(groups, g, model)]
+    share = own_weight / weight
+    harm = per_variance * share * share * miss * miss
+    benefit = per_variance * (
+        share * share * others + (1.0 - (1.0 - share) * (1.0 - share)) / rest_weight
+    )
+    if rest <= 0.0 or rest * rest * counting_weight < _TELLING_STRENGTH * _TELLING_STRENGTH:
+        return 0.0, 0.0, 0.0, 0.0, outliers, harm, benefit
     variance = 1.0 / own_weight + others
     chi_squared = min(miss * miss / variance, model.band * model.band)
-    return 1.0, chi_squared, chi_squared * chi_squared, rest * rest / variance, outliers, delta
+    return (
+        1.0,
+        chi_squared,
+        chi_squared * chi_squared,
+        rest * rest / variance,
+        outliers,
+        harm,
+        benefit,
+    )

@@ -130,10 +130,12 @@ def _solve(design: F64, target: F64) -> tuple[F64, float]:
     if not determinant > 1e-9 * normal[0, 0] * normal[1, 1]:
         return np.array([a_alone, 0]), np.inf
     a, b_squared = np.linalg.solve(normal, right)
+    # Where b explains nearly all, a is barely determined and must not sink toward 0.
+    least_a = min(sqrt(normal[1, 1] / determinant), a_alone, 1.0)
     if b_squared < 0:
         a, b_squared = a_alone, 0
-    elif a < 1e-3 * a_alone:
-        a = 1e-3 * a_alone
+    elif a < least_a:
+        a = least_a
         b_squared = (right[1] - a * normal[0, 1]) / normal[1, 1]
     return np.array([a, b_squared]), sqrt(normal[0, 0] / determinant)
 

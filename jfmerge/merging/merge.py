@@ -1,6 +1,6 @@
 """The last pass over a group block: merged values, half sets, and the sums behind the R factors."""
 
-from math import nan
+from math import nan, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,13 @@ from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.records.rows import CLIPPED
-from jfmerge.scaling.fates import FATES, KEPT
+from jfmerge.scaling.fates import FATES, KEPT, SYSTEMATICALLY_ABSENT
 from jfmerge.scaling.fulls import Fulls
 from jfmerge.scaling.groups import Groups
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import unpack_indices
+
+_STRONG = 6.0
 
 
 class Agreement(NamedTuple):
@@ -55,6 +57,7 @@ class Tally(NamedTuple):
     rows_by_fate: I64
     fulls_by_fate: I64
     clipped_fulls: int
+    strong_absences: int
 
 
 def merge_block(weighed: WeighedBlock) -> tuple[MergedTable, Tally]:
@@ -69,8 +72,10 @@ def merge_block(weighed: WeighedBlock) -> tuple[MergedTable, Tally]:
         device.download_record(device.take(agreement, measured)),
     )
     by_fate = device.group_by(weighed.weights.fate.astype(np.int32), FATES)
-    rows, fulls, clipped = _tally_terms(by_fate, block.fulls).astype(np.int64)
-    return table, Tally(rows, fulls, int(clipped[KEPT]))
+    rows, fulls, clipped, strong = _tally_terms(by_fate, block.fulls, weighed.weights).astype(
+        np.int64
+    )
+    return table, Tally(rows, fulls, int(clipped[KEPT]), int(strong[SYSTEMATICALLY_ABSENT]))
 
 
 def join_tables(tables: list[MergedTable]) -> MergedTable:
@@ -144,8 +149,10 @@ def join_scaled_fulls(parts: list[ScaledFulls]) -> ScaledFulls:
 
 
 @SumKernel
-def _tally_terms(i: int, fulls: Fulls) -> tuple[float, float, float]:
-    return float(fulls.rows[i]), 1.0, 1.0 if (fulls.flags[i] & CLIPPED) != 0 else 0.0
+def _tally_terms(i: int, fulls: Fulls, weights: Weights) -> tuple[float, float, float, float]:
+    clipped = (fulls.flags[i] & CLIPPED) != 0
+    strong = weights.value[i] > _STRONG * sqrt(float(weights.variance[i]))
+    return float(fulls.rows[i]), 1.0, 1.0 if clipped else 0.0, 1.0 if strong else 0.0
 
 
 @ItemKernel

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jfmerge.scaling.options import check_range
+from jfmerge.records.checks import check_range
 
 
 @dataclass(frozen=True, kw_only=True)

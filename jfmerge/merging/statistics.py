@@ -125,17 +125,20 @@ def _r_factors(table: MergedTable, shells: _Shells) -> dict[str, F64]:
     def measured(deviation: F64, n: I32) -> F64:
         return over_pairs(deviation * np.sqrt(n / (n - 1)), n)
 
-    total = over_pairs(agreement.total, count)
+    def positive(sums: F64) -> F64:
+        return np.where(sums > 0, sums, np.nan)
+
+    total = positive(over_pairs(agreement.total, count))
     hands_total = over_pairs(agreement.plus_total, plus)
     hands_total += over_pairs(agreement.total - agreement.plus_total, minus)
     hands = measured(agreement.plus_deviation, plus) + measured(agreement.minus_deviation, minus)
-    weighted_total = over_pairs(means.mean * count, count)
+    weighted_total = positive(over_pairs(means.mean * count, count))
     return {
         "r_merge": over_pairs(agreement.deviation, count) / total,
         "r_meas": measured(agreement.deviation, count) / total,
         "r_pim": over_pairs(agreement.deviation / np.sqrt(count - 1), count) / total,
         "r_meas_weighted": measured(agreement.weighted_deviation, count) / weighted_total,
-        "r_meas_anom": hands / hands_total,
+        "r_meas_anom": hands / positive(hands_total),
     }
 
 

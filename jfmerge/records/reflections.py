@@ -20,6 +20,7 @@ class Reflections:
     """
 
     def __init__(self, sweep: Sweep, **columns: ArrayLike) -> None:
+        columns = {name: values for name, values in columns.items() if values is not None}
         if unknown := sorted(set(columns) - set(COLUMNS)):
             raise InputError(f"unknown columns {unknown}; the columns are {list(COLUMNS)}")
         if missing := [name for name in REQUIRED_COLUMNS if name not in columns]:
@@ -57,6 +58,8 @@ class Reflections:
 
 
 def _as_column(name: str, values: ArrayLike) -> np.ndarray:
+    if np.ma.is_masked(values):
+        values = np.ma.filled(np.ma.asarray(values, np.float64), np.nan)
     given = np.asarray(values)
     if given.ndim != 1 or given.dtype.kind not in "biuf":
         raise InputError(f"column {name} must be a one-dimensional array of numbers")

@@ -24,11 +24,14 @@ from jfmerge.scaling.groups import held_out_keys
 from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
 from jfmerge.scaling.partials import EventBlock
 from jfmerge.scaling.preparation import prepare_block
+from jfmerge.scaling.smoothing import LEAST_OBSERVATIONS
 from jfmerge.scaling.survey import in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
 
 # A frame whose strong partials are off by this much carries almost no weight, only its errors.
 _MOST_MISFIT = 0.2
+# A ratio between adjacent frames that no spline follows.
+_JUMP = 2.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,8 +84,7 @@ def make_fulls(
 
     with clock.stage("fulls"):
         fate = _frame_fates(facts.fate, scales, options)
-        # Fulls gain nothing from scales this early: the joint fit makes better ones.
-        applied = np.where(frames_of_fulls(sweeps), flux, scales.scale)
+        applied = np.where(_worth_applying(sweeps, scales), scales.scale, flux)
         use = FrameUse(applied, scales.misfit, fate)
         fulls = blocks.map(combine_partials, use, options.preparation.min_fraction)
         rows_by_fate, count = total(fulls, _tally)
@@ -98,8 +100,19 @@ def make_fulls(
     )
 
 
-def frames_of_fulls(sweeps: Sequence[Sweep]) -> Mask:
-    return np.repeat([s.recording == Recording.FULLS for s in sweeps], [s.frames for s in sweeps])
+def _worth_applying(sweeps: Sequence[Sweep], scales: FrameScales) -> Mask:
+    """Where not, these scales only start the joint fit, which is validated and makes better ones.
+
+    On frames with few events they would take up the errors of those events. Fulls need them only
+    where the scale jumps.
+    """
+    worth = []
+    for sweep, (first, stop) in zip(sweeps, pairwise(frame_offsets(sweeps)), strict=True):
+        lit = first + np.flatnonzero(~scales.blank[first:stop])
+        dense = scales.events[lit].sum() >= LEAST_OBSERVATIONS * len(lit)
+        jumps = (np.abs(np.diff(np.log(scales.scale[lit]))) > np.log(_JUMP)).any()
+        worth.append(dense and (jumps or sweep.recording != Recording.FULLS))
+    return np.repeat(worth, [sweep.frames for sweep in sweeps])
 
 
 def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:

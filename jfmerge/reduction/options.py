@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from jfmerge.corrections.options import CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.merging.options import MergeOptions
+from jfmerge.records.checks import check_switch
 from jfmerge.records.sweep import Cell
 from jfmerge.scaling.options import FrameScaleOptions, PreparationOptions
 
@@ -25,6 +26,7 @@ class ReductionOptions:
     merge: MergeOptions = field(default_factory=MergeOptions)
 
     def __post_init__(self) -> None:
+        check_switch("drop_poor", self.drop_poor)
         if not (isinstance(self.block_rows, int) and 1 <= self.block_rows <= _MOST_BLOCK_ROWS):
             raise InputError(
                 f"block_rows must be a whole number from 1 to {_MOST_BLOCK_ROWS}, "

@@ -9,10 +9,11 @@ from jfmerge.corrections.validation import Verdict
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.statistics import ShellStatistics
-from jfmerge.records.arrays import F64, I64, U8
+from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.refinement import Refinement
+from jfmerge.scaling.fates import KEPT
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +53,9 @@ class Outcome:
     errors: ErrorModel
     frames: FrameReport
     corrections: CorrectionReport
+    scale_families: I32
+    """By sweep; those with different labels are on unrelated scales."""
+    strong_absences: int
     poor_parts: list[PoorPart]
     rows_merged: int
     dropped: Mapping[str, int]
@@ -74,7 +78,7 @@ def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport
         correlation=found.scales.correlation,
         extra_error=np.hypot(found.scales.misfit, refinement.noise.frame_error),
         compared=refinement.fitted_per_frame,
-        fate=np.maximum(found.fate, refinement.noise.frame_fate),
+        fate=np.where(found.fate == KEPT, refinement.noise.frame_fate, found.fate),
     )
 
 

@@ -20,7 +20,7 @@ from jfmerge.merging.merge import (
 from jfmerge.merging.statistics import merging_statistics, shell_edges
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.source import RowSource
-from jfmerge.reduction.frame_stages import FrameFindings, frames_of_fulls, make_fulls
+from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
 from jfmerge.reduction.refinement import Refinement
@@ -55,7 +55,7 @@ def reduce_rows(
 
     with clock.stage("corrections"):
         if options.frame_scales.fit:
-            refinement.start_from(*_rough_scales(source, frames))
+            refinement.start_from(*_rough_scales(frames))
             refinement.fit_corrections()
 
     with clock.stage("error_model"):
@@ -79,7 +79,7 @@ def reduce_rows(
         edges = shell_edges(table.groups.inverse_d2)
         (possible,) = spans.first().collect(_possible, device, crystal, edges)
         overall, shells = merging_statistics(table, edges, possible)
-        wavelength = float(np.median([sweep.wavelength for sweep in sweeps]))
+        wavelength = float(np.median([s.wavelength for s in sweeps if s.wavelength > 0] or [0]))
         return Outcome(
             merged=merged_reflections(table, crystal, wavelength),
             unmerged=unmerged,
@@ -88,6 +88,8 @@ def reduce_rows(
             errors=refinement.errors,
             frames=describe_frames(frames, refinement),
             corrections=describe_corrections(refinement),
+            scale_families=refinement.scale_families(),
+            strong_absences=tally.strong_absences,
             poor_parts=refinement.poor_parts,
             rows_merged=int(rows_by_fate[KEPT]),
             dropped=_dropped(source, rows_by_fate),
@@ -101,9 +103,9 @@ def reduce_rows(
         )
 
 
-def _rough_scales(source: RowSource, frames: FrameFindings) -> tuple[F64, F64]:
+def _rough_scales(frames: FrameFindings) -> tuple[F64, F64]:
     """What the frame scales found and was not applied, as a start for the joint fit."""
-    usable = frames_of_fulls(source.sweeps) & (frames.fate == KEPT)
+    usable = frames.fate == KEPT
     ratio = np.divide(frames.scales.scale, frames.applied, np.ones(len(usable)), where=usable)
     return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
 

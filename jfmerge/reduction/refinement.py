@@ -10,6 +10,7 @@ from jfmerge.corrections.frame_term import FrameTerm, frame_sums
 from jfmerge.corrections.intensity_blend import best_crossover, with_crossover
 from jfmerge.corrections.joint_fit import JointFit
 from jfmerge.corrections.options import FRAMES, CorrectionOptions
+from jfmerge.corrections.overlap import scale_families
 from jfmerge.corrections.places import (
     PlacedBlock,
     correction_factors,
@@ -26,7 +27,7 @@ from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wi
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
 from jfmerge.merging.weighing import WeighedBlock, weigh
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.groups import GroupBlock
@@ -130,6 +131,11 @@ class Refinement:
             self.fit_corrections()
             self.settle_errors()
 
+    def scale_families(self) -> I32:
+        if len(self._offsets) == 2:
+            return np.zeros(1, np.int32)
+        return scale_families(self._fit_blocks(self.weighed()), self._offsets)
+
     def settle_errors(self) -> None:
         for _ in range(_MOST_ERROR_PASSES):
             before = self.noise
@@ -159,7 +165,7 @@ class Refinement:
         return weighed.map(fit_block, self._placed.each(), self._options.held_out)
 
     def _update_noise(self, weighed: Blocks[WeighedBlock]) -> None:
-        histogram, expectations = total(weighed, _noise_sums)
+        histogram, expectations = total(weighed, _error_sums)
         errors = self.errors = fit_error_model(histogram, self.noise.a, self.noise.b)
         self.noise = self.noise._replace(
             a=errors.a,
@@ -174,5 +180,5 @@ def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel
     return weigh(placed.block, correction_factors(placed, table, trend), noise)
 
 
-def _noise_sums(weighed: WeighedBlock) -> tuple[I64, F64]:
+def _error_sums(weighed: WeighedBlock) -> tuple[I64, F64]:
     return deviation_histogram(weighed), expectation_sums(weighed)

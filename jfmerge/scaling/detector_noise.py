@@ -79,7 +79,7 @@ def _noise_cells(
 ) -> None:
     at = int(events.largest[event])
     cells[event] = -1
-    if partials.fate[at] == KEPT and not isfinite(partials.background_variance[at]):
+    if partials.fate[at] == KEPT and partials.variance[at] > 0.0:
         shell = int(sqrt(float(events.inverse_d2[event])) * _SHELLS_PER_INVERSE_ANGSTROM)
         cells[event] = frames.sweep[partials.frame[at]] * _SHELLS + min(shell, _SHELLS - 1)
 
@@ -91,5 +91,7 @@ def _noise_terms(
     x = max(float(partials.counts[largest[event]]), 0.0)
     y = float(partials.variance[largest[event]])
     w = 1.0 / (y * y)
+    if isfinite(partials.background_variance[largest[event]]):
+        y = max(y - partials.background_variance[largest[event]], 1e-6 * y)
     wxx = w * x * x
     return w, w * x, wxx, wxx * x, wxx * x * x, w * y, w * x * y, wxx * y

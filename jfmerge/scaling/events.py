@@ -76,6 +76,15 @@ def row_flags(rows: InputRows, row: int) -> int:
     return int(rows.flags[row])
 
 
+def repeats(rows: InputRows, before: int, row: int) -> bool:
+    """For kernels: whether two rows are the same measurement."""
+    if rows.frame[row] != rows.frame[before] or rows.l[row] != rows.l[before]:
+        return False
+    same_index = rows.h[row] == rows.h[before] and rows.k[row] == rows.k[before]
+    same_value = rows.intensity[row] == rows.intensity[before]
+    return bool(same_index and same_value and rows.sigma[row] == rows.sigma[before])
+
+
 @ItemKernel
 def _sort_keys(row: int, rows: InputRows, low: I64, extent: I64, keys: I64) -> None:
     key = (int(rows.h[row]) - low[0]) * extent[1] + int(rows.k[row]) - low[1]

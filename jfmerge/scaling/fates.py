@@ -19,6 +19,7 @@ OUTLIER = 13
 WILSON_OUTLIER = 14
 ERRATIC_FRAME = 15
 LOWERS_CC_HALF = 16
+DUPLICATE = 17
 
 _REASONS = {
     INVALID: "invalid",
@@ -37,6 +38,7 @@ _REASONS = {
     WILSON_OUTLIER: "wilson_outlier",
     ERRATIC_FRAME: "erratic_frame",
     LOWERS_CC_HALF: "lowers_cc_half",
+    DUPLICATE: "duplicate",
 }
 
 FATES = len(_REASONS) + 1

@@ -47,8 +47,9 @@ class FrameScales:
     correlation: F64
     """Of the frame's partials with the means; NaN where it has too few."""
     misfit: F64
-    """R.m.s. relative error of the frame's partials beyond that of the sweep's other frames."""
-    rounds: int
+    """R.m.s. relative error of the frame's partials beyond that of the frames around it."""
+    events: F64
+    """The sum of the partialities of those partials."""
 
 
 class _Reference(NamedTuple):
@@ -84,7 +85,7 @@ class UniqueIndex:
 def unit_scales(frames: int) -> FrameScales:
     """For input that is taken as perfectly scaled."""
     ones, zeros = np.ones(frames), np.zeros(frames)
-    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, rounds=0)
+    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, zeros)
 
 
 def fit_frame_scales(
@@ -104,7 +105,7 @@ def fit_frame_scales(
         mean = np.divide(top, bottom, np.full(len(top), np.nan), where=bottom > 0)
         strong = usable & (freedom > 0) & (top > _LEAST_MEAN_STRENGTH * np.sqrt(bottom))
         reference = uniques.for_blocks(np.where(strong, mean, np.nan), freedom)
-        sums = total(blocks, _frame_sums, applied, reference)
+        sums = total(blocks, _scale_sums, applied, reference)
         plain, freed, step = frame_estimates(sums, applied, flux, along)
         if not sweeps_settled:
             # Sweeps in different units first: their frames would all look like outliers.
@@ -123,14 +124,15 @@ def fit_frame_scales(
     applied = np.where(blank, 0, scale * flux)
     agreement = total(blocks, _agreement_sums, applied, reference)
     typical = along.running_median(np.where(blank, np.nan, applied), _NEIGHBOURS)
+    judged = (typical > 0) & (along.sweep_means(agreement[0], 1.0 - blank, 0) >= LEAST_OBSERVATIONS)
     return FrameScales(
         scale=applied,
         blank=blank,
-        relative=np.divide(applied, typical, np.ones(len(flux)), where=typical > 0),
+        relative=np.divide(applied, typical, np.ones(len(flux)), where=judged),
         partials=plain.observations,
         correlation=_correlation(agreement[:6], plain.observations),
         misfit=_misfit(agreement[6:], plain.observations, along),
-        rounds=rounds,
+        events=agreement[0],
     )
 
 
@@ -150,7 +152,8 @@ def _misfit(sums: F64, count: F64, along: SweepWindows) -> F64:
     judged = (count >= LEAST_OBSERVATIONS) & (weight >= LEAST_OBSERVATIONS)
     # The r.m.s. of a normal deviate is √(π/2) times its mean size.
     spread = np.sqrt(np.pi / 2) * deviation / np.maximum(weight, 1e-300)
-    usual = np.exp(along.sweep_means(np.log(np.maximum(spread, 1e-6)), judged * 1.0, 0))
+    # Against the neighbours, since decay, which is not fitted yet, makes a sweep's ends fit worse.
+    usual = along.running_median(np.where(judged, spread, np.nan), 2 * _NEIGHBOURS)
     certain = spread * (1 - 2 / np.sqrt(np.maximum(weight, 4)))
     return np.sqrt(np.where(judged & (certain > _UNUSUAL * usual), certain**2 - usual**2, 0))
 
@@ -160,10 +163,10 @@ def _mean_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     return _mean_terms(block.by_unique, block.photons, upload(scale), upload(reference.mean))
 
 
-def _frame_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
+def _scale_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     device = block.device
     on_device = device.upload_record(reference)
-    return _frame_terms(block.by_frame, block.photons, device.upload(scale), on_device)
+    return _scale_terms(block.by_frame, block.photons, device.upload(scale), on_device)
 
 
 def _agreement_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
@@ -198,7 +201,7 @@ def _mean_terms(at: int, photons: Photons, scale: F64, mean: F64) -> tuple[float
 
 
 @SumKernel
-def _frame_terms(
+def _scale_terms(
     at: int, photons: Photons, scale: F64, reference: _Reference
 ) -> tuple[float, float, float, float, float, float]:
     per_scale = reference.mean[photons.unique[at]] / photons.correction[at]
@@ -223,11 +226,10 @@ def _agreement_terms(
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     p = float(photons.partiality[at])
     x = float(photons.counts[at]) * photons.correction[at] / p
-    w = p * p
     expected = p * y * scale[photons.frame[at]] / photons.correction[at]
     # Only partials whose counting error is small can show a relative error.
     telling = (
         p if expected * expected > 100.0 * (photons.background_variance[at] + expected) else 0.0
     )
     deviation = min(abs(photons.counts[at] - expected) / max(expected, 1.0), _MOST_DEVIATION)
-    return w, w * x, w * y, w * x * x, w * y * y, w * x * y, telling * deviation, telling
+    return p, p * x, p * y, p * x * x, p * y * y, p * x * y, telling * deviation, telling

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from jfmerge.errors import InputError
+from jfmerge.records.checks import check_choice, check_range, check_switch
 
 IntensityKind = Literal["auto", "sum", "profile"]
 IceRings = Literal["auto", "all", "none"]
@@ -61,15 +62,5 @@ class FrameScaleOptions:
     min_frame_correlation: float | None = None
 
     def __post_init__(self) -> None:
+        check_switch("flux_from_background", self.flux_from_background)
         check_range("min_frame_correlation", self.min_frame_correlation, -1, 1)
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def check_range(name: str, value: object, low: float, high: float) -> None:
-    """None passes: it stands for no limit."""
-    if value is not None and not (isinstance(value, int | float) and low <= value <= high):
-        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")

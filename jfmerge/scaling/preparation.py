@@ -11,8 +11,16 @@ from jfmerge.records.arrays import I32
 from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
 from jfmerge.records.source import RowSource
 from jfmerge.scaling.background import pool_background
-from jfmerge.scaling.events import EventOrder, InputRows, find_events, row_flags, upload_rows
+from jfmerge.scaling.events import (
+    EventOrder,
+    InputRows,
+    find_events,
+    repeats,
+    row_flags,
+    upload_rows,
+)
 from jfmerge.scaling.fates import (
+    DUPLICATE,
     ELSEWHERE,
     INVALID,
     KEPT,
@@ -113,6 +121,8 @@ def _prepare_events(
     impossible = inverse_d2 > _MOST_INVERSE_D2 or inverse_d2 * wavelength * wavelength >= 4.0
     if frame < limits.first_frame or frame >= limits.stop_frame:
         fate = ELSEWHERE
+    elif first > 0 and repeats(rows, int(order.rows[first - 1]), row):
+        fate = DUPLICATE
     elif inverse_d2 == 0.0 or impossible:
         fate = INVALID
     elif inverse_d2 < limits.least_inverse_d2 or inverse_d2 > limits.most_inverse_d2:

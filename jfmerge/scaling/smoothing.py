@@ -15,7 +15,11 @@ LEAST_OBSERVATIONS = 20
 """With fewer, one bad observation could pass for a bad frame."""
 
 _FAR = 16.0
+# A frame is blank below this part of its sweep's level, unless it stands this many σ above 0.
 _BLANK_LEVEL = 0.03
+_CLEAR_SIGNAL = 20.0
+# In σ. Among the thousands of windows of a blank sweep, none reaches it by chance.
+_SOME_SIGNAL = 6.0
 _DECISIVE_NOISE = 0.1
 
 
@@ -93,17 +97,21 @@ def find_blank(frames: FrameEstimates, along: SweepWindows) -> Mask:
     value, noise = _pooled(frames, along)
     counted = along.windows(frames.observations) >= LEAST_OBSERVATIONS
     decisive = counted & (noise < _DECISIVE_NOISE * typical)
-    limit = np.maximum(_BLANK_LEVEL * typical, 3 * _narrowest(noise, decisive))
+    noise_here = _narrowest(noise, decisive)
+    faint = np.minimum(_BLANK_LEVEL * typical, _CLEAR_SIGNAL * noise_here)
+    limit = np.maximum(faint, 3 * noise_here)
     own_agrees = frames.value <= limit + 3 * np.sqrt(frames.variance)
     blank = decisive.any(axis=0) & (_narrowest(value, decisive) < limit) & own_agrees
-    return blank | (counted[-1] & (value[-1] < 3 * noise[-1]) & (typical < 6 * noise[-1]))
+    any_signal = along.sweep_sums((value > _SOME_SIGNAL * noise).sum(axis=0)) > 0
+    return blank | (counted[-1] & ~any_signal)
 
 
 def shrink_to_smooth(frames: FrameEstimates, along: SweepWindows, otherwise: F64) -> F64:
     """The best estimate of each frame. A sweep without any information keeps `otherwise`."""
     known = np.isfinite(frames.variance)
     value = np.where(known, frames.value, 0)
-    level = np.maximum(typical_scale(frames, along), 1e-300)
+    typical = typical_scale(frames, along)
+    level = np.where(typical > 0, typical, otherwise)
     # Deviations are taken relative to the local level, which the first round does not know yet.
     local, far = level, np.zeros(len(value))
     scatter = np.full(len(value), 0.03**2)
@@ -113,7 +121,7 @@ def shrink_to_smooth(frames: FrameEstimates, along: SweepWindows, otherwise: F64
         curves = _neighbour_means(value, weight, along)
         misses = ((value - curves) / local) ** 2
         smooth = _best_curve(curves, misses, weight, along)
-        local = np.maximum(smooth, _BLANK_LEVEL * level)
+        local = np.maximum(smooth, 1e-3 * level)
         noise = frames.variance / local**2
         miss = np.where(known, ((value - smooth) / local) ** 2, 0)
         scatter = _real_scatter(miss, noise, scatter, along)

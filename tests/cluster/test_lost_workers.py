@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jfmerge
+from jfmerge.cluster import remote_blocks
 from jfmerge.cluster.connection import connect
 from jfmerge.cluster.executor import InProcess
 from jfmerge.cluster.on_cluster import OnCluster
@@ -32,3 +33,14 @@ def test_a_killed_worker_changes_no_bit(partials, tmp_path, stage):
         assert victim not in client.run(os.getpid).values()
     assert_array_equal(found.intensity, expected.intensity)
     assert_array_equal(found.sigma, expected.sigma)
+
+
+def test_a_job_whose_last_worker_leaves_fails_instead_of_waiting(partials, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote_blocks, "WORKER_SECONDS", 2)
+    store = Store.open(jfmerge.ingest(partials, tmp_path / "store"))
+    with connect(Placement(device="cpu", workers=1)) as client:
+        executor = OnCluster(client, "cpu")
+        client.retire_workers(list(client.nthreads()))
+        client.cluster.scale(0)
+        with pytest.raises(jfmerge.ResourceError, match="workers are gone"):
+            executor.reduce(store, ReductionOptions(), StageClock(), False)

@@ -123,3 +123,14 @@ def test_a_store_merges_again_with_other_frames_and_limits(partials, tmp_path):
     again = merge(tmp_path / "out" / "store.zarr", tmp_path / "out", **changed)
     assert again.summary["overall"]["unique"] > first.summary["overall"]["unique"]
     assert_identical(again, merge(partials, **changed))
+
+
+def test_an_earlier_store_does_not_stay_beside_results_of_another(partials, tmp_path):
+    merge(partials, tmp_path / "out")
+    with pytest.raises(InputError, match="to merge again"):
+        merge(tmp_path / "out", tmp_path / "other")
+    store = jfmerge.ingest(partials, tmp_path / "elsewhere")
+    with pytest.raises(InputError, match="not a folder for results"):
+        merge(partials, store)
+    merge(store, tmp_path / "out")
+    assert not (tmp_path / "out" / "store.zarr").exists()
