@@ -105,14 +105,13 @@ def test_an_unknown_wavelength_does_not_dilute_a_known_one():
     assert result.merged.wavelength == first.sweep.wavelength
 
 
-def test_repeated_rows_and_copied_files_do_not_count_twice(partials, tmp_path):
+def test_repeated_rows_are_dropped_and_copied_files_warned_of(partials, tmp_path):
     fulls = sweep().summed_fulls()
     twice = merge(altered(fulls, keep=np.tile(np.arange(len(fulls)), 2)))
     assert twice.summary["dropped"]["duplicate"] == len(fulls)
     assert_agree(merge(fulls), twice)
     (tmp_path / "copy.nxs").write_bytes(partials.read_bytes())
-    with pytest.raises(InputError, match="a copy of"):
-        merge([partials, tmp_path / "copy.nxs"])
+    assert "identical_inputs" in warning_codes(merge([partials, tmp_path / "copy.nxs"]))
 
 
 def test_units_need_not_be_photons_where_the_background_variance_is_given():

@@ -49,7 +49,7 @@ def test_every_package_has_its_layer():
     assert {path.parent.name for path in (ROOT / "jfmerge").glob("*/__init__.py")} == set(DEPTH)
 
 
-@pytest.mark.parametrize("package", DEPTH)
+@pytest.mark.parametrize("package", sorted(DEPTH))
 def test_a_package_imports_only_what_lies_below_it(package):
     imports = list(imported_by(package))
     ours = {name[1] for name in imports if name[0] == "jfmerge" and name[1:]} - {package, "errors"}

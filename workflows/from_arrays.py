@@ -10,7 +10,9 @@ random = np.random.default_rng(0)
 # Stand-in measurements: each reflection of a small P1 crystal four times, in a fading beam.
 unique = np.mgrid[1:12, -11:12, -11:12].reshape(3, -1).T
 h, k, l = np.repeat(unique, 4, axis=0).T
-frame = random.integers(0, FRAMES, len(h))
+frame = (
+    np.repeat(random.integers(0, FRAMES, len(unique)), 4) + np.arange(len(h)) % 4 * 23
+) % FRAMES
 true = np.repeat(random.exponential(500, len(unique)), 4) * (1 - 0.5 * frame / FRAMES)
 counts = random.poisson(true * random.normal(1, 0.03, len(h)) + 20) - 20.0
 

@@ -1,6 +1,5 @@
 """The way in for reflection files of every format."""
 
-import filecmp
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,9 +35,7 @@ def group_inputs(paths: Sequence[Path]) -> list[tuple[Path, ...]]:
         if path not in partner.values()
     ]
     # A lone .expt brings the .refl beside it, which may have been named too.
-    tables = [files_read(files)[0] for files in inputs]
-    _refuse_repeats(tables)
-    _refuse_copies(tables)
+    _refuse_repeats([files_read(files)[0] for files in inputs])
     return inputs
 
 
@@ -108,15 +105,3 @@ def _refuse_repeats(paths: Sequence[Path]) -> None:
             alias = "" if seen[identity] == path else f" (also as {seen[identity]})"
             raise InputError(f"{path}: the same file is named twice{alias}")
         seen[identity] = path
-
-
-def _refuse_copies(paths: Sequence[Path]) -> None:
-    """Merged with its copy, a data set would seem twice as precise as it is."""
-    by_size: dict[int, list[Path]] = {}
-    for path in paths:
-        with blamed_on(path):
-            others = by_size.setdefault(path.stat().st_size, [])
-            copies = [other for other in others if filecmp.cmp(path, other, shallow=False)]
-        if copies:
-            raise InputError(f"{path}: a copy of {copies[0]}, which is named too")
-        others.append(path)

@@ -1,6 +1,7 @@
 """From a job's inputs to a source of rows: a store, or memory where nothing is to be written."""
 
-from collections.abc import Sequence
+import filecmp
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jfmerge.cluster.executor import Executor
@@ -9,7 +10,7 @@ from jfmerge.formats.reflection_files import ReadOptions, files_read, group_inpu
 from jfmerge.job.output_folder import STORE
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
-from jfmerge.records.source import Reading
+from jfmerge.records.source import Notice, Reading
 from jfmerge.store.inputs import InputRecord
 from jfmerge.store.reading import Store, is_store
 from jfmerge.store.writing import begin_store, finish_store, write_input
@@ -30,6 +31,16 @@ def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
             raise InputError(f"{stores[0]}: a store must be the only input of a job")
         return Store.open(stores[0].absolute())
     return [*group_inputs(paths), *(item for item in given if isinstance(item, Reflections))]
+
+
+def copy_notices(inputs: Sequence[Input]) -> Iterator[Notice]:
+    by_size: dict[int, list[Path]] = {}
+    for path in (files_read(item)[0] for item in inputs if isinstance(item, tuple)):
+        others = by_size.setdefault(path.stat().st_size, [])
+        if same := [other for other in others if filecmp.cmp(path, other, shallow=False)]:
+            message = f"{path} is a copy of {same[0]}, so the merged sigmas are too small"
+            yield Notice("identical_inputs", message)
+        others.append(path)
 
 
 def ingest_to_store(

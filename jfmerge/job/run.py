@@ -14,7 +14,7 @@ import numpy as np
 from jfmerge.cluster.executor import open_executor
 from jfmerge.errors import InputError, JfmergeError, ResourceError
 from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
-from jfmerge.job.ingest import ingest_to_memory, ingest_to_store, sort_inputs
+from jfmerge.job.ingest import copy_notices, ingest_to_memory, ingest_to_store, sort_inputs
 from jfmerge.job.job_file import is_job_file, read_job_file
 from jfmerge.job.log import JobLog
 from jfmerge.job.notices import ignored_options
@@ -105,6 +105,7 @@ class _Run:
     def _work(self) -> Result:
         start, folder, settings = time.perf_counter(), self._folder, self._settings
         inputs = sort_inputs(self._inputs)
+        copies = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
         with open_executor(settings.placement) as executor:
             self._device = executor.device
             self._log.line(f"device: {executor.description}")
@@ -123,7 +124,7 @@ class _Run:
             outcome = executor.reduce(source, settings.reduction, self._clock, folder is not None)
         summary = summarise(outcome, source, executor.device, executor.description)
         ignored = ignored_options(settings.given, source, isinstance(inputs, Store))
-        summary["warnings"] += map(asdict, ignored)
+        summary["warnings"] += map(asdict, [*ignored, *copies])
         if folder is not None:
             with self._clock.stage("write"), writing_to(folder.path):
                 _write_files(folder, outcome, source)

@@ -80,10 +80,14 @@ def find_poor_parts(
         delta = harm - unit * benefit
         poor = judged & (delta > 0) & (mean > max(_LEAST_CHI_SQUARED * unit, _ABOVE_USUAL * usual))
         poor &= mean - _SIGNIFICANCE * error > max(2 * unit, usual)
+        # Once its worst fulls are rejected, too few may be left of a part to be significant.
+        rejected = outliers > np.maximum(
+            _HOPELESS_OUTLIERS * (count + outliers), _LEAST_COMPARISONS
+        )
+        poor |= rejected & (delta > 0) & (mean > _LEAST_CHI_SQUARED)
         if poor.any() and np.diff(edges)[poor].sum() < allowance:
             relative = np.sqrt(np.maximum(chi_squared - count, 0) / np.maximum(information, 1))
-            hopeless = (mean > _HOPELESS_CHI_SQUARED) | whole_sweeps
-            hopeless |= outliers > _HOPELESS_OUTLIERS * (count + outliers)
+            hopeless = (mean > _HOPELESS_CHI_SQUARED) | rejected | whole_sweeps
             columns = (edges[:-1], edges[1:], delta, mean, relative, hopeless)
             return list(map(PoorPart, *(column[poor].tolist() for column in columns)))
     return []

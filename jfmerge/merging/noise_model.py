@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.records.arrays import F64, U8
+from jfmerge.records.arrays import F64
 from jfmerge.scaling.groups import Groups
 from jfmerge.symmetry.directions import cube_cell
 from jfmerge.symmetry.indices import Symmetry, reciprocal_vector, unpack_index
@@ -29,12 +29,11 @@ class NoiseModel(NamedTuple):
     """(SHELLS,) the variance of true Bijvoet differences over the intensity."""
     wilson_limit: F64
     """(SHELLS, DIRECTIONS, PARITIES) the largest believable acentric I / ε."""
-    frame_fate: U8
     frame_error: F64
     """A further relative error of the fulls on each frame. It does not excuse outliers."""
 
 
-def starting_model(most_inverse_d2: float, frames: int, band: float) -> NoiseModel:
+def starting_model(most_inverse_d2: float, frame_error: F64, band: float) -> NoiseModel:
     return NoiseModel(
         a=1.0,
         b=0.1,
@@ -43,8 +42,7 @@ def starting_model(most_inverse_d2: float, frames: int, band: float) -> NoiseMod
         shells_per_inverse_angstrom=SHELLS / sqrt(most_inverse_d2),
         bijvoet=np.zeros(SHELLS),
         wilson_limit=np.full(SHELLS * DIRECTIONS * PARITIES, inf),
-        frame_fate=np.zeros(frames, np.uint8),
-        frame_error=np.zeros(frames),
+        frame_error=frame_error,
     )
 
 

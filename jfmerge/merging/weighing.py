@@ -70,8 +70,7 @@ def _weigh_groups(
     count = 0
     for i in range(first, stop):
         weights.value[i] = fulls.intensity[i] * weights.factor[i]
-        fate = int(model.frame_fate[fulls.frame[i]])
-        weights.fate[i] = SYSTEMATICALLY_ABSENT if groups.absent[g] != 0 else fate
+        weights.fate[i] = SYSTEMATICALLY_ABSENT if groups.absent[g] != 0 else KEPT
         count += 1 if weights.fate[i] == KEPT else 0
 
     mean = _settled_mean(fulls, weights, model, first, stop)

@@ -37,7 +37,7 @@ def weighted_mean(
     bottom = 0.0
     for i in range(first, stop):
         of_frame = model.frame_error[fulls.frame[i]] * level
-        counting = counting_variance(fulls, weights, i, level) + of_frame * of_frame
+        counting = counting_variance(fulls, weights, i, level) + of_frame * of_frame / model.a
         variance = model.a * counting + systematic
         weights.counting_variance[i] = counting
         weights.variance[i] = variance

@@ -55,10 +55,14 @@ def make_fulls(
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
+    left_out: Sequence[slice],
 ) -> tuple[Blocks[FullBlock], FrameFindings]:
     sweeps = source.sweeps
     with clock.stage("prepare"):
         facts = frame_facts(sweeps, options.preparation)
+        for frames in left_out:
+            own = facts.fate[frames]
+            own[own == fates.KEPT] = fates.LOWERS_CC_HALF
         events = spans.map(
             prepare_block, source, device, facts, crystal.symmetry, options.preparation
         )

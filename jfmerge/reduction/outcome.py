@@ -13,7 +13,6 @@ from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.refinement import Refinement
-from jfmerge.scaling.fates import KEPT
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,7 +77,7 @@ def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport
         correlation=found.scales.correlation,
         extra_error=np.hypot(found.scales.misfit, refinement.noise.frame_error),
         compared=refinement.fitted_per_frame,
-        fate=np.where(found.fate == KEPT, refinement.noise.frame_fate, found.fate),
+        fate=found.fate,
     )
 
 

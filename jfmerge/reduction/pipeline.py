@@ -10,6 +10,7 @@ from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import InputError
 from jfmerge.merging.completeness import possible_reflections
+from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.merge import (
     join_scaled_fulls,
     join_tables,
@@ -30,6 +31,8 @@ from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.crystal import Crystal, choose_crystal
 
+_MOST_REMOVALS = 3
+
 
 @serial_blas()
 def reduce_rows(
@@ -43,27 +46,18 @@ def reduce_rows(
     """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data."""
     sweeps = source.sweeps
     crystal = choose_crystal(sweeps, options.space_group, options.cell)
-    fulls, frames = make_fulls(spans, source, crystal, options, device, clock)
-    if frames.fulls == 0:
-        raise _nothing_left(source, frames.rows_by_fate)
-
-    with clock.stage("shuffle"):
-        parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
-        groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
-        refinement = Refinement(groups, sweeps, options.corrections, options.merge)
-        del fulls, parts, groups
-
-    with clock.stage("corrections"):
-        if options.frame_scales.fit:
-            refinement.start_from(*_rough_scales(frames))
-            refinement.fit_corrections()
-
-    with clock.stage("error_model"):
-        refinement.settle_errors()
-
-    with clock.stage("poor_parts"):
-        if options.drop_poor and options.frame_scales.fit:
-            refinement.drop_poor_parts(frames.fate != KEPT)
+    poor: list[PoorPart] = []
+    removals = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
+    frames, refinement = _scale(spans, source, crystal, options, device, clock, poor)
+    for _ in range(removals):
+        with clock.stage("poor_parts"):
+            found = refinement.poor_parts(frames.fate != KEPT)
+        if not found:
+            break
+        # From the rows again, since the poor parts have had their say in every scale so far.
+        poor += found
+        del refinement
+        frames, refinement = _scale(spans, source, crystal, options, device, clock, poor)
 
     with clock.stage("merge"):
         weighed = refinement.weighed()
@@ -90,7 +84,7 @@ def reduce_rows(
             corrections=describe_corrections(refinement),
             scale_families=refinement.scale_families(),
             strong_absences=tally.strong_absences,
-            poor_parts=refinement.poor_parts,
+            poor_parts=poor,
             rows_merged=int(rows_by_fate[KEPT]),
             dropped=_dropped(source, rows_by_fate),
             rejected_fulls=by_reason(tally.fulls_by_fate),
@@ -101,6 +95,36 @@ def reduce_rows(
             gains=frames.noise.gain,
             blocks=len(spans),
         )
+
+
+def _scale(
+    spans: Blocks[FrameSpan],
+    source: RowSource,
+    crystal: Crystal,
+    options: ReductionOptions,
+    device: DeviceName,
+    clock: StageClock,
+    poor: list[PoorPart],
+) -> tuple[FrameFindings, Refinement]:
+    left_out = [slice(part.first, part.stop) for part in poor if part.hopeless]
+    fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out)
+    if frames.fulls == 0:
+        raise _nothing_left(source, frames.rows_by_fate)
+
+    with clock.stage("shuffle"):
+        parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
+        groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
+        refinement = Refinement(groups, source.sweeps, options.corrections, options.merge, poor)
+        del fulls, parts, groups
+
+    with clock.stage("corrections"):
+        if options.frame_scales.fit:
+            refinement.start_from(*_rough_scales(frames))
+            refinement.fit_corrections()
+
+    with clock.stage("error_model"):
+        refinement.settle_errors()
+    return frames, refinement
 
 
 def _rough_scales(frames: FrameFindings) -> tuple[F64, F64]:

@@ -29,7 +29,6 @@ from jfmerge.merging.options import MergeOptions
 from jfmerge.merging.weighing import WeighedBlock, weigh
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
-from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.groups import GroupBlock
 
 _MOST_ROUNDS = 12
@@ -40,7 +39,6 @@ _CONVERGED = 0.003
 _CONVERGED_PART = 0.1
 _MOST_ERROR_PASSES = 8
 _ERRORS_SETTLED = 0.01
-_MOST_REMOVALS = 3
 # The outlier test never trusts strong fulls further than this where b is not determined.
 _UNKNOWN_B = 0.05
 
@@ -54,6 +52,7 @@ class Refinement:
         sweeps: Sequence[Sweep],
         corrections: CorrectionOptions,
         merge: MergeOptions,
+        poor: Sequence[PoorPart],
     ) -> None:
         self._options = corrections
         self._offsets = frame_offsets(sweeps)
@@ -65,10 +64,13 @@ class Refinement:
         self._frames = FrameTerm(self._offsets)
         self._trend = np.zeros(1)
         self.fit = JointFit(terms, np.zeros(terms.size))
-        self.noise = starting_model(extent.most_inverse_d2, layout.frames, merge.outlier_sigmas)
+        frame_error = np.zeros(layout.frames)
+        for part in poor:
+            own = slice(part.first, part.stop)
+            frame_error[own] = np.hypot(frame_error[own], part.relative_error)
+        self.noise = starting_model(extent.most_inverse_d2, frame_error, merge.outlier_sigmas)
         self.errors = ErrorModel()
         self.crossover: float | None = None
-        self.poor_parts: list[PoorPart] = []
         self.rounds = 0
         self.converged = True
         self.fitted_per_frame = np.zeros(layout.frames)
@@ -90,9 +92,8 @@ class Refinement:
 
     def fit_corrections(self) -> None:
         """Steps with guessed strengths until the fit is linear, validates, and steps on."""
-        self._frames = FrameTerm(self._offsets)
         self._update_noise(self.weighed())
-        self.rounds, change = 0, np.inf
+        change = np.inf
         while change > _LINEAR and self.rounds < _MOST_ROUNDS // 2:
             change = self._joint_step(linearise=True)
             self._update_noise(self.weighed())
@@ -113,23 +114,8 @@ class Refinement:
         sums = total(self._placed, trend_sums, self.table(), self._extent.most_inverse_d2)
         self._trend = fit_trend(sums)
 
-    def drop_poor_parts(self, dropped_before: Mask) -> None:
-        for _ in range(_MOST_REMOVALS):
-            fate, error = self.noise.frame_fate.copy(), self.noise.frame_error.copy()
-            dropped = dropped_before | (fate != KEPT)
-            found = find_poor_parts(self.weighed(), self._offsets, self.fitted_per_frame, dropped)
-            if not found:
-                return
-            for part in found:
-                frames = slice(part.first, part.stop)
-                if part.hopeless:
-                    fate[frames] = LOWERS_CC_HALF
-                else:
-                    error[frames] = np.hypot(error[frames], part.relative_error / self.noise.a**0.5)
-            self.poor_parts += found
-            self.noise = self.noise._replace(frame_fate=fate, frame_error=error)
-            self.fit_corrections()
-            self.settle_errors()
+    def poor_parts(self, dropped: Mask) -> list[PoorPart]:
+        return find_poor_parts(self.weighed(), self._offsets, self.fitted_per_frame, dropped)
 
     def scale_families(self) -> I32:
         if len(self._offsets) == 2:

@@ -90,7 +90,7 @@ def test_nexus_has_every_path_and_type_of_the_public_example(tmp_path, simulatio
 
 
 def test_nexus_fills_in_the_columns_that_the_layout_requires(tmp_path, simulation):
-    sweep = replace(simulation.reflections.sweep, geometry=None, mosaicity=None)
+    sweep = replace(simulation.reflections.sweep, geometry=None, mosaicity=None, recording="fulls")
     rows = {name: simulation.reflections.rows[name] for name in REQUIRED_COLUMNS}
     write_nexus(tmp_path / "bare.nxs", Reflections(sweep, **rows))
     with h5py.File(tmp_path / "bare.nxs") as file:
