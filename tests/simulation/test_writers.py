@@ -90,13 +90,12 @@ def test_nexus_has_every_path_and_type_of_the_public_example(tmp_path, simulatio
 
 
 def test_nexus_fills_in_the_columns_that_the_layout_requires(tmp_path, simulation):
-    sweep = replace(simulation.reflections.sweep, geometry=None, mosaicity=None, recording="fulls")
-    rows = {name: simulation.reflections.rows[name] for name in REQUIRED_COLUMNS}
+    sweep = replace(simulation.reflections.sweep, geometry=None, mosaicity=None)
+    rows = {name: simulation.reflections.rows[name] for name in (*REQUIRED_COLUMNS, "partiality")}
     write_nexus(tmp_path / "bare.nxs", Reflections(sweep, **rows))
     with h5py.File(tmp_path / "bare.nxs") as file:
         assert "ub_matrix" not in file["entry/sample"]
-        for name in ("lp", "partiality"):
-            assert (file["entry/reflections"][name][()] == 1).all()
+        assert (file["entry/reflections/lp"][()] == 1).all()
 
 
 def test_dials_reads_back_as_the_summed_fulls(tmp_path, simulation):
