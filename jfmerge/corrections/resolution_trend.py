@@ -1,24 +1,29 @@
 """Keeping the surfaces from changing the fall-off with resolution.
 
 Any function of resolution is the same for all fulls of a group, so the data say nothing about it.
-What absorption and detector response have of it is an accident of their bases, and is taken out.
+What the smooth surfaces have of it is an accident of their bases, and is taken out. The modules
+keep theirs: it follows from steps that the data do show.
 """
 
 import numpy as np
 
 from jfmerge.compute.kernel import SumKernel
 from jfmerge.corrections.places import PlacedBlock, Places, table_sum
+from jfmerge.corrections.terms import Terms
 from jfmerge.records.arrays import F64
 
 _SHELLS = 32
 _DEGREE = 4
 
 
-def trend_sums(placed: PlacedBlock, table: F64, most_inverse_d2: float) -> F64:
+def surface_table(terms: Terms, parameters: F64) -> F64:
+    return terms.table(parameters * np.isin(terms.names, ("absorption", "detector")))
+
+
+def trend_sums(placed: PlacedBlock, surfaces: F64, most_inverse_d2: float) -> F64:
     """(3, shells): fulls, and the sums of their lever and of the surfaces' values."""
     block = placed.block
     shell = (block.groups.inverse_d2 * ((_SHELLS - 0.001) / most_inverse_d2)).astype(np.int32)
-    surfaces = np.where(np.arange(len(table)) >= 2 * placed.places.frames, table, 0)
     by_shell = block.device.group_by(shell.take(block.group), _SHELLS)
     return _trend_terms(by_shell, placed.places, block.device.upload(surfaces))
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -41,6 +42,11 @@ class MemorySource:
     def rows(self) -> int:
         return row_count(self.columns)
 
+    @cached_property
+    def _in_frame_order(self) -> bool:
+        frame = self.columns["frame"]
+        return bool((frame[1:] >= frame[:-1]).all())
+
     def rows_per_frame(self) -> I64:
         return np.bincount(self.columns["frame"], minlength=frame_offsets(self.sweeps)[-1])
 
@@ -48,4 +54,8 @@ class MemorySource:
         if first <= 0 and stop >= frame_offsets(self.sweeps)[-1]:
             return self.columns
         frame = self.columns["frame"]
+        if self._in_frame_order:
+            return take_rows(
+                self.columns, slice(*np.searchsorted(frame, np.array([first, stop], frame.dtype)))
+            )
         return take_rows(self.columns, np.flatnonzero((frame >= first) & (frame < stop)))

@@ -18,7 +18,7 @@ from jfmerge.corrections.places import (
     place_block,
 )
 from jfmerge.corrections.residuals import FitBlock, fit_block, fit_tally
-from jfmerge.corrections.resolution_trend import fit_trend, trend_sums
+from jfmerge.corrections.resolution_trend import fit_trend, surface_table, trend_sums
 from jfmerge.corrections.terms import Terms
 from jfmerge.corrections.validation import Verdict
 from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
@@ -111,7 +111,8 @@ class Refinement:
             self._update_noise(self.weighed())
             change = self._joint_step()
             self.converged = change < max(_CONVERGED, _CONVERGED_PART * self.errors.b)
-        sums = total(self._placed, trend_sums, self.table(), self._extent.most_inverse_d2)
+        surfaces = surface_table(self.fit.terms, self.fit.parameters)
+        sums = total(self._placed, trend_sums, surfaces, self._extent.most_inverse_d2)
         self._trend = fit_trend(sums)
 
     def poor_parts(self, dropped: Mask) -> list[PoorPart]:

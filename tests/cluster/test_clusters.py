@@ -134,7 +134,8 @@ def test_workers_and_a_scheduler_exclude_each_other(scheduler, partials):
 
 def test_a_job_without_workers_does_not_import_distributed(partials, tmp_path):
     program = (
-        "import sys, jfmerge; jfmerge.run(*sys.argv[1:], block_rows=9000); print(*sys.modules)"
+        "import sys, jfmerge; jfmerge.run(*sys.argv[1:], block_rows=9000, device='cpu');"
+        "print(*sys.modules)"
     )
     modules = output_of("-c", program, partials, tmp_path).split()
     assert read_summary(tmp_path)["blocks"] > 1
