@@ -55,14 +55,13 @@ def make_fulls(
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
-    left_out: Sequence[slice],
+    left_out: U8,
 ) -> tuple[Blocks[FullBlock], FrameFindings]:
+    """`left_out` holds the fates of frames that an earlier round has condemned."""
     sweeps = source.sweeps
     with clock.stage("prepare"):
         facts = frame_facts(sweeps, options.preparation)
-        for frames in left_out:
-            own = facts.fate[frames]
-            own[own == fates.KEPT] = fates.LOWERS_CC_HALF
+        facts = facts._replace(fate=np.where(facts.fate == fates.KEPT, left_out, facts.fate))
         events = spans.map(
             prepare_block, source, device, facts, crystal.symmetry, options.preparation
         )

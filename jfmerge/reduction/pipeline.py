@@ -19,14 +19,15 @@ from jfmerge.merging.merge import (
     scaled_fulls,
 )
 from jfmerge.merging.statistics import merging_statistics, shell_edges
-from jfmerge.records.arrays import F64, I64
+from jfmerge.records.arrays import F64, I64, U8
 from jfmerge.records.source import RowSource
+from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
 from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
-from jfmerge.scaling.fates import KEPT, by_reason
+from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF, by_reason
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.crystal import Crystal, choose_crystal
@@ -47,8 +48,9 @@ def reduce_rows(
     sweeps = source.sweeps
     crystal = choose_crystal(sweeps, options.space_group, options.cell)
     poor: list[PoorPart] = []
+    left_out = np.zeros(frame_offsets(sweeps)[-1], np.uint8)
     removals = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
-    frames, refinement = _scale(spans, source, crystal, options, device, clock, poor)
+    frames, refinement = _scale(spans, source, crystal, options, device, clock, poor, left_out)
     for _ in range(removals):
         with clock.stage("poor_parts"):
             found = refinement.poor_parts(frames.fate != KEPT)
@@ -56,8 +58,10 @@ def reduce_rows(
             break
         # From the rows again, since the poor parts have had their say in every scale so far.
         poor += found
+        for own in (slice(part.first, part.stop) for part in found if part.hopeless):
+            left_out[own] = np.where(frames.fate[own] == KEPT, LOWERS_CC_HALF, frames.fate[own])
         del refinement
-        frames, refinement = _scale(spans, source, crystal, options, device, clock, poor)
+        frames, refinement = _scale(spans, source, crystal, options, device, clock, poor, left_out)
 
     with clock.stage("merge"):
         weighed = refinement.weighed()
@@ -105,8 +109,8 @@ def _scale(
     device: DeviceName,
     clock: StageClock,
     poor: list[PoorPart],
+    left_out: U8,
 ) -> tuple[FrameFindings, Refinement]:
-    left_out = [slice(part.first, part.stop) for part in poor if part.hopeless]
     fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out)
     if frames.fulls == 0:
         raise _nothing_left(source, frames.rows_by_fate)

@@ -102,9 +102,6 @@ def find_blank(frames: FrameEstimates, along: SweepWindows) -> Mask:
     limit = np.maximum(faint, 3 * noise_here)
     own_agrees = frames.value <= limit + 3 * np.sqrt(frames.variance)
     blank = decisive.any(axis=0) & (_narrowest(value, decisive) < limit) & own_agrees
-    # Beside blank frames, faint signal is only the tail of events on the good frames beyond.
-    beside_blank = along.windows(blank * 1.0)[:3].max(axis=0) > 0.5
-    blank |= beside_blank & (frames.value < _BLANK_LEVEL * typical) & decisive[0]
     any_signal = along.sweep_sums((value > _SOME_SIGNAL * noise).sum(axis=0)) > 0
     return blank | (counted[-1] & ~any_signal)
 

@@ -40,7 +40,9 @@ def linearised(device, bijvoet=BIJVOET):
     source = MemorySource.of([simulate(replace(settings, seed=n)).reflections for n in (1, 2)])
     crystal, options = choose_crystal(source.sweeps, None, None), ReductionOptions()
     spans = LocalBlocks(plan_spans(source, options.block_rows))
-    fulls, _ = make_fulls(spans, source, crystal, options, device.name, StageClock(), [])
+    fulls, _ = make_fulls(
+        spans, source, crystal, options, device.name, StageClock(), np.zeros(160, np.uint8)
+    )
     block = gather_groups(fulls.collect(lambda b: b.fulls), device.name, crystal.symmetry, 160)
     extent = block_extent(block)
     layout = lay_out(source.sweeps, extent.pivot, extent.lit_area)
