@@ -5,6 +5,7 @@ import numpy as np
 from jfmerge.compute.blocks import Blocks
 from jfmerge.corrections.residuals import FitBlock
 from jfmerge.records.arrays import I32, I64
+from jfmerge.records.sweep import part_of_frames
 
 
 def scale_families(blocks: Blocks[FitBlock], offsets: I64) -> I32:
@@ -14,11 +15,10 @@ def scale_families(blocks: Blocks[FitBlock], offsets: I64) -> I32:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    sweep_of_frame = np.repeat(np.arange(sweeps), np.diff(offsets))
+    sweep_of_frame = part_of_frames(offsets).astype(np.int64)
     ends = np.divmod(np.concatenate(blocks.collect(_links, sweep_of_frame, sweeps)), sweeps)
-    return connected_components(coo_array((np.ones(len(ends[0])), ends), (sweeps, sweeps)), False)[
-        1
-    ]
+    links = coo_array((np.ones(len(ends[0])), ends), (sweeps, sweeps))
+    return connected_components(links, directed=False)[1]
 
 
 def _links(fit: FitBlock, sweep_of_frame: I64, sweeps: int) -> I64:

@@ -15,6 +15,7 @@ from jfmerge.merging.noise_model import SHELLS, NoiseModel, bijvoet_variance, sh
 from jfmerge.merging.weighing import Means, WeighedBlock
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.records.sweep import part_of_frames
 from jfmerge.scaling.fates import KEPT, OUTLIER
 from jfmerge.scaling.groups import Groups
 
@@ -66,7 +67,7 @@ def find_poor_parts(
     runs = _run_edges(offsets, fulls_per_frame)
     for whole_sweeps in (True, False) if len(offsets) > 3 else (False,):
         edges = offsets if whole_sweeps else runs
-        part_of_frame = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
+        part_of_frame = part_of_frames(edges)
         sums = total(weighed, _part_sums, part_of_frame, sensitivity)
         count, chi_squared, squares, information, outliers, harm, benefit = sums
         mean = chi_squared / np.maximum(count, 1)

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from jfmerge.records.arrays import F64, I64
+from jfmerge.records.arrays import F64, I32, I64
 
 Cell = tuple[float, float, float, float, float, float]
 
@@ -70,3 +70,8 @@ class Sweep:
 def frame_offsets(sweeps: Sequence[Sweep]) -> I64:
     """(sweeps + 1,) where each sweep starts when a job's frames are numbered straight through."""
     return np.cumsum([0, *(sweep.frames for sweep in sweeps)], dtype=np.int64)
+
+
+def part_of_frames(edges: I64) -> I32:
+    """Each frame's part, where part n starts at edges[n]. With `frame_offsets`, its sweep."""
+    return np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))

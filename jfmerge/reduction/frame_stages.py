@@ -24,7 +24,6 @@ from jfmerge.scaling.groups import held_out_keys
 from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
 from jfmerge.scaling.partials import EventBlock
 from jfmerge.scaling.preparation import prepare_block
-from jfmerge.scaling.smoothing import LEAST_OBSERVATIONS
 from jfmerge.scaling.survey import in_photons, survey_block
 from jfmerge.symmetry.crystal import Crystal
 
@@ -112,10 +111,9 @@ def _worth_applying(sweeps: Sequence[Sweep], scales: FrameScales) -> Mask:
     worth = []
     for sweep, (first, stop) in zip(sweeps, pairwise(frame_offsets(sweeps)), strict=True):
         lit = first + np.flatnonzero(~scales.blank[first:stop])
-        dense = scales.events[lit].sum() >= LEAST_OBSERVATIONS * len(lit)
         jumps = (np.abs(np.diff(np.log(scales.scale[lit]))) > np.log(_JUMP)).any()
-        worth.append(dense and (jumps or sweep.recording != Recording.FULLS))
-    return np.repeat(worth, [sweep.frames for sweep in sweeps])
+        worth.append(jumps or sweep.recording != Recording.FULLS)
+    return scales.dense & np.repeat(worth, [sweep.frames for sweep in sweeps])
 
 
 def _flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:

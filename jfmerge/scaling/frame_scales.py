@@ -48,8 +48,8 @@ class FrameScales:
     """Of the frame's partials with the means; NaN where it has too few."""
     misfit: F64
     """R.m.s. relative error of the frame's partials beyond that of the frames around it."""
-    events: F64
-    """The sum of the partialities of those partials."""
+    dense: Mask
+    """Whether its sweep has enough events on a frame for the frame's own scale to be trusted."""
 
 
 class _Reference(NamedTuple):
@@ -85,7 +85,7 @@ class UniqueIndex:
 def unit_scales(frames: int) -> FrameScales:
     """For input that is taken as perfectly scaled."""
     ones, zeros = np.ones(frames), np.zeros(frames)
-    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, zeros)
+    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, zeros > 0)
 
 
 def fit_frame_scales(
@@ -124,15 +124,15 @@ def fit_frame_scales(
     applied = np.where(blank, 0, scale * flux)
     agreement = total(blocks, _agreement_sums, applied, reference)
     typical = along.running_median(np.where(blank, np.nan, applied), _NEIGHBOURS)
-    judged = (typical > 0) & (along.sweep_means(agreement[0], 1.0 - blank, 0) >= LEAST_OBSERVATIONS)
+    dense = along.sweep_means(agreement[0], 1.0 - blank, 0) >= LEAST_OBSERVATIONS
     return FrameScales(
         scale=applied,
         blank=blank,
-        relative=np.divide(applied, typical, np.ones(len(flux)), where=judged),
+        relative=np.divide(applied, typical, np.ones(len(flux)), where=dense & (typical > 0)),
         partials=plain.observations,
         correlation=_correlation(agreement[:6], plain.observations),
         misfit=_misfit(agreement[6:], plain.observations, along),
-        events=agreement[0],
+        dense=dense,
     )
 
 

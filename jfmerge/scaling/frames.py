@@ -8,7 +8,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64, I32, U8, Mask
 from jfmerge.records.geometry import middle_angles, rotate
-from jfmerge.records.sweep import Geometry, Recording, Sweep, frame_offsets
+from jfmerge.records.sweep import Geometry, Recording, Sweep, frame_offsets, part_of_frames
 from jfmerge.scaling import fates
 from jfmerge.scaling.options import FrameRange, PreparationOptions
 
@@ -69,7 +69,7 @@ def _selected(sweeps: Sequence[Sweep], frames: FrameRange) -> Mask:
     numbers = np.concatenate([np.arange(sweep.frames) + sweep.first_frame for sweep in sweeps])
     chosen = (numbers >= frames.first) & (numbers <= frames.last)
     if frames.sweep is not None:
-        chosen &= np.repeat(np.arange(len(sweeps)) + 1, [s.frames for s in sweeps]) == frames.sweep
+        chosen &= part_of_frames(frame_offsets(sweeps)) + 1 == frames.sweep
     if not chosen.any():
         present = ", ".join(map(str, frame_ranges(sweeps, np.ones(len(numbers), bool))[:10]))
         raise InputError(f"cannot exclude {frames}: the input has the frames {present}")

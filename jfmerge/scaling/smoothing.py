@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.sweep import part_of_frames
 
 LEAST_OBSERVATIONS = 20
 """With fewer, one bad observation could pass for a bad frame."""
@@ -37,7 +38,7 @@ class SweepWindows:
     def __init__(self, offsets: I64) -> None:
         self._offsets = offsets
         lengths = np.diff(offsets)
-        self._sweep = np.repeat(np.arange(len(lengths)), lengths)
+        self._sweep = part_of_frames(offsets)
         reach = np.array([0, *(3 ** np.arange(int(np.log(lengths.max()) / np.log(3)) + 2))])
         frame = np.arange(offsets[-1])
         self._low = np.maximum(frame - reach[:, None], offsets[self._sweep])
