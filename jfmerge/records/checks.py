@@ -1,5 +1,7 @@
 """Checks of one option's value."""
 
+import re
+
 from jfmerge.errors import InputError
 
 
@@ -17,3 +19,20 @@ def check_range(name: str, value: object, low: float, high: float) -> None:
 def check_switch(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}")
+
+
+def parse_size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as 2GiB or 500 MB. A bare G is 2³⁰, as in SLURM."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]?)(i?b?)\s*", str(value).lower())
+    if match:
+        base = 1000 if match[3] == "b" else 1024
+        if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
+            return size
+    raise InputError(f"{name} must be a size such as 2GiB or 500MB, not {value!r}")
+
+
+def size_text(size: float) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.{2 if size < 10 * unit else 1}f} {name}"
+    return f"{size:.0f} B"
