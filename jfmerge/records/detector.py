@@ -1,0 +1,99 @@
+"""A flat detector in the beam, the source of its frames, and the values of a shadow mask.
+
+Vectors are in any one right-handed laboratory frame with the crystal at its origin. Positions on
+the detector are (fast, slow) pixels, where the first pixel spans 0 to 1; arrays are (slow, fast).
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = tuple[float, float, float]
+
+CLEAR = 0
+SHADOW = 1
+TRANSMITTING = 2
+
+# Typical of a synchrotron; for headers that do not say.
+DEFAULT_POLARISATION = 0.99
+
+
+def as_vector(values: Any) -> Vector:
+    x, y, z = (float(value) for value in values)
+    return x, y, z
+
+
+@dataclass(frozen=True)
+class Detector:
+    """The centre of pixel [j, i] lies at origin + (i + ½) p₀ fast_axis + (j + ½) p₁ slow_axis."""
+
+    # (slow, fast) pixels.
+    shape: tuple[int, int]
+    # (fast, slow) in mm.
+    pixel_size: tuple[float, float]
+    # From the crystal to the outer corner of the first pixel, in mm.
+    origin: Vector
+    # Unit vectors; `beam` is the direction of travel.
+    fast_axis: Vector
+    slow_axis: Vector
+    beam: Vector
+    # Å.
+    wavelength: float
+    # As in XDS: the share of the intensity whose electric vector lies in the plane that has this
+    # normal; 0.5 is an unpolarised beam.
+    polarisation: float = DEFAULT_POLARISATION
+    polarisation_normal: Vector = (0.0, 1.0, 0.0)
+    # Readings at or above this are not counts.
+    saturation: int = 2**31 - 1
+
+    @property
+    def normal(self) -> Vector:
+        """The unit normal of the detector's plane, pointing away from the crystal."""
+        normal = np.cross(self.fast_axis, self.slow_axis)
+        return as_vector(normal / np.copysign(np.linalg.norm(normal), normal @ self.origin))
+
+    @property
+    def distance(self) -> float:
+        """From the crystal to the detector's plane along its normal, in mm."""
+        return float(np.dot(self.origin, self.normal))
+
+    @property
+    def beam_position(self) -> tuple[float, float] | None:
+        """Where the direct beam meets the plane, maybe off the pixels; None if it never does."""
+        cosine = float(np.dot(self.beam, self.normal))
+        if cosine < 1e-9:
+            return None
+        return self.position_of(np.multiply(self.beam, self.distance / cosine))
+
+    def position_of(self, point: NDArray[np.float64]) -> tuple[float, float]:
+        """The (fast, slow) pixel position of the foot of a laboratory point on the plane."""
+        axes = np.column_stack([self.fast_axis, self.slow_axis, self.normal])
+        fast, slow, _ = np.linalg.solve(axes, point - np.array(self.origin))
+        return float(fast / self.pixel_size[0]), float(slow / self.pixel_size[1])
+
+
+class FrameSource(Protocol):
+    """The frames of a sweep. It pickles small: it holds paths, not data or open files."""
+
+    @property
+    def detector(self) -> Detector: ...
+
+    @property
+    def count(self) -> int:
+        """The number of frames."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Every file that it depends on."""
+
+    def pixel_mask(self) -> NDArray[np.bool_]:
+        """(slow, fast); True where the header marks a pixel as unusable."""
+
+    def read(self, index: int) -> NDArray[np.integer[Any]]:
+        """Frame `index`, from 0, as (slow, fast) in its native integer type.
+
+        Negative values, and values at or above the detector's saturation, are not counts.
+        """
