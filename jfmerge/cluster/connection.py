@@ -1,20 +1,24 @@
 """A client for an existing scheduler, or for workers started here. Everything binds loopback."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from distributed import Client, LocalCluster
 
-from jfmerge.cluster.placement import Placement, local_device
-from jfmerge.compute.device import gpu_count, gpu_problem
+from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
+from jfmerge.cluster.tls import security_of
+from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
 from jfmerge.compute.threads import available_cores
-from jfmerge.errors import InputError, ResourceError
+from jfmerge.errors import ResourceError
 
-_CONNECT_SECONDS = 10
+_PATIENCE_SECONDS = 3
 # Ctrl-C reaches the whole process group, but it is for the client to close the workers.
-_IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 
 # Dask's HTTP servers bind every interface unless each is given its address.
 LOOPBACK: dict[str, Any] = {
@@ -25,26 +29,37 @@ LOOPBACK: dict[str, Any] = {
 }
 
 
+def client_of(address: str, tls: Path | None = None) -> Client:
+    """`tls` is the folder of certificates, by default that in JFMERGE_TLS."""
+    scheduler = parse_address(address, tls)
+    # In a notebook this thread already runs an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, check_answers(scheduler, "client", _PATIENCE_SECONDS)).result()
+    security = security_of(scheduler.tls, "client")
+    try:
+        return Client(
+            str(scheduler), security=security, timeout=REPLY_SECONDS, set_as_default=False
+        )
+    except OSError as error:
+        raise ResourceError(f"the scheduler at {scheduler} stopped answering") from error
+
+
 @contextmanager
-def connect(placement: Placement) -> Iterator[Client]:
-    if placement.scheduler is not None:
-        with _client_of(placement.scheduler) as client:
-            yield client
-        return
-    start = _gpu_cluster if local_device(placement.device) == "gpu" else _cpu_cluster
-    with start(placement.workers or 1) as cluster, Client(cluster, set_as_default=False) as client:
+def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
+    start = _gpu_cluster if device == "gpu" else _cpu_cluster
+    with start(workers) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 
-def _client_of(address: str) -> Client:
-    try:
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except ValueError as error:
-        raise InputError(f"{address!r} is not a scheduler's address: {error}") from error
-    except OSError as error:
-        raise ResourceError(
-            f"no scheduler answered at {address} within {_CONNECT_SECONDS} s"
-        ) from error
+@contextmanager
+def connect(placement: Any) -> Iterator[Client]:
+    if placement.scheduler is not None:
+        with client_of(placement.scheduler) as client:
+            yield client
+        return
+    on_gpu = placement.device == "gpu" or (placement.device == "auto" and not gpu_problem())
+    with local_cluster("gpu" if on_gpu else "cpu", placement.workers or 1) as client:
+        yield client
 
 
 def _common_settings() -> dict[str, Any]:
@@ -52,7 +67,7 @@ def _common_settings() -> dict[str, Any]:
         "scheduler_kwargs": {"dashboard": False},
         # Blocks share arrays, so Dask would overrate them and spill for nothing.
         "memory_limit": 0,
-        "preload": [_IGNORE_INTERRUPTS],
+        "preload": [IGNORE_INTERRUPTS],
         "silence_logs": logging.CRITICAL,
     }
 
@@ -68,6 +83,12 @@ def _cpu_cluster(workers: int) -> Any:
 
 
 def _gpu_cluster(workers: int) -> Any:
+    start = dask_cuda_for(workers).LocalCUDACluster
+    return start(n_workers=workers, device_memory_limit=None, **_common_settings())
+
+
+def dask_cuda_for(workers: int) -> Any:
+    """The module dask_cuda, if this machine has a card for each of so many workers."""
     if problem := gpu_problem():
         raise ResourceError(f"no GPU can be used: {problem}")
     if workers > gpu_count():
@@ -76,9 +97,9 @@ def _gpu_cluster(workers: int) -> Any:
             f"{gpu_count()}; use fewer workers or --device cpu"
         )
     try:
-        from dask_cuda import LocalCUDACluster
+        import dask_cuda
     except ImportError as error:
         raise ResourceError(
             f"GPU workers need dask-cuda (install the extra cuda12 or cuda13): {error}"
         ) from error
-    return LocalCUDACluster(n_workers=workers, device_memory_limit=None, **_common_settings())
+    return dask_cuda
