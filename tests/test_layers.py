@@ -33,7 +33,10 @@ OWNERS = {
     "dask_jobqueue": "cluster",
     "distributed": "cluster",
     "prometheus_client": "cluster",
+    "fabio": "formats",
     "h5py": "formats",
+    "hdf5plugin": "formats",
+    "PIL": "report",
     "msgpack": "formats",
     "typer": "cli",
 }
