@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from jfmerge.formats.file_content import SeekableContent, UnusableError
+from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, text
 from jfmerge.formats.row_building import typed_rows
 from jfmerge.formats.sweep_checks import (
     checked_cell,
@@ -38,11 +39,6 @@ _OPTIONAL = {
     "predicted_px_y": "y",
 }
 _FLAGS = {"overloaded": OVERLOADED, "clipped": CLIPPED, "on_ice_ring": ON_ICE_RING}
-
-# What a `units` attribute may say, and the factor to Å or degrees. Without one, those are meant.
-_LENGTHS = {"a": 1.0, "å": 1.0, "angstrom": 1.0, "angstroms": 1.0, "nm": 10.0, "m": 1e10}
-_ANGLES = dict.fromkeys(("deg", "degree", "degrees", "°"), 1.0)
-_ANGLES |= dict.fromkeys(("rad", "radian", "radians"), 180 / np.pi)
 
 _SAMPLE_SLICES = 8
 _SAMPLE_SLICE_ROWS = 250
@@ -88,21 +84,21 @@ def _reflections(file: Any) -> Any:
 def _sweep(entry: Any, name: str) -> Sweep:
     cell = checked_cell(_numbers(entry, "sample/unit_cell", 6))
     frames = checked_frame_count(_number(entry, "scan/frames"))
-    wavelength = _number(entry, "instrument/beam/incident_wavelength", _LENGTHS)
+    wavelength = _number(entry, "instrument/beam/incident_wavelength", WAVELENGTHS)
     if wavelength <= 0:
         raise UnusableError(f"the wavelength is {wavelength}")
-    oscillation = _number(entry, "scan/oscillation", _ANGLES)
+    oscillation = _number(entry, "scan/oscillation", ANGLES)
     if oscillation == 0:
         raise UnusableError("the oscillation is 0: these are stills, not rotation data")
     mosaicity, spread, shape = None, 0.0, None
     if "scan/mosaicity" in entry:
         count = 1 if entry["scan/mosaicity"].size == 1 else frames
         # A frame that could not be indexed may have none.
-        given = _numbers(entry, "scan/mosaicity", count, _ANGLES, finite=False)
+        given = _numbers(entry, "scan/mosaicity", count, ANGLES, finite=False)
         if (known := np.isfinite(given) & (given > 0)).any():
             mosaicity = np.interp(np.arange(frames), np.flatnonzero(known), given[known])
     if (spread_name := "instrument/beam/incident_wavelength_spread") in entry:
-        spread = _number(entry, spread_name, _LENGTHS)
+        spread = _number(entry, spread_name, WAVELENGTHS)
     if "instrument/detector/shape" in entry:
         slow, fast = _numbers(entry, "instrument/detector/shape", 2)
         shape = (int(slow), int(fast))
@@ -113,7 +109,7 @@ def _sweep(entry: Any, name: str) -> Sweep:
         frames=frames,
         recording=Recording.PARTIALS,
         name=name,
-        start_angle=_number(entry, "scan/start_angle", _ANGLES),
+        start_angle=_number(entry, "scan/start_angle", ANGLES),
         oscillation=oscillation,
         mosaicity=mosaicity,
         bandwidth=abs(spread) / wavelength,
@@ -122,7 +118,7 @@ def _sweep(entry: Any, name: str) -> Sweep:
 
 
 def _space_group(entry: Any, alpha: float, gamma: float) -> str:
-    symbol = _text(_dataset(entry, "sample/space_group")[()])
+    symbol = text(_dataset(entry, "sample/space_group")[()])
     if not (group := symbol and gemmi.find_spacegroup_by_name(symbol, alpha, gamma)):
         raise UnusableError(f"the space group '{symbol}' is not known")
     return group.xhm()
@@ -150,7 +146,7 @@ def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piec
             if "zeta" in rows:
                 rows["zeta"] = np.abs(rows["zeta"])
             if "delta_phi" in rows:
-                rows["delta_phi"] *= np.float32(_unit_factor(group["delta_phi"], _ANGLES))
+                rows["delta_phi"] *= np.float32(_unit_factor(group["delta_phi"], ANGLES))
             # Counts that cannot be corrected stay, so that their event is known to lack a part.
             uncorrectable = ~(np.isfinite(rows["correction"]) & (rows["correction"] > 0))
             rows["correction"][uncorrectable] = 1
@@ -195,12 +191,7 @@ def _number(entry: Any, name: str, units: dict[str, float] | None = None) -> flo
 
 
 def _unit_factor(dataset: Any, units: dict[str, float]) -> float:
-    given = _text(dataset.attrs.get("units", "")).lower()
+    given = attribute(dataset, "units").lower()
     if given and given not in units:
         raise UnusableError(f"{dataset.name} has the unknown units '{given}'")
     return units.get(given, 1.0)
-
-
-def _text(value: Any) -> str:
-    item = np.asarray(value).ravel()[0]
-    return (item.decode() if isinstance(item, bytes) else str(item)).strip()

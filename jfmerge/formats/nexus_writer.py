@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 from jfmerge.errors import InputError
+from jfmerge.formats.nexus_values import new_group
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.rows import CLIPPED, ON_ICE_RING, OVERLOADED, Rows, absent_value
 from jfmerge.records.sweep import Recording, Sweep
@@ -36,33 +37,27 @@ def write_nexus(path: str | Path, reflections: Reflections) -> None:
         raise InputError(f"{path}: NeXus holds partials, not {reflections.sweep.recording}")
     try:
         with h5py.File(path, "w") as file:
-            entry = _group(file, "entry", "NXentry")
+            entry = new_group(file, "entry", "NXentry")
             _write_sweep(entry, reflections.sweep)
-            _write_rows(_group(entry, "reflections", "NXreflections"), reflections.rows)
+            _write_rows(new_group(entry, "reflections", "NXreflections"), reflections.rows)
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error}") from error
 
 
-def _group(parent: h5py.Group, name: str, nx_class: str) -> h5py.Group:
-    group = parent.create_group(name)
-    group.attrs["NX_class"] = nx_class
-    return group
-
-
 def _write_sweep(entry: h5py.Group, sweep: Sweep) -> None:
-    sample = _group(entry, "sample", "NXsample")
+    sample = new_group(entry, "sample", "NXsample")
     sample["unit_cell"] = np.array(sweep.cell, np.float64)
     sample["space_group"] = sweep.space_group
 
-    instrument = _group(entry, "instrument", "NXinstrument")
-    beam = _group(instrument, "beam", "NXbeam")
+    instrument = new_group(entry, "instrument", "NXinstrument")
+    beam = new_group(instrument, "beam", "NXbeam")
     beam["incident_wavelength"] = float(sweep.wavelength)
     if sweep.bandwidth:
         beam["incident_wavelength_spread"] = sweep.bandwidth * sweep.wavelength
     if sweep.detector_shape is not None:
-        _group(instrument, "detector", "NXdetector")["shape"] = sweep.detector_shape
+        new_group(instrument, "detector", "NXdetector")["shape"] = sweep.detector_shape
 
-    scan = _group(entry, "scan", "NXcollection")
+    scan = new_group(entry, "scan", "NXcollection")
     scan["start_angle"] = float(sweep.start_angle)
     scan["oscillation"] = float(sweep.oscillation)
     scan["frames"] = sweep.frames

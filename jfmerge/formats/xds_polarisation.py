@@ -5,18 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from jfmerge.formats.assumed_polarisation import assumed_fraction
 from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.sweep_checks import unit
 from jfmerge.formats.xds_text import Keywords
 from jfmerge.records.arrays import F32, F64
 from jfmerge.records.source import Notice
 
-_SYNCHROTRON = 0.99
-_UNPOLARISED = 0.5
 _DEFAULT_NORMAL = (0.0, 1.0, 0.0)
-# Kα of Cu, Ga, Mo and Ag in Å: the sources of laboratory diffractometers.
-_ANODE_LINES = (1.5418, 1.3414, 0.7107, 0.5609)
-_LONGEST_ELECTRON_WAVELENGTH = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +61,7 @@ def find_polarisation(
         )
     if fraction is not None:
         return Polarisation(fraction, normal), []
-    laboratory = any(abs(wavelength - line) < 3e-4 for line in _ANODE_LINES)
-    electrons = 0 < wavelength < _LONGEST_ELECTRON_WAVELENGTH
-    fraction = _UNPOLARISED if laboratory or electrons else _SYNCHROTRON
+    fraction = assumed_fraction(wavelength)
     message = (
         f"{path.name}: neither an option nor XDS.INP beside the file gives the polarisation, "
         f"so a fraction of {fraction} is assumed"

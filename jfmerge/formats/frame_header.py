@@ -1,0 +1,167 @@
+"""What a frame's header says, and the detector that it describes together with the options.
+
+Vectors are in XDS's usual frame: the beam travels along z, and y points down.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from jfmerge.formats.assumed_polarisation import assumed_fraction
+from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.records.arrays import F64
+from jfmerge.records.detector import Detector, Vector, as_vector
+from jfmerge.records.geometry import rotate
+
+BEAM = (0.0, 0.0, 1.0)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameHeader:
+    """None is not known. Lengths are in mm; the place is that with the 2θ arm at 0."""
+
+    shape: tuple[int, int]
+    dtype: str
+    pixel_size: tuple[float, float] | None = None
+    wavelength: float | None = None
+    beam_position: tuple[float, float] | None = None
+    distance: float | None = None
+    origin: Vector | None = None
+    """Stands for the beam position and the distance, where the header has a chain of axes."""
+    fast_axis: Vector = (1.0, 0.0, 0.0)
+    slow_axis: Vector = (0.0, 1.0, 0.0)
+    two_theta: float = 0.0
+    two_theta_axis: Vector = (1.0, 0.0, 0.0)
+    polarisation: float | None = None
+    polarisation_normal: Vector = (0.0, 1.0, 0.0)
+    saturation: int | None = None
+    pedestal: int = 0
+    problem: str = ""
+    """Why geometry that the header does hold was not taken."""
+
+
+def positive(value: float | None) -> float | None:
+    """Beamlines write 0, −1 or NaN for what they have not measured."""
+    return float(value) if value is not None and 0 < value < np.inf else None
+
+
+def positive_pair(fast: float | None, slow: float | None) -> tuple[float, float] | None:
+    return (fast, slow) if fast and slow and positive(fast) and positive(slow) else None
+
+
+def stated_position(fast: float | None, slow: float | None) -> tuple[float, float] | None:
+    """A beam position can be negative, but (0, 0) is one that was never set."""
+    if fast is None or slow is None or not np.isfinite(fast + slow) or fast == slow == 0:
+        return None
+    return fast, slow
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return " × ".join(str(size) for size in reversed(shape))
+
+
+def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
+    pixel_size = options.pixel_size or header.pixel_size
+    wavelength = options.wavelength or header.wavelength
+    axes = np.array([header.fast_axis, header.slow_axis])
+    position, distance = _stated_place(header)
+    position, distance = options.beam_position or position, options.distance or distance
+    moved = options.beam_position or options.distance or options.tilt or options.pixel_size
+    needed: dict[str, object] = {"pixel size": pixel_size, "wavelength": wavelength}
+    if moved or header.origin is None:
+        needed |= {"beam position": position, "distance": distance}
+    if pixel_size is None or wavelength is None or None in needed.values():
+        missing = [name for name, value in needed.items() if value is None]
+        flags = ", ".join(f"--{name.replace(' ', '-')}" for name in missing)
+        cause = header.problem or f"the header lacks the {', '.join(missing)}"
+        raise UnusableError(f"no geometry: {cause}; give {flags}")
+
+    arm_axis = np.array(header.two_theta_axis)
+    if options.two_theta_axis is not None:
+        arm_axis = _facing_beam(axes)[("fast", "slow").index(options.two_theta_axis)]
+    if options.tilt is not None:
+        facing = _facing_beam(axes)
+        axes = rotate(rotate(facing, facing[0], options.tilt[0]), facing[1], options.tilt[1])
+    origin = np.array(header.origin)
+    if position and distance and (moved or header.origin is None):
+        spot = np.multiply(BEAM, distance / _squareness(axes))
+        origin = spot - np.multiply(position, pixel_size) @ axes
+    two_theta = _first(options.two_theta, header.two_theta)
+    origin, fast, slow = rotate(np.vstack([origin, axes]), arm_axis, two_theta)
+
+    # Detectors mark bad pixels with the largest value of the type.
+    largest = min(int(np.iinfo(header.dtype).max), 2**32 - 1)
+    stated = header.polarisation
+    fraction = stated if stated is not None and 0 <= stated <= 1 else assumed_fraction(wavelength)
+    return Detector(
+        shape=header.shape,
+        pixel_size=pixel_size,
+        origin=as_vector(origin),
+        fast_axis=as_vector(fast),
+        slow_axis=as_vector(slow),
+        beam=BEAM,
+        wavelength=wavelength,
+        polarisation=_first(options.polarisation_fraction, fraction),
+        polarisation_normal=header.polarisation_normal,
+        saturation=min(options.saturation or header.saturation or largest, largest),
+    )
+
+
+def check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], first_name: str) -> None:
+    if shape != first:
+        raise UnusableError(
+            f"frames of different sizes: {shape_text(shape)} pixels here, "
+            f"but {shape_text(first)} in {first_name}"
+        )
+
+
+def check_same_detector(detector: Detector, first: Detector, first_name: str) -> None:
+    """Frames are summed pixel by pixel, so a detector that has moved would smear the shadow."""
+    check_same_shape(detector.shape, first.shape, first_name)
+    moved = float(np.linalg.norm(_corners(detector) - _corners(first), axis=1).max())
+    # Encoders jitter, and headers round; the shadow's edge is not known to better than this.
+    if moved > 2 * max(first.pixel_size):
+        raise UnusableError(
+            f"the detector stands {moved:.1f} mm from where it does in {first_name}; "
+            "give the frames of one detector position"
+        )
+
+
+def _first(option: T | None, otherwise: T) -> T:
+    return otherwise if option is None else option
+
+
+def _stated_place(header: FrameHeader) -> tuple[tuple[float, float] | None, float | None]:
+    if header.origin is None or header.pixel_size is None:
+        return header.beam_position, header.distance
+    placed = Detector(
+        header.shape, header.pixel_size, header.origin, header.fast_axis, header.slow_axis, BEAM, 1
+    )
+    return placed.beam_position, placed.distance
+
+
+def _squareness(axes: F64) -> float:
+    """The cosine between the beam and the detector's normal."""
+    normal = np.cross(axes[0], axes[1])
+    if not abs(normal[2]) > 1e-6:
+        raise UnusableError("the detector's plane is parallel to the beam, which never meets it")
+    return float(abs(normal[2]) / np.linalg.norm(normal))
+
+
+def _facing_beam(axes: F64) -> F64:
+    """The axes after the smallest turn that sets the detector square to the beam."""
+    normal = np.cross(axes[0], axes[1])
+    hinge = np.cross(normal * np.copysign(1, normal[2]), BEAM)
+    if (sine := np.linalg.norm(hinge)) < 1e-12:
+        return axes
+    return rotate(axes, hinge / sine, np.degrees(np.arctan2(sine, abs(normal[2]))))
+
+
+def _corners(detector: Detector) -> F64:
+    size = np.multiply(detector.shape[::-1], detector.pixel_size)
+    steps = np.array([[0, 0], [1, 0], [0, 1], [1, 1]]) * size
+    return detector.origin + steps @ np.array([detector.fast_axis, detector.slow_axis])

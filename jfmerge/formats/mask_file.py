@@ -1,0 +1,75 @@
+"""mask.h5: the shadow in /entry/mask, and the detector that it was found on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.formats.file_content import SeekableContent, UnusableError, blamed_on
+from jfmerge.formats.frame_header import detector_of, shape_text
+from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.formats.nexus_values import new_group
+from jfmerge.formats.nxmx_geometry import read_nxmx_header
+from jfmerge.formats.nxmx_writer import write_instrument
+from jfmerge.records.arrays import U8
+from jfmerge.records.detector import CLEAR, SHADOW, TRANSMITTING, Detector
+
+_MEANING = f"{CLEAR} clear, {SHADOW} shadow, {TRANSMITTING} partly transmitting"
+
+
+@dataclass(frozen=True, eq=False)
+class MaskFile:
+    mask: U8
+    """(slow, fast)"""
+    detector: Detector | None
+    """None where the file has no whole geometry."""
+
+
+def write_mask(path: Path, mask: U8, detector: Detector) -> None:
+    try:
+        with h5py.File(path, "w") as file:
+            entry = new_group(file, "entry", "NXentry")
+            # Gzip, which every HDF5 reader has.
+            stored = entry.create_dataset(
+                "mask", data=mask, dtype=np.uint8, compression="gzip", compression_opts=1
+            )
+            stored.attrs["description"] = _MEANING
+            write_instrument(entry, detector)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error}") from error
+
+
+def read_mask(path: Path) -> MaskFile:
+    # Importing it registers the filters that another program may have used.
+    import hdf5plugin  # noqa: F401
+
+    with blamed_on(path):
+        if path.exists() and not path.is_file():
+            raise UnusableError("this is not a regular file; give a mask.h5")
+        with SeekableContent(path).open() as stream:
+            if stream.read(4) != b"\x89HDF":
+                raise UnusableError("a mask should be an HDF5 file with /entry/mask")
+            with h5py.File(stream, "r") as file:
+                mask = _values(file.get("entry/mask"))
+                try:
+                    header = read_nxmx_header(file["entry"], mask.shape, "uint32")
+                    return MaskFile(mask, detector_of(header, FrameOptions()))
+                except UnusableError:
+                    return MaskFile(mask, None)
+
+
+def _values(stored: object) -> U8:
+    if not isinstance(stored, h5py.Dataset):
+        raise UnusableError("this HDF5 file has no /entry/mask")
+    if stored.ndim != 2 or not stored.size:
+        shape = shape_text(stored.shape or (1,))
+        raise UnusableError(f"/entry/mask should be shaped like one frame, not {shape}")
+    if stored.dtype.kind not in "biu":
+        raise UnusableError(f"/entry/mask should hold integers, not {stored.dtype.name}")
+    values = stored[()]
+    for extreme in (int(values.min()), int(values.max())):
+        if not CLEAR <= extreme <= TRANSMITTING:
+            raise UnusableError(f"/entry/mask holds the value {extreme}; it may hold {_MEANING}")
+    return values.astype(np.uint8, copy=False)

@@ -1,0 +1,171 @@
+"""Frames in HDF5: NXmx, and the master and data files of Eiger detectors."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jfmerge.errors import InputError
+from jfmerge.formats.file_content import UnusableError, blamed_on
+from jfmerge.formats.frame_header import (
+    check_same_detector,
+    check_same_shape,
+    detector_of,
+    shape_text,
+)
+from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.formats.hdf5_links import Stack, followed, open_hdf5, stacks_of
+from jfmerge.formats.mask_image import read_mask_image
+from jfmerge.formats.nexus_values import attribute, groups_of_class
+from jfmerge.formats.nxmx_geometry import detector_group, read_nxmx_header
+from jfmerge.records.arrays import Mask
+from jfmerge.records.detector import Detector
+
+# The upper bits of an NXmx pixel mask describe a pixel without condemning it.
+_UNUSABLE_BITS = 0xFFFF
+
+
+@dataclass(frozen=True)
+class Hdf5Frames:
+    masters: tuple[Path, ...]
+    stacks: tuple[Stack, ...]
+    detector: Detector
+    stored_mask: tuple[Path, str] | None
+    given_mask: Path | None
+
+    @property
+    def count(self) -> int:
+        return sum(stack.count for stack in self.stacks)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        data = [path for stack in self.stacks for path in (stack.path, *stack.sources)]
+        masks = (self.stored_mask[0] if self.stored_mask else None, self.given_mask)
+        return tuple(dict.fromkeys([*self.masters, *data, *filter(None, masks)]))
+
+    def pixel_mask(self) -> Mask:
+        if self.given_mask:
+            return read_mask_image(self.given_mask, self.detector.shape)
+        if self.stored_mask is None:
+            return np.zeros(self.detector.shape, bool)
+        with open_hdf5(self.stored_mask[0]) as file:
+            stored = file[self.stored_mask[1]]
+            # Of one mask for each frame, the first.
+            bits = stored[0] if stored.ndim == 3 else stored[()]
+        return (bits if bits.itemsize <= 2 else bits & _UNUSABLE_BITS) != 0
+
+    def read(self, index: int) -> NDArray[np.integer[Any]]:
+        within = index
+        for stack in self.stacks:
+            if 0 <= within < stack.count:
+                return _read(stack, stack.start + within)
+            within -= stack.count
+        raise IndexError(f"frame {index} of {self.count}")
+
+
+def is_master(path: Path) -> bool:
+    """Whether the file has both a detector and frames, as a data file or a mask does not."""
+    with open_hdf5(path) as file:
+        entries = groups_of_class(file, "NXentry", "entry")
+        return any(detector_group(entry) is not None and _frame_names(entry) for entry in entries)
+
+
+def open_masters(paths: Sequence[Path], options: FrameOptions) -> Hdf5Frames:
+    """The frames of the files, one after the other. Two masters of the same frames count once."""
+    if options.pedestal:
+        raise InputError(f"{paths[0]}: --pedestal is for SMV frames, and this is HDF5")
+    first = _open_master(paths[0], options)
+    stacks = {(x.path, x.name, x.start): x for x in first.stacks}
+    for path in paths[1:]:
+        other = _open_master(path, options)
+        with blamed_on(path):
+            check_same_detector(other.detector, first.detector, paths[0].name)
+            _check_alike([first.stacks[0], other.stacks[0]])
+        stacks |= {(x.path, x.name, x.start): x for x in other.stacks}
+    return Hdf5Frames(
+        tuple(paths), tuple(stacks.values()), first.detector, first.stored_mask, first.given_mask
+    )
+
+
+def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
+    with open_hdf5(path) as file:
+        entries = groups_of_class(file, "NXentry", "entry")
+        if (entry := next(filter(_frame_names, entries), None)) is None:
+            raise UnusableError("this HDF5 file has no frames in /entry/data; give the master file")
+        found = [stack for name in _frame_names(entry) for stack in stacks_of(path, name)]
+        if not (stacks := [stack for stack in found if stack.count]):
+            raise UnusableError("the file holds no frames")
+        _check_alike(stacks)
+        header = read_nxmx_header(entry, stacks[0].shape, stacks[0].dtype)
+        if detector_group(entry) is None:
+            header = replace(
+                header, problem="this is not a master file, which describes a detector"
+            )
+        detector = detector_of(header, options)
+        mask = None if options.pixel_mask else _stored_mask(path, entry, detector.shape)
+    return Hdf5Frames((path,), tuple(stacks), detector, mask, options.pixel_mask)
+
+
+def _frame_names(entry: Any) -> list[str]:
+    """By name alone, since a link to a missing file must be reported and not passed over."""
+    for group in groups_of_class(entry, "NXdata", "data"):
+        names = list(group)
+        numbered = [name for name in names if re.fullmatch(r"data_\d+", name)]
+        numbered.sort(key=lambda name: int(name[5:]))
+        signal = attribute(group, "signal")
+        # Where there are both, `data` is the numbered ones put together.
+        chosen = ["data"] if "data" in names else numbered or [signal] * (signal in names)
+        if chosen:
+            return [f"{group.name}/{name}" for name in chosen]
+    detector = detector_group(entry)
+    return [f"{detector.name}/data"] if detector is not None and "data" in list(detector) else []
+
+
+def _check_alike(stacks: list[Stack]) -> None:
+    first = stacks[0]
+    for stack in stacks[1:]:
+        with blamed_on(stack.path):
+            check_same_shape(stack.shape, first.shape, first.path.name)
+            if stack.dtype != first.dtype:
+                raise UnusableError(
+                    f"its pixels are {stack.dtype}, unlike those of {first.path.name}"
+                )
+
+
+def _stored_mask(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[Path, str] | None:
+    if (detector := detector_group(entry)) is None:
+        return None
+    for group in (detector, detector.get("detectorSpecific")):
+        if group is None or "pixel_mask" not in list(group):
+            continue
+        place = followed(path, f"{group.name}/pixel_mask")
+        with open_hdf5(place[0]) as file:
+            stored = file[place[1]]
+            if not stored.size:
+                continue
+            if stored.shape[-2:] != shape or stored.ndim > 3 or stored.dtype.kind not in "biu":
+                raise UnusableError(
+                    f"the pixel mask is {shape_text(stored.shape)} of {stored.dtype.name}, but "
+                    f"the frames have {shape_text(shape)} pixels; give --pixel-mask"
+                )
+        return place
+    return None
+
+
+def _read(stack: Stack, index: int) -> NDArray[Any]:
+    with open_hdf5(stack.path) as file:
+        data = file[stack.name]
+        if data.is_virtual and (lost := [x for x in stack.sources if not x.is_file()]):
+            raise UnusableError(f"its data file {lost[0]} is missing")
+        corner = (index, 0, 0) if data.ndim == 3 else (0, 0)
+        # A chunk that was never written would read as a frame without counts.
+        if data.chunks:
+            start = tuple(at - at % size for at, size in zip(corner, data.chunks, strict=True))
+            if data.id.get_chunk_info_by_coord(start).byte_offset is None:
+                raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
+        frame = data[index] if data.ndim == 3 else data[()]
+    return frame.astype(stack.dtype, copy=False)

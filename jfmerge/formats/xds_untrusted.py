@@ -1,0 +1,127 @@
+"""A mask as the UNTRUSTED_ lines of XDS.INP.
+
+XDS numbers pixels from 1, and a rectangle's limits are not part of it. Every masked pixel's centre
+lies strictly inside a shape, so it does not matter how XDS treats a quadrilateral's edge.
+
+The mask starts as one piece, and the piece whose shape wastes most is cut in two until little is
+wasted. Pieces are kept as runs of pixels, so that the cost is that of the outline.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.records.arrays import I64, U8, Mask
+from jfmerge.records.detector import CLEAR
+
+MOST_SHAPES = 50
+# Clear pixels that may be covered, as a share of the masked ones.
+_ALLOWED_EXCESS = 0.05
+_CUTS_TRIED = 7
+
+# (3, n): the line that a run lies on, and its first and last pixel, all from 1.
+Runs = I64
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    runs: tuple[Runs, Runs]
+    """Along the rows, and the same pixels along the columns."""
+    excess: float
+    line: str
+
+
+def write_untrusted(path: Path, mask: U8) -> None:
+    lines = ["! The beam-stop shadow, from jfmerge. Add these lines to XDS.INP."]
+    try:
+        path.write_text("\n".join([*lines, *untrusted_lines(mask), ""]), encoding="ascii")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error}") from error
+
+
+def untrusted_lines(mask: U8) -> list[str]:
+    """Rectangles and quadrilaterals that together cover both kinds of shadow."""
+    masked = mask != CLEAR
+    if not (area := np.count_nonzero(masked)):
+        return []
+    pieces = [_piece((_runs(masked), _runs(masked.T)), mask.shape)]
+    while len(pieces) < MOST_SHAPES and sum(x.excess for x in pieces) > _ALLOWED_EXCESS * area:
+        worst = max(pieces, key=lambda piece: piece.excess)
+        pieces.remove(worst)
+        pieces += _halves(worst, mask.shape)
+    return sorted(piece.line for piece in pieces)
+
+
+def _runs(masked: Mask) -> Runs:
+    lines = np.flatnonzero(masked.any(axis=1))
+    line, edge = np.nonzero(np.diff(masked[lines], axis=1, prepend=False, append=False))
+    return np.array([lines[line[::2]] + 1, edge[::2] + 1, edge[1::2]])
+
+
+def _halves(piece: _Piece, shape: tuple[int, ...]) -> list[_Piece]:
+    """The best of some cuts between rows or between columns."""
+    tried = []
+    for way in (0, 1):
+        along, across = piece.runs[way], piece.runs[1 - way]
+        for cut in _cuts(along):
+            low, high = across[:, across[1] <= cut], across[:, across[2] > cut]
+            low[2], high[1] = np.minimum(low[2], cut), np.maximum(high[1], cut + 1)
+            sides = ((along[:, along[0] <= cut], low), (along[:, along[0] > cut], high))
+            tried.append([_piece((side[way], side[1 - way]), shape) for side in sides])
+    return min(tried, key=lambda halves: halves[0].excess + halves[1].excess)
+
+
+def _cuts(runs: Runs) -> list[int]:
+    """Lines to cut after: evenly spread, at the widest gap, and where the width changes most."""
+    lines, first, last = runs
+    if lines[0] == lines[-1]:
+        return []
+    even = np.linspace(lines[0], lines[-1], _CUTS_TRIED + 2)[1:-1].astype(int)
+    widths = np.bincount(lines - lines[0], last - first + 1)
+    marked = (lines[np.diff(lines).argmax()], lines[0] + np.abs(np.diff(widths)).argmax())
+    return sorted({int(cut) for cut in (*even, *marked)})
+
+
+def _piece(runs: tuple[Runs, Runs], shape: tuple[int, ...]) -> _Piece:
+    """With the smallest of its rectangle and its two trapezia."""
+    y, first, last = runs[0]
+    x1, x2, y1, y2 = first.min() - 1, last.max() + 1, y[0] - 1, y[-1] + 1
+    area, line = float((x2 - x1 - 1) * (y2 - y1 - 1)), f"UNTRUSTED_RECTANGLE= {x1} {x2} {y1} {y2}"
+    for way in (0, 1):
+        lines, first, last = runs[way]
+        before, after = int(lines[0]) - 1, int(lines[-1]) + 1
+        low = _edge_below(lines, first)
+        high = [-end for end in _edge_below(lines, -last)]
+        widths = (high[0] - low[0], high[1] - low[1])
+        # Pixel centres between slanted edges number as many as the area.
+        covered = (after - before - 1) * sum(widths) / 2
+        # Corners stay beside the detector, as those of the usual rectangles do.
+        if covered < area and min(widths) > 0 and min(low) >= 0 and max(high) <= shape[1 - way] + 1:
+            corners = [(low[0], before), (high[0], before), (high[1], after), (low[1], after)]
+            if way == 1:
+                corners = [corner[::-1] for corner in reversed(corners)]
+            area = covered
+            line = "UNTRUSTED_QUADRILATERAL= " + " ".join(f"{x} {y}" for x, y in corners)
+    return _Piece(runs, area - float((runs[0][2] - runs[0][1] + 1).sum()), line)
+
+
+def _edge_below(lines: I64, values: I64) -> list[int]:
+    """Whole values on the lines before and after, between which an edge passes below all."""
+    slope = 0.0
+    middle = np.searchsorted(lines, (lines[0] + lines[-1]) / 2, side="right")
+    if middle < len(lines):
+        # The side of the convex hull that spans the middle: tangents from each half in turn.
+        left, previous = 0, -1
+        for _ in range(20):
+            if left == previous:
+                break
+            slopes = (values[middle:] - values[left]) / (lines[middle:] - lines[left])
+            right = middle + slopes.argmin()
+            slopes = (values[right] - values[:middle]) / (lines[right] - lines[:middle])
+            previous, left = left, int(slopes.argmax())
+            slope = float(slopes[left])
+    intercept = float((values - slope * lines).min())
+    return [math.floor(intercept + slope * at - 1e-6) for at in (lines[0] - 1, lines[-1] + 1)]
