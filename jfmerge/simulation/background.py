@@ -37,14 +37,21 @@ def expected_background(settings: Settings, inverse_d2: F64) -> Background:
     cos_two_theta = 1 - settings.wavelength**2 * inverse_d2 / 2
     # The solid angle of a flat detector's pixel goes with the cube of the cosine.
     diffuse = settings.background * cos_two_theta**3 * (0.3 + 0.7 * np.exp(-6 * inverse_d2))
-    under, around = np.ones(len(diffuse)), np.ones(len(diffuse))
+    inverse_d = np.sqrt(inverse_d2)
+    under = ice_factor(settings.ice_rings, inverse_d)
+    around = ice_factor(settings.ice_rings, inverse_d, _RING_BLUR)
     on_ring = np.zeros(len(diffuse), bool)
     if settings.ice_rings:
-        inverse_d = np.sqrt(inverse_d2)
+        for spacing in ICE_RINGS:
+            on_ring |= np.abs((inverse_d - 1 / spacing) / _ICE_WIDTH) < _FLAGGED_WIDTHS
+    return Background(diffuse * under, diffuse * around, on_ring)
+
+
+def ice_factor(strongest: float, inverse_d: F64, blur: float = 1.0) -> F64:
+    """The factor on the background from rings of which the highest adds `strongest`."""
+    factor = np.ones(inverse_d.shape)
+    if strongest:
         for spacing, height in ICE_RINGS.items():
             widths = (inverse_d - 1 / spacing) / _ICE_WIDTH
-            peak = settings.ice_rings * height
-            under += peak * np.exp(-(widths**2) / 2)
-            around += peak / _RING_BLUR * np.exp(-((widths / _RING_BLUR) ** 2) / 2)
-            on_ring |= np.abs(widths) < _FLAGGED_WIDTHS
-    return Background(diffuse * under, diffuse * around, on_ring)
+            factor += strongest * height / blur * np.exp(-((widths / blur) ** 2) / 2)
+    return factor

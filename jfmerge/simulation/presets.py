@@ -1,4 +1,4 @@
-"""Named sweeps: one for timing, one for a first run, and five that test the quality of a merge."""
+"""Named sweeps: one for timing, two for a first run, and five that test the quality of a merge."""
 
 import tomllib
 from collections.abc import Sequence
@@ -93,6 +93,17 @@ PRESETS: dict[str, Settings] = {
         structure_seed=7,
     ),
 }
+# The demo's sweep behind a beam stop, on a detector small enough to simulate its frames quickly.
+PRESETS["shadowed"] = replace(
+    PRESETS["demo"],
+    detector_shape=(1024, 1024),
+    pixel_size=0.172,
+    stop_radius=55.0,
+    stop_offset=(12.0, -8.0),
+    arm_width=36.0,
+    arm_angle=115.0,
+    arm_transmission=0.6,
+)
 
 
 def preset_settings(name: str, changes: Sequence[str] = ()) -> Settings:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -10,11 +10,21 @@ import gemmi
 
 from jfmerge.errors import InputError
 from jfmerge.records.sweep import Cell
+from jfmerge.simulation.shadow import Shadow
 
 _COUNTS = ("frames", "spot_pixels", "ring_pixels")
 _SEEDS = ("seed", "structure_seed", "variant_seed", "detector_seed")
-_POSITIVE = ("d_min", "wavelength", "oscillation", "mosaicity", "photons", "pixel_size")
-_NOT_NEGATIVE = ("wilson_b", "background", "ice_rings", "damage_b", "damage_curvature", "overload")
+_POSITIVE = ("d_min", "wavelength", "oscillation", "mosaicity", "photons", "pixel_size", "penumbra")
+_NOT_NEGATIVE = (
+    "wilson_b",
+    "background",
+    "ice_rings",
+    "damage_b",
+    "damage_curvature",
+    "overload",
+    "stop_radius",
+    "arm_width",
+)
 _FRACTIONS = (
     "polarisation",
     "min_zeta",
@@ -33,6 +43,8 @@ _FRACTIONS = (
     "event_error",
     "zingers",
     "lost_spots",
+    "stop_transmission",
+    "arm_transmission",
 )
 
 
@@ -117,6 +129,15 @@ class Settings:
     module_response: float = 0.01
     smooth_response: float = 0.01
 
+    # The beam stop's shadow, in pixels; `Shadow` explains each.
+    stop_radius: float = 0.0
+    stop_offset: tuple[float, float] = (0.0, 0.0)
+    stop_transmission: float = 0.0
+    arm_width: float = 0.0
+    arm_angle: float = 180.0
+    arm_transmission: float = 0.0
+    penumbra: float = 1.0
+
     # Random errors.
     event_error: float = 0.03
     """Relative r.m.s. per event: 1 / ISa."""
@@ -159,9 +180,15 @@ class Settings:
             shape_absorption=0.0,
             module_response=0.0,
             smooth_response=0.0,
+            stop_radius=0.0,
+            arm_width=0.0,
             zingers=0.0,
             lost_spots=0.0,
         )
+
+    @property
+    def shadow(self) -> Shadow:
+        return Shadow(**{item.name: getattr(self, item.name) for item in fields(Shadow)})
 
     @property
     def reported_mosaicity(self) -> float:
@@ -217,6 +244,9 @@ class Settings:
         shape = self.detector_shape
         two = _has_length(shape, 2) and all(_is_whole(pixels, 1) for pixels in shape)
         self._require("detector_shape", two, "two whole numbers above 0")
+        two = _has_length(self.stop_offset, 2) and all(map(_is_number, self.stop_offset))
+        self._require("stop_offset", two, "two numbers")
+        self._require("arm_angle", _is_number(self.arm_angle), "a number")
         if self.detector_distance is None:
             self._require(
                 "detector_distance", self.max_two_theta < math.pi / 2, "given where 2θ reaches 90°"

@@ -99,6 +99,9 @@ class _Experiment:
         self.hkl, self.unique = lattice.hkl[events.point], lattice.unique[events.point]
         self.efficiency = transmission(settings, events, orientation)
         self.efficiency *= detector_response(settings, events.x, events.y)
+        beam_x, beam_y = self.detector.beam_centre
+        self.unshaded = settings.shadow.transmission(events.x - beam_x, events.y - beam_y)
+        self.efficiency *= self.unshaded
         chance, self.lost = _random_event_factors(settings, len(events))
         self.full_counts = lattice.intensity[events.point] * chance / events.correction
 
@@ -118,10 +121,11 @@ class _Experiment:
         damage = self.damage.factor(frame, events.inverse_d2[event], unique)
         systematic = self.frame_scale[frame] * damage * self.efficiency[event]
 
+        lit = self.flux[frame] * self.unshaded[event]
         rows, zinger = self.counter.integrate(
             self.full_counts[event] * systematic * partiality,
-            self.background.under_spot[event] * self.flux[frame],
-            self.background.around_spot[event] * self.flux[frame],
+            self.background.under_spot[event] * lit,
+            self.background.around_spot[event] * lit,
         )
         rows["flags"] |= self.flags[event]
         rows["h"], rows["k"], rows["l"] = self.hkl[event].T

@@ -35,7 +35,7 @@ class Truth:
 
     # One value per row of the reflections.
     systematic: F32
-    """Frame scale × damage × absorption × detector response."""
+    """Frame scale × damage × absorption × detector response × shadow."""
     partiality: F32
     event: I32
     """Events are numbered from 0 in order of their predicted Bragg angles."""
