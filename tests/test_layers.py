@@ -16,7 +16,7 @@ LAYERS = [
     {"corrections"},
     {"merging"},
     {"scaling"},
-    {"symmetry"},
+    {"symmetry", "beamstop"},
     {"formats", "store", "simulation"},
     {"compute"},
     {"records"},
@@ -40,7 +40,7 @@ OWNERS = {
     "msgpack": "formats",
     "typer": "cli",
 }
-SCIENCE = {"reduction", "corrections", "merging", "scaling", "symmetry"}
+SCIENCE = {"reduction", "corrections", "merging", "scaling", "symmetry", "beamstop"}
 
 
 def imported_by(package):

@@ -1,0 +1,1 @@
+"""The shadow of the beam stop and its arm, found in a projection of the frames."""
