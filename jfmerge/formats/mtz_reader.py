@@ -56,6 +56,9 @@ class _Meaning:
 
     partials: bool
     scale_divides: bool
+    x_is_slow: bool
+    first_centre: float
+    """What XDET and YDET are at the centre of the first pixel."""
     inverses: I32
     sweeps: tuple[Sweep, ...]
     rot_offsets: F64
@@ -70,11 +73,13 @@ def read_mtz(path: Path) -> Reading:
     used, any_partial, sample = _survey(mtz, positions)
     # Scaling programs that have added the parts up write NPART, and may leave M set.
     partials = any_partial and "NPART" not in mtz.labels
+    # MOSFLM's X runs along the slow direction of the image, and later programs keep it.
+    x_is_slow = any_partial or "MPART" in positions or _mentions(mtz, "MOSFLM")
     runs = find_runs(mtz.batches, used)
     run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
     samples = [take_rows(sample, run_of_row == index) for index in range(len(runs))]
     plain = [
-        _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials)
+        _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials, x_is_slow)
         for index, (run, rows) in enumerate(zip(runs, samples, strict=True))
     ]
     candidates = [layout.geometry_candidates(run.headers) if run.headers else [] for run in runs]
@@ -85,7 +90,15 @@ def read_mtz(path: Path) -> Reading:
         for sweep, geometries, rows in trials
     )
     offsets = np.array([_rot_offset(sweep, rows) for sweep, _, rows in trials])
-    meaning = _Meaning(partials, _scale_divides(mtz), inverses, sweeps, offsets)
+    meaning = _Meaning(
+        partials,
+        _scale_divides(mtz),
+        x_is_slow,
+        _first_centre(mtz, runs),
+        inverses,
+        sweeps,
+        offsets,
+    )
     name = "MOSFLM MTZ" if partials else "unmerged MTZ"
     return Reading(name, sweeps, _pieces(mtz, positions, meaning), notices)
 
@@ -137,7 +150,9 @@ def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[I64, bool, Columns
     return np.unique(sample["BATCH"]).astype(np.int64), any_partial, sample
 
 
-def _sweep(mtz: MtzFile, run: Run, sample: Columns, name: str, partials: bool) -> Sweep:
+def _sweep(
+    mtz: MtzFile, run: Run, sample: Columns, name: str, partials: bool, x_is_slow: bool
+) -> Sweep:
     rot = sample["ROT"].astype(np.float64) if "ROT" in sample else None
     start, oscillation = scan_of(run, sample["BATCH"].astype(np.int64) - run.first, rot)
     # Dataset 0 is a placeholder that holds only the indices.
@@ -149,7 +164,7 @@ def _sweep(mtz: MtzFile, run: Run, sample: Columns, name: str, partials: bool) -
         wavelength = round(float(first[layout.WAVELENGTH]), 6)
         if first[layout.X_LIMIT] >= 1 and first[layout.Y_LIMIT] >= 1:
             x, y = int(first[layout.X_LIMIT]), int(first[layout.Y_LIMIT])
-            shape = (x, y) if partials else (y, x)
+            shape = (x, y) if x_is_slow else (y, x)
     return Sweep(
         cell=checked_cell(dataset.cell if is_cell(dataset.cell) else mtz.cell),
         space_group=mtz.space_group().xhm(),
@@ -172,6 +187,12 @@ def _mentions(mtz: MtzFile, programs: str) -> bool:
 def _scale_divides(mtz: MtzFile) -> bool:
     """DIALS writes its inverse scale as SCALEUSED."""
     return _mentions(mtz, "dials|DIALS") and not _mentions(mtz, "AIMLESS|SCALA")
+
+
+def _first_centre(mtz: MtzFile, runs: list[Run]) -> float:
+    """Converters copy XDS's positions as they are, and then start the detector's limits at 1."""
+    from_one = any(run.headers and run.headers.floats[0, layout.X_START] == 1 for run in runs)
+    return 1.0 if from_one or _mentions(mtz, "From XDS") else 0.5
 
 
 def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Columns]]) -> I32:
@@ -222,9 +243,9 @@ def _pieces(mtz: MtzFile, positions: dict[str, int], meaning: _Meaning) -> Itera
         rows = _located(columns, meaning.inverses, firsts[sweep])
         rows |= _intensities(columns, meaning)
         if "XDET" in columns and "YDET" in columns:
-            # MOSFLM's X runs along the slow direction of the image.
-            fast, slow = ("YDET", "XDET") if meaning.partials else ("XDET", "YDET")
-            rows |= {"x": columns[fast], "y": columns[slow]}
+            fast, slow = ("YDET", "XDET") if meaning.x_is_slow else ("XDET", "YDET")
+            shift = 0.5 - meaning.first_centre
+            rows |= {"x": columns[fast] + shift, "y": columns[slow] + shift}
         if "ROT" in columns:
             rows["delta_phi"] = _delta_phi(columns["ROT"], sweep, rows["frame"], meaning)
         flag = np.nan_to_num(columns.get("FLAG", np.zeros(len(sweep)))).astype(np.int64)

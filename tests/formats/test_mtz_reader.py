@@ -121,6 +121,28 @@ def test_mosflm_parts_and_flags(tmp_path):
     assert (rows["x"][0], rows["y"][0]) == (2, 1)
 
 
+@pytest.mark.parametrize(
+    ("title", "position"),
+    [
+        ("from dials.export_mtz", (10, 20)),
+        ("From XDS file XDS_ASCII.HKL", (9.5, 19.5)),
+        ("From MOSFLM run on 1/ 7/08", (20, 10)),
+    ],
+)
+def test_positions_of_fulls_follow_their_integrator(tmp_path, title, position):
+    rows = read(write_fulls_mtz(tmp_path / "a.mtz", spots(), title=title, XDET=10, YDET=20)).rows
+    assert (rows["x"][0], rows["y"][0]) == position
+
+
+def test_positions_survive_gemmis_conversion_from_xds(data, tmp_path):
+    original = data / "formats/careless_XDS_ASCII.HKL"
+    gemmi.read_xds_ascii(str(original)).to_mtz().write_to_file(str(tmp_path / "a.mtz"))
+    converted, direct = read(tmp_path / "a.mtz"), read(original)
+    assert converted.sweeps[0].detector_shape == direct.sweeps[0].detector_shape
+    positions = [set(zip(x.rows["x"], x.rows["y"], strict=True)) for x in (converted, direct)]
+    assert positions[0] == positions[1]
+
+
 def test_parts_that_a_scaling_program_has_added_are_fulls(tmp_path):
     s = spots()
     columns = {"BATCH": s.frame + 1, "I": s.intensity, "SIGI": s.sigma, "NPART": 3}
