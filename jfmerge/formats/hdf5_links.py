@@ -80,6 +80,14 @@ def stacks_of(path: Path, name: str, depth: int = 0) -> list[Stack]:
         return _virtual_stacks(whole, data, depth)
 
 
+def check_written(data: Any, index: int) -> None:
+    """A chunk that was never written would read as a frame without counts."""
+    if data.chunks:
+        start = (index - index % data.chunks[0], 0, 0) if data.ndim == 3 else (0, 0)
+        if data.id.get_chunk_info_by_coord(start).byte_offset is None:
+            raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
+
+
 def _beside(path: Path, name: str) -> Path:
     """As HDF5 looks for it: as named, or else in the folder of the file that names it."""
     if name == ".":
@@ -118,8 +126,13 @@ def _virtual_stacks(whole: Stack, data: Any, depth: int) -> list[Stack]:
             and mapping.vspace.get_select_npoints() == points
         ):
             direct.append((int(into[0]), _cut(stacks, int(taken[0]), len(taken))))
-        elif stacks[0].shape != whole.shape and mapping.src_space.get_select_type() == _ALL:
+            continue
+        if stacks[0].shape != whole.shape and mapping.src_space.get_select_type() == _ALL:
             _check_fills(mapping, stacks)
+        # These frames cannot be tested as they are read; a cut-off sweep lacks the last.
+        for last in _cut(stacks, int(taken.max(initial=0)), 1):
+            with open_hdf5(last.path) as file:
+                check_written(file[last.name], last.start)
     if not covered.all():
         raise UnusableError(f"frame {covered.argmin() + 1} of {whole.name} has no data file")
     runs = [stack for _, stacks in sorted(direct, key=lambda run: run[0]) for stack in stacks]

@@ -18,7 +18,7 @@ from jfmerge.formats.frame_header import (
     shape_text,
 )
 from jfmerge.formats.frame_options import FrameOptions
-from jfmerge.formats.hdf5_links import Stack, followed, open_hdf5, stacks_of
+from jfmerge.formats.hdf5_links import Stack, check_written, followed, open_hdf5, stacks_of
 from jfmerge.formats.mask_image import read_mask_image
 from jfmerge.formats.nexus_values import attribute, groups_of_class
 from jfmerge.formats.nxmx_geometry import detector_group, read_nxmx_header
@@ -161,11 +161,6 @@ def _read(stack: Stack, index: int) -> NDArray[Any]:
         data = file[stack.name]
         if data.is_virtual and (lost := [x for x in stack.sources if not x.is_file()]):
             raise UnusableError(f"its data file {lost[0]} is missing")
-        corner = (index, 0, 0) if data.ndim == 3 else (0, 0)
-        # A chunk that was never written would read as a frame without counts.
-        if data.chunks:
-            start = tuple(at - at % size for at, size in zip(corner, data.chunks, strict=True))
-            if data.id.get_chunk_info_by_coord(start).byte_offset is None:
-                raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
+        check_written(data, index)
         frame = data[index] if data.ndim == 3 else data[()]
     return frame.astype(stack.dtype, copy=False)
