@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import bench, doctor, merge, simulate
+from jfmerge.cli import bench, cluster, doctor, merge, simulate
 from jfmerge.errors import JfmergeError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (merge.run, merge.ingest, simulate.simulate, simulate.demo, doctor.doctor):
+    app.command()(command)
+for command in (cluster.cluster, cluster.worker, cluster.certificates):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 

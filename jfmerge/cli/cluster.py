@@ -1,0 +1,196 @@
+"""`jfmerge cluster`, `jfmerge worker` and `jfmerge certificates`."""
+
+import logging
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jfmerge.cli.options import Device, flag
+from jfmerge.errors import InputError
+
+_WORKER_TIMEOUT = 30
+_SLURM_WORKER_TIMEOUT = 12 * 3600
+
+Workers = Annotated[
+    int | None, flag("Workers on this machine. Default: one per GPU, or one on the CPU.", "N")
+]
+Tls = Annotated[Path | None, flag("Use mutual TLS, with the certificates in this folder.", "DIR")]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow addresses other than loopback without TLS.")
+]
+MemoryLimit = Annotated[
+    str | None, flag("What jobs may use per worker: of the card, or of the host.", "SIZE")
+]
+BusyTimeout = Annotated[
+    float | None, flag("How long a task waits for memory. Default 600.", "SECONDS")
+]
+JobsPerWorker = Annotated[int | None, flag("Jobs at once on each worker. Default 2.", "N")]
+Threads = Annotated[int | None, flag("CPU threads per worker. Default: an equal share.", "N")]
+
+
+def cluster(
+    device: Device = None,
+    workers: Workers = None,
+    cpu_workers: Annotated[int, flag("CPU workers in addition.", "N")] = 0,
+    slurm: Annotated[
+        Path | None, flag("Take workers from SLURM, as this TOML file describes.", "FILE")
+    ] = None,
+    print_script: Annotated[
+        bool, typer.Option("--print-script", help="Only print the SLURM job script.")
+    ] = False,
+    host: Annotated[str, flag("Where the scheduler listens. Default 127.0.0.1.", "HOST")] = (
+        "127.0.0.1"
+    ),
+    port: Annotated[int, flag("Default 8786; 0 takes a free one.", "PORT")] = 8786,
+    dashboard: Annotated[
+        str | None, flag("Dashboard and /metrics. Default 127.0.0.1:8787.", "[HOST:]PORT")
+    ] = None,
+    address_file: Annotated[
+        Path | None, flag("Holds the scheduler's address while it runs.", "FILE")
+    ] = None,
+    tls: Tls = None,
+    insecure: Insecure = False,
+    worker_timeout: Annotated[
+        float | None,
+        flag(
+            "How long a job waits without a suitable worker. Default 30; 12 h on SLURM.", "SECONDS"
+        ),
+    ] = None,
+    memory_limit: MemoryLimit = None,
+    busy_timeout: BusyTimeout = None,
+    jobs_per_worker: JobsPerWorker = None,
+    threads: Threads = None,
+) -> None:
+    """Start a scheduler with local or SLURM workers, and stay until Ctrl-C or SIGTERM."""
+    _log_to_stderr()
+    from jfmerge.cluster.address import tls_folder
+    from jfmerge.cluster.network import Network
+    from jfmerge.cluster.slurm_options import read_slurm_options
+    from jfmerge.cluster.worker_options import MOST_SECONDS, WorkerOptions
+    from jfmerge.records.checks import check_range
+
+    network = Network(
+        host=host, port=port, dashboard=dashboard, tls=tls_folder(tls), insecure=insecure
+    )
+    options = WorkerOptions(
+        memory_limit=memory_limit,
+        busy_timeout=busy_timeout,
+        jobs_per_worker=jobs_per_worker,
+        threads=threads,
+    )
+    check_range("--worker-timeout", worker_timeout, 0, MOST_SECONDS)
+    if worker_timeout is None:
+        worker_timeout = _SLURM_WORKER_TIMEOUT if slurm else _WORKER_TIMEOUT
+    if slurm and workers is None:
+        if device is not None:
+            raise InputError(f"--device is for local --workers; for SLURM's, set gpus in {slurm}")
+        workers = 0
+    slurm_options = read_slurm_options(slurm) if slurm else None
+    if print_script:
+        if slurm_options is None:
+            raise InputError("--print-script needs --slurm FILE")
+        from jfmerge.cluster.slurm_job import script_for
+
+        print(script_for(network, slurm_options, options), end="")
+        return
+
+    from jfmerge.cluster.launch import ClusterPlan, serve_cluster
+    from jfmerge.cluster.local_workers import crew_for
+
+    plan = ClusterPlan(
+        network=network,
+        crew=crew_for(device or "auto", workers, cpu_workers),
+        options=options,
+        slurm=slurm_options,
+        worker_timeout=worker_timeout,
+    )
+    with ExitStack() as at_the_end:
+
+        def announce(address: str, link: str) -> None:
+            if address_file is not None:
+                _write_address(address_file, address)
+                at_the_end.callback(_remove_address, address_file, address)
+            print(f"Scheduler: {address}", flush=True)
+            print(f"Dashboard: {link}", flush=True)
+
+        serve_cluster(plan, announce)
+
+
+def worker(
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The scheduler's.")],
+    device: Device = None,
+    workers: Workers = None,
+    host: Annotated[
+        str | None, flag("Where they listen. Default: towards the scheduler.", "HOST")
+    ] = None,
+    tls: Tls = None,
+    insecure: Insecure = False,
+    memory_limit: MemoryLimit = None,
+    busy_timeout: BusyTimeout = None,
+    jobs_per_worker: JobsPerWorker = None,
+    threads: Threads = None,
+) -> None:
+    """Add workers on this machine to a cluster. Exits with code 3 when its scheduler goes."""
+    _log_to_stderr()
+    from jfmerge.cluster.address import parse_address
+    from jfmerge.cluster.launch import serve_workers
+    from jfmerge.cluster.local_workers import check_listening, crew_for
+    from jfmerge.cluster.worker_options import WorkerOptions
+    from jfmerge.records.checks import check_range
+
+    scheduler = parse_address(address, tls)
+    check_listening(scheduler, host, insecure)
+    options = WorkerOptions(
+        memory_limit=memory_limit,
+        busy_timeout=busy_timeout,
+        jobs_per_worker=jobs_per_worker,
+        threads=threads,
+    )
+    check_range("--workers", workers, 1, 1000)
+    serve_workers(scheduler, crew_for(device or "auto", workers), options, host)
+
+
+def certificates(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Folder for the new files.")],
+) -> None:
+    """Make the certificates with which a cluster and its users know each other."""
+    from jfmerge.cluster.certificates import make_certificates
+
+    end = make_certificates(folder)
+    print(f"Certificates are in {folder}, valid until {end:%Y-%m-%d}. Give each what it needs:")
+    print("  the scheduler  ca.pem scheduler.pem scheduler.key")
+    print("  workers        ca.pem worker.pem worker.key")
+    print("  users          ca.pem client.pem client.key")
+
+
+def _log_to_stderr() -> None:
+    """Before Dask is imported, which reads its level then. Workers inherit it."""
+    if os.environ.get("DASK_LOGGING__DISTRIBUTED", "critical") == "critical":
+        os.environ["DASK_LOGGING__DISTRIBUTED"] = "warning"
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s - jfmerge - %(levelname)s - %(message)s"))
+    log = logging.getLogger("jfmerge.cluster")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
+def _write_address(path: Path, address: str) -> None:
+    """Whole or not at all, since scripts wait for it to appear."""
+    draft = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        draft.write_text(f"{address}\n", encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"{path}: cannot write the address: {error.strerror}") from error
+
+
+def _remove_address(path: Path, address: str) -> None:
+    # A successor may have written its own by now.
+    with suppress(OSError):
+        if path.read_bytes() == f"{address}\n".encode():
+            path.unlink()
