@@ -3,36 +3,45 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jfmerge.errors import InputError, JfmergeError, ResourceError
+from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
 
 if TYPE_CHECKING:
+    from jfmerge.api.run import ingest, run
+    from jfmerge.cluster.client import Cluster, connect
+    from jfmerge.cluster.job import Job
     from jfmerge.job.result import Result
-    from jfmerge.job.run import ingest, run
     from jfmerge.records.reflections import Reflections
     from jfmerge.records.sweep import Geometry, Sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CancelledError",
+    "Cluster",
     "Geometry",
     "InputError",
     "JfmergeError",
+    "Job",
     "Reflections",
     "ResourceError",
     "Result",
     "Sweep",
+    "connect",
     "ingest",
     "run",
 ]
 
 # Imported on first use, so that the command line starts without NumPy.
 _MODULES = {
+    "Cluster": "cluster.client",
     "Geometry": "records.sweep",
+    "Job": "cluster.job",
     "Reflections": "records.reflections",
     "Result": "job.result",
     "Sweep": "records.sweep",
-    "ingest": "job.run",
-    "run": "job.run",
+    "connect": "cluster.client",
+    "ingest": "api.run",
+    "run": "api.run",
 }
 
 

@@ -5,15 +5,71 @@ class JfmergeError(Exception):
     """Base of every error that jfmerge raises on purpose."""
 
     exit_code = 1
+    fault = "internal"
+    """A word for scripts, as in a job's record."""
 
 
 class InputError(JfmergeError):
     """A file, an array or an option cannot be used."""
 
     exit_code = 2
+    fault = "input"
 
 
 class ResourceError(JfmergeError):
     """The machine or the cluster cannot run the job."""
 
     exit_code = 3
+    fault = "resources"
+
+
+class CancelledError(JfmergeError):
+    """Someone cancelled the job."""
+
+    exit_code = 4
+    fault = "cancelled"
+
+
+class FolderInUseError(InputError):
+    """Another job is writing to the output folder."""
+
+    fault = "folder_in_use"
+
+
+class TooLargeError(ResourceError):
+    """One step needs more memory than it could ever be given."""
+
+    fault = "too_large"
+    excess = 1.0
+    """What it needs over what it could have."""
+
+
+class BusyError(ResourceError):
+    """The memory that a step waited for did not come free."""
+
+    fault = "busy"
+
+
+class OutOfMemoryError(ResourceError):
+    """An allocation failed, and failed again."""
+
+    fault = "out_of_memory"
+
+
+class NoWorkerError(ResourceError):
+    """The cluster has no worker that could run the job."""
+
+    fault = "no_worker"
+
+
+class LostWorkerError(ResourceError):
+    """A worker, or its card, went away under the job."""
+
+    fault = "lost_worker"
+
+
+def error_of(fault: str | None, message: str) -> JfmergeError:
+    """The error that a job's record tells of."""
+    kinds: list[type[JfmergeError]] = [InputError, FolderInUseError, CancelledError, ResourceError]
+    known = {kind.fault: kind for kind in [*kinds, *ResourceError.__subclasses__()]}
+    return known.get(fault or "", JfmergeError)(message)

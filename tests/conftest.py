@@ -33,10 +33,9 @@ def gpu(request):
 @pytest.fixture(scope="module")
 def gpu_scheduler():
     """The address of a cluster with one dask-cuda worker, for tests that also take `gpu`."""
-    from jfmerge.cluster.connection import connect
-    from jfmerge.cluster.placement import Placement
+    from jfmerge.cluster.connection import local_cluster
 
-    with connect(Placement(device="gpu", workers=1)) as client:
+    with local_cluster("gpu", 1) as client:
         yield client.scheduler.address
 
 

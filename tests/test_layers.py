@@ -9,9 +9,11 @@ from tests.helpers import ROOT
 LAYERS = [
     {"cli"},
     {"bench"},
+    {"api"},
+    {"cluster"},
     {"job"},
     {"report"},
-    {"cluster"},
+    {"admission"},
     {"reduction"},
     {"corrections"},
     {"merging"},

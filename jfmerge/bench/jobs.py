@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jfmerge.cluster.executor import InProcess
+from jfmerge.admission.claims import Claimant
 from jfmerge.compute.device import DeviceName
 from jfmerge.corrections.options import FRAMES, CorrectionOptions
+from jfmerge.job.executor import InProcess
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.source import RowSource
+from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
+from jfmerge.reduction.pipeline import reduce_rows
 from jfmerge.reduction.stages import StageClock
+from jfmerge.scaling.frame_blocks import plan_spans
 
 
 def merge_rows(
     rows: RowSource | Sequence[Reflections], options: ReductionOptions, device: DeviceName
 ) -> Outcome:
     source = MemorySource.of(rows) if isinstance(rows, Sequence) else rows
-    return InProcess(device).reduce(source, options, StageClock(), with_fulls=True)
+    spans = InProcess(device, Claimant("bench")).blocks(plan_spans(source, options.block_rows))
+    return reduce_rows(spans, source, options, device, StageClock(), True, Checkpoint())
 
 
 def frame_scales_only(options: ReductionOptions) -> ReductionOptions:

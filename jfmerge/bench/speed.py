@@ -7,11 +7,8 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from jfmerge.cluster.executor import open_executor
-from jfmerge.job.settings import make_settings
-from jfmerge.job.summary import summarise
-from jfmerge.records.memory_source import MemorySource
-from jfmerge.reduction.stages import StageClock
+from jfmerge.api.run import open_runner
+from jfmerge.job.request import make_request
 from jfmerge.report.text import table_text
 from jfmerge.simulation.comparison import compare_with_truth
 from jfmerge.simulation.result import Simulation
@@ -21,26 +18,23 @@ def measure_speed(
     simulation: Simulation, repeats: int, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """One run warms the caches and is reported apart; the figures are medians of the others."""
-    settings, runs = make_settings(options), []
-    with open_executor(settings.placement) as executor:
+    request, runs = make_request(simulation.reflections, None, options), []
+    with open_runner(request.settings.placement) as runner:
         for _ in range(repeats + 1):
-            clock, start = StageClock(), time.perf_counter()
-            with clock.stage("ingest"):
-                source = MemorySource.of([simulation.reflections])
-            outcome = executor.reduce(source, settings.reduction, clock, False)
-            summarise(outcome, source, executor.device, executor.description)
-            runs.append(clock.seconds | {"total": time.perf_counter() - start})
+            start = time.perf_counter()
+            result = runner(request, lambda record: None)
+            runs.append(result.summary["seconds"] | {"total": time.perf_counter() - start})
     first, *warm = runs
-    merged = outcome.merged
+    merged, summary = result.merged, result.summary
     truth = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
-        "device": executor.device,
-        "hardware": executor.description,
-        "partials": source.rows,
-        "fulls": outcome.overall.observations,
-        "unique": outcome.overall.unique,
-        "blocks": outcome.blocks,
+        "device": summary["device"],
+        "hardware": summary["hardware"],
+        "partials": summary["rows"]["input"],
+        "fulls": summary["overall"]["observations"],
+        "unique": summary["overall"]["unique"],
+        "blocks": summary["blocks"],
         "repeats": repeats,
         "first_run_seconds": first["total"],
         "seconds": {stage: median(run[stage] for run in warm) for stage in first},

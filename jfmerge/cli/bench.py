@@ -6,11 +6,9 @@ from typing import Annotated
 
 import typer
 
-from jfmerge.cli.options import BlockRows, Device, Scheduler, Workers, flag
+from jfmerge.cli.options import AsJson, BlockRows, Device, MemoryLimit, Scheduler, Workers, flag
 
 app = typer.Typer()
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -26,9 +24,10 @@ def speed(
     workers: Workers = None,
     scheduler: Scheduler = None,
     block_rows: BlockRows = None,
+    memory_limit: MemoryLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time each stage on this hardware; or, with `quality`, judge the merged data."""
+    """Time each stage on this hardware; or measure its `memory`, or judge the data's `quality`."""
     if context.invoked_subcommand is not None:
         return
     from jfmerge.bench.speed import measure_speed, speed_text
@@ -40,9 +39,30 @@ def speed(
         "workers": workers,
         "scheduler": scheduler,
         "block_rows": block_rows,
+        "memory_limit": memory_limit,
     }
     found = measure_speed(simulate(preset_settings(preset, changes or ())), repeats, options)
     print(json.dumps(found, indent=2) if as_json else speed_text(found))
+
+
+@app.command()
+def memory(
+    preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Real data instead.")
+    ] = None,
+    device: Device = None,
+    block_rows: BlockRows = None,
+    as_json: AsJson = False,
+) -> None:
+    """The peak memory that each step declares to admission, against what it takes."""
+    from jfmerge.bench.memory import measure_memory, memory_text
+    from jfmerge.simulation.presets import preset_settings
+    from jfmerge.simulation.simulate import simulate
+
+    inputs = files or simulate(preset_settings(preset, ())).reflections
+    found = measure_memory(inputs, {"device": device, "block_rows": block_rows})
+    print(json.dumps(found, indent=2) if as_json else memory_text(found))
 
 
 @app.command()
@@ -60,7 +80,7 @@ def quality(
     """R against the truth on simulated sweeps, or agreement on held-out observations of files."""
     from jfmerge.bench.dials import has_dials
     from jfmerge.bench.quality import quality_text, real_quality, simulated_quality
-    from jfmerge.cluster.placement import local_device
+    from jfmerge.job.placement import local_device
     from jfmerge.job.settings import make_settings
 
     settings = make_settings({"device": device, "space_group": space_group})

@@ -3,12 +3,13 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import bench, cluster, doctor, merge, simulate
+from jfmerge.cli import bench, cluster, doctor, jobs, merge, simulate
 from jfmerge.errors import JfmergeError
 
 app = typer.Typer(
@@ -19,9 +20,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (merge.run, merge.ingest, simulate.simulate, simulate.demo, doctor.doctor):
-    app.command()(command)
-for command in (cluster.cluster, cluster.worker, cluster.certificates):
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(merge.run, merge.ingest),
+    *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
+    *(cluster.cluster, cluster.worker, cluster.certificates),
+    *(simulate.simulate, simulate.demo, doctor.doctor),
+)
+for command in _COMMANDS:
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 

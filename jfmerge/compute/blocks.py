@@ -1,7 +1,8 @@
 """Map over blocks, then add: the one pattern that the science is written against.
 
 Blocks are never changed in place, so a lost one can be made again from the steps that made it.
-`cluster.remote_blocks` does the same with Dask futures.
+Each step declares its memory (`steps.declares`). `admission.blocks` runs them behind the admission
+controller, and `cluster.remote_blocks` as Dask tasks.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol, TypeVar
+
+from jfmerge.compute.steps import run_step
 
 Block = TypeVar("Block")
 Held = TypeVar("Held", covariant=True)
@@ -47,7 +50,7 @@ class Blocks(Protocol[Held]):
 
 
 class LocalBlocks(Blocks[Block]):
-    """Blocks that are resident in this process."""
+    """Blocks in this process, with no regard for memory."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._blocks = blocks
@@ -65,7 +68,9 @@ class LocalBlocks(Blocks[Block]):
         return LocalBlocks(self.collect(step, *args))
 
     def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
-        return [step(block, *arguments_for(n, args)) for n, block in enumerate(self._blocks)]
+        return [
+            run_step(step, block, *arguments_for(n, args)) for n, block in enumerate(self._blocks)
+        ]
 
     def shuffle(self) -> LocalBlocks[list[Any]]:
         return LocalBlocks([list(parts) for parts in zip(*self.each().values, strict=True)])

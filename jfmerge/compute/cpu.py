@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.compute.device import Device, Grouping, Record
+from jfmerge.compute.host_memory import HostMemory
 from jfmerge.compute.source import KernelSource
 from jfmerge.compute.threads import in_threads, serial_blas, thread_count
 from jfmerge.records.arrays import F64, I32, I64
@@ -44,8 +45,11 @@ def loop(start, stop, keys, sums, {arguments}):
 class Cpu(Device):
     name = "cpu"
     xp = np
+    sort_bytes = 12
+    group_bytes = 0
 
     def __init__(self) -> None:
+        self.memory = HostMemory()
         self._loops: dict[KernelSource, Callable[..., None]] = {}
         self._lock = threading.Lock()
 
@@ -100,18 +104,25 @@ class Cpu(Device):
             loop(*span, keys, sums, *args)
             return sums
 
-        # A power of two divides evenly among the usual numbers of threads.
-        tasks = min(len(keys) // max(_ROWS_PER_SUM, 8 * grouping.keys), _MOST_SUMS)
-        total, *others = in_threads(add_span, _spans(len(keys), 1 << (tasks // 2).bit_length()))
+        spans = _spans(len(keys), _private_sums(len(keys), grouping.keys))
+        total, *others = in_threads(add_span, spans)
         for sums in others:
             total += sums
         return total
+
+    def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
+        return 8 * terms * keys * _private_sums(rows, keys)
 
     def _loop(self, source: KernelSource) -> Callable[..., None]:
         with self._lock:
             if source not in self._loops:
                 self._loops[source] = _compile(source)
             return self._loops[source]
+
+
+def _private_sums(rows: int, keys: int) -> int:
+    """A power of two, which divides evenly among the usual numbers of threads."""
+    return 1 << (min(rows // max(_ROWS_PER_SUM, 8 * keys), _MOST_SUMS) // 2).bit_length()
 
 
 def _spans(items: int, count: int) -> list[tuple[int, int]]:

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute.memory import Memory
 from jfmerge.compute.source import KernelSource, column_types
 from jfmerge.errors import ResourceError
 from jfmerge.records.arrays import F64, I32, I64
@@ -28,12 +29,20 @@ class Grouping:
     keys: int
     arrays: tuple[NDArray[Any], ...]
 
+    def sum_bytes(self, terms: int) -> int:
+        return self.device.sum_bytes(len(self.arrays[0]), self.keys, terms)
+
 
 class Device(ABC):
     """Arrays on a device are typed as NumPy's, whose interface CuPy's share."""
 
     name: DeviceName
     xp: ModuleType
+    memory: Memory
+    sort_bytes: int
+    """What `sort_order` holds at most for each key, with its result."""
+    group_bytes: int
+    """Likewise `group_by` for each row; it keeps at most 4."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get_device, (self.name,)
@@ -66,6 +75,10 @@ class Device(ABC):
     @abstractmethod
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
         """(keys, terms) in host memory."""
+
+    @abstractmethod
+    def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
+        """What `run_sums` holds at most."""
 
     def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
         return self.xp.empty(size, dtype)

@@ -10,6 +10,7 @@ import cupyx
 import numpy as np
 from numpy.typing import NDArray
 
+from jfmerge.compute.card_memory import CardMemory
 from jfmerge.compute.cuda_source import COMPILER_OPTIONS, cuda_source, flat_arguments
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.source import KernelSource
@@ -25,10 +26,13 @@ _COPY_THREADS = 8
 class Gpu(Device):
     name = "gpu"
     xp = cupy
+    sort_bytes = 33
+    group_bytes = 25
 
     def __init__(self) -> None:
         self._kernels: dict[KernelSource, Any] = {}
         self._card = cupy.cuda.Device()
+        self.memory = CardMemory(self._card)
         self._staging = threading.local()
 
     def describe(self) -> str:
@@ -81,6 +85,9 @@ class Gpu(Device):
         head = (np.int64(grouping.keys), np.int64(warps), order, starts, sums)
         self._launch(source, grouping.keys * warps * 32, args, head)
         return cupy.asnumpy(sums[:, 0] if warps == 1 else sums.sum(axis=1))
+
+    def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
+        return 8 * terms * (2 * keys + rows // _ROWS_PER_WARP)
 
     def _launch(
         self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...] = ()

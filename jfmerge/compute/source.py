@@ -18,6 +18,8 @@ import numpy as np
 if TYPE_CHECKING:
     from jfmerge.compute.device import Device
 
+_COMPILERS = ("cpu", "cuda_source", "gpu", "kernel", "source")
+
 MATH_FUNCTIONS = tuple(
     getattr(math, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "atan2", "isfinite")
 )
@@ -82,10 +84,10 @@ class KernelSource:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the body, its callees in any file, its constants and this package."""
+        """Changes with the body, its callees in any file, its constants and the compilers."""
         parts = [
             repr(self.parameters),
-            *map(_file_digest, sorted(Path(__file__).parent.glob("*.py"))),
+            *(_file_digest(Path(__file__).with_name(f"{name}.py")) for name in _COMPILERS),
         ]
         pending, seen = [self.body], set()
         while pending:

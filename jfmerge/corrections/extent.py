@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F64
 from jfmerge.scaling.groups import GroupBlock
 
@@ -25,6 +26,7 @@ class Extent(NamedTuple):
         return self.strong_inverse_d2 / self.strong_fulls
 
 
+@declares(lambda block: 34 * len(block.group))
 def block_extent(block: GroupBlock) -> Extent | None:
     if len(block.group) == 0:
         return None

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.residuals import FitBlock, Residuals
 from jfmerge.corrections.validation import LEAST_GAIN, Verdict
 from jfmerge.records.arrays import F64, I32, I64
@@ -11,6 +12,7 @@ from jfmerge.scaling.smoothing import SweepWindows, frame_estimates, shrink_to_s
 _LARGEST_CHANGE = 4.0
 
 
+@declares(lambda fit: 4 * fit.placed.block.by_frame.sum_bytes(6))
 def frame_sums(fit: FitBlock) -> F64:
     """(2, 6, frames) for two halves of the unique reflections, as `frame_estimates` takes them."""
     block = fit.placed.block
@@ -26,11 +28,11 @@ class FrameTerm:
     def __init__(self, offsets: I64) -> None:
         self._along = SweepWindows(offsets)
         self.scale = np.ones(offsets[-1])
-        self._gain = 0.0
+        self.gain = 0.0
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict(float(np.sqrt(np.mean(np.log(self.scale) ** 2))), self._gain)
+        return Verdict(float(np.sqrt(np.mean(np.log(self.scale) ** 2))), self.gain)
 
     def validate(self, halves: F64) -> bool:
         """Whether scales from each half of the unique reflections serve the other half."""
@@ -38,8 +40,8 @@ class FrameTerm:
         for seen, unseen in (halves, halves[::-1]):
             change = self._updated(seen) / self.scale - 1
             gain += float(np.sum(change * (2 * unseen[2] - change * unseen[4])))
-        self._gain = gain if gain > LEAST_GAIN else 0.0
-        return self._gain > 0
+        self.gain = gain if gain > LEAST_GAIN else 0.0
+        return self.gain > 0
 
     def update(self, halves: F64) -> None:
         self.scale = self._updated(halves.sum(axis=0))

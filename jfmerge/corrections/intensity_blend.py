@@ -10,6 +10,7 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.places import PlacedBlock
 from jfmerge.corrections.residuals import FitBlock, Residuals, hand_centres
 from jfmerge.merging.weighing import Means, WeighedBlock
@@ -27,6 +28,7 @@ def best_crossover(fits: Blocks[FitBlock], weighed: Blocks[WeighedBlock]) -> flo
     return float(_CROSSOVERS[total(fits, _disagreement, weighed.each()).argmin()])
 
 
+@declares(lambda placed, _: 8 * len(placed.block.group))
 def with_crossover(placed: PlacedBlock, crossover: float) -> PlacedBlock:
     block, count = placed.block, len(placed.block.group)
     intensity, share = (block.device.empty(count, np.float32) for _ in range(2))
@@ -35,6 +37,7 @@ def with_crossover(placed: PlacedBlock, crossover: float) -> PlacedBlock:
     return replace(placed, block=replace(block, fulls=fulls))
 
 
+@declares(lambda _, weighed: len(weighed.block.groups.key) * _CROSSOVERS.nbytes)
 def _disagreement(fit: FitBlock, weighed: WeighedBlock) -> F64:
     block, device = weighed.block, weighed.block.device
     losses = device.empty(len(block.groups.key) * len(_CROSSOVERS), np.float64)

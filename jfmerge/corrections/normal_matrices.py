@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.places import Places
 from jfmerge.corrections.residuals import FitBlock, Residuals
 from jfmerge.corrections.terms import Panel, Terms
@@ -18,6 +19,8 @@ from jfmerge.records.arrays import F64, I32, I64
 FOLDS = 4
 _ROWS_PER_PARAMETER = 600
 _DRAW_BITS = 16
+# A fold's rows and groups together, over its even share of the rows.
+_UNEVEN_FOLD = 1.6
 
 
 class Columns(NamedTuple):
@@ -35,6 +38,8 @@ class Sampling(NamedTuple):
 
     panels: list[Panel]
     shares: F64
+    rows: F64
+    """How many fulls each takes from all blocks together."""
 
 
 class _Segments(NamedTuple):
@@ -65,13 +70,29 @@ def plan_sampling(panels: list[Panel], fitted_per_frame: F64) -> list[Sampling]:
     def sampling(disjoint: list[Panel]) -> Sampling:
         wanted = [_ROWS_PER_PARAMETER * (p.parameters.stop - p.parameters.start) for p in disjoint]
         present = [max(fitted_per_frame[panel.frames].sum(), 1) for panel in disjoint]
-        return Sampling(disjoint, np.minimum(np.divide(wanted, present), 1))
+        rows = np.minimum(wanted, present)
+        return Sampling(disjoint, rows / present, rows)
 
     if len(panels) > 1 and panels[-1].frames.start < panels[-2].frames.stop:
         return [sampling(panels[:-1]), sampling(panels[-1:])]
     return [sampling(panels)]
 
 
+def _matrix_bytes(fit: FitBlock, _: Columns, plan: list[Sampling]) -> float:
+    """The draw, the sort of the sample, and one fold's design matrix with its gradients."""
+    block = fit.placed.block
+    fulls, most, results = len(block.group), 0.0, 0
+    for sampling in plan:
+        width = np.array([p.parameters.stop - p.parameters.start for p in sampling.panels])
+        rows = np.minimum(sampling.rows, sampling.shares * fulls)
+        sample = min(rows.sum(), fulls)
+        design = (8 * width * rows * _UNEVEN_FOLD / FOLDS).max()
+        most = max(most, sample * (12 + block.device.sort_bytes), 16 * sample + design)
+        results += 8 * (FOLDS + 1) * int((width**2).sum())
+    return 14 * fulls + most + results
+
+
+@declares(_matrix_bytes)
 def normal_matrices(fit: FitBlock, columns: Columns, plan: list[Sampling]) -> tuple[F64, ...]:
     """For each panel of n parameters (folds, n, n + 1); the last column is the gradient."""
     on_device = fit.placed.block.device.upload_record(columns)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.residuals import FitBlock
 from jfmerge.records.arrays import I32, I64
 from jfmerge.records.sweep import part_of_frames
@@ -21,6 +22,7 @@ def scale_families(blocks: Blocks[FitBlock], offsets: I64) -> I32:
     return connected_components(links, directed=False)[1]
 
 
+@declares(lambda fit, *_: 72 * len(fit.residuals.weight))
 def _links(fit: FitBlock, sweep_of_frame: I64, sweeps: int) -> I64:
     block, device = fit.placed.block, fit.placed.block.device
     rows = device.where(fit.residuals.weight)

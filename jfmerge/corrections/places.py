@@ -13,6 +13,7 @@ import numpy as np
 
 from jfmerge.compute.device import Grouping
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.detector_faces import Face, make_face
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.records.geometry import middle_angles, rotate
@@ -93,6 +94,11 @@ def lay_out(sweeps: Sequence[Sweep], pivot: float, lit_area: F64) -> Layout:
     return Layout(frames, pivot, tuple(directions), tuple(faces.values()), size, lookup)
 
 
+def _placing_bytes(block: GroupBlock, layout: Layout) -> int:
+    return len(block.group) * (16 + block.device.group_bytes) + 24 * layout.size
+
+
+@declares(_placing_bytes)
 def place_block(block: GroupBlock, layout: Layout) -> PlacedBlock:
     device, count = block.device, len(block.group)
     places = Places(

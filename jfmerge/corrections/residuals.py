@@ -7,11 +7,12 @@ Centring within the group eliminates both exactly.
 
 from dataclasses import dataclass
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.corrections.places import PlacedBlock, Places, table_sum
 from jfmerge.merging.noise_model import NoiseModel, bijvoet_variance
 from jfmerge.merging.weighing import Means, WeighedBlock
@@ -47,6 +48,7 @@ class FitBlock:
     residuals: Residuals
 
 
+@declares(lambda weighed, *_: len(weighed.block.group) * row_bytes(Residuals))
 def fit_block(weighed: WeighedBlock, placed: PlacedBlock, held_out: int) -> FitBlock:
     block = weighed.block
     out = block.device.empty_record(Residuals, len(block.group))
@@ -64,11 +66,19 @@ def fit_block(weighed: WeighedBlock, placed: PlacedBlock, held_out: int) -> FitB
     return FitBlock(placed, out)
 
 
+@declares(lambda fit: fit.placed.block.by_frame.sum_bytes(2))
 def fit_tally(fit: FitBlock) -> F64:
     """(2, frames): the fulls that are fitted, and the sum of their weights."""
     return _tally_weights(fit.placed.block.by_frame, fit.residuals.weight)
 
 
+def _pull_bytes(fit: FitBlock, change: F64, *_: Any) -> int:
+    placed = fit.placed
+    sums = max(placed.by_pixel.sum_bytes(2), placed.block.by_frame.sum_bytes(2))
+    return 8 * len(placed.block.group) + sums + 3 * change.nbytes
+
+
+@declares(_pull_bytes)
 def pull_on_cells(fit: FitBlock, change: F64, with_residuals: bool) -> F64:
     """Half the descent direction of χ², by table cell, once `change` is added to the table.
 

@@ -5,9 +5,12 @@ What the smooth surfaces have of it is an accident of their bases, and is taken 
 keep theirs: it follows from steps that the data do show.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.places import PlacedBlock, Places, table_sum
 from jfmerge.corrections.terms import Terms
 from jfmerge.records.arrays import F64
@@ -20,6 +23,12 @@ def surface_table(terms: Terms, parameters: F64) -> F64:
     return terms.table(parameters * np.isin(terms.names, ("absorption", "detector")))
 
 
+def _trend_bytes(placed: PlacedBlock, *_: Any) -> int:
+    block = placed.block
+    return 12 * len(block.groups.key) + len(block.group) * (4 + max(block.device.group_bytes, 8))
+
+
+@declares(_trend_bytes)
 def trend_sums(placed: PlacedBlock, surfaces: F64, most_inverse_d2: float) -> F64:
     """(3, shells): fulls, and the sums of their lever and of the surfaces' values."""
     block = placed.block

@@ -195,3 +195,18 @@ def _unit_factor(dataset: Any, units: dict[str, float]) -> float:
     if given and given not in units:
         raise UnusableError(f"{dataset.name} has the unknown units '{given}'")
     return units.get(given, 1.0)
+
+
+def is_self_contained(path: Path) -> bool:
+    """Whether no link or data set of the file draws on another."""
+
+    def draws_on_another(name: str, link: Any) -> bool | None:
+        item = file[name] if isinstance(link, h5py.HardLink) else None
+        elsewhere = isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)
+        return bool(elsewhere) or isinstance(link, h5py.ExternalLink) or None
+
+    # Links of a compressed file are not followed.
+    if not h5py.is_hdf5(path):
+        return True
+    with h5py.File(path, "r") as file:
+        return not file.visititems_links(draws_on_another)

@@ -14,7 +14,7 @@ from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.xds_polarisation import xds_inp_beside
 from jfmerge.records.source import Piece, Reading
 
-__all__ = ["ReadOptions", "files_read", "group_inputs", "open_reflections"]
+__all__ = ["ReadOptions", "files_read", "group_inputs", "open_reflections", "reads_no_others"]
 
 _DIALS = (FileKind.DIALS_REFLECTIONS, FileKind.DIALS_EXPERIMENTS)
 
@@ -42,6 +42,17 @@ def group_inputs(paths: Sequence[Path]) -> list[tuple[Path, ...]]:
 def files_read(paths: Sequence[Path]) -> tuple[Path, ...]:
     """Every file that one input's reading depends on; the one with the reflections is first."""
     return _resolve(paths)[1]
+
+
+def reads_no_others(paths: Sequence[Path]) -> bool:
+    """False where the input links to files beyond `files_read`, which could change unnoticed."""
+    kind, files = _resolve(paths)
+    if kind is not FileKind.HDF5:
+        return True
+    from jfmerge.formats.nexus_reader import is_self_contained
+
+    with blamed_on(files[0]):
+        return is_self_contained(files[0])
 
 
 def open_reflections(paths: Sequence[Path], options: ReadOptions) -> Reading:

@@ -1,27 +1,34 @@
 """From a job's inputs to a source of rows: a store, or memory where nothing is to be written."""
 
 import filecmp
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from jfmerge.cluster.executor import Executor
 from jfmerge.errors import InputError
-from jfmerge.formats.reflection_files import ReadOptions, files_read, group_inputs, open_reflections
-from jfmerge.job.output_folder import STORE
+from jfmerge.formats.reflection_files import (
+    ReadOptions,
+    files_read,
+    group_inputs,
+    open_reflections,
+    reads_no_others,
+)
+from jfmerge.job.executor import FileTasks
+from jfmerge.job.output_folder import STORE, OutputFolder, replace_path, writing_to
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.source import Notice, Reading
+from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.store.inputs import InputRecord
 from jfmerge.store.reading import Store, is_store
-from jfmerge.store.writing import begin_store, finish_store, write_input
+from jfmerge.store.writing import begin_store, finish_store, link_input, write_input
 
 Input = tuple[Path, ...] | Reflections
 
 
 def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
     """The store that was named, or the inputs to ingest: files in their order, then arrays."""
-    if not given:
-        raise InputError("no input was given")
     paths = [item for item in given if isinstance(item, Path)]
     for path in paths:
         if is_store(path / STORE):
@@ -43,23 +50,79 @@ def copy_notices(inputs: Sequence[Input]) -> Iterator[Notice]:
         others.append(path)
 
 
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not is_store(path) and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path}: exists and is not a store, so it is not replaced")
+
+
+def ingest_to_folder(
+    inputs: Sequence[Input],
+    folder: OutputFolder,
+    options: ReadOptions,
+    tasks: FileTasks,
+    origin: Checkpoint,
+) -> tuple[Store, int]:
+    """Makes the folder's next store. Also gives how many inputs an earlier run had read."""
+    check_replaceable(folder.path / STORE)
+    checkpoint = origin.then("ingest")
+    # Taken before the files are read, so that one that changes meanwhile is read again next time.
+    keys = [fingerprint(item, options) if isinstance(item, tuple) else "" for item in inputs]
+    checksums = checkpoint.recall(dict[str, str]) or {}
+    stored = _stored_inputs(folder) if checksums else {}
+    known = {
+        n: stored[checksums[key]] for n, key in enumerate(keys) if checksums.get(key) in stored
+    }
+    with writing_to(folder.path):
+        staged = folder.staging / STORE
+        reused = ingest_to_store(inputs, staged, options, tasks, known)
+        folder.next_store.parent.mkdir(exist_ok=True)
+        replace_path(staged, folder.next_store)
+    store = Store.open(folder.next_store)
+    checkpoint.keep(
+        {
+            key: record.checksum
+            for key, item, record in zip(keys, inputs, store.inputs, strict=True)
+            if isinstance(item, tuple) and (key in checksums or reads_no_others(item))
+        }
+    )
+    return store, reused
+
+
+def fingerprint(files: Sequence[Path], options: ReadOptions) -> str:
+    """Changes when a file does. Unlike its modification time, its change time cannot be set."""
+    facts: list[object] = [options]
+    for path in files_read(files):
+        status = path.stat()
+        facts.append((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 def ingest_to_store(
-    inputs: Sequence[Input], path: Path, options: ReadOptions, executor: Executor
-) -> Store:
-    """Each file is one task. Arrays are written from here, where they are."""
+    inputs: Sequence[Input],
+    path: Path,
+    options: ReadOptions,
+    tasks: FileTasks,
+    known: Mapping[int, tuple[Store, InputRecord]] | None = None,
+) -> int:
+    """Each file is one task. Gives how many of the `known` inputs were whole, and so were taken."""
     path = path.absolute()
     begin_store(path)
+    records: dict[int, InputRecord] = {}
+    for index, (earlier, record) in (known or {}).items():
+        with suppress(InputError):
+            records[index] = link_input(path, index, earlier, record)
+    reused = len(records)
     files = [
         (path, index, tuple(file.absolute() for file in item), options)
         for index, item in enumerate(inputs)
-        if isinstance(item, tuple)
+        if isinstance(item, tuple) and index not in records
     ]
-    records = executor.run_all(_ingest_files, files)
+    records |= {record.index: record for record in tasks.run_all(_ingest_files, files)}
     for index, item in enumerate(inputs):
         if isinstance(item, Reflections):
-            records.append(write_input(path, index, item.reading(), ()))
-    finish_store(path, records)
-    return Store.open(path)
+            records[index] = write_input(path, index, item.reading(), ())
+    finish_store(path, records.values())
+    return reused
 
 
 def ingest_to_memory(inputs: Sequence[Input], options: ReadOptions) -> MemorySource:
@@ -67,6 +130,16 @@ def ingest_to_memory(inputs: Sequence[Input], options: ReadOptions) -> MemorySou
         open_reflections(item, options) if isinstance(item, tuple) else item for item in inputs
     ]
     return MemorySource.of(opened)
+
+
+def _stored_inputs(folder: OutputFolder) -> dict[str, tuple[Store, InputRecord]]:
+    """By checksum. A store that is damaged is passed over, and so is repaired."""
+    stored: dict[str, tuple[Store, InputRecord]] = {}
+    for path in (folder.path / STORE, folder.next_store):
+        with suppress(InputError):
+            store = Store.open(path)
+            stored |= {record.checksum: (store, record) for record in store.inputs}
+    return stored
 
 
 def _ingest_files(

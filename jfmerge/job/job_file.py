@@ -35,6 +35,8 @@ def read_job_file(path: Path) -> JobFile:
     if not isinstance(output, str | None):
         raise InputError(f"{path}: output must be the name of a folder, not {output!r}")
     folder = path.parent
+    if isinstance(options.get("tls"), str):
+        options["tls"] = folder / Path(options["tls"]).expanduser()
     return JobFile(
         [folder / Path(name).expanduser() for name in names],
         None if output is None else folder / Path(output).expanduser(),

@@ -5,28 +5,39 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from jfmerge.errors import InputError, JfmergeError, ResourceError
+from jfmerge.errors import FolderInUseError, InputError, JfmergeError, ResourceError
+from jfmerge.store.shelf import Shelf
 
 STORE = "store.zarr"
 SUMMARY = "summary.json"
 PREVIOUS_SUMMARY = "summary.previous.json"
 LOG = "jfmerge.log"
+RECORD = "job.json"
 _STAGING = ".jfmerge-staging"
+_WORK = ".jfmerge"
+# Whoever only looks whether a job is running holds the lock for a moment.
+_LEAST_PATIENCE = 1.0
 
 
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.staging = path / _STAGING
+        self.shelf = Shelf(path / _WORK / "stages")
+        self.next_store = path / _WORK / STORE
+        """Outlives a job that fails, without replacing the store of the earlier results."""
 
-    def publish(self, summary: Mapping[str, Any], stale: Sequence[Path]) -> None:
+    def publish(
+        self, summary: Mapping[str, Any], store: Path | None, stale: Sequence[Path]
+    ) -> None:
         """Moves everything staged into place. A summary never stands beside other runs' files."""
-        staged = list(self.staging.iterdir())
+        staged = [*self.staging.iterdir(), *([store] if store else [])]
         ready = self._stage_summary(summary)
         for name in (SUMMARY, PREVIOUS_SUMMARY):
             (self.path / name).unlink(missing_ok=True)
@@ -52,17 +63,28 @@ class OutputFolder:
 
 
 @contextmanager
-def open_output(path: Path) -> Iterator[OutputFolder]:
+def open_output(path: Path, patience: float = 0) -> Iterator[OutputFolder]:
     """Holds the folder against other jobs, and clears up after one that was killed."""
     folder = OutputFolder(path)
     with ExitStack() as stack:
         with writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context((path / LOG).open("a")).fileno(), path)
+            _lock(stack.enter_context((path / LOG).open("a")).fileno(), path, patience)
             shutil.rmtree(folder.staging, ignore_errors=True)
             folder.staging.mkdir()
+            folder.shelf.sweep()
         stack.callback(shutil.rmtree, folder.staging, ignore_errors=True)
         yield folder
+
+
+def is_held(path: Path) -> bool:
+    """Whether a job is at work in the folder. Without locks that cannot be ruled out."""
+    try:
+        with (path / LOG).open() as log:
+            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 @contextmanager
@@ -86,7 +108,9 @@ def replace_path(new: Path, target: Path) -> None:
         new.replace(target)
         return
     # A rename cannot replace a folder that has files in it.
-    old = target.replace(new.with_name(f"{new.name}.replaced"))
+    old = new.with_name(f"{new.name}.replaced")
+    shutil.rmtree(old, ignore_errors=True)
+    target.replace(old)
     new.replace(target)
     shutil.rmtree(old)
 
@@ -102,15 +126,20 @@ def writing_to(path: Path) -> Iterator[None]:
         raise kind(f"cannot write to {path}: {reason}") from error
 
 
-def _lock(descriptor: int, path: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"another job is writing to {path}") from None
-    except OSError as error:
-        # Some network file systems have no locks; a job must still run there.
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise
+def _lock(descriptor: int, path: Path, patience: float) -> None:
+    deadline = time.monotonic() + max(patience, _LEAST_PATIENCE)
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise FolderInUseError(f"another job is writing to {path}") from None
+            time.sleep(0.05)
+        except OSError as error:
+            # Some network file systems have no locks; a job must still run there.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            return None
 
 
 def _status(summary: Path) -> str | None:

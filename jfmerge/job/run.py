@@ -1,203 +1,205 @@
-"""`jfmerge.run` and `jfmerge.ingest`."""
+"""One attempt at a job, in the process that drives it."""
 
-import os
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from jfmerge.cluster.executor import open_executor
-from jfmerge.errors import InputError, JfmergeError, ResourceError
-from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
-from jfmerge.job.ingest import copy_notices, ingest_to_memory, ingest_to_store, sort_inputs
-from jfmerge.job.job_file import is_job_file, read_job_file
+from jfmerge.admission.claims import Claimant
+from jfmerge.errors import JfmergeError, LostWorkerError, OutOfMemoryError, TooLargeError
+from jfmerge.job.executor import Executor
+from jfmerge.job.ingest import copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.log import JobLog
 from jfmerge.job.notices import ignored_options
-from jfmerge.job.output_folder import LOG, STORE, OutputFolder, open_output, staged_file, writing_to
+from jfmerge.job.output_folder import LOG, OutputFolder, open_output, writing_to
+from jfmerge.job.record import JobRecord, write_record
+from jfmerge.job.request import JobRequest
 from jfmerge.job.result import Result
-from jfmerge.job.settings import Settings, make_settings
+from jfmerge.job.result_files import (
+    FINISHED,
+    Finished,
+    add_results,
+    earlier_finish,
+    publish,
+    stage_files,
+)
 from jfmerge.job.summary import summarise, summarise_failure
-from jfmerge.records.reflections import Reflections
+from jfmerge.job.versions import versions
 from jfmerge.records.source import RowSource
+from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.outcome import Outcome
-from jfmerge.reduction.stages import StageClock, Watcher
+from jfmerge.reduction.pipeline import reduce_rows
+from jfmerge.reduction.stages import STAGES, StageClock
 from jfmerge.report.text import summary_text
-from jfmerge.store.reading import Store, is_store
-from jfmerge.store.results import write_result
+from jfmerge.scaling.frame_blocks import plan_spans
+from jfmerge.store.reading import Store
 
-PathName = str | os.PathLike[str]
-Inputs = PathName | Reflections | Iterable[PathName | Reflections]
-
-
-def run(
-    inputs: Inputs, output: PathName | None = None, *, progress: bool = False, **options: Any
-) -> Result:
-    """Scales and merges reflection files, arrays in memory, a store, or a job's TOML file.
-
-    The options are those of the command line, with underscores; they override a job file's.
-    Without `output` nothing is written. Raises InputError or ResourceError.
-    """
-    items = _listed(inputs)
-    if job_files := [item for item in items if isinstance(item, Path) and is_job_file(item)]:
-        if len(items) > 1:
-            raise InputError(f"{job_files[0]}: a job file must be the only input")
-        job = read_job_file(job_files[0])
-        items, output = [*job.inputs], output or job.output
-        options = job.options | {
-            name: value for name, value in options.items() if value is not None
-        }
-    settings = make_settings(options)
-    if output is not None and is_store(Path(output)):
-        raise InputError(f"{output}: a store, not a folder for results")
-    with ExitStack() as stack:
-        folder = None if output is None else stack.enter_context(open_output(Path(output)))
-        watcher = None
-        if progress:
-            from jfmerge.report.progress import stage_bar
-
-            watcher = stack.enter_context(stage_bar())
-        return _Run(items, settings, folder, watcher).finish()
+# A worker that was given up may take a while to let go of the folder.
+_RETRY_PATIENCE = 60.0
+# Later steps can need twice as much for a row as the one that was refused.
+_ADVISED_SHARE = 0.4
 
 
-def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
-    """Reads reflection files or arrays into a store, which `run` then takes as its input."""
-    settings, path = make_settings({"device": "cpu"} | options), Path(store)
-    sorted_inputs = sort_inputs(_listed(inputs))
-    if isinstance(sorted_inputs, Store):
-        raise InputError("the input is a store already")
-    if path.exists() and not is_store(path) and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path}: exists and is not a store, so it is not replaced")
-    with _memory_faults(), open_executor(settings.placement) as executor, staged_file(path) as new:
-        ingest_to_store(sorted_inputs, new, settings.reading, executor)
-    return path
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What the process that drives a job gives it."""
+
+    executor: Callable[[Claimant], Executor]
+    on_change: Callable[[JobRecord], None]
+    check: Callable[[], None] = lambda: None
+    """Raises if the job must stop."""
+    is_retried: bool = False
+    """Whether a job that loses a worker is begun again, and so has not failed."""
 
 
-class _Run:
-    def __init__(
-        self,
-        inputs: list[Path | Reflections],
-        settings: Settings,
-        folder: OutputFolder | None,
-        watcher: Watcher | None,
-    ) -> None:
-        self._inputs = inputs
-        self._settings = settings
-        self._folder = folder
-        self._watcher = watcher
-        self._log = JobLog(folder.path / LOG if folder else None)
+class Attempt:
+    def __init__(self, request: JobRequest, record: JobRecord, host: Host) -> None:
+        self.record = record
+        self._request, self._settings, self._host = request, request.settings, host
+        self._folder: OutputFolder | None = None
+        self._log = JobLog(None)
         self._clock = StageClock(self._on_stage)
-        self._device: str | None = None
 
-    def finish(self) -> Result:
-        self._log.begin(self._inputs, self._settings.given)
-        try:
-            with _memory_faults():
-                return self._work()
-        except BaseException as error:
-            self._record_failure(error)
-            raise
+    def run(self) -> Result:
+        """However it ends, `record` says so."""
+        with ExitStack() as stack:
+            try:
+                if (output := self._request.output) is not None:
+                    patience = _RETRY_PATIENCE if self.record.attempts else 0
+                    self._folder = stack.enter_context(open_output(output, patience))
+                    self._log = JobLog(output / LOG)
+                self._begin()
+                with memory_faults():
+                    result = self._work()
+            except BaseException as error:
+                self._record_failure(error)
+                raise
+            self._note(state="ok", stage=None, ended=time.time())
+            return result
+
+    def _begin(self) -> None:
+        request, record = self._request, self.record
+        self._log.begin(record.id, request.command, request.inputs, self._settings.given)
+        started = record.started or time.time()
+        self._note(state="running", waiting=None, started=started, attempts=record.attempts + 1)
 
     def _work(self) -> Result:
         start, folder, settings = time.perf_counter(), self._folder, self._settings
-        inputs = sort_inputs(self._inputs)
+        inputs = sort_inputs(self._request.inputs)
         copies = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
-        with open_executor(settings.placement) as executor:
-            self._device = executor.device
-            self._log.line(f"device: {executor.description}")
-            with self._clock.stage("ingest"):
-                source: RowSource
-                if isinstance(inputs, Store):
-                    source = inputs
-                elif folder is None:
-                    source = ingest_to_memory(inputs, settings.reading)
-                else:
-                    _check_replaceable(folder.path / STORE)
-                    with writing_to(folder.path):
-                        staged = folder.staging / STORE
-                        source = ingest_to_store(inputs, staged, settings.reading, executor)
-            self._log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
-            outcome = executor.reduce(source, settings.reduction, self._clock, folder is not None)
+        claimant = Claimant(self.record.id, settings.limits, self._host.check, self._on_wait)
+        executor = self._host.executor(claimant)
+        self.record = replace(self.record, device=executor.device)
+        self._log.line(f"device: {executor.description}")
+        origin = Checkpoint()
+        if folder is not None:
+            origin = Checkpoint(folder.shelf, trusted=settings.resume or self.record.attempts > 1)
+            origin = origin.then("", versions(), None if settings.resume else self.record.id)
+
+        source: RowSource
+        with self._clock.stage("ingest"):
+            if isinstance(inputs, Store):
+                source = inputs
+            elif folder is None:
+                source = ingest_to_memory(inputs, settings.reading)
+            else:
+                source, reused = ingest_to_folder(
+                    inputs, folder, settings.reading, executor, origin
+                )
+                if reused:
+                    self._log.line(
+                        f"{reused} of {len(inputs)} inputs are as an earlier run read them"
+                    )
+        self._log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
+        if isinstance(source, Store):
+            origin = origin.then("", source.digest, executor.device)
+        of_finish = origin.then(FINISHED, settings.reduction)
+        earlier = earlier_finish(folder, of_finish) if folder else None
+        outcome = earlier.outcome if earlier else self._reduce(source, executor, origin)
+
         summary = summarise(outcome, source, executor.device, executor.description)
         ignored = ignored_options(settings.given, source, isinstance(inputs, Store))
         summary["warnings"] += map(asdict, [*ignored, *copies])
-        if folder is not None:
-            with self._clock.stage("write"), writing_to(folder.path):
-                _write_files(folder, outcome, source)
-        summary["seconds"] = self._clock.seconds | {"total": time.perf_counter() - start}
-        if folder is not None:
+        if folder is None:
+            return Result(outcome.merged, summary | self._closing_facts(start), None)
+
+        assert isinstance(source, Store)
+        with writing_to(folder.path):
+            if earlier:
+                self._clock.recalled(*STAGES[1:])
+                files = earlier.files
+                add_results(folder, outcome, source)
+            else:
+                with self._clock.stage("write"):
+                    files = stage_files(folder, outcome, source)
+                    add_results(folder, outcome, source)
+            self._host.check()
+            summary |= self._closing_facts(start)
             self._log.libraries()
             self._log.block(summary_text(summary, details=True) + "\n")
-            with writing_to(folder.path):
-                folder.publish(summary, stale=_stale_stores(folder, source))
-        return Result(outcome.merged, summary, folder.path if folder else None)
+            publish(folder, Finished(outcome, summary, files), source, of_finish)
+        return Result(outcome.merged, summary, folder.path)
+
+    def _reduce(self, source: RowSource, executor: Executor, origin: Checkpoint) -> Outcome:
+        options, with_fulls = self._settings.reduction, self._folder is not None
+        spans = executor.blocks(plan_spans(source, options.block_rows), source)
+        try:
+            return reduce_rows(
+                spans, source, options, executor.device, self._clock, with_fulls, origin
+            )
+        except TooLargeError as error:
+            rows = int(_ADVISED_SHARE * source.rows / len(spans) / error.excess)
+            advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
+            raise TooLargeError(f"{error}; {advice}give it more memory") from error
+
+    def _closing_facts(self, start: float) -> dict[str, Any]:
+        seconds = self._clock.seconds | {"total": time.perf_counter() - start}
+        return {"job": self.record.id, "resumed": self._clock.resumed(), "seconds": seconds}
+
+    def _note(self, **changes: Any) -> None:
+        clock = self._clock
+        self.record = replace(
+            self.record, seconds=dict(clock.seconds), resumed=clock.resumed(), **changes
+        )
+        if self._folder is not None:
+            write_record(self._folder.path, self.record)
+        self._host.on_change(self.record)
 
     def _on_stage(self, stage: str) -> None:
+        self._host.check()
         self._log.line(f"stage: {stage}")
-        if self._watcher is not None:
-            self._watcher(stage)
+        self._note(stage=stage)
+
+    def _on_wait(self, reason: str | None) -> None:
+        if reason is not None:
+            self._log.line(f"waiting: {reason}")
+        self._note(waiting=reason)
 
     def _record_failure(self, error: BaseException) -> None:
-        status, message = "failed", str(error)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            status, message = "cancelled", "the job was interrupted"
-        elif not isinstance(error, JfmergeError):
-            message = f"internal error: {error!r}"
+        if isinstance(error, LostWorkerError) and self._host.is_retried:
+            self._log.line(f"interrupted: {error}\n")
+            self.record = self.record.failed_with(error)
+            return
+        record = self.record = self.record.failed_with(error)
+        if record.fault == "internal":
             self._log.block("".join(traceback.format_exception(error)))
-        self._log.line(f"{status}: {message}\n")
+        self._log.line(f"{record.state}: {record.error}\n")
         if self._folder is not None:
-            summary = summarise_failure(status, message, self._device, self._clock.seconds)
+            seconds = self._clock.seconds
+            summary = summarise_failure(record.state, str(record.error), record.device, seconds)
             # With the disk full there is no room for this either, and the first error says why.
-            with suppress(OSError):
-                self._folder.publish_failure(summary)
-
-
-def _listed(inputs: Inputs) -> list[Path | Reflections]:
-    single = isinstance(inputs, str | os.PathLike | Reflections) or not isinstance(inputs, Iterable)
-    items: list[Any] = [inputs] if single else list(inputs)  # type: ignore[arg-type]
-    for item in items:
-        if not isinstance(item, str | os.PathLike | Reflections):
-            raise InputError(f"an input must be a path or Reflections, not {type(item).__name__}")
-    return [item if isinstance(item, Reflections) else Path(item) for item in items]
-
-
-def _check_replaceable(path: Path) -> None:
-    if path.exists() and not is_store(path):
-        raise InputError(f"{path}: exists and is not a store, so it is not replaced")
-
-
-def _stale_stores(folder: OutputFolder, source: RowSource) -> list[Path]:
-    """An earlier run's store would pass for that of results which came from a store elsewhere."""
-    assert isinstance(source, Store)
-    own = (folder.path / STORE).resolve()
-    replaced = source.path.resolve() in (own, (folder.staging / STORE).resolve())
-    return [folder.path / STORE] if is_store(own) and not replaced else []
-
-
-def _write_files(folder: OutputFolder, outcome: Outcome, source: RowSource) -> None:
-    merged = outcome.merged
-    assert outcome.unmerged is not None and isinstance(source, Store)
-    write_merged_mtz(folder.staging / "merged.mtz", merged)
-    unmerged = folder.staging / "unmerged.mtz"
-    write_unmerged_mtz(unmerged, outcome.unmerged, source.sweeps, merged.space_group, merged.cell)
-    # A store from elsewhere is an input, and inputs are never changed.
-    if source.path.resolve().is_relative_to(folder.path.resolve()):
-        write_result(source.path, "frames", vars(outcome.frames), {})
-        arrays = {name: item for name, item in vars(merged).items() if isinstance(item, np.ndarray)}
-        facts = {name: item for name, item in vars(merged).items() if name not in arrays}
-        write_result(source.path, "merged", arrays, facts)
+            with suppress(OSError, JfmergeError):
+                self._folder.publish_failure(summary | {"job": record.id})
+        self._note()
 
 
 @contextmanager
-def _memory_faults() -> Iterator[None]:
+def memory_faults() -> Iterator[None]:
+    """For what happens outside the admitted steps."""
     try:
         yield
     except MemoryError as error:
         detail = f" ({error})" if str(error) else ""
-        raise ResourceError(
-            f"out of memory{detail}; use more workers or a larger machine"
-        ) from error
+        raise OutOfMemoryError(f"out of memory{detail}; use a machine with more") from error

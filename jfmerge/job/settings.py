@@ -3,21 +3,24 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jfmerge.cluster.placement import Placement
+from jfmerge.admission.claims import Limits
 from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions
+from jfmerge.job.placement import Placement
 from jfmerge.merging.options import MergeOptions
-from jfmerge.records.checks import check_range
+from jfmerge.records.checks import check_range, check_switch, parse_size
 from jfmerge.records.sweep import Cell
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions
 
 _PLACEMENT = tuple(field.name for field in fields(Placement))
+_LIMITS = tuple(field.name for field in fields(Limits))
 _PREPARATION = tuple(field.name for field in fields(PreparationOptions))
 _FRAME_SCALES = ("flux_from_background", "min_frame_correlation")
 _MERGE = tuple(field.name for field in fields(MergeOptions))
@@ -25,6 +28,8 @@ _REDUCTION = ("space_group", "cell", "block_rows", "drop_poor")
 
 OPTION_NAMES = (
     *_PLACEMENT,
+    *_LIMITS,
+    "resume",
     *_REDUCTION,
     *_PREPARATION,
     *_FRAME_SCALES,
@@ -38,6 +43,8 @@ OPTION_NAMES = (
 class Settings:
     given: Mapping[str, Any]
     placement: Placement
+    limits: Limits
+    resume: bool
     reading: ReadOptions
     reduction: ReductionOptions
 
@@ -63,7 +70,9 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
         **pick(*_REDUCTION),
     )
     reading = ReadOptions(**pick("polarisation_fraction"))
-    return Settings(given, Placement(**pick(*_PLACEMENT)), reading, reduction)
+    placement, limits = Placement(**pick(*_PLACEMENT)), Limits(**pick(*_LIMITS))
+    check_switch("resume", resume := values.get("resume", True))
+    return Settings(given, placement, limits, resume, reading, reduction)
 
 
 def _as_given(value: Any) -> Any:
@@ -120,4 +129,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "cell": _cell,
     "exclude": _exclude,
     "corrections": _corrections,
+    "memory_limit": lambda value: parse_size("memory_limit", value),
+    "tls": lambda value: Path(str(value)).expanduser(),
 }

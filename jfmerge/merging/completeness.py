@@ -17,14 +17,23 @@ from jfmerge.symmetry.indices import (
 )
 
 
+def counting_bytes(crystal: Crystal, edges: F64) -> int:
+    reach_h, reach_k, _ = _reach(crystal, edges)
+    return (2 * reach_h + 1) * (2 * reach_k + 1) * 8 * len(edges)
+
+
 def possible_reflections(device: Device, crystal: Crystal, edges: F64) -> F64:
     """(2, shells): all reflections that are not absent, and the acentric ones among them."""
-    reach_h, reach_k, reach_l = (ceil(length * sqrt(edges[-1])) for length in crystal.cell[:3])
+    reach_h, reach_k, reach_l = _reach(crystal, edges)
     lines, shells = (2 * reach_h + 1) * (2 * reach_k + 1), len(edges) - 1
     counts = device.zeros(lines * 2 * shells, np.int32)
     symmetry = device.upload_record(crystal.symmetry)
     _count_lines(device, lines, reach_h, reach_k, reach_l, symmetry, device.upload(edges), counts)
     return device.download(counts.reshape(lines, 2, shells).sum(axis=0)).astype(np.float64)
+
+
+def _reach(crystal: Crystal, edges: F64) -> list[int]:
+    return [ceil(length * sqrt(edges[-1])) for length in crystal.cell[:3]]
 
 
 @ItemKernel

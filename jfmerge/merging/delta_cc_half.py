@@ -5,12 +5,13 @@ of the merged means, so one pass gives the effect of removing each part.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.steps import declares
 from jfmerge.merging.noise_model import SHELLS, NoiseModel, bijvoet_variance, shell_of
 from jfmerge.merging.weighing import Means, WeighedBlock
 from jfmerge.merging.weights import Weights
@@ -109,6 +110,11 @@ def _sensitivity(sums: F64) -> F64:
     return 2 * signal / np.maximum((signal + 2 * noise) ** 2, 1e-300) / max(sums[0].sum(), 1)
 
 
+def _shell_bytes(weighed: WeighedBlock) -> int:
+    return len(weighed.block.groups.key) * (4 + weighed.block.device.group_bytes)
+
+
+@declares(_shell_bytes)
 def _shell_sums(weighed: WeighedBlock) -> F64:
     block = weighed.block
     shell = block.device.empty(len(block.groups.key), np.int32)
@@ -116,6 +122,13 @@ def _shell_sums(weighed: WeighedBlock) -> F64:
     return _shell_terms(block.device.group_by(shell, SHELLS), weighed.means)
 
 
+def _part_bytes(weighed: WeighedBlock, part_of_frame: I32, *_: Any) -> int:
+    fulls, device = len(weighed.block.group), weighed.block.device
+    sums = device.sum_bytes(fulls, int(part_of_frame[-1]) + 1, 7)
+    return fulls * (26 + max(device.group_bytes, 16)) + sums
+
+
+@declares(_part_bytes)
 def _part_sums(weighed: WeighedBlock, part_of_frame: I32, sensitivity: F64) -> F64:
     block, device = weighed.block, weighed.block.device
     parts = int(part_of_frame[-1]) + 1

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.merging.weighing import Means, WeighedBlock
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I64
@@ -60,6 +61,14 @@ class Tally(NamedTuple):
     strong_absences: int
 
 
+def _merge_bytes(weighed: WeighedBlock) -> int:
+    block = weighed.block
+    table = 2 * row_bytes(Agreement) + row_bytes(Groups) + row_bytes(Means) + 12
+    # A GPU hands the table to the host before it tallies.
+    return len(block.groups.key) * table + len(block.group) * (4 + block.device.group_bytes)
+
+
+@declares(_merge_bytes)
 def merge_block(weighed: WeighedBlock) -> tuple[MergedTable, Tally]:
     block, device = weighed.block, weighed.block.device
     count = len(block.groups.key)
@@ -118,6 +127,15 @@ def merged_reflections(
     )
 
 
+def _scaled_bytes(weighed: WeighedBlock) -> int:
+    """A GPU hands each column to the host before it makes the next."""
+    block = weighed.block
+    if block.device.name == "gpu":
+        return 18 * len(block.group)
+    return 56 * len(block.group) + 40 * len(block.groups.key)
+
+
+@declares(_scaled_bytes)
 def scaled_fulls(weighed: WeighedBlock) -> ScaledFulls:
     block, fulls, weights = weighed.block, weighed.block.fulls, weighed.weights
     device = block.device

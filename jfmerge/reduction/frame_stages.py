@@ -8,9 +8,12 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, Each, add_all, total
 from jfmerge.compute.device import DeviceName
+from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F64, I64, U8, Mask
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Recording, Sweep, frame_offsets
+from jfmerge.reduction.checkpoints import Checkpoint
+from jfmerge.reduction.kept_fulls import keep_fulls, recall_fulls
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.stages import StageClock
 from jfmerge.scaling import fates
@@ -44,7 +47,8 @@ class FrameFindings:
     """The scale by which each frame's partials were divided."""
     fate: U8
     rows_by_fate: I64
-    fulls: int
+    fulls: list[int]
+    """By block."""
 
 
 def make_fulls(
@@ -55,8 +59,18 @@ def make_fulls(
     device: DeviceName,
     clock: StageClock,
     left_out: U8,
+    start: Checkpoint,
 ) -> tuple[Blocks[FullBlock], FrameFindings]:
     """`left_out` holds the fates of frames that an earlier round has condemned."""
+    # Their own slots, so that a change to a later stage still finds those of the first round.
+    suffix = "_again" if left_out.any() else ""
+    of_scales = start.then(f"frame_scales{suffix}", options.for_frame_scales(), left_out)
+    of_fulls = of_scales.then(f"fulls{suffix}", options.for_fulls())
+    findings = of_fulls.recall(FrameFindings)
+    if findings and (fulls := recall_fulls(spans, findings.fulls, of_fulls, device)):
+        clock.recalled("prepare", "frame_scales", "fulls")
+        return fulls, findings
+
     sweeps = source.sweeps
     with clock.stage("prepare"):
         facts = frame_facts(sweeps, options.preparation)
@@ -78,28 +92,36 @@ def make_fulls(
         blocks = events.map(in_photons, keys, noise, usual, 1 / ice_rings)
         del events
 
-    with clock.stage("frame_scales"):
-        scales = unit_scales(len(flux))
-        if options.frame_scales.fit:
-            seen = ~held_out_keys(uniques.keys, options.corrections.held_out)
-            scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
+    if scales := of_scales.recall(FrameScales):
+        clock.recalled("frame_scales")
+    else:
+        with clock.stage("frame_scales"):
+            scales = unit_scales(len(flux))
+            if options.frame_scales.fit:
+                seen = ~held_out_keys(uniques.keys, options.corrections.held_out)
+                scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
+            of_scales.keep(scales)
 
     with clock.stage("fulls"):
         fate = _frame_fates(facts.fate, scales, options)
         applied = np.where(_worth_applying(sweeps, scales), scales.scale, flux)
         use = FrameUse(applied, scales.misfit, fate)
         fulls = blocks.map(combine_partials, use, options.preparation.min_fraction)
-        rows_by_fate, count = total(fulls, _tally)
-    return fulls, FrameFindings(
-        event_lengths=survey.event_lengths,
-        noise=noise,
-        ice_rings=ice_rings,
-        scales=scales,
-        applied=applied,
-        fate=fate,
-        rows_by_fate=rows_by_fate,
-        fulls=count,
-    )
+        del blocks
+        rows_by_fate, counts = zip(*fulls.collect(_tally), strict=True)
+        findings = FrameFindings(
+            event_lengths=survey.event_lengths,
+            noise=noise,
+            ice_rings=ice_rings,
+            scales=scales,
+            applied=applied,
+            fate=fate,
+            rows_by_fate=add_all(rows_by_fate),
+            fulls=list(counts),
+        )
+        keep_fulls(fulls, of_fulls)
+        of_fulls.keep(findings)
+    return fulls, findings
 
 
 def _worth_applying(sweeps: Sequence[Sweep], scales: FrameScales) -> Mask:
@@ -137,5 +159,6 @@ def _frame_fates(earlier: U8, scales: FrameScales, options: ReductionOptions) ->
     return np.where(earlier == fates.KEPT, fate, earlier)
 
 
+@declares(lambda block: 0)
 def _tally(block: FullBlock) -> tuple[I64, int]:
     return block.fates, len(block.unique_key)

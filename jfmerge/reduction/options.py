@@ -1,6 +1,6 @@
 """Every choice that a result depends on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jfmerge.corrections.options import CorrectionOptions
 from jfmerge.errors import InputError
@@ -32,3 +32,17 @@ class ReductionOptions:
                 f"block_rows must be a whole number from 1 to {_MOST_BLOCK_ROWS}, "
                 f"not {self.block_rows!r}"
             )
+
+    # These blank what acts only later, so an option that is added counts from the first stage.
+
+    def for_fulls(self) -> "ReductionOptions":
+        """Equal for any two jobs that make the same fulls."""
+        return replace(self, corrections=replace(self.corrections, terms=()), merge=MergeOptions())
+
+    def for_frame_scales(self) -> "ReductionOptions":
+        return replace(
+            self.for_fulls(),
+            drop_poor=True,
+            preparation=replace(self.preparation, min_fraction=1.0),
+            frame_scales=replace(self.frame_scales, min_frame_correlation=None),
+        )

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, add_all
 from jfmerge.compute.device import DeviceName, get_device
+from jfmerge.compute.steps import declares
 from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import InputError
-from jfmerge.merging.completeness import possible_reflections
+from jfmerge.merging.completeness import counting_bytes, possible_reflections
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.merge import (
     join_scaled_fulls,
@@ -22,10 +24,11 @@ from jfmerge.merging.statistics import merging_statistics, shell_edges
 from jfmerge.records.arrays import F64, I64, U8
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
+from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
-from jfmerge.reduction.refinement import Refinement
+from jfmerge.reduction.refinement import Refined, Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF, by_reason
 from jfmerge.scaling.frame_blocks import FrameSpan
@@ -33,6 +36,20 @@ from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.crystal import Crystal, choose_crystal
 
 _MOST_REMOVALS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class _Removals:
+    poor: list[PoorPart]
+    left_out: U8
+    """The fate of each frame that is left out."""
+    rounds_left: int
+
+    def with_parts(self, found: list[PoorPart], fate: U8) -> "_Removals":
+        left_out = self.left_out.copy()
+        for own in (slice(part.first, part.stop) for part in found if part.hopeless):
+            left_out[own] = np.where(fate[own] == KEPT, LOWERS_CC_HALF, fate[own])
+        return _Removals(self.poor + found, left_out, self.rounds_left - 1 if found else 0)
 
 
 @serial_blas()
@@ -43,25 +60,32 @@ def reduce_rows(
     device: DeviceName,
     clock: StageClock,
     with_fulls: bool,
+    start: Checkpoint,
 ) -> Outcome:
-    """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data."""
+    """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data.
+
+    The key of `start` must stand for the source and the device.
+    """
     sweeps = source.sweeps
     crystal = choose_crystal(sweeps, options.space_group, options.cell)
-    poor: list[PoorPart] = []
-    left_out = np.zeros(frame_offsets(sweeps)[-1], np.uint8)
-    removals = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
-    frames, refinement = _scale(spans, source, crystal, options, device, clock, poor, left_out)
-    for _ in range(removals):
+    of_removals = start.then("poor_parts", options)
+    if removals := of_removals.recall(_Removals):
+        clock.recalled("poor_parts")
+    else:
+        rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
+        removals = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
+    while True:
+        frames, refinement = _scale(spans, source, crystal, options, device, clock, removals, start)
+        if not removals.rounds_left:
+            break
         with clock.stage("poor_parts"):
             found = refinement.poor_parts(frames.fate != KEPT)
+            removals = removals.with_parts(found, frames.fate)
+            of_removals.keep(removals)
         if not found:
             break
         # From the rows again, since the poor parts have had their say in every scale so far.
-        poor += found
-        for own in (slice(part.first, part.stop) for part in found if part.hopeless):
-            left_out[own] = np.where(frames.fate[own] == KEPT, LOWERS_CC_HALF, frames.fate[own])
         del refinement
-        frames, refinement = _scale(spans, source, crystal, options, device, clock, poor, left_out)
 
     with clock.stage("merge"):
         weighed = refinement.weighed()
@@ -88,7 +112,7 @@ def reduce_rows(
             corrections=describe_corrections(refinement),
             scale_families=refinement.scale_families(),
             strong_absences=tally.strong_absences,
-            poor_parts=poor,
+            poor_parts=removals.poor,
             rows_merged=int(rows_by_fate[KEPT]),
             dropped=_dropped(source, rows_by_fate),
             rejected_fulls=by_reason(tally.fulls_by_fate),
@@ -108,26 +132,42 @@ def _scale(
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
-    poor: list[PoorPart],
-    left_out: U8,
+    removals: _Removals,
+    start: Checkpoint,
 ) -> tuple[FrameFindings, Refinement]:
-    fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out)
-    if frames.fulls == 0:
+    poor, left_out = removals.poor, removals.left_out
+    fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out, start)
+    if not any(frames.fulls):
         raise _nothing_left(source, frames.rows_by_fate)
 
     with clock.stage("shuffle"):
         parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
+        del fulls
         groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
+        del parts
         refinement = Refinement(groups, source.sweeps, options.corrections, options.merge, poor)
-        del fulls, parts, groups
+        del groups
 
-    with clock.stage("corrections"):
-        if options.frame_scales.fit:
-            refinement.start_from(*_rough_scales(frames))
-            refinement.fit_corrections()
+    of_corrections = start.then("corrections", options, poor, left_out)
+    of_errors = of_corrections.then("error_model")
+    if state := of_errors.recall(Refined):
+        refinement.restore(state)
+        clock.recalled("corrections", "error_model")
+        return frames, refinement
+
+    if state := of_corrections.recall(Refined):
+        refinement.restore(state)
+        clock.recalled("corrections")
+    else:
+        with clock.stage("corrections"):
+            if options.frame_scales.fit:
+                refinement.start_from(*_rough_scales(frames))
+                refinement.fit_corrections()
+            of_corrections.keep(refinement.state())
 
     with clock.stage("error_model"):
         refinement.settle_errors()
+        of_errors.keep(refinement.state())
     return frames, refinement
 
 
@@ -138,6 +178,7 @@ def _rough_scales(frames: FrameFindings) -> tuple[F64, F64]:
     return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
 
 
+@declares(lambda _, __, crystal, edges: counting_bytes(crystal, edges))
 def _possible(_: FrameSpan, device: DeviceName, crystal: Crystal, edges: F64) -> F64:
     return possible_reflections(get_device(device), crystal, edges)
 

@@ -1,10 +1,13 @@
 """The stages on group blocks: corrections, the error model and outliers, until they rest."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, total
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.corrections.extent import block_extent, join_extents
 from jfmerge.corrections.frame_term import FrameTerm, frame_sums
 from jfmerge.corrections.intensity_blend import best_crossover, with_crossover
@@ -26,7 +29,8 @@ from jfmerge.merging.error_model import ErrorModel, deviation_histogram, fit_err
 from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
-from jfmerge.merging.weighing import WeighedBlock, weigh
+from jfmerge.merging.weighing import Means, WeighedBlock, weigh
+from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.scaling.groups import GroupBlock
@@ -41,6 +45,24 @@ _MOST_ERROR_PASSES = 8
 _ERRORS_SETTLED = 0.01
 # The outlier test never trusts strong fulls further than this where b is not determined.
 _UNKNOWN_B = 0.05
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Refined:
+    """All that a `Refinement` has learnt."""
+
+    parameters: F64
+    strengths: dict[str, float]
+    verdicts: dict[str, Verdict]
+    frame_scale: F64
+    frame_gain: float
+    trend: F64
+    noise: NoiseModel
+    errors: ErrorModel
+    crossover: float | None
+    rounds: int
+    converged: bool
+    fitted_per_frame: F64
 
 
 class Refinement:
@@ -74,6 +96,33 @@ class Refinement:
         self.rounds = 0
         self.converged = True
         self.fitted_per_frame = np.zeros(layout.frames)
+
+    def state(self) -> Refined:
+        return Refined(
+            parameters=self.fit.parameters,
+            strengths=self.fit.strengths,
+            verdicts=self.fit.verdicts,
+            frame_scale=self._frames.scale,
+            frame_gain=self._frames.gain,
+            trend=self._trend,
+            noise=self.noise,
+            errors=self.errors,
+            crossover=self.crossover,
+            rounds=self.rounds,
+            converged=self.converged,
+            fitted_per_frame=self.fitted_per_frame,
+        )
+
+    def restore(self, state: Refined) -> None:
+        """Only for one that has not yet been fitted."""
+        self.fit.parameters, self.fit.strengths = state.parameters, state.strengths
+        self.fit.verdicts, self._trend = state.verdicts, state.trend
+        self._frames.scale, self._frames.gain = state.frame_scale, state.frame_gain
+        self.noise, self.errors, self.crossover = state.noise, state.errors, state.crossover
+        self.rounds, self.converged = state.rounds, state.converged
+        self.fitted_per_frame = state.fitted_per_frame
+        if self.crossover is not None:
+            self._placed = self._placed.map(with_crossover, self.crossover)
 
     def start_from(self, log_scale: F64, weight: F64) -> None:
         self.fit.parameters = self.fit.terms.imitating(log_scale, weight)
@@ -163,9 +212,21 @@ class Refinement:
         )
 
 
+def _weighing_bytes(placed: PlacedBlock, *_: Any) -> int:
+    block = placed.block
+    return len(block.group) * (4 + row_bytes(Weights)) + len(block.groups.key) * row_bytes(Means)
+
+
+@declares(_weighing_bytes)
 def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel) -> WeighedBlock:
     return weigh(placed.block, correction_factors(placed, table, trend), noise)
 
 
+def _error_bytes(weighed: WeighedBlock) -> int:
+    block = weighed.block
+    return max(12 * len(block.group), len(block.groups.key) * (4 + block.device.group_bytes))
+
+
+@declares(_error_bytes)
 def _error_sums(weighed: WeighedBlock) -> tuple[I64, F64]:
     return deviation_histogram(weighed), expectation_sums(weighed)

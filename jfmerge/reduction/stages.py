@@ -26,14 +26,19 @@ class StageClock:
     def __init__(self, watcher: Watcher | None = None) -> None:
         self.seconds: dict[str, float] = {}
         self._watcher = watcher
+        self._recalled: set[str] = set()
 
-    def announce(self, name: str) -> None:
-        if self._watcher is not None:
-            self._watcher(name)
+    def recalled(self, *names: str) -> None:
+        self._recalled.update(names)
+
+    def resumed(self) -> list[str]:
+        """The stages that were taken from an earlier run, and never done in this one."""
+        return [name for name in STAGES if name in self._recalled and name not in self.seconds]
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self.announce(name)
+        if self._watcher is not None:
+            self._watcher(name)
         start = time.perf_counter()
         try:
             yield

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
@@ -44,6 +45,12 @@ def usual_background(sums: F64) -> UsualBackground:
     return UsualBackground(sums[1] / count, sums[2] / count)
 
 
+def _frame_sum_bytes(block: EventBlock) -> int:
+    rows, device = len(block.partials.frame), block.device
+    return rows * (4 + device.group_bytes) + device.sum_bytes(rows, len(block.frames.sweep), 3)
+
+
+@declares(_frame_sum_bytes)
 def frame_background_sums(block: EventBlock) -> F64:
     """(2, frames): the number of partials with a background, and its sum."""
     device, partials = block.device, block.partials

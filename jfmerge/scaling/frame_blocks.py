@@ -22,6 +22,8 @@ class FrameSpan:
 
     first: int
     stop: int
+    rows: int
+    """About how many rows `read_span` gives."""
 
 
 def plan_spans(source: RowSource, block_rows: int) -> list[FrameSpan]:
@@ -29,12 +31,18 @@ def plan_spans(source: RowSource, block_rows: int) -> list[FrameSpan]:
     frames = int(frame_offsets(source.sweeps)[-1])
     blocks = -(-source.rows // block_rows)
     if blocks <= 1:
-        return [FrameSpan(0, frames)]
+        return [FrameSpan(0, frames, source.rows)]
     rows_up_to = np.cumsum(source.rows_per_frame())
     # Cutting after a frame that has rows, and before the last such frame, leaves no block empty.
     cuts = np.searchsorted(rows_up_to, np.arange(1, blocks) * source.rows // blocks)
     cuts = np.unique(cuts[rows_up_to[cuts] < source.rows]) + 1
-    return [FrameSpan(*ends) for ends in pairwise([0, *cuts.tolist(), frames])]
+    before = [0, *rows_up_to.tolist()]
+
+    def span(first: int, stop: int) -> FrameSpan:
+        read = before[min(stop + 2 * MAX_FRAME_GAP, frames)] - before[max(first - MAX_FRAME_GAP, 0)]
+        return FrameSpan(first, stop, read)
+
+    return [span(*ends) for ends in pairwise([0, *cuts.tolist(), frames])]
 
 
 def read_span(source: RowSource, span: FrameSpan) -> Rows:

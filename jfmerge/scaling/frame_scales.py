@@ -12,6 +12,7 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, Each, total
 from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.scaling.smoothing import (
     LEAST_OBSERVATIONS,
@@ -158,17 +159,20 @@ def _misfit(sums: F64, count: F64, along: SweepWindows) -> F64:
     return np.sqrt(np.where(judged & (certain > _UNUSUAL * usual), certain**2 - usual**2, 0))
 
 
+@declares(lambda block, *_: block.by_unique.sum_bytes(2))
 def _mean_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     upload = block.device.upload
     return _mean_terms(block.by_unique, block.photons, upload(scale), upload(reference.mean))
 
 
+@declares(lambda block, *_: block.by_frame.sum_bytes(6))
 def _scale_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     device = block.device
     on_device = device.upload_record(reference)
     return _scale_terms(block.by_frame, block.photons, device.upload(scale), on_device)
 
 
+@declares(lambda block, *_: block.by_frame.sum_bytes(8))
 def _agreement_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     upload = block.device.upload
     return _agreement_terms(block.by_frame, block.photons, upload(scale), upload(reference.mean))

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.scaling.fates import FATES, INCOMPLETE_EVENT, KEPT
 from jfmerge.scaling.frames import PARTIALS, FrameFacts
@@ -59,6 +60,12 @@ class FullBlock:
     """Rows by fate, in host memory."""
 
 
+def _combination_bytes(block: FrameBlock, *_: Any) -> int:
+    """The fulls of all events, then those that are kept; counting fates widens them."""
+    return len(block.events.h) * (2 * row_bytes(Fulls) + 20) + 9 * len(block.photons.fate)
+
+
+@declares(_combination_bytes)
 def combine_partials(block: FrameBlock, use: FrameUse, min_fraction: float) -> FullBlock:
     device = block.device
     count = len(block.events.h)

@@ -1,12 +1,13 @@
 """The shuffle from frame blocks to group blocks, which hold whole unique reflections."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jfmerge.compute.device import Device, DeviceName, Grouping, get_device
 from jfmerge.compute.kernel import ItemKernel, mix_hash
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.fulls import FullBlock, Fulls
@@ -66,6 +67,11 @@ def held_out_keys(keys: I64, fold: int) -> Mask:
     return np.asarray(is_held_out(hash_index(cast(int, keys)), fold))
 
 
+def _split_bytes(block: FullBlock, _: Symmetry, parts: int) -> int:
+    return 0 if parts == 1 else len(block.unique_key) * (row_bytes(Fulls) + 24)
+
+
+@declares(_split_bytes)
 def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Fulls]:
     """Whatever the lattice could relate stays together, so any space group can be tried."""
     if parts == 1:
@@ -77,6 +83,13 @@ def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Ful
     return [device.take(block.fulls, device.where(destination == part)) for part in range(parts)]
 
 
+def _gathering_bytes(parts: list[Fulls], *_: Any) -> int:
+    """Beside keys and orders the sorted fulls, and the joined ones or at worst a group for each."""
+    beside = row_bytes(Fulls) if len(parts) > 1 else row_bytes(Groups)
+    return sum(len(part.h) for part in parts) * (row_bytes(Fulls) + beside + 60)
+
+
+@declares(_gathering_bytes)
 def gather_groups(
     parts: list[Fulls], device_name: DeviceName, symmetry: Symmetry, frames: int
 ) -> GroupBlock:

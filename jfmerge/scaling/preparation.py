@@ -1,14 +1,15 @@
 """Preparing each rocking event: limits, the kind of intensity, partiality and background."""
 
 from math import inf, isfinite, nan
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.records.arrays import I32
-from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
+from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED, Rows
 from jfmerge.records.source import RowSource
 from jfmerge.scaling.background import pool_background
 from jfmerge.scaling.events import (
@@ -65,16 +66,28 @@ class Limits(NamedTuple):
     blend_strength: float
 
 
+def _preparation_bytes(span: FrameSpan, source: RowSource, device_name: DeviceName, *_: Any) -> int:
+    """Every row may be an event of its own."""
+    read = sum(column.itemsize for column in source.read(0, 0).values())
+    sorting = 8 + get_device(device_name).sort_bytes
+    return span.rows * (read + max(sorting, 8 + row_bytes(Partials) + row_bytes(Events)))
+
+
+def _read(span: FrameSpan, source: RowSource, *_: Any) -> tuple[FrameSpan, Rows]:
+    return span, read_span(source, span)
+
+
+@declares(_preparation_bytes, load=_read)
 def prepare_block(
-    span: FrameSpan,
+    read: tuple[FrameSpan, Rows],
     source: RowSource,
     device_name: DeviceName,
     frames: FrameFacts,
     symmetry: Symmetry,
     options: PreparationOptions,
 ) -> EventBlock:
-    device = get_device(device_name)
-    rows = upload_rows(device, read_span(source, span))
+    device, span = get_device(device_name), read[0]
+    rows = upload_rows(device, read[1])
     frames, symmetry = device.upload_record(frames), device.upload_record(symmetry)
     order = find_events(device, rows, frames)
     count = len(order.starts) - 1

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from math import isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.background import (
@@ -69,6 +70,11 @@ class UniqueReflections(NamedTuple):
     events: I64
 
 
+def _survey_bytes(block: EventBlock, sweeps: int) -> int:
+    return len(block.events.h) * (16 + max(block.device.group_bytes, 24)) + (sweeps << 16)
+
+
+@declares(_survey_bytes)
 def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflections]:
     device, xp = block.device, block.device.xp
     kept = device.where(block.events.unique_key >= 0)
@@ -86,6 +92,14 @@ def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflecti
     )
 
 
+def _photon_bytes(block: EventBlock, keys: I64, *_: Any) -> int:
+    grouping = block.device.group_bytes
+    kept = 20 + (4 if grouping else 1) + grouping
+    rows, events = len(block.partials.frame), len(block.events.h)
+    return kept * rows + block.partials.profile_excess.nbytes + events + 16 * len(keys)
+
+
+@declares(_photon_bytes)
 def in_photons(
     block: EventBlock, keys: I64, noise: DetectorNoise, usual: UsualBackground, ice_rings: F64
 ) -> FrameBlock:

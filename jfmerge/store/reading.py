@@ -73,10 +73,12 @@ class Store:
         with refusing(self.path):
             return np.concatenate([stored.rows_per_frame() for stored in self._stored_inputs()])
 
-    def verify(self) -> None:
-        """Check every chunk now, with the memory of one."""
+    def verify(self, index: int | None = None) -> None:
+        """Check every chunk of one input or of all now, with the memory of one."""
         with refusing(self.path):
-            for stored in self._stored_inputs():
+            entries = self._entries()
+            for number in range(len(entries)) if index is None else [index]:
+                stored = StoredInput(self.path, number, entries[number])
                 for array in stored.arrays():
                     array.check_chunks()
 

@@ -1,9 +1,10 @@
 """Writing a store: begin it, write its inputs in any order and at the same time, finish it."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.store.arrays import ArrayWriter, write_arrays
 from jfmerge.store.inputs import FRAME_RUNS, InputFile, InputRecord
 from jfmerge.store.metadata import group_document, read_metadata, write_metadata
+from jfmerge.store.reading import Store
 from jfmerge.store.refusal import UnusableError, refusing, reporting_full_disk
 from jfmerge.store.root import (
     INPUT_PREFIX,
@@ -28,7 +30,7 @@ from jfmerge.store.root import (
 from jfmerge.store.staging import STAGING_PREFIX, publish, staging
 from jfmerge.store.sweeps import encode_sweep
 
-__all__ = ["InputFile", "InputRecord", "begin_store", "finish_store", "write_input"]
+__all__ = ["InputFile", "InputRecord", "begin_store", "finish_store", "link_input", "write_input"]
 
 
 def begin_store(path: Path | str) -> None:
@@ -91,6 +93,18 @@ def write_input(
         files=stamps,
         checksum=checksum,
     )
+
+
+def link_input(path: Path | str, index: int, earlier: Store, record: InputRecord) -> InputRecord:
+    """Take an input over from another store, if it is whole there. The two share its files."""
+    store = Path(path)
+    earlier.verify(record.index)
+    with refusing(store), reporting_full_disk(store), staging(store) as group:
+        check_unfinished(store)
+        source = input_node(earlier.path, record.index)
+        shutil.copytree(source, group, copy_function=_link_or_copy, dirs_exist_ok=True)
+        publish(group, input_node(store, index))
+    return replace(record, index=index)
 
 
 def finish_store(path: Path | str, records: Iterable[InputRecord]) -> None:
@@ -188,6 +202,13 @@ class _RowWriter:
         # NumPy's stable sort is a radix sort for keys of up to 16 bits.
         key_type = np.min_scalar_type(self._sweeps[piece.sweep].frames)
         return np.argsort(frame.astype(key_type), kind="stable")
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _stamp(file: Path) -> InputFile:

@@ -21,6 +21,7 @@ from jfmerge.merging.noise_model import starting_model
 from jfmerge.merging.weighing import weigh
 from jfmerge.records.geometry import middle_angles, rotate
 from jfmerge.records.memory_source import MemorySource
+from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.frame_stages import make_fulls
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.stages import StageClock
@@ -41,9 +42,18 @@ def linearised(device, bijvoet=BIJVOET):
     crystal, options = choose_crystal(source.sweeps, None, None), ReductionOptions()
     spans = LocalBlocks(plan_spans(source, options.block_rows))
     fulls, _ = make_fulls(
-        spans, source, crystal, options, device.name, StageClock(), np.zeros(160, np.uint8)
+        spans,
+        source,
+        crystal,
+        options,
+        device.name,
+        StageClock(),
+        np.zeros(160, np.uint8),
+        Checkpoint(),
     )
-    block = gather_groups(fulls.collect(lambda b: b.fulls), device.name, crystal.symmetry, 160)
+    block = gather_groups(
+        [b.fulls for b in fulls.each().values], device.name, crystal.symmetry, 160
+    )
     extent = block_extent(block)
     layout = lay_out(source.sweeps, extent.pivot, extent.lit_area)
     placed, model = place_block(block, layout), terms.Terms(source.sweeps, layout, CORRECTIONS)

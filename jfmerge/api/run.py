@@ -1,0 +1,80 @@
+"""`jfmerge.run` and `jfmerge.ingest`. Dask is imported only where a cluster is used."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from jfmerge.admission.claims import Claimant
+from jfmerge.errors import InputError
+from jfmerge.job.executor import FileTasks, InProcess
+from jfmerge.job.ingest import check_replaceable, ingest_to_store, sort_inputs
+from jfmerge.job.output_folder import staged_file
+from jfmerge.job.placement import Placement, local_device
+from jfmerge.job.record import JobRecord
+from jfmerge.job.request import Inputs, JobRequest, PathName, listed_inputs, make_request
+from jfmerge.job.result import Result
+from jfmerge.job.run import Attempt, Host, memory_faults
+from jfmerge.job.settings import make_settings
+from jfmerge.store.reading import Store
+
+Runner = Callable[[JobRequest, Callable[[JobRecord], None]], Result]
+
+
+def run(
+    inputs: Inputs, output: PathName | None = None, *, progress: bool = False, **options: Any
+) -> Result:
+    """Scales and merges reflection files, arrays in memory, a store, or a job's TOML file.
+
+    The options are those of the command line, with underscores; they override a job file's.
+    Without `output` nothing is written. Raises InputError or ResourceError.
+    """
+    request = make_request(inputs, output, options)
+    with ExitStack() as stack:
+        runner = stack.enter_context(open_runner(request.settings.placement))
+        if not progress:
+            return runner(request, lambda record: None)
+        from jfmerge.report.progress import stage_bar
+
+        show = stack.enter_context(stage_bar())
+        return runner(request, lambda record: show(record.stage, record.waiting))
+
+
+def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
+    """Reads reflection files or arrays into a store, which `run` then takes as its input."""
+    settings, path = make_settings({"device": "cpu"} | options), Path(store)
+    sorted_inputs = sort_inputs(listed_inputs(inputs))
+    if isinstance(sorted_inputs, Store):
+        raise InputError("the input is a store already")
+    check_replaceable(path)
+    with ExitStack() as stack:
+        tasks: FileTasks = InProcess("cpu", Claimant("ingest"))
+        if not settings.placement.is_here:
+            from jfmerge.cluster.client import file_tasks_on, open_cluster
+
+            cluster = stack.enter_context(open_cluster(settings.placement))
+            files = [file for item in sorted_inputs if isinstance(item, tuple) for file in item]
+            tasks = file_tasks_on(cluster, files, path)
+        with memory_faults(), staged_file(path) as new:
+            ingest_to_store(sorted_inputs, new, settings.reading, tasks)
+    return path
+
+
+@contextmanager
+def open_runner(placement: Placement) -> Iterator[Runner]:
+    """Runs jobs one after another, and tells of each change to their records."""
+    if placement.is_here:
+        yield _run_here
+        return
+    from jfmerge.cluster.client import open_cluster, run_on
+
+    with open_cluster(placement) as cluster:
+        yield lambda request, on_change: run_on(cluster, request, on_change)
+
+
+def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result:
+    choice = request.settings.placement.device
+    host = Host(
+        executor=lambda claimant: InProcess(local_device(choice), claimant), on_change=on_change
+    )
+    return Attempt(request, JobRecord.of(request), host).run()

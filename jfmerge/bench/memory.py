@@ -1,0 +1,76 @@
+"""The peak that each step declares, against the peak that it reaches."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jfmerge.admission.blocks import AdmittedBlocks, runner
+from jfmerge.admission.claims import Claimant
+from jfmerge.admission.controller import controller_of
+from jfmerge.admission.running import request_for
+from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.device import DeviceName
+from jfmerge.job.executor import InProcess
+from jfmerge.job.placement import local_device
+from jfmerge.job.record import JobRecord
+from jfmerge.job.request import Inputs, make_request
+from jfmerge.job.run import Attempt, Host
+from jfmerge.report.text import table_text
+
+Peaks = dict[str, list[tuple[int, int]]]
+"""By step, the declared and the measured bytes of each call; both include the step's blocks."""
+
+
+class MeasuringExecutor(InProcess):
+    def __init__(self, device: DeviceName, claimant: Claimant, peaks: Peaks) -> None:
+        super().__init__(device, claimant)
+        self._controller, self._peaks = controller_of(device), peaks
+
+    def blocks(self, items: Sequence[Any], shared: object = None) -> Blocks[Any]:
+        return AdmittedBlocks(self._measured, items)
+
+    def _measured(self, step: Callable[..., Any], args: Sequence[Any], keep: bool) -> Any:
+        request = request_for(step, args, self._claimant)
+        with self._controller.memory.measuring() as most:
+            result = runner(self._controller, self._claimant)(step, args, keep)
+            measured = most() + request.peak - request.allocates
+        self._peaks.setdefault(request.step, []).append((request.peak, measured))
+        return result
+
+
+def measure_memory(inputs: Inputs, options: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A whole job, twice: compiling takes host memory that is no step's."""
+    peaks: Peaks = {}
+    with tempfile.TemporaryDirectory() as folder:
+        request = make_request(inputs, Path(folder), {**options, "resume": False})
+        device = local_device(request.settings.placement.device)
+        for executor in (partial(InProcess), partial(MeasuringExecutor, peaks=peaks)):
+            host = Host(executor=partial(executor, device), on_change=lambda record: None)
+            Attempt(request, JobRecord.of(request), host).run()
+    return [
+        {
+            "step": step,
+            "calls": len(calls),
+            "declared": max(calls)[0],
+            "measured": max(measured for _, measured in calls),
+            "least_ratio": min(declared / measured for declared, measured in calls),
+            "most_ratio": max(declared / measured for declared, measured in calls),
+        }
+        for step, calls in peaks.items()
+    ]
+
+
+def memory_text(found: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        [
+            step["step"],
+            str(step["calls"]),
+            *(f"{step[key] / 2**20:.1f}" for key in ("declared", "measured")),
+            *(f"{step[key]:.2f}" for key in ("least_ratio", "most_ratio")),
+        ]
+        for step in found
+    ]
+    headings = ["step", "calls", "declared MiB", "measured", "least ratio", "most"]
+    return table_text(headings, rows, labelled=True)

@@ -1,0 +1,145 @@
+"""`jfmerge submit`, `status`, `wait`, `cancel` and `logs`."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import jfmerge
+from jfmerge.cli.job_options import require_output, takes_job_options
+from jfmerge.cli.options import AsJson, Tls, flag
+from jfmerge.errors import InputError, ResourceError, error_of
+
+if TYPE_CHECKING:
+    from jfmerge.job.followed import FollowedJob
+
+_HELP = "A job's id, or its folder of results."
+Names = Annotated[list[str], typer.Argument(metavar="JOB...", help=_HELP)]
+Scheduler = Annotated[str | None, flag("The cluster. Default $JFMERGE_SCHEDULER.", "ADDRESS")]
+
+
+@takes_job_options(without=("workers",))
+def submit(inputs: list[Path], output: Path | None, **options: Any) -> None:
+    """As run, on a cluster, but print the job's id and return."""
+    from jfmerge.job.request import make_request
+
+    require_output(inputs, output)
+    placement = make_request(inputs, output, options).settings.placement
+    with jfmerge.connect(_required(placement.scheduler), placement.tls) as cluster:
+        print(cluster.submit(inputs, output, **options | {"scheduler": None}).id)
+
+
+def status(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[JOB...]", help=_HELP)] = None,
+    scheduler: Scheduler = None,
+    tls: Tls = None,
+    workers: Annotated[
+        bool, typer.Option("--workers", help="Show the workers and their memory instead.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the named jobs, or all that a cluster knows."""
+    from jfmerge.report.jobs_text import jobs_text, workers_text
+
+    if names and not workers:
+        with _jobs(names, scheduler, tls) as jobs:
+            found = [job.status() for job in jobs]
+    else:
+        with jfmerge.connect(_required(scheduler), tls) as cluster:
+            found = cluster.workers() if workers else cluster.jobs()
+    print(
+        json.dumps(found, indent=2) if as_json else (workers_text if workers else jobs_text)(found)
+    )
+
+
+def wait(
+    names: Names,
+    scheduler: Scheduler = None,
+    tls: Tls = None,
+    timeout: Annotated[float | None, flag("Give up after so long, with code 3.", "SECONDS")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until jobs have ended. The exit code is that of the first that did not succeed."""
+    start = time.monotonic()
+    with _jobs(names, scheduler, tls) as jobs:
+        try:
+            records = [
+                job.wait(None if timeout is None else timeout - (time.monotonic() - start))
+                for job in jobs
+            ]
+        except TimeoutError as error:
+            raise ResourceError(f"{error} after {timeout:g} s") from error
+    _print_jobs(records, as_json)
+    for record in records:
+        if record["state"] != "ok":
+            raise error_of(record["fault"], f"job {record['id']}: {record['error']}")
+
+
+def cancel(
+    names: Names, scheduler: Scheduler = None, tls: Tls = None, as_json: AsJson = False
+) -> None:
+    """Stop jobs and free their memory. Finished stages and earlier results stay."""
+    with _jobs(names, scheduler, tls) as jobs:
+        # Those that wait go first, or they would start in the place of those that run.
+        order = sorted(jobs, key=lambda job: job.status()["state"] != "queued")
+        records = {job.id: job.cancel() for job in order}
+        _print_jobs([records[job.id] for job in jobs], as_json)
+
+
+def logs(
+    name: Annotated[str, typer.Argument(metavar="JOB", help=_HELP)],
+    scheduler: Scheduler = None,
+    tls: Tls = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")
+    ] = False,
+) -> None:
+    """Print a job's part of jfmerge.log."""
+    with _jobs([name], scheduler, tls) as (job,):
+        shown, ended = 0, not follow
+        while True:
+            text = job.logs()
+            print(text[shown:], end="", flush=True)
+            shown = len(text)
+            if ended:
+                return
+            with suppress(TimeoutError):
+                ended = bool(job.wait(0.5))
+
+
+@contextmanager
+def _jobs(
+    names: list[str], scheduler: str | None, tls: Path | None
+) -> Iterator[list["FollowedJob"]]:
+    """A folder answers for itself, unless its job is open on the cluster that was named."""
+    from jfmerge.job.followed import FolderJob
+
+    jobs: list[Any] = [FolderJob(Path(name)) if Path(name).is_dir() else name for name in names]
+    asked = [n for n, job in enumerate(jobs) if isinstance(job, str) or job.is_on_a_cluster()]
+    address = scheduler or os.environ.get("JFMERGE_SCHEDULER")
+    if not address and (unknown := [job for job in jobs if isinstance(job, str)]):
+        raise InputError(f"{unknown[0]}: not a folder; for a job's id, give --scheduler ADDRESS")
+    if not (address and asked):
+        yield jobs
+        return
+    with jfmerge.connect(address, tls) as cluster:
+        for n in asked:
+            jobs[n] = cluster.job(jobs[n]) if isinstance(jobs[n], str) else jobs[n].on(cluster.job)
+        yield jobs
+
+
+def _required(scheduler: str | None) -> str:
+    if address := scheduler or os.environ.get("JFMERGE_SCHEDULER"):
+        return address
+    raise InputError("name the cluster with --scheduler ADDRESS or in JFMERGE_SCHEDULER")
+
+
+def _print_jobs(records: list[dict[str, Any]], as_json: bool) -> None:
+    from jfmerge.report.jobs_text import jobs_text
+
+    print(json.dumps(records, indent=2) if as_json else jobs_text(records))

@@ -1,0 +1,318 @@
+"""jfmerge's plugin on the scheduler: the queue of jobs, which outlives the clients that fill it."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+from distributed.protocol.pickle import dumps
+
+from jfmerge.cluster.agent import Agent
+from jfmerge.cluster.matching import Sight, cluster_versions
+from jfmerge.cluster.roster import Roster
+from jfmerge.errors import CancelledError, LostWorkerError, NoWorkerError
+from jfmerge.job.record import JobRecord, record_from_outside
+
+logger = logging.getLogger("distributed.jfmerge")
+
+NAME = "jfmerge"
+WORKER_TIMEOUT = 30.0
+_TICK_SECONDS = 0.25
+_MOST_LOSSES_IN_A_STAGE = 3
+_ENDED_JOBS_KEPT = 1000
+_ANSWER_SECONDS = 20
+
+
+@dataclass(eq=False)
+class _Entry:
+    record: JobRecord
+    request: Any
+    """Still serialised: the scheduler only passes it on."""
+    signature: str | None
+    owner: str | None
+    """The client that alone could receive the result of a job without a folder."""
+    revision: int = 0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    call: "asyncio.Task[None] | None" = None
+    """While a worker has the job, or its record is being written."""
+    worker_lost: asyncio.Event = field(default_factory=asyncio.Event)
+    cancelled: bool = False
+    losses: Counter[str | None] = field(default_factory=Counter)
+    deserted_since: float | None = None
+    result: Any = None
+
+    def update(self, record: JobRecord) -> None:
+        if record != self.record:
+            self.record = record
+            self.revision += 1
+            self.changed.set()
+            self.changed = asyncio.Event()
+
+
+class Board(SchedulerPlugin):
+    name = NAME
+
+    def __init__(self, scheduler: Scheduler, worker_timeout: float) -> None:
+        self.worker_timeout = worker_timeout
+        self.totals: Counter[str] = Counter()
+        """Jobs that have ended, by state."""
+        self._scheduler, self._roster = scheduler, Roster(scheduler)
+        self._open: dict[str, _Entry] = {}
+        self._ended: dict[str, _Entry] = {}
+        self._closing = False
+        self._ticker = asyncio.create_task(self._tick())
+        scheduler.handlers |= {
+            "jfmerge_workers": self._settled_workers,
+            "jfmerge_unseen": self._unseen,
+            "jfmerge_submit": self._submit,
+            "jfmerge_jobs": self.jobs,
+            "jfmerge_watch": self._watch,
+            "jfmerge_result": self._result,
+            "jfmerge_cancel": self._cancel,
+        }
+        streams: dict[str, Any] = {"jfmerge-hello": self._hello, "jfmerge-progress": self._progress}
+        scheduler.stream_handlers |= streams
+
+    def jobs(self) -> list[dict[str, Any]]:
+        """The records of the open jobs and the last that ended, oldest first."""
+        entries = [*self._ended.values(), *self._open.values()]
+        return [e.record.as_dict() for e in sorted(entries, key=lambda e: e.record.submitted)]
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "address": address,
+                **facts,
+                "jobs": [entry.record.id for entry in self._on(address)],
+                "memory": self._roster.memory(address),
+            }
+            for address, facts in self._roster.facts.items()
+        ]
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._roster.joined(worker)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._roster.left(worker)
+        for entry in self._on(worker):
+            entry.worker_lost.set()
+
+    async def remove_client(self, scheduler: Scheduler, client: str) -> None:  # type: ignore[override]
+        for entry in [*self._open.values(), *self._ended.values()]:
+            if entry.owner == client:
+                entry.result = None
+                await self._cancel(entry.record.id)
+
+    async def before_close(self) -> None:
+        self._closing = True
+        self._ticker.cancel()
+        for entry in list(self._open.values()):
+            if entry.call is None:
+                error = LostWorkerError("the cluster was shut down; run the job again")
+                await self._end_without_worker(entry, entry.record.failed_with(error))
+
+    # What clients and workers ask.
+
+    async def _settled_workers(self) -> list[dict[str, Any]]:
+        while self._roster.is_settling() and not self._roster.facts:
+            await asyncio.sleep(0.05)
+        return self.workers()
+
+    async def _unseen(self, sight: Sight, device: str) -> tuple[str, str, str] | None:
+        """A path, the worker that cannot use it, and why."""
+        chosen = self._roster.automatic_device(0) or "cpu" if device == "auto" else device
+
+        async def ask(address: str) -> tuple[str, str, str] | None:
+            # One that does not answer is lost or stuck, and the job will not be sent there.
+            with suppress(OSError, TimeoutError):
+                call = self._scheduler.rpc(address).jfmerge_unseen(sight=sight)
+                if found := await asyncio.wait_for(call, _ANSWER_SECONDS):
+                    return found[0], address, found[1]
+            return None
+
+        answers = await asyncio.gather(*map(ask, self._roster.usable(chosen)))
+        return next(filter(None, answers), None)
+
+    def _submit(
+        self, record: dict[str, Any], request: Any, signature: str | None, owner: str | None
+    ) -> dict[str, Any]:
+        """The record of the job that will write the folder. `same` says if it is an equal one."""
+        job = replace(JobRecord.from_dict(record), submitted=time.time())
+        for other in self._open.values():
+            if job.output and other.record.output == job.output and not other.cancelled:
+                same = signature is not None and signature == other.signature
+                return {"record": other.record.as_dict(), "same": same}
+        entry = self._open[job.id] = _Entry(job, request, signature, owner)
+        logger.info("Job %s (%r) was submitted", job.id, job.name)
+        self._dispatch()
+        if entry.call is None:
+            self._begin(entry, asyncio.to_thread(record_from_outside, entry.record))
+        return {"record": entry.record.as_dict(), "same": True}
+
+    async def _watch(self, job: str, revision: int, seconds: float) -> dict[str, Any] | None:
+        """The record, once it is newer than `revision` or the seconds have passed."""
+        if (entry := self._open.get(job) or self._ended.get(job)) is None:
+            return None
+        if entry.revision == revision and not entry.record.has_ended:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(entry.changed.wait(), seconds)
+        return {"record": entry.record.as_dict(), "revision": entry.revision}
+
+    def _result(self, job: str) -> Any:
+        result = None
+        if entry := self._ended.get(job):
+            result, entry.result = entry.result, None
+        return result
+
+    async def _cancel(self, job: str) -> None:
+        if entry := self._open.get(job):
+            entry.cancelled = True
+            await self._tell_of_cancellation(entry)
+            self._dispatch()
+
+    def _hello(self, facts: dict[str, Any], worker: str, **_: Any) -> None:
+        if worker in self._scheduler.workers:
+            self._roster.announced(worker, facts)
+            self._dispatch()
+
+    def _progress(self, record: dict[str, Any], worker: str, **_: Any) -> None:
+        job = JobRecord.from_dict(record)
+        # The end counts only once the worker has let go of the folder, and answers `_run`.
+        entry = self._open.get(job.id)
+        if entry and entry.record.worker == worker and not job.has_ended:
+            entry.update(job)
+
+    # The queue.
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._dispatch()
+
+    def _on(self, worker: str) -> list[_Entry]:
+        return [entry for entry in self._open.values() if entry.record.worker == worker]
+
+    def _dispatch(self) -> None:
+        if self._closing:
+            return
+        queued = [entry for entry in self._open.values() if entry.call is None]
+        load = Counter(entry.record.worker for entry in self._open.values())
+        in_use = {entry.record.output for entry in self._open.values() if entry.call} - {None}
+        usable = {device: self._roster.usable(device) for device in ("cpu", "gpu")}
+        automatic = self._roster.automatic_device(min(self.worker_timeout / 2, WORKER_TIMEOUT))
+        for entry in sorted(queued, key=lambda e: (-e.record.priority, e.record.submitted)):
+            record = entry.record
+            wanted = record.device or record.options.get("device", "auto")
+            device = automatic if wanted == "auto" else wanted
+            workers = usable[device] if device else []
+            free = [w for w in workers if load[w] < self._roster.facts[w]["slots"]]
+            if entry.losses:
+                # If one job kills its worker, the others that were with it must not go down again.
+                free = [w for w in free if not any(other.losses for other in self._on(w))]
+            entry.deserted_since = None if workers else entry.deserted_since or time.monotonic()
+            if entry.cancelled:
+                self._give_up(entry, CancelledError("the job was cancelled"))
+            elif free and record.output not in in_use:
+                worker = min(free, key=load.__getitem__)
+                load[worker] += 1
+                entry.worker_lost.clear()
+                entry.update(replace(record, worker=worker, device=device, waiting=None))
+                self._begin(entry, self._run(entry, worker, len(workers)))
+            elif entry.deserted_since is None:
+                entry.update(replace(record, waiting="its turn on a worker"))
+            elif time.monotonic() - entry.deserted_since < self.worker_timeout:
+                entry.update(replace(record, waiting=f"a {'GPU ' * (device == 'gpu')}worker"))
+            else:
+                why = f"{self._roster.why_none(device)}, and none came in {self.worker_timeout:g} s"
+                self._give_up(entry, NoWorkerError(f"{why}; start one with `jfmerge worker`"))
+
+    def _begin(self, entry: _Entry, work: Coroutine[Any, Any, None]) -> None:
+        async def then_dispatch() -> None:
+            try:
+                await work
+            except Exception as error:
+                logger.exception("Job %s failed on the board", entry.record.id)
+                await self._end_without_worker(entry, entry.record.failed_with(error))
+            entry.call = None
+            self._dispatch()
+
+        entry.call = asyncio.create_task(then_dispatch())
+
+    async def _run(self, entry: _Entry, worker: str, peers: int) -> None:
+        call = asyncio.ensure_future(
+            self._scheduler.rpc(worker).jfmerge_run(
+                request=entry.request, record=entry.record.as_dict(), peers=peers
+            )
+        )
+        lost = asyncio.ensure_future(entry.worker_lost.wait())
+        while not (call.done() or lost.done()):
+            await asyncio.wait([call, lost], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            # It may have been cancelled before it had arrived.
+            if entry.cancelled and not call.done():
+                await self._tell_of_cancellation(entry)
+        lost.cancel()
+        record = entry.record.failed_with(LostWorkerError(f"the worker {worker} died"))
+        if not call.cancel():
+            with suppress(OSError):
+                reply = call.result()
+                record, entry.result = JobRecord.from_dict(reply["record"]), reply["result"]
+        if record.fault == LostWorkerError.fault:
+            await self._after_loss(entry, record)
+        else:
+            self._end(entry, record)
+
+    async def _after_loss(self, entry: _Entry, record: JobRecord) -> None:
+        logger.warning("Job %s was interrupted in %s: %s", record.id, record.stage, record.error)
+        entry.losses[record.stage] += 1
+        if entry.losses[record.stage] >= _MOST_LOSSES_IN_A_STAGE:
+            message = (
+                f"{record.error}, and the job has now lost {_MOST_LOSSES_IN_A_STAGE} workers in "
+                f"the stage {record.stage}; if for lack of memory, set --memory-limit"
+            )
+            await self._end_without_worker(entry, replace(record, error=message))
+            return
+        again = replace(record, state="queued", worker=None, error=None, fault=None, ended=None)
+        entry.update(again)
+        # Until the scheduler has noticed too, the same worker would be chosen.
+        await asyncio.sleep(2 * _TICK_SECONDS)
+        if not self._closing:
+            await asyncio.to_thread(record_from_outside, again)
+
+    async def _tell_of_cancellation(self, entry: _Entry) -> None:
+        if (worker := entry.record.worker) is not None:
+            with suppress(OSError, TimeoutError):
+                call = self._scheduler.rpc(worker).jfmerge_cancel(job=entry.record.id)
+                await asyncio.wait_for(call, _ANSWER_SECONDS)
+
+    def _give_up(self, entry: _Entry, error: Exception) -> None:
+        self._begin(entry, self._end_without_worker(entry, entry.record.failed_with(error)))
+
+    async def _end_without_worker(self, entry: _Entry, record: JobRecord) -> None:
+        await asyncio.to_thread(record_from_outside, record)
+        self._end(entry, record)
+
+    def _end(self, entry: _Entry, record: JobRecord) -> None:
+        logger.info("Job %s (%r): %s", record.id, record.name, record.error or record.state)
+        self._open.pop(record.id, None)
+        self._ended[record.id] = entry
+        self.totals[record.state] += 1
+        entry.request = None
+        entry.update(record)
+        if len(self._ended) > _ENDED_JOBS_KEPT:
+            del self._ended[next(iter(self._ended))]
+
+
+async def install_board(scheduler: Scheduler, worker_timeout: float | None = None) -> None:
+    """Adds the queue, if it is not there, and puts an agent on every worker, present or future."""
+    if not isinstance(board := scheduler.plugins.get(NAME), Board):
+        board = Board(scheduler, WORKER_TIMEOUT)
+        scheduler.add_plugin(board, name=NAME)
+        scheduler.set_metadata([NAME], cluster_versions())
+    if worker_timeout is not None:
+        board.worker_timeout = worker_timeout
+    await scheduler.register_worker_plugin(None, dumps(Agent()), NAME, idempotent=True)

@@ -1,0 +1,85 @@
+"""`jfmerge.Job`: a job on a cluster, seen from a client."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from jfmerge.errors import InputError, ResourceError, error_of
+from jfmerge.job.log import log_of_job
+from jfmerge.job.output_folder import LOG
+from jfmerge.job.record import JobRecord
+from jfmerge.job.result import Result
+from jfmerge.job.result_files import read_result
+
+Ask = Callable[..., Any]
+"""Calls a handler of the board by name, with keywords."""
+
+_WATCH_SECONDS = 5.0
+_CANCEL_SECONDS = 60.0
+
+
+class Job:
+    """Comes from `Cluster.submit` or `Cluster.job`. The job runs on if this object goes."""
+
+    def __init__(self, ask: Ask, record: JobRecord) -> None:
+        self._ask, self._record = ask, record
+        self._result: Result | None = None
+
+    @property
+    def id(self) -> str:
+        return self._record.id
+
+    def status(self) -> dict[str, Any]:
+        """Its record as it is now, as in job.json."""
+        return next(self._changes(None)).as_dict()
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """Its record, once it has ended in any way. Raises TimeoutError."""
+        *_, last = self._changes(timeout)
+        return last.as_dict()
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Waits, and raises the job's error if it has one."""
+        record = JobRecord.from_dict(self.wait(timeout))
+        if record.state != "ok":
+            raise error_of(record.fault, str(record.error))
+        if self._result is None and record.output is not None:
+            self._result = read_result(Path(record.output), record.id)
+        self._result = self._result or self._ask("result", job=record.id)
+        if self._result is None:
+            raise InputError(f"job {record.id} has no folder, and its result went to its submitter")
+        return self._result
+
+    def cancel(self) -> dict[str, Any]:
+        """Stops it after its present step, and gives its record. It may have ended first."""
+        self._ask("cancel", job=self.id)
+        with suppress(TimeoutError):
+            return self.wait(_CANCEL_SECONDS)
+        return self.status()
+
+    def logs(self) -> str:
+        """Its part of jfmerge.log."""
+        if self._record.output is None:
+            raise InputError(f"job {self.id} has no folder, and so no log")
+        return log_of_job(Path(self._record.output) / LOG, self.id)
+
+    def __repr__(self) -> str:
+        return f"<jfmerge.Job {self.id}: {self._record.name!r}, last seen {self._record.state}>"
+
+    def _changes(self, timeout: float | None) -> Iterator[JobRecord]:
+        """The record now, and again on each change or every few seconds, until the job ends."""
+        deadline, revision = time.monotonic() + (inf if timeout is None else timeout), -1
+        while not self._record.has_ended:
+            if revision >= 0 and time.monotonic() >= deadline:
+                raise TimeoutError(f"job {self.id} is still {self._record.state}")
+            seconds = max(min(deadline - time.monotonic(), _WATCH_SECONDS), 0)
+            reply = self._ask("watch", job=self.id, revision=revision, seconds=seconds)
+            if reply is None:
+                raise ResourceError(f"the scheduler no longer knows job {self.id}; run it again")
+            self._record, revision = JobRecord.from_dict(reply["record"]), reply["revision"]
+            if not self._record.has_ended:
+                yield self._record
+        yield self._record

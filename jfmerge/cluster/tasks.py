@@ -1,0 +1,150 @@
+"""A job's work as Dask tasks: sending them, and what each does on its worker."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distributed import Client, Future, KilledWorker, Worker, get_worker, secede, wait
+from distributed.client import FutureCancelledError
+from distributed.comm.core import CommClosedError
+
+from jfmerge.admission.claims import Claimant, Limits
+from jfmerge.admission.controller import controller_of
+from jfmerge.admission.running import run_admitted
+from jfmerge.cluster.matching import resource_name
+from jfmerge.compute.device import DeviceName
+from jfmerge.errors import CancelledError, LostWorkerError
+
+Value = TypeVar("Value")
+
+_POLL_SECONDS = 0.2
+_FROM_FUTURE = ...
+# Each holds a block in host memory.
+_AT_FILES = threading.Semaphore(3)
+
+
+def kind_of(worker: Worker) -> DeviceName:
+    return "gpu" if resource_name("gpu") in worker.state.total_resources else "cpu"
+
+
+class Submitter:
+    def __init__(
+        self, client: Client, claimant: Claimant, device: DeviceName, resource: str, priority: int
+    ) -> None:
+        """Tasks go to the workers that have `resource`, those that join later among them."""
+        self._client, self._claimant, self._device = client, claimant, device
+        self._placement: dict[str, Any] = {"resources": {resource: 1}, "priority": priority}
+        self._shared: dict[int, Future[Any]] = {}
+
+    def share(self, value: object) -> None:
+        """Sends a large argument once, instead of with every step that takes it."""
+        (self._shared[id(value)],) = self._client.scatter([_Shared(value)], hash=False)
+
+    def step(self, step: Callable[..., Any], args: Sequence[Any], keep: bool) -> Future[Any]:
+        args = [self._shared.get(id(arg), arg) for arg in args]
+        futures = [arg for arg in args if isinstance(arg, Future)]
+        plain = [_FROM_FUTURE if isinstance(arg, Future) else arg for arg in args]
+        claimant = self._claimant
+        call = _Step(step, plain, keep, self._device, claimant.job, claimant.limits)
+        return self._submit(step.__name__, call, futures)
+
+    def plain(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """For what takes neither time nor memory."""
+        return self._submit("shuffle", function, args)
+
+    def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
+        return self.gather([self._submit(task.__name__, _OnFiles(task, c), ()) for c in calls])
+
+    def gather(self, futures: list[Future[Any]]) -> list[Any]:
+        with _cluster_faults():
+            while not all(future.done() for future in futures):
+                self._claimant.check()
+                if failed := [future for future in futures if future.status == "error"]:
+                    failed[0].result()
+                with suppress(TimeoutError), self._client.as_current():
+                    wait(futures, _POLL_SECONDS)
+            return list(self._client.gather(futures))
+
+    def _submit(self, name: str, call: Callable[..., Any], args: Sequence[Any]) -> Future[Any]:
+        # A key of its own: Dask would answer an equal key with an old result.
+        key = f"{name.strip('_')}-{uuid.uuid4().hex}"
+        with _cluster_faults():
+            return self._client.submit(call, *args, key=key, pure=False, **self._placement)
+
+
+@dataclass(frozen=True, eq=False)
+class _Shared:
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """Hides plain arguments from Dask, which would search and rebuild every tuple among them."""
+
+    step: Callable[..., Any]
+    args: list[Any]
+    keep: bool
+    device: DeviceName
+    job: str
+    limits: Limits
+
+    def __call__(self, *held: Any) -> Any:
+        values = (item.value if isinstance(item, _Shared) else item for item in held)
+        args = [next(values) if arg is _FROM_FUTURE else arg for arg in self.args]
+        with _Turn() as turn:
+            claimant = Claimant(
+                self.job, self.limits, turn.check, lambda _: turn.give_up(), turn.for_files
+            )
+            return run_admitted(controller_of(self.device), claimant, self.step, args, self.keep)
+
+
+@dataclass(frozen=True, eq=False)
+class _OnFiles:
+    task: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __call__(self) -> Any:
+        with _Turn() as turn:
+            if kind_of(get_worker()) == "gpu":
+                turn.for_files()
+            return self.task(*self.args)
+
+
+class _Turn(ExitStack):
+    """A task's hold on the worker's one thread, which it gives up to wait or to use files."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._worker = get_worker()
+        self._key = self._worker.get_current_task()
+        self._held = True
+
+    def check(self) -> None:
+        # Dask lets a task that has started run on, though nobody wants it any more.
+        task = self._worker.state.tasks.get(self._key)
+        if task is None or task.state == "cancelled":
+            raise CancelledError("the job has ended")
+
+    def give_up(self) -> None:
+        if self._held:
+            self._held = False
+            secede()
+
+    def for_files(self) -> None:
+        if self._held:
+            self.enter_context(_AT_FILES)
+            self.give_up()
+
+
+@contextmanager
+def _cluster_faults() -> Iterator[None]:
+    try:
+        yield
+    except KilledWorker as error:
+        step = str(error.task).rpartition("-")[0]
+        raise LostWorkerError(f"workers kept dying in {step}") from error
+    except (FutureCancelledError, CommClosedError) as error:
+        raise LostWorkerError(f"the cluster lost a part of the job ({error})") from error

@@ -1,0 +1,41 @@
+"""Where a job's steps run. `cluster.on_worker` has the other kind."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from jfmerge.admission.blocks import AdmittedBlocks, runner
+from jfmerge.admission.claims import Claimant
+from jfmerge.admission.controller import controller_of
+from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.device import DeviceName, get_device
+
+Value = TypeVar("Value")
+
+
+class FileTasks(Protocol):
+    def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
+        """Independent tasks that need no device, with their results in order."""
+
+
+class Executor(FileTasks, Protocol):
+    device: DeviceName
+    description: str
+
+    def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
+        """`items` are small. `shared` is an argument of their steps that may be large."""
+
+
+class InProcess:
+    def __init__(self, device: DeviceName, claimant: Claimant) -> None:
+        self.device, self._claimant = device, claimant
+        self.description = f"{get_device(device).describe()}, in this process"
+
+    def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
+        results = []
+        for call in calls:
+            self._claimant.check()
+            results.append(task(*call))
+        return results
+
+    def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
+        return AdmittedBlocks(runner(controller_of(self.device), self._claimant), items)
