@@ -102,11 +102,10 @@ class Board(SchedulerPlugin):
         for entry in self._on(worker):
             entry.worker_lost.set()
 
-    async def remove_client(self, scheduler: Scheduler, client: str) -> None:  # type: ignore[override]
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
         for entry in [*self._open.values(), *self._ended.values()]:
             if entry.owner == client:
-                entry.result = None
-                await self._cancel(entry.record.id)
+                entry.cancelled, entry.result = True, None
 
     async def before_close(self) -> None:
         self._closing = True
@@ -302,6 +301,8 @@ class Board(SchedulerPlugin):
         self._ended[record.id] = entry
         self.totals[record.state] += 1
         entry.request = None
+        if entry.cancelled and entry.owner not in self._scheduler.clients:
+            entry.result = None
         entry.update(record)
         if len(self._ended) > _ENDED_JOBS_KEPT:
             del self._ended[next(iter(self._ended))]

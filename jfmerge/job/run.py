@@ -9,8 +9,8 @@ from typing import Any
 
 from jfmerge.admission.claims import Claimant
 from jfmerge.errors import JfmergeError, LostWorkerError, OutOfMemoryError, TooLargeError
-from jfmerge.job.executor import Executor
-from jfmerge.job.ingest import copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
+from jfmerge.job.executor import Executor, FileTasks
+from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.log import JobLog
 from jfmerge.job.notices import ignored_options
 from jfmerge.job.output_folder import LOG, OutputFolder, open_output, writing_to
@@ -95,23 +95,11 @@ class Attempt:
         self._log.line(f"device: {executor.description}")
         origin = Checkpoint()
         if folder is not None:
-            origin = Checkpoint(folder.shelf, trusted=settings.resume or self.record.attempts > 1)
-            origin = origin.then("", versions(), None if settings.resume else self.record.id)
-
-        source: RowSource
+            if not settings.resume and self.record.attempts == 1:
+                folder.shelf.clear()
+            origin = Checkpoint(folder.shelf).then("", versions())
         with self._clock.stage("ingest"):
-            if isinstance(inputs, Store):
-                source = inputs
-            elif folder is None:
-                source = ingest_to_memory(inputs, settings.reading)
-            else:
-                source, reused = ingest_to_folder(
-                    inputs, folder, settings.reading, executor, origin
-                )
-                if reused:
-                    self._log.line(
-                        f"{reused} of {len(inputs)} inputs are as an earlier run read them"
-                    )
+            source = self._ingest(inputs, executor, origin)
         self._log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
         if isinstance(source, Store):
             origin = origin.then("", source.digest, executor.device)
@@ -137,10 +125,27 @@ class Attempt:
                     add_results(folder, outcome, source)
             self._host.check()
             summary |= self._closing_facts(start)
+            if summary["resumed"]:
+                self._log.line(f"taken from an earlier run: {', '.join(summary['resumed'])}")
             self._log.libraries()
             self._log.block(summary_text(summary, details=True) + "\n")
             publish(folder, Finished(outcome, summary, files), source, of_finish)
         return Result(outcome.merged, summary, folder.path)
+
+    def _ingest(
+        self, inputs: Store | list[Input], tasks: FileTasks, origin: Checkpoint
+    ) -> RowSource:
+        if isinstance(inputs, Store):
+            return inputs
+        reading = self._settings.reading
+        if self._folder is None:
+            return ingest_to_memory(inputs, reading)
+        store, reused = ingest_to_folder(inputs, self._folder, reading, tasks, origin)
+        if reused:
+            self._log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
+        if reused == len(inputs):
+            self._clock.only_checked("ingest")
+        return store
 
     def _reduce(self, source: RowSource, executor: Executor, origin: Checkpoint) -> Outcome:
         options, with_fulls = self._settings.reduction, self._folder is not None

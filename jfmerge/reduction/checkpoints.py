@@ -26,8 +26,6 @@ class Checkpoint:
     """None keeps nothing."""
     slot: str = ""
     key: str = ""
-    trusted: bool = True
-    """False recalls nothing."""
 
     def then(self, slot: str, *depends_on: Any) -> Self:
         """The next, which depends on all that this one does, and on arrays and exact reprs."""
@@ -45,7 +43,7 @@ class Checkpoint:
         return f"{self.slot}.{self.key}"
 
     def recall(self, kind: type[Value]) -> Value | None:
-        return self.shelf.get(self.name, kind) if self.shelf and self.trusted else None
+        return self.shelf.get(self.name, kind) if self.shelf else None
 
     def is_whole(self) -> bool:
         return self.shelf is not None and self.shelf.is_whole(self.name)

@@ -27,13 +27,19 @@ class StageClock:
         self.seconds: dict[str, float] = {}
         self._watcher = watcher
         self._recalled: set[str] = set()
+        self._checked: set[str] = set()
 
     def recalled(self, *names: str) -> None:
         self._recalled.update(names)
 
+    def only_checked(self, name: str) -> None:
+        """The stage found its work done, and its seconds went to making sure."""
+        self._checked.add(name)
+
     def resumed(self) -> list[str]:
         """The stages that were taken from an earlier run, and never done in this one."""
-        return [name for name in STAGES if name in self._recalled and name not in self.seconds]
+        taken = self._checked | (self._recalled - self.seconds.keys())
+        return [name for name in STAGES if name in taken]
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ NumPy archive, whose checksums show damage, and is rebuilt from its type, withou
 
 import dataclasses
 import json
+import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
@@ -64,6 +65,9 @@ class Shelf:
         with suppress(*_DAMAGE), zipfile.ZipFile(self.folder / f"{name}.npz") as archive:
             return archive.testzip() is None
         return False
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def sweep(self) -> None:
         """Removes what killed writers have left."""
