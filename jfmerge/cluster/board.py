@@ -13,6 +13,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.protocol.pickle import dumps
 
 from jfmerge.cluster.agent import Agent
+from jfmerge.cluster.dashboard import add_monitoring
 from jfmerge.cluster.matching import Sight, cluster_versions
 from jfmerge.cluster.roster import Roster
 from jfmerge.errors import CancelledError, LostWorkerError, NoWorkerError
@@ -82,6 +83,10 @@ class Board(SchedulerPlugin):
         """The records of the open jobs and the last that ended, oldest first."""
         entries = [*self._ended.values(), *self._open.values()]
         return [e.record.as_dict() for e in sorted(entries, key=lambda e: e.record.submitted)]
+
+    def records(self) -> list[JobRecord]:
+        """The same in no order and not copied, which is cheap enough for monitoring."""
+        return [entry.record for entry in (*self._ended.values(), *self._open.values())]
 
     def workers(self) -> list[dict[str, Any]]:
         return [
@@ -314,6 +319,7 @@ async def install_board(scheduler: Scheduler, worker_timeout: float | None = Non
         board = Board(scheduler, WORKER_TIMEOUT)
         scheduler.add_plugin(board, name=NAME)
         scheduler.set_metadata([NAME], cluster_versions())
+        add_monitoring(scheduler, board)
     if worker_timeout is not None:
         board.worker_timeout = worker_timeout
     await scheduler.register_worker_plugin(None, dumps(Agent()), NAME, idempotent=True)

@@ -14,6 +14,7 @@ from distributed.protocol.serialize import to_serialize
 import jfmerge
 from jfmerge.cluster.board import NAME, WORKER_TIMEOUT, install_board
 from jfmerge.cluster.connection import client_of, local_cluster
+from jfmerge.cluster.dashboard import page_link
 from jfmerge.cluster.job import Job
 from jfmerge.cluster.matching import cluster_versions, mismatch, sight_of
 from jfmerge.cluster.on_worker import file_tasks
@@ -25,6 +26,7 @@ from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import Inputs, JobRequest, PathName, make_request
 from jfmerge.job.result import Result
+from jfmerge.report.jobs_html import cluster_html
 from jfmerge.store.reading import Store, is_store
 
 
@@ -85,6 +87,13 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"<jfmerge.Cluster at {self.address}>"
+
+    def _repr_html_(self) -> str | None:
+        # Without contact Jupyter shows the plain form.
+        with suppress(ResourceError), self._contact():
+            jobs, workers = self.jobs(), self.workers()
+            return cluster_html(self.address, page_link(self._client), jobs, workers)
+        return None
 
     def _submit(self, request: JobRequest) -> Job:
         request = request.absolute()

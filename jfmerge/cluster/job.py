@@ -13,6 +13,7 @@ from jfmerge.job.output_folder import LOG
 from jfmerge.job.record import JobRecord
 from jfmerge.job.result import Result
 from jfmerge.job.result_files import read_result
+from jfmerge.report import live
 
 Ask = Callable[..., Any]
 """Calls a handler of the board by name, with keywords."""
@@ -41,6 +42,10 @@ class Job:
         *_, last = self._changes(timeout)
         return last.as_dict()
 
+    def watch(self) -> None:
+        """Shows its progress until it has ended in any way. Interrupting leaves it running."""
+        live.watch(self.status(), map(JobRecord.as_dict, self._changes(None)))
+
     def result(self, timeout: float | None = None) -> Result:
         """Waits, and raises the job's error if it has one."""
         record = JobRecord.from_dict(self.wait(timeout))
@@ -68,6 +73,16 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<jfmerge.Job {self.id}: {self._record.name!r}, last seen {self._record.state}>"
+
+    def _ipython_display_(self) -> None:
+        if not live.in_notebook():
+            print(repr(self))
+            return
+        # The view's thread gets a copy, so that it cannot set this one's record back.
+        changes = Job(self._ask, self._record)._changes(None)
+        with suppress(ResourceError):
+            self.status()
+        live.show_live(self._record.as_dict(), map(JobRecord.as_dict, changes))
 
     def _changes(self, timeout: float | None) -> Iterator[JobRecord]:
         """The record now, and again on each change or every few seconds, until the job ends."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jfmerge.job.summary import Summary
 from jfmerge.records.merged import MergedReflections
+from jfmerge.reduction.outcome import FrameReport
 from jfmerge.report.text import summary_text
 
 
@@ -15,6 +16,7 @@ class Result:
     """As in summary.json."""
     output: Path | None
     """The folder that holds the files, if there is one."""
+    _frames: FrameReport
 
     def __str__(self) -> str:
         return summary_text(self.summary)
@@ -22,3 +24,8 @@ class Result:
     def __repr__(self) -> str:
         merged = self.merged
         return f"<jfmerge.Result: {len(merged.hkl)} unique reflections in {merged.space_group}>"
+
+    def _repr_html_(self) -> str:
+        from jfmerge.report.result_html import result_html
+
+        return result_html(self.summary, self._frames)

@@ -72,7 +72,7 @@ def read_result(path: Path, job: str) -> Result:
     if finished.summary["job"] != job:
         later = finished.summary["job"]
         raise InputError(f"{path}: job {later} has replaced the results of job {job}")
-    return Result(finished.outcome.merged, finished.summary, path)
+    return Result(finished.outcome.merged, finished.summary, path, finished.outcome.frames)
 
 
 def _stamps(folder: Path) -> Stamps:

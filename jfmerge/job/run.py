@@ -111,7 +111,8 @@ class Attempt:
         ignored = ignored_options(settings.given, source, isinstance(inputs, Store))
         summary["warnings"] += map(asdict, [*ignored, *copies])
         if folder is None:
-            return Result(outcome.merged, summary | self._closing_facts(start), None)
+            summary |= self._closing_facts(start)
+            return Result(outcome.merged, summary, None, outcome.frames)
 
         assert isinstance(source, Store)
         with writing_to(folder.path):
@@ -130,7 +131,7 @@ class Attempt:
             self._log.libraries()
             self._log.block(summary_text(summary, details=True) + "\n")
             publish(folder, Finished(outcome, summary, files), source, of_finish)
-        return Result(outcome.merged, summary, folder.path)
+        return Result(outcome.merged, summary, folder.path, outcome.frames)
 
     def _ingest(
         self, inputs: Store | list[Input], tasks: FileTasks, origin: Checkpoint
