@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 LAYERS = [
     {"cli"},
     {"bench"},
+    {"batch"},
     {"api"},
     {"cluster"},
     {"job"},

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import bench, cluster, doctor, jobs, merge, simulate
+from jfmerge.cli import batch, bench, cluster, doctor, jobs, merge, simulate
 from jfmerge.errors import JfmergeError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *(merge.run, merge.ingest),
     *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
+    batch.batch,
     *(cluster.cluster, cluster.worker, cluster.certificates),
     *(simulate.simulate, simulate.demo, doctor.doctor),
 )

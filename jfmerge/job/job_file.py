@@ -19,8 +19,8 @@ def is_job_file(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def read_job_file(path: Path) -> JobFile:
-    """Paths in it are relative to its own folder."""
+def read_options_file(path: Path) -> dict[str, Any]:
+    """Paths among the options are relative to its own folder."""
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -28,6 +28,14 @@ def read_job_file(path: Path) -> JobFile:
     except ValueError as error:
         raise InputError(f"{path}: not a TOML file: {error}") from error
     options = {name.lower().replace("-", "_"): value for name, value in content.items()}
+    if isinstance(options.get("tls"), str):
+        options["tls"] = path.parent / Path(options["tls"]).expanduser()
+    return options
+
+
+def read_job_file(path: Path) -> JobFile:
+    """Paths in it are relative to its own folder."""
+    options = read_options_file(path)
     inputs, output = options.pop("inputs", None), options.pop("output", None)
     names = [inputs] if isinstance(inputs, str) else inputs
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
@@ -35,8 +43,6 @@ def read_job_file(path: Path) -> JobFile:
     if not isinstance(output, str | None):
         raise InputError(f"{path}: output must be the name of a folder, not {output!r}")
     folder = path.parent
-    if isinstance(options.get("tls"), str):
-        options["tls"] = folder / Path(options["tls"]).expanduser()
     return JobFile(
         [folder / Path(name).expanduser() for name in names],
         None if output is None else folder / Path(output).expanduser(),

@@ -1,0 +1,119 @@
+"""A folder as one look finds it: its inputs and options, or why it cannot be merged."""
+
+import glob
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from jfmerge.admission.claims import Limits
+from jfmerge.batch.choice import Candidate, candidate_of, candidates_among, choose
+from jfmerge.batch.contents import Contents, stamp_of
+from jfmerge.batch.file_names import is_arriving
+from jfmerge.batch.settings import WHERE, BatchSettings, Override, read_override
+from jfmerge.batch.tree import Listing, Place, is_wanted
+from jfmerge.errors import InputError
+from jfmerge.formats.frame_paths import natural_order
+from jfmerge.job.placement import Placement
+
+# These decide where and whether a job runs, but not what comes out.
+_NOT_SCIENCE = {"resume", *(each.name for kind in (Placement, Limits) for each in fields(kind))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSet:
+    place: Place
+    inputs: Sequence[Path] = ()
+    passed_over: Sequence[Path] = ()
+    read: Sequence[Path] = ()
+    """The inputs and their companions."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    stamp: str = ""
+    """Changes if a file is so much as touched, or any option changes but those of WHERE."""
+    changed: float = 0.0
+    """When one of its files last changed, by the file server's clock."""
+    arriving: float = 0.0
+    """The same for files that are still being copied under a temporary name."""
+
+    @property
+    def key(self) -> str:
+        return str(self.place.path)
+
+    def essence(self, contents: Contents) -> str:
+        """Changes only if the result would. It reads the files."""
+        science = {k: v for k, v in self.options.items() if k not in _NOT_SCIENCE}
+        return _digest([contents.digest(path) for path in self.read], science)
+
+
+def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> DataSet | None:
+    place = listing.place
+    if listing.problem:
+        return DataSet(place=place, problem=listing.problem, stamp=_digest(listing.problem))
+    names = listing.files
+    if settings.include_paths or settings.exclude_paths:
+        names = [name for name in names if is_wanted(place.route / name, settings)]
+    if not names:
+        return None
+    found, watched = DataSet(place=place), []
+    candidates = candidates_among(place.path, names, contents)
+    override = Override()
+    try:
+        if settings.override_file in listing.files:
+            watched.append(place.path / settings.override_file)
+            override = read_override(watched[0], settings)
+        if override.inputs:
+            inputs = _named(override.inputs, watched[0])
+            candidates = list(filter(None, (candidate_of(path, contents) for path in inputs)))
+            chosen = candidates
+        elif not candidates:
+            return None
+        else:
+            advice = f"say which to merge in {settings.override_file or 'an override file'}"
+            chosen = choose(candidates, contents, f'{advice}, as in inputs = ["sweep*.mtz"]')
+            inputs = [each.path for each in chosen]
+        found = DataSet(
+            place=place,
+            inputs=inputs,
+            passed_over=[each.path for each in candidates if each not in chosen],
+            read=list(dict.fromkeys([*inputs, *(p for each in chosen for p in each.companions)])),
+            options={**settings.job, **override.options},
+        )
+    except InputError as error:
+        found = replace(found, problem=str(error))
+    arriving = [place.path / name for name in listing.files if is_arriving(name)]
+    return _stamped(found, watched, candidates, arriving)
+
+
+def _stamped(
+    found: DataSet, watched: list[Path], candidates: list[Candidate], arriving: list[Path]
+) -> DataSet:
+    # A file that was passed over counts too: it may be a better one that is not yet whole.
+    others = (path for each in candidates for path in (each.path, *each.companions))
+    stamps = {str(path): stamp_of(path) for path in (*watched, *found.read, *others)}
+    options = {k: v for k, v in found.options.items() if k not in WHERE}
+    return replace(
+        found,
+        stamp=_digest(stamps, options, found.problem),
+        changed=max(stamp[-1] for stamp in stamps.values()) / 1e9,
+        arriving=max((stamp_of(path)[-1] for path in arriving), default=0) / 1e9,
+    )
+
+
+def _named(patterns: Sequence[str], file: Path) -> list[Path]:
+    inputs = []
+    for pattern in patterns:
+        names = [pattern]
+        if not (file.parent / pattern).exists():
+            names = glob.glob(pattern, root_dir=file.parent)  # noqa: PTH207
+        if not names:
+            raise InputError(f"{file}: no file matches the input {pattern!r}")
+        inputs += sorted((file.parent / name for name in names), key=natural_order)
+    return list(dict.fromkeys(inputs))
+
+
+def _digest(*facts: object) -> str:
+    text = json.dumps(facts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]

@@ -1,0 +1,52 @@
+"""Versioned JSON, files that are replaced whole, and locks that end with their process."""
+
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from jfmerge.errors import InputError, ResourceError
+from jfmerge.job.output_folder import writing_to
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Empty if there is no such file. Damage raises ValueError, KeyError or TypeError."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    if (version := content["format_version"]) > newest:
+        raise InputError(
+            f"{path}: it has format version {version} and needs a newer jfmerge, as this one "
+            f"reads up to version {newest}"
+        )
+    return content
+
+
+def replace_text(path: Path, text: str, scratch: Path) -> None:
+    """For the holder of a lock. With one name for `scratch`, kills leave no growing litter."""
+    with writing_to(path):
+        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+
+
+def lock(path: Path, *, wait: bool) -> IO[str] | None:
+    """Held until the file is closed. None if another process has it."""
+    with writing_to(path):
+        file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        file.close()
+        if isinstance(error, BlockingIOError):
+            return None
+        raise ResourceError(
+            f"{path}: cannot be locked ({error.strerror}); a batch needs a file system with locks"
+        ) from error
+    return file

@@ -1,0 +1,105 @@
+"""The settings of a batch, from its TOML file and the flags, and those of one data set."""
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from jfmerge.errors import InputError
+from jfmerge.job.job_file import read_options_file
+from jfmerge.job.placement import Placement
+from jfmerge.job.settings import OPTION_NAMES, make_settings
+from jfmerge.records.checks import check_range
+
+WHERE = ("scheduler", "workers", "tls", "device")
+"""The job options that all data sets share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    settle: float = 10.0
+    retries: int = 3
+    max_passes: int = 4
+    include_paths: tuple[str, ...] = ()
+    exclude_paths: tuple[str, ...] = ()
+    override_file: str = "jfmerge.toml"
+    job: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_range("settle", self.settle, 0, 1e7)
+        for name, least in (("retries", 0), ("max_passes", 1)):
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+        if not isinstance(self.override_file, str) or "/" in self.override_file:
+            raise InputError(f"override_file must be a file's name, not {self.override_file!r}")
+        make_settings(self.job)
+
+    @property
+    def placement(self) -> Placement:
+        return make_settings(self.job).placement
+
+
+_BATCH_KEYS = tuple(each.name for each in fields(BatchSettings) if each.name != "job")
+
+
+@dataclass(frozen=True)
+class Override:
+    inputs: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def read_settings(path: Path | None, flags: Mapping[str, Any]) -> BatchSettings:
+    """A flag that is not None overrides the file."""
+    values: dict[str, Any] = {}
+    if path is not None:
+        values = read_options_file(path)
+        with _in_file(path):
+            _check_keys(values, (*_BATCH_KEYS, *OPTION_NAMES))
+            _settings_of(values)
+    given = {name: value for name, value in flags.items() if value is not None}
+    # A place named by a flag replaces the file's, instead of contradicting it.
+    if given.keys() & {"workers", "scheduler"}:
+        values = {k: v for k, v in values.items() if k not in ("workers", "scheduler")}
+    return _settings_of(values | given)
+
+
+def read_override(path: Path, settings: BatchSettings) -> Override:
+    options = read_options_file(path)
+    with _in_file(path):
+        if shared := [name for name in options if name in (*WHERE, *_BATCH_KEYS)]:
+            raise InputError(f"{shared[0]} is for the whole batch, and belongs in its settings")
+        _check_keys(options, ("inputs", *OPTION_NAMES))
+        inputs = _patterns("inputs", options.pop("inputs", []))
+        make_settings({**settings.job, **options})
+    return Override(inputs, options)
+
+
+def _settings_of(values: Mapping[str, Any]) -> BatchSettings:
+    own = {name: value for name, value in values.items() if name in _BATCH_KEYS}
+    for name in own.keys() & {"include_paths", "exclude_paths"}:
+        own[name] = _patterns(name, own[name])
+    return BatchSettings(**own, job={k: v for k, v in values.items() if k not in own})
+
+
+def _check_keys(values: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in values:
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, known, 1, 0)
+            raise InputError(f"unknown key {name!r}; the nearest is {nearest!r}")
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    listed = [value] if isinstance(value, str) else value
+    if not (isinstance(listed, list) and all(isinstance(each, str) and each for each in listed)):
+        raise InputError(f'{name} must be a list of patterns, such as ["a*"], not {value!r}')
+    return tuple(listed)
+
+
+@contextmanager
+def _in_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

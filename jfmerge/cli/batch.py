@@ -1,0 +1,87 @@
+"""`jfmerge batch`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jfmerge.cli.options import Device, Tls, Workers, flag
+
+if TYPE_CHECKING:
+    from jfmerge.batch.data_set import DataSet
+
+
+def batch(
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="Holds the data sets, at any depth.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="For the results and index.html.")
+    ],
+    settings: Annotated[Path | None, flag("Batch settings and job options.", "FILE.toml")] = None,
+    scheduler: Annotated[
+        str | None, flag("Run on this cluster. Default $JFMERGE_SCHEDULER.", "ADDRESS")
+    ] = None,
+    tls: Tls = None,
+    workers: Workers = None,
+    device: Device = None,
+    settle: Annotated[
+        float | None, flag("How long files must have been unchanged. Default 10.", "SECONDS")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try every failed data set again.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only list the data sets and the files chosen.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not lines.")] = False,
+) -> None:
+    """Merge the new and changed data sets under a folder, each once. For cron."""
+    from jfmerge.batch.one_pass import Pass
+    from jfmerge.batch.settings import read_settings
+    from jfmerge.report.batch_text import row_text, totals_text
+
+    def tell(row: dict[str, Any]) -> None:
+        if row["state"] != "ok":
+            print(f"jfmerge: {row_text(row)}", file=sys.stderr, flush=True)
+        elif not as_json:
+            print(row_text(row), flush=True)
+
+    if workers is None:
+        scheduler = scheduler or os.environ.get("JFMERGE_SCHEDULER") or None
+    flags = {"scheduler": scheduler, "tls": tls, "workers": workers, "device": device}
+    one = Pass(folder, output, read_settings(settings, flags | {"settle": settle}), tell)
+    if dry_run:
+        _print_survey(one.survey(), as_json)
+        return
+    report = one.run(retry_failed)
+    if as_json:
+        error = report.error and str(report.error)
+        print(
+            json.dumps({"ended": report.ended, "totals": report.totals, "error": error}, indent=2)
+        )
+    # Cron mails whatever is printed.
+    elif report.ended or sys.stdout.isatty():
+        print(totals_text(report.totals, output))
+    if report.error:
+        print(f"jfmerge: {report.error}", file=sys.stderr)
+    raise typer.Exit(report.exit_code)
+
+
+def _print_survey(data_sets: list["DataSet"], as_json: bool) -> None:
+    from jfmerge.report.batch_text import survey_text
+
+    listed = [
+        {
+            "folder": found.key,
+            "inputs": list(map(str, found.inputs)),
+            "passed_over": list(map(str, found.passed_over)),
+            "error": found.problem,
+        }
+        for found in data_sets
+    ]
+    text = "\n".join(map(survey_text, listed)) or "No data sets."
+    print(json.dumps(listed, indent=2) if as_json else text)

@@ -1,0 +1,143 @@
+"""What a file holds, as far as is needed to choose among the files of a folder."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from jfmerge.errors import InputError
+from jfmerge.formats import mtz_batches as layout
+from jfmerge.formats.dials_table import read_table
+from jfmerge.formats.file_content import SeekableContent, blamed_on, open_stream
+from jfmerge.formats.mtz_file import MtzFile
+from jfmerge.formats.recognition import FileKind, recognise
+from jfmerge.formats.xds_text import read_header
+
+NEXUS, XDS, DIALS, MTZ = "nexus", "xds", "dials", "mtz"
+EXPERIMENTS = "experiments"
+"""Holds no reflections, but the spans of the DIALS table beside it."""
+
+_FAR = 1e12
+_SAMPLE_ROWS = 10_000
+_PLAIN_TABLE = re.compile(rb"^ *-?\d+[ -]+\d+[ -]+\d+[ -]+\d*\.\d", re.MULTILINE)
+
+
+class Span(NamedTuple):
+    """A run of frames or angles of one recording. Without a `source` it could be of any."""
+
+    source: str = ""
+    start: float = -_FAR
+    stop: float = _FAR
+
+    def overlaps(self, other: "Span") -> bool:
+        if self.source and other.source and self.source != other.source:
+            return False
+        return self.start < other.stop and other.start < self.stop
+
+
+@dataclass(frozen=True)
+class Glance:
+    family: str
+    merit: int = 0
+    """Of two files of one family with the same measurements, the higher is the better input."""
+    spans: tuple[Span, ...] = (Span(),)
+
+
+def glance(path: Path) -> Glance | None:
+    """None for a sound file without unmerged intensities; InputError for any unknown or damaged."""
+    try:
+        kind = recognise(path)
+    except InputError:
+        if path.is_file() and _is_plain_table(path):
+            return None
+        raise
+    with blamed_on(path):
+        match kind:
+            case FileKind.MTZ:
+                return _mtz(path)
+            case FileKind.HDF5:
+                return _nexus(path)
+            case FileKind.DIALS_REFLECTIONS:
+                return _dials_table(path)
+            case FileKind.DIALS_EXPERIMENTS:
+                return _dials_experiments(path)
+            case _:
+                return _xds(path, kind)
+
+
+def _is_plain_table(path: Path) -> bool:
+    """Such as SHELX, TNT and XDSCONV call .hkl."""
+    with blamed_on(path), open_stream(path) as stream:
+        return not (head := stream.read(1024)).startswith(b"!") and bool(_PLAIN_TABLE.search(head))
+
+
+def _mtz(path: Path) -> Glance | None:
+    mtz = MtzFile(path)
+    if "Y" not in mtz.types or "B" not in mtz.types:
+        return None
+    span, floats = Span(), mtz.batches.floats
+    starts, ends = floats[:, layout.PHI_START], floats[:, layout.PHI_END]
+    # Programs renumber the batches and change the indexing, but keep the angles.
+    if len(starts) and (starts < ends).all():
+        wavelengths = {f"{each:.4f}" for each in floats[:, layout.WAVELENGTH] if each > 0}
+        source = wavelengths.pop() if len(wavelengths) == 1 else ""
+        span = Span(source, round(float(starts.min()), 2), round(float(ends.max()), 2))
+    return Glance(MTZ, int("SCALEUSED" not in mtz.labels), (span,))
+
+
+def _nexus(path: Path) -> Glance | None:
+    import h5py
+
+    content = SeekableContent(path)
+    # A lock of ours could make the program that writes the file fail.
+    with h5py.File(path if content.decompressed is None else content.open(), locking=False) as file:
+        if "entry/reflections" not in file:
+            return None
+        counts = file.get("entry/reflections/int_sum")
+        if not (isinstance(counts, h5py.Dataset) and counts.ndim == 1):
+            return Glance(NEXUS)
+        # The layout does not name the frames, so the counts must stand for them.
+        source = hashlib.sha256(counts[:_SAMPLE_ROWS].astype("f4").tobytes()).hexdigest()
+    return Glance(NEXUS, spans=(Span(source),))
+
+
+def _dials_table(path: Path) -> Glance | None:
+    columns = read_table(path, ("lp", "partiality", "inverse_scale_factor")).columns
+    if not columns:
+        return None
+    return Glance(DIALS, int("inverse_scale_factor" in columns))
+
+
+def _dials_experiments(path: Path) -> Glance:
+    with open_stream(path) as stream:
+        content = json.load(stream)
+    spans = []
+    for entry in content["experiment"]:
+        images = content["imageset"][entry["imageset"]] if "imageset" in entry else {}
+        source = _last_name(images.get("template", ""))
+        # Simulations and converted files have no frames.
+        if not source or source.startswith("no_image"):
+            source = entry.get("identifier") or ""
+        frames = content["scan"][entry["scan"]]["image_range"] if "scan" in entry else None
+        spans.append(Span(source, frames[0], frames[1] + 1) if frames else Span(source))
+    return Glance(EXPERIMENTS, spans=tuple(spans) or (Span(),))
+
+
+def _xds(path: Path, kind: FileKind) -> Glance | None:
+    header = read_header(path)
+    if header.keywords.get("MERGE", "").upper().startswith("TRUE"):
+        return None
+    if "ISET" in header.items:
+        return Glance(XDS, 0)
+    words = header.keywords.get("NAME_TEMPLATE_OF_DATA_FRAMES", "").split()
+    span = Span(_last_name(words[0]) if words else "")
+    if (frames := header.keywords.numbers("DATA_RANGE", 2)) is not None:
+        span = Span(span.source, float(frames[0]), float(frames[1]) + 1)
+    return Glance(XDS, 1 if kind is FileKind.XDS_INTEGRATE else 2, (span,))
+
+
+def _last_name(template: str) -> str:
+    """The same frames can be reached by many paths, with either kind of slash."""
+    return PureWindowsPath(template).name

@@ -1,0 +1,96 @@
+"""The columns of a batch's page, CSV and JSON. A new one needs only its line here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+PAGE, CSV = "index.html", "datasets.csv"
+
+FILES = ("merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log")
+"""Those that a row links to, where the job has left them."""
+FILES_OF_A_FAILURE = ("summary.json", "jfmerge.log")
+
+Row = Mapping[str, Any]
+
+
+def _listed(items: list[str]) -> str:
+    return "; ".join(items)
+
+
+def _cell(cell: list[float]) -> str:
+    return " ".join(f"{round(value, 2):g}" for value in cell)
+
+
+def _codes(warnings: list[dict[str, str]]) -> str:
+    return _listed(list(dict.fromkeys(each["code"] for each in warnings)))
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def _minute(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    heading: str | None = None
+    """None keeps it off the page."""
+    source: str | None = None
+    """Its place in summary.json, with dots. Without one, the batch supplies it."""
+    shown: Callable[[Any], str] | None = None
+    """For the page, where it differs from `written`."""
+    written: Callable[[Any], str] | None = None
+    """For the CSV, where a value is neither text nor a number."""
+    is_number: bool = False
+
+
+def _number(key: str, heading: str, source: str | None, form: str) -> Column:
+    return Column(key, heading, source, shown=form.format, is_number=True)
+
+
+COLUMNS = (
+    Column("name", "Data set"),
+    Column("state", "State"),
+    Column("space_group", "Space group", "space_group"),
+    Column("cell", "Cell", "cell", written=_cell),
+    _number("d_min", "d_min (Å)", "d_min", "{:.2f}"),
+    _number("completeness", "Complete", "overall.completeness", "{:.1%}"),
+    _number("multiplicity", "Mult.", "overall.multiplicity", "{:.1f}"),
+    _number("i_over_sigma", "I/σ", "overall.i_over_sigma", "{:.1f}"),
+    _number("r_meas", "R_meas", "overall.r_meas", "{:.3f}"),
+    _number("cc_half", "CC½", "overall.cc_half", "{:.3f}"),
+    _number("isa", "ISa", "error_model.isa", "{:.1f}"),
+    Column("ended", "Ended", shown=_minute, written=_time, is_number=True),
+    _number("seconds", "Time (s)", None, "{:.1f}"),
+    Column("files", "Files", written=_listed),
+    Column("warnings", "Warnings", "warnings", written=_codes),
+    Column("error", "Error"),
+    Column("fault"),
+    Column("failures"),
+    Column("job"),
+    Column("folder"),
+    Column("inputs", "Inputs", written=_listed),
+    Column("passed_over", written=_listed),
+)
+
+
+def figures_of(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a summary that the columns show."""
+    figures = {}
+    for column in COLUMNS:
+        if column.source is not None:
+            value: Any = summary
+            for key in column.source.split("."):
+                value = value.get(key) if isinstance(value, Mapping) else None
+            figures[column.key] = value
+    return figures
+
+
+def printable(text: str) -> str:
+    """With escapes for line breaks, terminal codes and bytes that are not UTF-8."""
+    plain = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in plain)

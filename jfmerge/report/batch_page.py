@@ -1,0 +1,42 @@
+"""The data sets of a batch as one sortable page that needs no network."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from jfmerge.report.batch_columns import COLUMNS, CSV, Column, Row, printable
+
+
+def batch_page(title: str, rows: Sequence[Row]) -> str:
+    return _template().render(
+        title=title,
+        rows=rows,
+        columns=[column for column in COLUMNS if column.heading],
+        totals=sorted(Counter(row["state"] for row in rows).items()),
+        now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}",
+        csv=CSV,
+        shown=_shown,
+        link=_link,
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    return environment.from_string((files(__package__) / "batch_page.html").read_text("utf-8"))
+
+
+def _shown(column: Column, value: Any) -> str:
+    return printable((column.shown or column.written or str)(value))
+
+
+def _link(name: str, file: str) -> str:
+    """Always relative, even for a folder called javascript:."""
+    return f"./{quote(name, safe='')}/{file}"
