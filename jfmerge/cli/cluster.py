@@ -175,6 +175,8 @@ def _log_to_stderr() -> None:
     log = logging.getLogger("jfmerge.cluster")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    # The job queue logs through Dask, so that its lines also show in the dashboard.
+    logging.getLogger("distributed.jfmerge").setLevel(logging.INFO)
 
 
 def _write_address(path: Path, address: str) -> None:

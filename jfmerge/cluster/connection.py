@@ -51,17 +51,6 @@ def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
         yield client
 
 
-@contextmanager
-def connect(placement: Any) -> Iterator[Client]:
-    if placement.scheduler is not None:
-        with client_of(placement.scheduler) as client:
-            yield client
-        return
-    on_gpu = placement.device == "gpu" or (placement.device == "auto" and not gpu_problem())
-    with local_cluster("gpu" if on_gpu else "cpu", placement.workers or 1) as client:
-        yield client
-
-
 def _common_settings() -> dict[str, Any]:
     return LOOPBACK | {
         "scheduler_kwargs": {"dashboard": False},

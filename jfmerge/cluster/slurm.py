@@ -19,7 +19,7 @@ from distributed import Scheduler
 from jfmerge.cluster.local_workers import name_prefix
 from jfmerge.cluster.racing import first_of
 from jfmerge.cluster.slurm_job import WorkerJob
-from jfmerge.cluster.slurm_options import SlurmOptions, seconds_of
+from jfmerge.cluster.slurm_options import SlurmOptions
 from jfmerge.errors import InputError, ResourceError
 
 log = logging.getLogger(__name__)
@@ -135,10 +135,11 @@ class SlurmWorkers:
 
 async def _seconds_left() -> dict[str, float]:
     """For each of this user's jobs that waits or runs."""
+    # A user's favourite filters would hide jobs.
+    own = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
     process = await asyncio.create_subprocess_exec(
-        *("squeue", "--all", "--noheader", f"--user={os.getuid()}", "--format=%F %T %L"),
-        # These are a user's favourite filters, which would hide jobs.
-        env={name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")},
+        *("squeue", "--all", "--noheader", f"--user={os.getuid()}", "--format=%F %T %e"),
+        env=own | {"SLURM_TIME_FORMAT": "%s"},
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
     )
@@ -146,8 +147,9 @@ async def _seconds_left() -> dict[str, float]:
     if process.returncode:
         raise ResourceError(f"squeue failed: {' '.join(complaint.split())}")
     jobs: dict[str, float] = {}
-    for number, state, time_left in re.findall(r"^(\d+) (\S+) (\S+)$", listing, re.MULTILINE):
+    for number, state, end in re.findall(r"^(\d+) (\S+) (\S+)$", listing, re.MULTILINE):
         if state != "COMPLETING":
-            seconds = seconds_of(time_left) if state == "RUNNING" else None
-            jobs[number] = float("inf") if seconds is None else seconds
+            # squeue's own time left is not a number once a job is overdue.
+            timed = state == "RUNNING" and end.isdecimal()
+            jobs[number] = int(end) - time.time() if timed else float("inf")
     return jobs

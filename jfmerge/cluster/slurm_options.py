@@ -55,7 +55,13 @@ class SlurmOptions:
 
     @property
     def seconds(self) -> int:
-        return seconds_of(self.walltime) or 0
+        """From SLURM's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S; 0 for anything else."""
+        if not _fits(r"(\d{1,4}-)?\d{1,6}(:\d\d?){0,2}", self.walltime):
+            return 0
+        days, _, clock = self.walltime.rpartition("-")
+        parts = [int(part) for part in clock.split(":")]
+        units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        return 86400 * int(days or 0) + sum(map(int.__mul__, parts, units))
 
     @property
     def bytes(self) -> int:
@@ -76,16 +82,6 @@ def read_slurm_options(path: Path) -> SlurmOptions:
         raise InputError(f"{path}: {error.strerror}") from error
     except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from error
-
-
-def seconds_of(time: object) -> int | None:
-    """From SLURM's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S; None for anything else."""
-    if not _fits(r"(\d{1,4}-)?\d{1,6}(:\d\d?){0,2}", time):
-        return None
-    days, _, clock = str(time).rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return 86400 * int(days or 0) + sum(map(int.__mul__, parts, units))
 
 
 def _fits(pattern: str, value: object) -> bool:

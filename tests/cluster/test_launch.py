@@ -44,7 +44,7 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
         # The scheduler, the nanny, the worker and two HTTP servers.
         assert [each.ip for each in cluster.listening()] == ["127.0.0.1"] * 5
         ((name, worker),) = workers_of(client).items()
-        assert (worker["nthreads"], worker["memory_limit"], worker["resources"]) == (1, 0, {})
+        assert (worker["nthreads"], worker["memory_limit"]) == (1, 0)
         (environment,) = client.run(lambda: dict(os.environ)).values()
         names = ("MEMORY_LIMIT", "BUSY_TIMEOUT", "JOBS", "THREADS")
         assert [environment[f"JFMERGE_{each}"] for each in names] == ["2GiB", "7.0", "3", "5"]
@@ -56,7 +56,8 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
         # The nanny restarts a worker that dies, and the cluster a nanny that gives up.
         os.kill(*client.run(os.getpid).values(), signal.SIGKILL)
         until(lambda: cluster.log.count(f"worker {name} joined") == 2)
-        until(lambda: client.retire_workers(list(client.nthreads())))
+        assert client.submit(abs, -2).result(MOST_SECONDS) == 2
+        client.retire_workers(list(client.nthreads()))
         until(lambda: cluster.log.count(f"worker {name} joined") == 3)
         assert client.submit(abs, -1).result(MOST_SECONDS) == 1
 

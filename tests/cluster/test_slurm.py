@@ -11,7 +11,7 @@ import jfmerge
 from jfmerge import InputError
 from jfmerge.cluster.certificates import make_certificates
 from jfmerge.cluster.network import Network
-from jfmerge.cluster.slurm_options import SlurmOptions, read_slurm_options, seconds_of
+from jfmerge.cluster.slurm_options import SlurmOptions, read_slurm_options
 from jfmerge.cluster.worker_options import WorkerOptions
 from tests.cluster.commands import running_cluster, until
 from tests.cluster.one_node_slurm import one_node_slurm, slurm
@@ -73,6 +73,7 @@ def test_paths_reach_the_worker_as_they_are(tmp_path, monkeypatch):
         {"walltime": "1:00\nid"},
         {"walltime": "0:30"},
         {"walltime": 60},
+        {"walltime": "UNLIMITED"},
         {"memory": 16000},
         {"jobs": 0},
         {"cpus": True},
@@ -92,8 +93,7 @@ def test_a_bad_setting_is_refused_by_file_and_name(tmp_path, value):
 
 def test_times_are_read_as_slurm_reads_them():
     times = {"90": 5400, "9:05": 545, "4:00:01": 14401, "1-2": 93600, "1-0:02": 86520}
-    assert {text: seconds_of(text) for text in times} == times
-    assert seconds_of("UNLIMITED") is None
+    assert {text: SlurmOptions(walltime=text).seconds for text in times} == times
 
 
 def test_a_job_that_slurm_refuses_is_one_message(site, tmp_path):
@@ -118,16 +118,13 @@ def test_jobs_finish_although_workers_fail_and_reach_their_wall_time(site, parti
         assert "no such module" in (logs / f"jfmerge-worker-{failed[1]}.log").read_text()
         number = until(lambda: re.search(r"worker slurm(\d+)-\S+ joined", cluster.log))[1]
 
-        # Jobs are kept coming until the worker has retired, so that it retires among them.
-        slurm(site, "scontrol", "update", f"JobId={number}", "EndTime=now+13")
-        jobs = []
-        while not jobs or f"job {number} is near its wall time" not in cluster.log:
-            jobs.append(service.submit(partials, tmp_path / str(len(jobs)), **options))
-            if len(jobs) > 2:
-                jobs[-3].wait()
+        # A worker retires 10 s before its end, so this one does among these jobs.
+        jobs = [service.submit(partials, tmp_path / str(at), **options) for at in range(5)]
+        slurm(site, "scontrol", "update", f"JobId={number}", "EndTime=now+10")
         expected = merge(partials, block_rows=9000)
         for job in jobs:
             assert_identical(expected, job.result())
+        until(lambda: f"job {number} is near its wall time" in cluster.log)
         until(lambda: len(re.findall(r"worker slurm\S+ joined", cluster.log)) > 1)
         assert cluster.stop() == 0
     until(lambda: not slurm(site, "squeue", "--noheader"), 20)
