@@ -1,0 +1,214 @@
+"""Passes that run their jobs themselves."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+
+import pytest
+
+from jfmerge import InputError
+from jfmerge.batch.settings import read_settings
+from jfmerge.job.output_folder import open_output
+from tests.batch.trees import (
+    arguments,
+    command,
+    data_set,
+    jobs_begun,
+    new_pass,
+    put,
+    run_pass,
+    states,
+    table,
+)
+from tests.cluster.commands import running, until
+from tests.helpers import ROOT, output_of, read_summary
+
+
+@pytest.fixture
+def tree(tmp_path):
+    data_set(tmp_path / "tree" / "a")
+    return tmp_path / "tree"
+
+
+@pytest.fixture
+def output(tree):
+    return tree / "results"
+
+
+def test_a_bad_data_set_shows_once_and_stops_nothing(tree, output):
+    bad = put(tree / "0 bad" / "XDS_ASCII.HKL")
+    settings = ROOT / "workflows" / "beamline.toml"
+    first = command(tree, output, "--settings", settings, PYTHONPROFILEIMPORTTIME="1")
+    messages = [line for line in first.stderr.splitlines() if not line.startswith("import time")]
+    assert (first.returncode, messages) == (
+        2,
+        [f"jfmerge: 0 bad: failed: {bad}: the file is empty"],
+    )
+    assert not [name for name in ("dask", "distributed") if f" {name}\n" in first.stderr]
+    assert first.stdout.startswith("a: ok: P 43 21 2, ")
+    summary, row = read_summary(output / "a"), table(output)["a"]
+    assert float(row["r_meas"]) == pytest.approx(summary["overall"]["r_meas"], rel=1e-5)
+    again = command(tree, output, "--settings", settings)
+    assert (again.returncode, again.stdout, again.stderr) == (0, "", "")
+    assert states(output) == {"0 bad": "failed", "a": "ok"}
+
+
+def test_a_data_set_is_done_again_only_if_its_result_would_change(tree, output):
+    file = tree / "a" / "partials.nxs"
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    file.touch()
+    put(tree / "a" / "notes.txt")
+    assert run_pass(tree, output, priority=5, memory_limit="1GiB") == (0, {})
+    assert (states(output), len(jobs_begun(output / "a"))) == ({"a": "ok"}, 1)
+
+    before, figures = file.stat(), table(output)["a"]
+    data_set(tree / "a", seed=1)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    assert table(output)["a"]["r_meas"] != figures["r_meas"]
+
+    assert run_pass(tree, output, d_min=5.0) == (0, {"a": "ok"})
+    put(tree / "a" / "jfmerge.toml", b"d_min = 6.0")
+    assert run_pass(tree, output, d_min=5.0) == (0, {"a": "ok"})
+    assert read_summary(output / "a")["d_min"] >= 6
+    shutil.rmtree(output / "a")
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    shutil.rmtree(tree / "a")
+    assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "ok"})
+
+
+def test_fresh_files_are_waited_for_whatever_their_modification_time(tree, output):
+    file = tree / "a" / "partials.nxs"
+    os.utime(file, (0, 0))
+    assert (run_pass(tree, output, settle=3600), states(output)) == ((0, {}), {"a": "settling"})
+    os.utime(file, (4e9, 4e9))
+    assert run_pass(tree, output, settle=1) == (0, {"a": "ok"})
+    started = json.loads((output / "a" / "job.json").read_text())["started"]
+    assert started >= file.stat().st_ctime + 1
+
+
+@pytest.mark.parametrize("name", ["more.nxs", ".more.nxs.Xy12Ab"])
+def test_a_growing_file_is_left_to_a_later_pass(tree, output, name):
+    content = data_set(tree.parent / "source", seed=1).read_bytes()
+    file = put(tree / "a" / name, content[:1000])
+    writer = threading.Timer(0.5, put, (file, content))
+    writer.start()
+    assert (run_pass(tree, output, settle=1), states(output)) == ((0, {}), {"a": "settling"})
+    writer.join()
+    file.rename(tree / "a" / "more.nxs")
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    assert len(read_summary(output / "a")["sweeps"]) == 2
+
+
+def test_a_held_folder_costs_no_try_and_too_large_waits_for_other_settings(tree, output):
+    (output / "a").mkdir(parents=True)
+    assert run_pass(tree, output, settle=3600) == (0, {})
+    with open_output(output / "a"):
+        assert (run_pass(tree, output, retries=0), states(output)) == ((0, {}), {"a": "pending"})
+    assert run_pass(tree, output, memory_limit=1000) == (3, {"a": "failed"})
+    assert table(output)["a"]["fault"] == "too_large"
+    assert run_pass(tree, output, memory_limit=1000) == (0, {})
+    assert run_pass(tree, output, retry_failed=True, memory_limit=1000) == (3, {"a": "failed"})
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+
+
+def test_a_full_disk_is_tried_again_in_later_passes_and_not_for_ever(tree, output):
+    def limited():
+        """No file of a job fits, but the batch's own do."""
+        script = (
+            "import json, resource, signal, sys; from pathlib import Path\n"
+            "from tests.batch.trees import run_pass\n"
+            "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
+            "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))\n"
+            "print(json.dumps([run_pass(*map(Path, sys.argv[1:]), retries=2) for _ in range(4)]))"
+        )
+        return json.loads(output_of("-B", "-c", script, tree, output))
+
+    retry, failed = [3, {"a": "retry"}], [3, {"a": "failed"}]
+    assert limited() == [retry, retry, failed, [0, {}]]
+    assert run_pass(tree, output) == (0, {})
+    assert run_pass(tree, output, retry_failed=True) == (0, {"a": "ok"})
+
+
+def test_a_killed_pass_leaves_no_lock_and_a_stopped_one_costs_no_try(tree, output, tmp_path):
+    record = output / "a" / "job.json"
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        record.unlink(missing_ok=True)
+        with running(tmp_path / "log", *arguments(tree, output)) as first:
+            until(record.exists)
+            first.process.suspend()
+            until(lambda: first.process.status() == "stopped")
+            assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "running"})
+            first.process.send_signal(number)
+            first.process.resume()
+            first.process.wait(60)
+        assert table(output)["a"]["failures"] == "0"
+    copy = shutil.copytree(output, tmp_path / "copy")
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    assert run_pass(tree, copy, retries=0) == (3, {"a": "failed"})
+
+
+def test_passes_beyond_the_limit_only_list_what_they_find(tree, output):
+    seen = []
+
+    def overlap(row):
+        data_set(tree / "b")
+        seen.append((run_pass(tree, output, max_passes=1), states(output)))
+
+    new_pass(tree, output, overlap).run(False)
+    assert seen == [((0, {}), {"a": "ok", "b": "pending"})]
+
+
+def test_state_that_is_newer_or_damaged_is_refused_and_lost_state_costs_little(tree, output):
+    run_pass(tree, output)
+    file, merged = output / ".jfmerge-batch" / "state.json", output / "a" / "merged.mtz"
+    written = merged.stat().st_mtime_ns
+    for text, message in (('{"format_version": 2}', "format version 2"), ("[", "damaged")):
+        file.write_text(text)
+        with pytest.raises(InputError, match=f"state.json: .*{message}"):
+            run_pass(tree, output)
+        assert file.read_text() == text
+    file.unlink()
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    assert merged.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("setle = 3", "unknown key 'setle'; the nearest is 'settle'"),
+        ("dmin = 3", "the nearest is 'd_min'"),
+        ("settle = -1", "settle must be"),
+        ("retries = true", "retries must be"),
+        ("include_paths = [1]", "include_paths must be"),
+        ("d_min = 'x'", "d_min must be"),
+        ("settle", "not a TOML file"),
+    ],
+)
+def test_bad_settings_are_refused_by_file_and_name(tmp_path, text, message):
+    with pytest.raises(InputError, match=f"batch.toml: .*{message}"):
+        read_settings(put(tmp_path / "batch.toml", text.encode()), {})
+
+
+def test_flags_override_the_file(tmp_path):
+    file = put(tmp_path / "batch.toml", b"scheduler = 'tcp://127.0.0.1:1'\nsettle = 5\nretries = 1")
+    settings = read_settings(file, {"workers": 2, "settle": 0, "device": None})
+    assert (settings.settle, settings.retries, settings.job) == (0, 1, {"workers": 2})
+
+
+def test_a_bad_override_file_fails_its_data_set_alone(tree, output):
+    put(tree / "a" / "jfmerge.toml", b"scheduler = 'tcp://127.0.0.1:1'")
+    data_set(tree / "b")
+    assert run_pass(tree, output) == (2, {"a": "failed", "b": "ok"})
+    assert "jfmerge.toml: scheduler is for the whole batch" in table(output)["a"]["error"]
+
+
+def test_bad_folders_and_a_dry_run_write_nothing(tree, output):
+    with pytest.raises(InputError, match="absent: cannot be read as a folder"):
+        run_pass(tree / "absent", output)
+    with pytest.raises(InputError, match="a folder of their own"):
+        run_pass(tree, tree)
+    assert command(tree, output, "--dry-run").stdout == f"{tree / 'a'}: partials.nxs\n"
+    assert list(tree.iterdir()) == [tree / "a"]
