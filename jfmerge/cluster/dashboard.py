@@ -30,7 +30,7 @@ _FRESH_SECONDS = 0.5
 
 def add_monitoring(scheduler: Scheduler, board: "Board") -> None:
     """Each part is left out where the site has turned off the route of Dask's that it builds on."""
-    server = scheduler.http_application
+    server: Any = scheduler.http_application
     routes = {rule.matcher.regex.pattern: rule.target for rule in server.wildcard_router.rules}
     for pattern, handler in routes.items():
         # Without prometheus_client, Dask serves a note through another class.
@@ -48,7 +48,7 @@ def page_link(client: Client) -> str | None:
         return None
     assert client.scheduler is not None
     everywhere = page["host"] in ("0.0.0.0", "::")
-    host = get_address_host(client.scheduler.address) if everywhere else page["host"]
+    host = get_address_host(str(client.scheduler.address)) if everywhere else page["host"]
     # A site can set Dask's link to go through a proxy, and may have put the prefix into it.
     folder = urljoin(format_dashboard_link(host, page["port"]), ".")
     return f"{folder.removesuffix(page['prefix']).rstrip('/')}{page['prefix']}{_PAGE}"

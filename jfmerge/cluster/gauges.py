@@ -33,7 +33,7 @@ class MetricsHandler(PrometheusHandler):
     """
 
     def get(self) -> None:
-        super().get()
+        super().get()  # type: ignore[no-untyped-call]
         registry = CollectorRegistry()
         registry.register(_Gauges(self.server, self.extra["board"]))
         self.write(generate_latest(registry))

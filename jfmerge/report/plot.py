@@ -43,6 +43,8 @@ class Axis:
     describe: Callable[[int, int], str]
     """Names the points from a first to a last index."""
     dividers: Sequence[float] = ()
+    shaded: Sequence[tuple[float, float]] = ()
+    """Stretches that were left out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +83,7 @@ def plot_html(plot: Plot) -> str:
         x_ticks=[(round(x(value), 1), label) for value, label in plot.x.ticks],
         y_ticks=[(round(y(value), 1), label) for value, label in round_ticks(low, high)],
         dividers=[round(x(value), 1) for value in plot.x.dividers],
+        shaded=[(round(x(a), 1), max(round(x(b) - x(a), 1), 0.5)) for a, b in plot.x.shaded],
         lines=lines,
         dotted=len(across) <= _MOST_DOTS,
         readings=_readings(plot, across),

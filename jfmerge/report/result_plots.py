@@ -1,6 +1,7 @@
 """Which plots a result has."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,10 @@ def resolution_plots(shells: Rows) -> list[Plot]:
 
 
 def frame_plots(frames: FrameReport, sweeps: Rows) -> list[Plot]:
-    """Frames that were left out are gaps."""
+    """Frames that were left out are gaps, and shaded."""
     x, used = frame_axis(sweeps), frames.fate == fates.KEPT
+    edges = x.span[0] + np.flatnonzero(np.diff(~used, prepend=False, append=False))
+    x = replace(x, shaded=edges.reshape(-1, 2).tolist())
     scale, b = (np.where(used, values, np.nan) for values in (frames.scale, frames.b))
     return [
         Plot("Scale", x, [Series("scale", scale, "#.3g")], include=(0,)),
