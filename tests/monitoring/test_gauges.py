@@ -1,0 +1,42 @@
+import pytest
+
+from tests.cluster.commands import until
+from tests.monitoring.watched import bare_scheduler, metrics
+
+prometheus_client = pytest.importorskip("prometheus_client")
+
+
+def test_gauges_follow_a_wait_for_memory(service, partials):
+    cluster, server = service.cluster, service.server
+    until(lambda: cluster.workers()[0]["memory"])
+    before = metrics(server)
+    with service.memory_held():
+        held, queued = cluster.submit(partials), cluster.submit(partials)
+        until(lambda: metrics(server)["jfmerge_waiting_steps", "cpu"] == 1)
+        during = metrics(server)
+        queued.cancel()
+    held.wait()
+    until(lambda: metrics(server)["jfmerge_waiting_steps", "cpu"] == 0)
+    after = metrics(server)
+
+    assert during["jfmerge_jobs", "running"] == during["jfmerge_jobs", "queued"] == 1
+    assert (during["jfmerge_workers", "cpu"], during["jfmerge_workers", "gpu"]) == (1, 0)
+    assert during["jfmerge_oldest_wait_seconds", "cpu"] > 0
+    assert during["jfmerge_oldest_queued_seconds",] > 0
+    assert during["jfmerge_memory_limit_bytes", "cpu", "0"] == service.limit
+    assert during["jfmerge_memory_reserved_bytes", "cpu", "0"] == service.limit - 2**10
+    assert after["jfmerge_jobs", "running"] == after["jfmerge_oldest_wait_seconds", "cpu"] == 0
+    for state, more in {"ok": 1, "cancelled": 1, "failed": 0}.items():
+        key = ("jfmerge_jobs_ended_total", state)
+        assert after[key] - before[key] == more
+    # Jobs add no series.
+    assert before.keys() == during.keys() == after.keys()
+
+
+def test_schedulers_of_one_process_keep_their_gauges_apart(partials):
+    with bare_scheduler(dashboard=False) as (_, idle):
+        with bare_scheduler(dashboard=False) as (cluster, busy):
+            cluster.submit(partials)
+            assert [metrics(each)["jfmerge_jobs", "queued"] for each in (busy, idle)] == [1, 0]
+        assert metrics(idle)["jfmerge_jobs", "queued"] == 0
+    assert b"jfmerge_" not in prometheus_client.generate_latest()
