@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +60,9 @@ class Agent(WorkerPlugin):
             "jfmerge_unseen": self._unseen,
         }
         worker.metrics = {**worker.metrics, "jfmerge": self._memory}
-        await worker.set_resources(**{resource_name(k): _PLENTY for k in (self.device, "any")})
+        # The scheduler no longer knows a worker that was retired as it joined.
+        with suppress(KeyError):
+            await worker.set_resources(**{resource_name(k): _PLENTY for k in (self.device, "any")})
         facts = {
             "host": socket.gethostname(),
             "pid": os.getpid(),

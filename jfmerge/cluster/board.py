@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
@@ -16,8 +17,8 @@ from jfmerge.cluster.agent import Agent
 from jfmerge.cluster.dashboard import add_monitoring
 from jfmerge.cluster.matching import Sight, cluster_versions
 from jfmerge.cluster.roster import Roster
-from jfmerge.errors import CancelledError, LostWorkerError, NoWorkerError
-from jfmerge.job.record import JobRecord, record_from_outside
+from jfmerge.errors import CancelledError, InputError, LostWorkerError, NoWorkerError
+from jfmerge.job.record import JobRecord, read_record, record_from_outside
 
 logger = logging.getLogger("distributed.jfmerge")
 
@@ -53,6 +54,10 @@ class _Entry:
             self.revision += 1
             self.changed.set()
             self.changed = asyncio.Event()
+
+    def wait_for(self, what: str) -> None:
+        if self.record.waiting != what:
+            self.update(replace(self.record, waiting=what))
 
 
 class Board(SchedulerPlugin):
@@ -116,7 +121,11 @@ class Board(SchedulerPlugin):
         self._closing = True
         self._ticker.cancel()
         for entry in list(self._open.values()):
-            if entry.call is None:
+            if entry.record.worker is None:
+                if entry.call is not None:
+                    await entry.call
+                if entry.record.has_ended:
+                    continue
                 error = LostWorkerError("the cluster was shut down; run the job again")
                 await self._end_without_worker(entry, entry.record.failed_with(error))
 
@@ -228,9 +237,9 @@ class Board(SchedulerPlugin):
                 entry.update(replace(record, worker=worker, device=device, waiting=None))
                 self._begin(entry, self._run(entry, worker, len(workers)))
             elif entry.deserted_since is None:
-                entry.update(replace(record, waiting="its turn on a worker"))
+                entry.wait_for("its turn on a worker")
             elif time.monotonic() - entry.deserted_since < self.worker_timeout:
-                entry.update(replace(record, waiting=f"a {'GPU ' * (device == 'gpu')}worker"))
+                entry.wait_for(f"a {'GPU ' * (device == 'gpu')}worker")
             else:
                 why = f"{self._roster.why_none(device)}, and none came in {self.worker_timeout:g} s"
                 self._give_up(entry, NoWorkerError(f"{why}; start one with `jfmerge worker`"))
@@ -260,7 +269,7 @@ class Board(SchedulerPlugin):
             if entry.cancelled and not call.done():
                 await self._tell_of_cancellation(entry)
         lost.cancel()
-        record = entry.record.failed_with(LostWorkerError(f"the worker {worker} died"))
+        record = entry.record.failed_with(LostWorkerError(f"the worker {worker} died or retired"))
         if not call.cancel():
             with suppress(OSError):
                 reply = call.result()
@@ -271,6 +280,12 @@ class Board(SchedulerPlugin):
             self._end(entry, record)
 
     async def _after_loss(self, entry: _Entry, record: JobRecord) -> None:
+        # The last words of a worker that was killed are on disk, and may not have been sent.
+        if record.output is not None:
+            with suppress(InputError):
+                saved = await asyncio.to_thread(read_record, Path(record.output))
+                if saved.id == record.id and saved.attempts >= record.attempts:
+                    record = replace(record, stage=saved.stage, attempts=saved.attempts)
         logger.warning("Job %s was interrupted in %s: %s", record.id, record.stage, record.error)
         entry.losses[record.stage] += 1
         if entry.losses[record.stage] >= _MOST_LOSSES_IN_A_STAGE:
@@ -280,12 +295,14 @@ class Board(SchedulerPlugin):
             )
             await self._end_without_worker(entry, replace(record, error=message))
             return
-        again = replace(record, state="queued", worker=None, error=None, fault=None, ended=None)
-        entry.update(again)
+        if self._closing:
+            await self._end_without_worker(entry, record)
+            return
+        again = replace(record, state="queued", stage=None, worker=None, ended=None)
+        entry.update(replace(again, error=None, fault=None))
+        await asyncio.to_thread(record_from_outside, entry.record)
         # Until the scheduler has noticed too, the same worker would be chosen.
         await asyncio.sleep(2 * _TICK_SECONDS)
-        if not self._closing:
-            await asyncio.to_thread(record_from_outside, again)
 
     async def _tell_of_cancellation(self, entry: _Entry) -> None:
         if (worker := entry.record.worker) is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, Worker, get_worker, secede, wait
-from distributed.client import FutureCancelledError
+from distributed.client import ClosedClientError, FutureCancelledError
 from distributed.comm.core import CommClosedError
 
 from jfmerge.admission.claims import Claimant, Limits
@@ -146,5 +146,5 @@ def _cluster_faults() -> Iterator[None]:
     except KilledWorker as error:
         step = str(error.task).rpartition("-")[0]
         raise LostWorkerError(f"workers kept dying in {step}") from error
-    except (FutureCancelledError, CommClosedError) as error:
+    except (FutureCancelledError, ClosedClientError, CommClosedError) as error:
         raise LostWorkerError(f"the cluster lost a part of the job ({error})") from error

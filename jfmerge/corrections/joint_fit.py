@@ -30,7 +30,7 @@ class JointFit:
         self._shares = np.ones(0)
 
     def linearise(self, blocks: Blocks[FitBlock], fitted_per_frame: F64) -> None:
-        plan = plan_sampling(self.terms.panels, fitted_per_frame)
+        plan = plan_sampling(self.terms.panels, fitted_per_frame, len(blocks))
         sums = total(blocks, normal_matrices, basis_columns(self.terms), plan)
         self._shares = np.concatenate([sampling.shares for sampling in plan])
         self._equations = []

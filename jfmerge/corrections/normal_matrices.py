@@ -39,7 +39,7 @@ class Sampling(NamedTuple):
     panels: list[Panel]
     shares: F64
     rows: F64
-    """How many fulls each takes from all blocks together."""
+    """How many fulls each takes from a block, on average."""
 
 
 class _Segments(NamedTuple):
@@ -66,12 +66,12 @@ def basis_columns(terms: Terms) -> Columns:
     return Columns(first_cell, cells_of, offset, stride, np.concatenate(pool))
 
 
-def plan_sampling(panels: list[Panel], fitted_per_frame: F64) -> list[Sampling]:
+def plan_sampling(panels: list[Panel], fitted_per_frame: F64, blocks: int = 1) -> list[Sampling]:
     def sampling(disjoint: list[Panel]) -> Sampling:
         wanted = [_ROWS_PER_PARAMETER * (p.parameters.stop - p.parameters.start) for p in disjoint]
         present = [max(fitted_per_frame[panel.frames].sum(), 1) for panel in disjoint]
         rows = np.minimum(wanted, present)
-        return Sampling(disjoint, rows / present, rows)
+        return Sampling(disjoint, rows / present, rows / blocks)
 
     if len(panels) > 1 and panels[-1].frames.start < panels[-2].frames.stop:
         return [sampling(panels[:-1]), sampling(panels[-1:])]
@@ -84,7 +84,8 @@ def _matrix_bytes(fit: FitBlock, _: Columns, plan: list[Sampling]) -> float:
     fulls, most, results = len(block.group), 0.0, 0
     for sampling in plan:
         width = np.array([p.parameters.stop - p.parameters.start for p in sampling.panels])
-        rows = np.minimum(sampling.rows, sampling.shares * fulls)
+        # Whole groups are drawn, so the count scatters by more than its root.
+        rows = np.minimum(sampling.rows + 30 * np.sqrt(sampling.rows), fulls)
         sample = min(rows.sum(), fulls)
         design = (8 * width * rows * _UNEVEN_FOLD / FOLDS).max()
         most = max(most, sample * (12 + block.device.sort_bytes), 16 * sample + design)

@@ -175,8 +175,8 @@ class Attempt:
 
     def _on_stage(self, stage: str) -> None:
         self._host.check()
-        self._log.line(f"stage: {stage}")
         self._note(stage=stage)
+        self._log.line(f"stage: {stage}")
 
     def _on_wait(self, reason: str | None) -> None:
         if reason is not None:

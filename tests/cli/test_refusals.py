@@ -28,12 +28,14 @@ def output(inputs, tmp_path):
 
 
 def results_in(folder):
-    """All but the log and the summaries."""
+    """All but the log, the record, the summaries and what a rerun could resume from."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     return {
         path.relative_to(folder): path.read_bytes()
         for path in files
-        if not path.name.startswith(("summary.", "jfmerge.log"))
+        if not path.relative_to(folder)
+        .parts[0]
+        .startswith(("summary.", "jfmerge.log", "job.json", ".jfmerge"))
     }
 
 

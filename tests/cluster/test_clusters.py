@@ -5,9 +5,9 @@ import pytest
 from distributed import LocalCluster
 
 import jfmerge
-from jfmerge import InputError, ResourceError
-from jfmerge.cluster.connection import LOOPBACK, connect
-from jfmerge.cluster.placement import Placement
+from jfmerge import InputError
+from jfmerge.cluster.connection import LOOPBACK, local_cluster
+from jfmerge.store.reading import Store
 from tests.helpers import assert_agree, assert_identical, merge, output_of, read_summary
 from tests.simulation.sweeps import small
 
@@ -45,7 +45,7 @@ def listening():
 
 def test_a_local_cluster_listens_on_loopback_alone_and_only_while_it_runs(device):
     before = listening()
-    with connect(Placement(device=device.name, workers=1)):
+    with local_cluster(device.name, 1):
         opened = listening() - before
     # At least the scheduler, the nanny and the worker.
     assert len(opened) >= 3
@@ -117,10 +117,11 @@ def test_bad_input_on_a_worker_is_an_input_error_here(scheduler, partials, tmp_p
         merge(cut, tmp_path / "out", scheduler=scheduler)
 
 
-def test_a_gpu_job_without_a_gpu_worker_is_refused(scheduler, partials, tmp_path):
-    with pytest.raises(ResourceError, match="no worker of the cluster can use a GPU"):
-        jfmerge.run(partials, tmp_path, scheduler=scheduler, device="gpu")
-    assert read_summary(tmp_path)["status"] == "failed"
+def test_several_files_are_ingested_by_the_workers(scheduler, data, tmp_path):
+    files = [data / "reflections" / name for name in ("brap_peak.mtz", "simulated_partials.nxs")]
+    here = jfmerge.ingest(files, tmp_path / "here")
+    there = jfmerge.ingest(files, tmp_path / "there", scheduler=scheduler)
+    assert Store.open(here).digest == Store.open(there).digest
 
 
 def test_the_workers_decide_the_automatic_device(scheduler, partials):

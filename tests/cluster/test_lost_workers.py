@@ -1,46 +1,143 @@
-"""Blocks are rebuilt from the store when the worker that held them dies."""
+"""Workers, schedulers and clients that are killed, as real processes."""
 
 import os
 import signal
+from contextlib import ExitStack
+from functools import partial
 
+import gemmi
 import pytest
-from numpy.testing import assert_array_equal
 
 import jfmerge
-from jfmerge.cluster import remote_blocks
-from jfmerge.cluster.connection import connect
-from jfmerge.cluster.executor import InProcess
-from jfmerge.cluster.on_cluster import OnCluster
-from jfmerge.cluster.placement import Placement
-from jfmerge.reduction.options import ReductionOptions
-from jfmerge.reduction.stages import StageClock
-from jfmerge.store.reading import Store
+from jfmerge.cluster.connection import client_of
+from jfmerge.job.record import read_record
+from jfmerge.reduction.stages import STAGES
+from tests.cluster.commands import MOST_SECONDS, alive, running, running_cluster, until
+from tests.cluster.hooks import HOOKS, holding, hooked_cluster
+from tests.helpers import assert_identical, merge, python, read_summary
+
+IN_BLOCKS = {"block_rows": 6000}
 
 
-@pytest.mark.parametrize("stage", ["frame_scales", "error_model"])
-def test_a_killed_worker_changes_no_bit(partials, tmp_path, stage):
-    store = Store.open(jfmerge.ingest(partials, tmp_path / "store"))
-    options = ReductionOptions(block_rows=store.rows // 3)
-    expected = InProcess("cpu").reduce(store, options, StageClock(), False).merged
-    with connect(Placement(device="cpu", workers=2)) as client:
-        victim = min(client.run(os.getpid).values())
-
-        def kill_at(now):
-            if now == stage:
-                os.kill(victim, signal.SIGKILL)
-
-        found = OnCluster(client, "cpu").reduce(store, options, StageClock(kill_at), False).merged
-        assert victim not in client.run(os.getpid).values()
-    assert_array_equal(found.intensity, expected.intensity)
-    assert_array_equal(found.sigma, expected.sigma)
+def assert_same_files(result, other):
+    assert_identical(result, other)
+    for name in ("merged.mtz", "unmerged.mtz"):
+        assert (result.output / name).read_bytes() == (other.output / name).read_bytes()
 
 
-def test_a_job_whose_last_worker_leaves_fails_instead_of_waiting(partials, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote_blocks, "WORKER_SECONDS", 2)
-    store = Store.open(jfmerge.ingest(partials, tmp_path / "store"))
-    with connect(Placement(device="cpu", workers=1)) as client:
-        executor = OnCluster(client, "cpu")
-        client.retire_workers(list(client.nthreads()))
-        client.cluster.scale(0)
-        with pytest.raises(jfmerge.ResourceError, match="workers are gone"):
-            executor.reduce(store, ReductionOptions(), StageClock(), False)
+def is_at(job, attempt, stage):
+    record = job.status()
+    return (record["attempts"], record["stage"]) == (attempt, stage)
+
+
+def has_two_workers_without(cluster, pid):
+    return len({worker["pid"] for worker in cluster.workers()} - {pid}) == 2
+
+
+def test_a_worker_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
+    points = (*STAGES, "publish")
+    for point in points:
+        (tmp_path / f"kill-{point}").touch()
+    with hooked_cluster(1, device.name) as (cluster, _):
+        job = cluster.submit(partials, tmp_path / "out")
+        result, record = job.result(), job.status()
+    assert not list(tmp_path.glob("kill-*"))
+    assert record["attempts"] == len(points) + 1
+    assert {"ingest", "fulls", "corrections", "poor_parts"} <= set(record["resumed"])
+    assert_same_files(result, merge(partials, tmp_path / "undisturbed", device))
+
+
+def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
+    """The one that does not drive the job dies, and is back before it dies again."""
+    with hooked_cluster(2, device.name) as (cluster, client), ExitStack() as later:
+        holds = {stage: later.enter_context(ExitStack()) for stage in STAGES[1:]}
+        reached = {
+            stage: hold.enter_context(holding(tmp_path, stage)) for stage, hold in holds.items()
+        }
+        job, lost_blocks = cluster.submit(partials, tmp_path / "out", **IN_BLOCKS), 0
+        for stage, hold in holds.items():
+            reached[stage]()
+            (other,) = (worker for worker in cluster.workers() if not worker["jobs"])
+            lost_blocks += len(client.has_what()[other["address"]])
+            os.kill(other["pid"], signal.SIGKILL)
+            until(partial(has_two_workers_without, cluster, other["pid"]))
+            hold.close()
+        result = job.result()
+        assert job.status()["attempts"] == 1
+    assert lost_blocks > 0
+    assert_same_files(result, merge(partials, tmp_path / "undisturbed", device, **IN_BLOCKS))
+
+
+def test_the_driver_of_several_blocks_can_die_and_a_job_that_always_kills_fails(partials, tmp_path):
+    with hooked_cluster(2) as (cluster, client):
+        (tmp_path / "kill-error_model").touch()
+        job = cluster.submit(partials, tmp_path / "out", **IN_BLOCKS)
+        assert_same_files(job.result(), merge(partials, tmp_path / "undisturbed", **IN_BLOCKS))
+        assert job.status()["attempts"] == 2
+        until(lambda: not any(client.has_what().values()))
+
+        with holding(tmp_path, "prepare"):
+            job = cluster.submit(partials, tmp_path / "out", d_min=4)
+            for attempt in (1, 2, 3):
+                until(partial(is_at, job, attempt, "prepare"))
+                (driver,) = (worker for worker in cluster.workers() if worker["jobs"])
+                os.kill(driver["pid"], signal.SIGKILL)
+        with pytest.raises(jfmerge.ResourceError, match="lost 3 workers in the stage"):
+            job.result()
+    assert read_record(tmp_path / "out").fault == "lost_worker"
+    assert read_summary(tmp_path / "out")["status"] == "failed"
+    assert read_summary(tmp_path / "out", "summary.previous.json")["status"] == "ok"
+
+
+def test_a_job_whose_last_worker_leaves_fails_instead_of_waiting(partials, tmp_path):
+    with hooked_cluster(1, worker_timeout=1) as (cluster, client):
+        with holding(tmp_path, "fulls") as reached:
+            job = cluster.submit(partials, tmp_path / "out")
+            reached()
+            client.cluster.scale(0)
+            until(lambda: not cluster.workers())
+        with pytest.raises(jfmerge.ResourceError, match="has no worker, and none came in 1 s"):
+            job.result(MOST_SECONDS)
+
+
+def assert_nothing_half_written(folder, earlier):
+    assert (folder / "merged.mtz").read_bytes() == earlier
+    assert gemmi.read_mtz_file(str(folder / "unmerged.mtz")).nreflections > 0
+    assert merge(folder / "store.zarr").summary["status"] == "ok"
+
+
+def test_a_rerun_finishes_after_the_client_and_then_the_scheduler_is_killed(partials, tmp_path):
+    out = tmp_path / "out"
+    earlier = (merge(partials, out, d_min=5).output / "merged.mtz").read_bytes()
+    with running_cluster(tmp_path, "--device=cpu") as ours, client_of(ours.address) as client:
+        client.wait_for_workers(1)
+        client.run(exec, HOOKS, {})
+        command = ("run", partials, "-o", out, "--scheduler", ours.address)
+        with holding(tmp_path, "corrections") as reached:
+            with running(tmp_path / "first", *command) as first:
+                reached()
+                first.stop(signal.SIGKILL)
+            assert_nothing_half_written(out, earlier)
+            with jfmerge.connect(ours.address) as cluster:
+                job = cluster.submit(partials, out)
+                assert [record["id"] for record in cluster.jobs()] == [job.id]
+        with jfmerge.connect(ours.address) as cluster:
+            assert_identical(cluster.job(job.id).result(), merge(partials))
+
+        earlier, family = (out / "merged.mtz").read_bytes(), ours.family()
+        with (
+            holding(tmp_path, "error_model") as reached,
+            running(tmp_path / "second", *command, "--d-min=4") as second,
+        ):
+            reached()
+            client.close()
+            ours.process.kill()
+            assert second.process.wait(MOST_SECONDS) == 3
+            until(lambda: not alive(family))
+        assert second.log.startswith("jfmerge: lost contact with the scheduler")
+        assert len(second.log.splitlines()) == 1
+    assert_nothing_half_written(out, earlier)
+    assert "interrupted" in python("-m", "jfmerge", "status", out).stdout
+    again = merge(partials, out, d_min=4)
+    assert again.summary["resumed"][-1] == "corrections"
+    assert_identical(again, merge(partials, d_min=4))

@@ -1,0 +1,72 @@
+"""Work that stands beside a step: a thread, a second jfmerge process, another program."""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+from jfmerge.admission.claims import Claimant
+from jfmerge.admission.controller import Request
+from tests.helpers import ROOT
+
+_PROMISE_ALL = """
+from jfmerge.admission.ledger import Ledger
+from jfmerge.compute.device import get_device
+memory = get_device(sys.argv[1]).memory
+ledger = Ledger(memory.identity)
+ledger.write(memory.total, None)
+"""
+
+_FILL_THE_CARD = """
+import cupy
+held = cupy.cuda.Memory(cupy.cuda.Device().mem_info[0] - int(sys.argv[1]))
+"""
+
+
+@contextmanager
+def running_step(controller, size, job="holder"):
+    """Once inside, a step of this size has been admitted in another thread."""
+    admitted, done = threading.Event(), threading.Event()
+
+    def hold():
+        with controller.admitted(Request(Claimant(job), "holding", (), size)):
+            admitted.set()
+            done.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    try:
+        assert admitted.wait(60)
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def other_process(program, *args):
+    """Runs the program, keeps what it made while inside, and is then killed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    text = f"import sys\n{program}\nprint('ready', flush=True)\nsys.stdin.read()"
+    with subprocess.Popen(
+        [sys.executable, "-c", text, *map(str, args)],
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        encoding="utf-8",
+    ) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            yield process
+        finally:
+            process.kill()
+
+
+def sibling_with_everything(device):
+    """A jfmerge process whose running step was promised all of the memory."""
+    return other_process(_PROMISE_ALL, device.name)
+
+
+def program_filling_the_card(spared=64 << 20):
+    return other_process(_FILL_THE_CARD, spared)

@@ -1,0 +1,250 @@
+"""The controller with real memory, threads and processes. The same bodies run on both devices."""
+
+import gc
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from jfmerge.admission.blocks import AdmittedBlocks, runner
+from jfmerge.admission.claims import Claimant, Limits
+from jfmerge.admission.controller import Controller, existing_controllers
+from jfmerge.compute.steps import declares
+from jfmerge.errors import BusyError, CancelledError, OutOfMemoryError, TooLargeError
+from tests.admission.holders import other_process, running_step, sibling_with_everything
+from tests.cluster.commands import until
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def controller(device, tmp_path, monkeypatch):
+    """With 32 MiB to hand out, and a ledger that no other test's processes write to."""
+    monkeypatch.setenv("JFMERGE_LEDGER", str(tmp_path))
+    gc.collect()
+    for other in existing_controllers().values():
+        other.make_way()
+    own = Controller(device, Limits(memory_limit=32 * MIB, busy_timeout=60))
+    yield own
+    own.close()
+
+
+def blocks_of(controller, items, job="job", **terms):
+    return AdmittedBlocks(runner(controller, Claimant(job, **terms)), items)
+
+
+@declares(lambda _, __, size: size)
+def ramp(start, device, size):
+    return {"values": device.xp.arange(start, start + size // 8, dtype=np.int64), "start": start}
+
+
+@declares(lambda block: block["values"].nbytes)
+def with_double(block):
+    return block | {"double": 2 * block["values"]}
+
+
+@declares(lambda block: 0)
+def last_values(block):
+    return [int(block[name][-1]) for name in ("values", "double") if name in block]
+
+
+@declares(lambda _, size, __: size)
+def call(item, size, action):
+    return action(item)
+
+
+def waiting(controller):
+    return [(each["job"], each["waits_for"]) for each in controller.status()["waiting"]]
+
+
+@pytest.mark.parametrize(
+    ("size", "limit", "bound"),
+    [
+        (33 * MIB, None, "the worker's memory limit, 32.0 MiB"),
+        (9 * MIB, 8 * MIB, "the job's memory limit, 8.00 MiB"),
+    ],
+)
+def test_a_step_that_can_never_fit_is_refused_before_it_runs(controller, size, limit, bound):
+    ran = []
+    blocks = blocks_of(controller, [0], limits=Limits(memory_limit=limit))
+    with pytest.raises(TooLargeError, match=rf"^too large: call needs .*{bound} \(.* of .* free\)"):
+        blocks.collect(call, size, ran.append)
+    assert ran == []
+    assert blocks.collect(call, MIB, str) == ["0"]
+
+
+def test_without_a_limit_the_device_is_the_bound(controller, device):
+    controller.limits = Limits()
+    with pytest.raises(TooLargeError, match=f"all the {device.memory.kind}"):
+        blocks_of(controller, [0]).map(ramp, device, device.memory.total + 8)
+
+
+def test_a_step_must_declare_its_memory(controller):
+    with pytest.raises(TypeError, match="does not declare"):
+        blocks_of(controller, [0]).collect(lambda block: block)
+
+
+def test_more_blocks_than_fit_stream_through_unchanged(controller, device):
+    size, held = 4 * MIB, []
+    blocks = blocks_of(controller, range(12)).map(ramp, device, size).map(with_double)
+    for _ in range(2):
+        last = [[n + size // 8 - 1, 2 * (n + size // 8 - 1)] for n in range(12)]
+        assert blocks.collect(last_values) == last
+        held += blocks.collect(call, 0, lambda _: controller.status()["resident"])
+    assert 16 * MIB <= min(held) <= max(held) <= 32 * MIB
+    del blocks
+    assert controller.status()["resident"] == 0
+
+
+def test_an_array_that_two_blocks_share_counts_once(controller, device):
+    first = blocks_of(controller, [0]).map(ramp, device, 4 * MIB)
+    second = first.map(with_double)
+    assert controller.status()["resident"] == 8 * MIB
+    del second
+    assert controller.status()["resident"] == 4 * MIB
+
+
+def test_a_block_travels_to_another_process_whether_evicted_or_not(controller, device):
+    (block,) = blocks_of(controller, [5]).map(ramp, device, MIB).each().values
+    for _ in range(2):
+        arrived = blocks_of(controller, [pickle.loads(pickle.dumps(block))])
+        (values,) = arrived.collect(call, 0, lambda own: device.download(own["values"]))
+        assert_array_equal(values, np.arange(5, 5 + MIB // 8))
+        controller.make_way()
+
+
+def test_a_job_s_own_limit_evicts_no_other_job_s_blocks(controller, device):
+    (other,) = blocks_of(controller, [0], "other").map(ramp, device, 8 * MIB).each().values
+    limited = blocks_of(controller, range(6), limits=Limits(memory_limit=8 * MIB))
+    blocks = limited.map(ramp, device, 2 * MIB)
+    assert len(blocks.collect(last_values)) == 6
+    assert other.cells[0].array is not None
+    assert controller.status()["resident"] <= 16 * MIB
+
+
+def test_steps_wait_in_the_order_of_their_arrival(controller):
+    order = []
+    with ThreadPoolExecutor(2) as threads, running_step(controller, 20 * MIB):
+        large = blocks_of(controller, ["large"], "large")
+        threads.submit(large.collect, call, 30 * MIB, order.append)
+        until(lambda: waiting(controller))
+        # There is room for this one, but it must not starve the other.
+        threads.submit(blocks_of(controller, ["small"], "small").collect, call, 0, order.append)
+        until(lambda: len(waiting(controller)) == 2)
+        assert waiting(controller) == [
+            ("large", "job holder"),
+            ("small", "job large, which came first"),
+        ]
+        assert order == []
+    assert order == ["large", "small"]
+
+
+def test_a_wait_ends_as_busy_and_the_next_step_runs(controller):
+    blocks = blocks_of(controller, [1], limits=Limits(busy_timeout=0.2))
+    message = r"^busy: call needs 21.5 MiB .* of .* free\) .* job holder .*--busy-timeout"
+    with running_step(controller, 20 * MIB):
+        with pytest.raises(BusyError, match=message):
+            blocks.collect(call, 20 * MIB, str)
+        assert blocks.collect(call, MIB, str) == ["1"]
+    assert (controller.status()["reserved"], waiting(controller)) == (0, [])
+
+
+def test_a_waiting_step_can_be_cancelled(controller):
+    told = []
+
+    def check():
+        if told:
+            raise CancelledError
+
+    blocks = blocks_of(controller, [0], check=check, on_wait=told.append)
+    with running_step(controller, 20 * MIB), pytest.raises(CancelledError):
+        blocks.collect(call, 20 * MIB, str)
+    assert "job holder" in told[0]
+    assert told[1:] == [None]
+
+
+def test_jobs_whose_blocks_each_fill_the_memory_do_not_deadlock(controller, device):
+    together = threading.Barrier(3)
+
+    def job(name):
+        blocks = blocks_of(controller, range(4), name).map(ramp, device, 7 * MIB)
+        together.wait(60)
+        return [blocks.map(with_double).collect(last_values) for _ in range(3)]
+
+    with ThreadPoolExecutor(3) as threads:
+        first, *others = threads.map(job, "abc")
+    assert first[0][0] == [7 * MIB // 8 - 1, 7 * MIB // 4 - 2]
+    assert others == [first, first]
+
+
+def failing(device, times):
+    """An action whose first calls ask for more than any machine has."""
+    calls = []
+
+    def action(item):
+        calls.append(item)
+        device.empty(1 << 50 if len(calls) <= times else 1, np.uint8)
+        return len(calls)
+
+    return action, calls
+
+
+def test_a_failed_allocation_is_tried_once_more_with_nothing_beside_it(controller, device):
+    resident = blocks_of(controller, [0], "other").map(ramp, device, MIB)
+    action, calls = failing(device, 1)
+    with ThreadPoolExecutor(1) as thread:
+        with running_step(controller, MIB):
+            retried = thread.submit(blocks_of(controller, [0]).collect, call, 0, action)
+            until(lambda: waiting(controller))
+            assert (len(calls), controller.status()["resident"]) == (1, 0)
+        assert retried.result() == [2]
+    assert resident.collect(last_values) == [[MIB // 8 - 1]]
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_with_nothing_running_there_is_still_one_retry_and_no_more(controller, device, failures):
+    action, calls = failing(device, failures)
+    blocks = blocks_of(controller, [0])
+    with ExitStack() as stack:
+        if failures == 2:
+            stack.enter_context(pytest.raises(OutOfMemoryError, match=r"^out of memory: .* free"))
+        blocks.collect(call, 0, action)
+    assert len(calls) == 2
+    assert blocks.map(ramp, device, MIB).collect(last_values) == [[MIB // 8 - 1]]
+
+
+def test_other_errors_are_not_retried(controller):
+    with pytest.raises(ZeroDivisionError):
+        blocks_of(controller, [0]).collect(call, 0, lambda zero: 1 / zero)
+    assert controller.status()["reserved"] == 0
+
+
+def test_a_step_waits_for_another_process_until_that_is_killed(controller, device):
+    with ThreadPoolExecutor(1) as thread:
+        with sibling_with_everything(device):
+            step = thread.submit(blocks_of(controller, [7]).collect, call, MIB, str)
+            assert until(lambda: waiting(controller)) == [("job", "another jfmerge process")]
+        assert step.result(60) == ["7"]
+
+
+WANT_EVERYTHING = """
+import threading
+from jfmerge.admission.claims import Claimant
+from jfmerge.admission.controller import Request, controller_of
+controller = controller_of(sys.argv[1])
+request = Request(Claimant("other"), "everything", (), controller.memory.total)
+threading.Thread(target=controller.admitted(request).__enter__).start()
+"""
+
+
+def test_idle_blocks_make_way_for_a_process_that_waits_and_it_goes_first(controller, device):
+    blocks = blocks_of(controller, [0], limits=Limits(busy_timeout=0.2)).map(ramp, device, MIB)
+    with other_process(WANT_EVERYTHING, device.name):
+        until(lambda: controller.status()["evicted"] >= MIB and not controller.status()["resident"])
+        with pytest.raises(BusyError, match="another jfmerge process"):
+            blocks.collect(last_values)
+    assert blocks.collect(last_values) == [[MIB // 8 - 1]]

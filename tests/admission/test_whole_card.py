@@ -1,0 +1,61 @@
+"""Another program on the card, and a card that fails. These take the card from any other test."""
+
+import os
+
+import pytest
+
+import jfmerge
+from jfmerge.cluster.connection import client_of
+from tests.admission.holders import program_filling_the_card
+from tests.cluster.commands import running_cluster, until
+from tests.helpers import assert_identical, merge
+from tests.simulation.sweeps import small
+
+pytestmark = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the whole card")
+
+
+@pytest.fixture
+def cluster(gpu, tmp_path):
+    with running_cluster(tmp_path, "--device=gpu") as ours, jfmerge.connect(ours.address) as client:
+        yield client
+
+
+def test_a_job_waits_for_the_card_and_fails_as_busy_if_it_stays_taken(gpu, cluster, tmp_path):
+    sweep = small(d_min=1.7, frames=720).reflections
+    usual = merge(sweep, device=gpu)
+    assert_identical(usual, cluster.submit(sweep).result())
+    gpu.memory.release()
+    with client_of(cluster.address) as client:
+        client.run(lambda: gpu.memory.release())
+    with program_filling_the_card():
+        with pytest.raises(jfmerge.ResourceError, match=r"^busy: .* another program"):
+            cluster.submit(sweep, tmp_path / "busy", busy_timeout=2).result()
+        job = cluster.submit(sweep, tmp_path / "patient")
+        assert "another program" in until(lambda: job.status()["stage"] and job.status()["waiting"])
+    assert_identical(usual, job.result())
+    assert "waiting: prepare_block needs" in job.logs()
+    assert_identical(usual, cluster.submit(sweep).result())
+
+
+def fault_in_the_next_job():
+    """On the worker: a kernel traps in the middle of a step, once in this process's life."""
+    import cupy
+
+    from jfmerge.compute.gpu import Gpu
+
+    def trap(*_):
+        cupy.RawKernel('extern "C" __global__ void f() { __trap(); }', "f")((1,), (1,), ())
+        cupy.cuda.Device().synchronize()
+
+    Gpu.gram = trap
+
+
+def test_a_lost_context_restarts_the_worker_and_the_job_goes_on(gpu, cluster, partials, tmp_path):
+    (before,) = cluster.workers()
+    with client_of(cluster.address) as client:
+        client.run(fault_in_the_next_job)
+    job = cluster.submit(partials, tmp_path / "out")
+    assert_identical(merge(partials, device=gpu), job.result())
+    assert job.status()["attempts"] == 2
+    assert "the GPU failed in normal_matrices" in job.logs()
+    assert [worker["pid"] != before["pid"] for worker in cluster.workers()] == [True]

@@ -1,0 +1,73 @@
+"""Clusters whose workers stop, or die, at a chosen point of a job."""
+
+import logging
+from contextlib import contextmanager
+
+from distributed import Client, LocalCluster
+
+import jfmerge
+from jfmerge.cluster.board import install_board
+from jfmerge.cluster.connection import LOOPBACK
+from tests.cluster.commands import until
+
+# A job's driver looks for the files `kill-POINT` and `hold-POINT` in its folder's parent.
+# A point is a stage, or `publish`, half way through moving the results into place.
+HOOKS = """
+import os, signal, time
+from jfmerge.job import log, output_folder
+
+def reach(point, folder):
+    if (order := folder.parent / f"kill-{point}").exists():
+        victim = order.read_text()
+        order.unlink()
+        os.kill(int(victim or os.getpid()), signal.SIGKILL)
+    while (folder.parent / f"hold-{point}").exists():
+        (folder.parent / f"reached-{point}").touch()
+        time.sleep(0.02)
+
+def line(self, text, usual=log.JobLog.line):
+    usual(self, text)
+    if text.startswith("stage: ") and self._path:
+        reach(text.removeprefix("stage: "), self._path.parent)
+
+def replace_path(new, target, usual=output_folder.replace_path):
+    usual(new, target)
+    if target.suffix == ".mtz":
+        reach("publish", target.parent)
+
+log.JobLog.line, output_folder.replace_path = line, replace_path
+"""
+
+
+@contextmanager
+def hooked_cluster(workers, device="cpu", worker_timeout=120, **environment):
+    """A `jfmerge.Cluster`, and a Dask client of the same scheduler."""
+    with (
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            memory_limit=0,
+            resources={"GPU": 1} if device == "gpu" else None,
+            preload=[HOOKS],
+            env=environment,
+            silence_logs=logging.CRITICAL,
+            scheduler_kwargs={"dashboard": False},
+            **LOOPBACK,
+        ) as local,
+        Client(local, set_as_default=False) as client,
+    ):
+        local.sync(install_board, local.scheduler, worker_timeout)
+        with jfmerge.connect(local.scheduler_address) as cluster:
+            until(lambda: len(cluster.workers()) == workers)
+            yield cluster, client
+
+
+@contextmanager
+def holding(folder, point):
+    """Gives a function that waits until a job has reached the point. It goes on afterwards."""
+    (folder / f"hold-{point}").touch()
+    try:
+        yield lambda: until((folder / f"reached-{point}").exists)
+    finally:
+        (folder / f"hold-{point}").unlink()
+        (folder / f"reached-{point}").unlink(missing_ok=True)
