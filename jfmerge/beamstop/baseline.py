@@ -18,15 +18,17 @@ _BASIS = np.column_stack([np.ones(SECTORS), _WAVES])
 _SECTOR_SCATTER = 0.05
 _RESTRAINT = np.diag(np.array([1.0, 0.05, 0.05, 0.1, 0.1]) ** -2)
 _TOLERANCE = 0.22
+_AS_BRIGHT = 0.95
 _ROUNDS = 3
 _NARROWEST_BAND = 6
 _BANDS_PER_E_FOLD = 16
 _RING_COUNTS = 3000
 _SMOOTHING_REACHES = (0, 1, 2, 3, 5, 8, 12)
-_SHARP_RING = 0.03
-"""The widest, in 1/Å."""
-_FEWEST_SHARP_RINGS = 15
-_CORNER_SHARE = 0.04
+# The first three rings of ice, in 1/Å, which an error in the beam position smears into one.
+_SHARP_RING = 0.045
+_SMEAR_PIXELS = 12
+_CORNER_RINGS = 24
+_CORNER_DROP = 0.67
 
 
 class Baseline(NamedTuple):
@@ -34,8 +36,8 @@ class Baseline(NamedTuple):
 
     level: F64
     """(rings,) counts per frame and unit of solid angle."""
-    least: F64
-    """(rings,) the level without its sharp peaks."""
+    trust: F64
+    """(rings,) the square of the share of the level that is no sharp peak."""
     harmonics: F64
     """(rings, 4) of cos φ, sin φ, cos 2φ and sin 2φ."""
     polarisation: float
@@ -43,7 +45,7 @@ class Baseline(NamedTuple):
 
 
 def fit_baseline(counts: F64, exposure: F64, scale: float, detector: Detector) -> Baseline:
-    """From (rings, sectors) sums of counts and of frames × solid angle. Ring r is at `Rays.scale`."""
+    """From (rings, sectors) sums of counts and of frames × solid angle, with `Rays.scale`."""
     rings = np.arange(len(counts))
     starts = _band_starts(len(rings))
     band = np.searchsorted(starts, rings, side="right") - 1
@@ -54,24 +56,27 @@ def fit_baseline(counts: F64, exposure: F64, scale: float, detector: Detector) -
 
     observed = in_bands(counts)
     # A gap hides other rings of a band from each sector, so the rings' own levels weigh them.
-    rough = _ratio(counts.sum(axis=1), exposure.sum(axis=1))
+    # Half a count keeps a ring that has none from passing for one that was not seen.
+    rough = _ratio(counts.sum(axis=1) + 0.5, exposure.sum(axis=1))
     expected = in_bands(exposure * rough[:, None])
     fraction = _polarisation(observed, expected, middles / scale, detector.polarisation)
     expected *= _polarisation_factor(middles / scale, fraction)
-    lit, harmonics = _fit_sectors(observed, expected, middles > len(rings) / 3)
+    flat = in_bands(exposure) * _polarisation_factor(middles / scale, fraction)
+    typical = _typical_ratio(observed, expected, _ratio(observed, flat), middles < len(rings) / 3)
+    lit, harmonics = _fit_sectors(observed, expected, typical)
 
     weight = exposure * _polarisation_factor(rings / scale, fraction)
     weight *= (lit * np.maximum(1 + harmonics @ _WAVES.T, 0.1))[band]
     lit_counts, lit_exposure = (counts * lit[band]).sum(axis=1), weight.sum(axis=1)
     level = _smoothed(lit_counts, lit_exposure)
-    _hold_into_corners(level, exposure.sum(axis=1))
     by_ring = np.stack([np.interp(rings, middles, term) for term in harmonics.T], axis=1)
 
-    radius = stop_radius(level, lit_exposure)
+    radius = stop_radius(level, lit_exposure, rings / (scale * detector.wavelength))
     level[:radius], by_ring[:radius] = level[radius], 0
-    widest = max(round(_SHARP_RING * detector.wavelength * scale), _FEWEST_SHARP_RINGS)
+    widest = round(_SHARP_RING * detector.wavelength * scale) + _SMEAR_PIXELS
     least = grey_opening(level, widest | 1, mode="nearest")
-    return Baseline(level, least, by_ring, fraction, float(radius))
+    _hold_into_corner(level, least, exposure.sum(axis=1))
+    return Baseline(level, _ratio(least, level) ** 2, by_ring, fraction, float(radius))
 
 
 def _band_starts(rings: int) -> I64:
@@ -110,14 +115,26 @@ def _quantile(values: F64, among: Mask, share: float | F64) -> F64:
     return np.where(np.isfinite(found), found, 0)[:, None]
 
 
-def _fit_sectors(observed: F64, expected: F64, outer: Mask) -> tuple[Mask, F64]:
-    """Which (bands, sectors) show the plain background, and the (bands, 4) harmonics of those."""
-    ratio = _ratio(observed, expected)
-    seen = expected > 0
-    # Far out, a goniometer may cover most of a band; near the beam, a leak may brighten part of it.
-    typical = _quantile(ratio, seen, np.where(outer, 0.75, 0.5))
+def _typical_ratio(observed: F64, expected: F64, level: F64, inner: Mask) -> F64:
+    """(bands, 1) of the sectors that are neither shadowed nor brightened."""
+    ratio, seen = _ratio(observed, expected), expected > 0
+    # Far out, a goniometer may cover most of a band.
+    typical = _quantile(ratio, seen, np.where(inner, 0.5, 0.75))
     for _ in range(_ROUNDS):
         typical = _quantile(ratio, seen & (ratio >= typical / 2), 0.5)
+    # Near the beam, a leak may brighten most of one. Sectors as bright as the next band are lit.
+    to_level = _ratio(level.sum(axis=1), ratio.sum(axis=1))
+    for band in np.flatnonzero(inner[:-1])[::-1]:
+        outside = typical[band + 1, 0] * to_level[band + 1]
+        lit = np.sort(ratio[band, seen[band] & (level[band] >= _AS_BRIGHT * outside)])
+        if len(lit) and outside > 0:
+            typical[band] = np.minimum(typical[band], lit[len(lit) // 4])
+    return typical
+
+
+def _fit_sectors(observed: F64, expected: F64, typical: F64) -> tuple[Mask, F64]:
+    """Which (bands, sectors) show the plain background, and the (bands, 4) harmonics of those."""
+    ratio, seen = _ratio(observed, expected), expected > 0
     relative = _ratio(ratio, typical)
     variance = 1 / np.maximum(expected * typical, 1)
     model = np.ones(ratio.shape)
@@ -147,8 +164,8 @@ def _smoothed(counts: F64, exposure: F64) -> F64:
     return level
 
 
-def _hold_into_corners(level: F64, exposure: F64) -> None:
-    """The last rings are arcs so short that an arm can cover them."""
-    last = np.flatnonzero(exposure >= _CORNER_SHARE * exposure.max())[-1]
-    reach = slice(last, last + 4 * _SMOOTHING_REACHES[-1])
-    level[reach] = np.maximum(level[reach], level[last])
+def _hold_into_corner(level: F64, least: F64, exposure: F64) -> None:
+    """The last rings are arcs so short that an arm can cover them and pass for their level."""
+    first = max(int(np.flatnonzero(exposure).max(initial=0)) - _CORNER_RINGS, 0)
+    covered = first + np.flatnonzero(level[first:] < _CORNER_DROP * least[first])
+    level[covered] = least[covered] = least[first]

@@ -32,7 +32,7 @@ _CERTAIN = 100.0
 
 
 class Band(NamedTuple):
-    """The pixels of the cells near an edge, cell by cell. A missing neighbour is the pixel itself."""
+    """The pixels near an edge, cell by cell. A missing neighbour is the pixel itself."""
 
     left: I32
     right: I32
@@ -56,9 +56,14 @@ class _Cells(NamedTuple):
     """0 on the band's rim, which stays as it is in `rough`."""
 
 
-def trace_edges(device: Device, grid: Grid, pixels: Pixels, rough: Mask, reach: int) -> U8:
-    """Flat, 1 in the shadow. Its edge lies within `reach` cells of that of `rough`."""
-    free = grow(device, rough, reach) & ~shrink(device, rough, reach)
+def trace_edges(
+    device: Device, grid: Grid, pixels: Pixels, rough: Mask, measured: Mask, reach: int
+) -> U8:
+    """Flat, 1 in the shadow. Cells further than `reach` from the edge of `rough` keep its value.
+
+    It spreads into gaps, so only its `measured` cells say how deep inside it a cell lies.
+    """
+    free = grow(device, rough, reach) & ~shrink(device, rough & measured, reach)
     chosen = device.where(grow(device, free, 1))
     slot = device.xp.full(rough.size, -1, np.int32)
     slot[chosen] = device.xp.arange(len(chosen), dtype=np.int32)
@@ -89,10 +94,10 @@ def _evidence(pixels: Pixels, i: int) -> float:
     if pixels.plain[i] == 0:
         return 0.0
     expected = float(pixels.expected[i])
-    short = (EDGE_RATIO * expected - float(pixels.observed[i])) / sqrt(expected)
+    lacking = (EDGE_RATIO * expected - float(pixels.observed[i])) / sqrt(expected)
     # A single count is many standard deviations where few are expected; it must keep its weight.
     most = _MOST_EVIDENCE * max(1.0, 1.0 / sqrt(expected))
-    return min(max(short, -most), most) * float(pixels.least[i]) / expected
+    return min(max(lacking, -most), most) * float(pixels.trust[i])
 
 
 @ItemKernel

@@ -4,25 +4,31 @@ import math
 
 import numpy as np
 
-from jfmerge.beamstop.cells import CELL, Grid, cell_counts, grid_of
+from jfmerge.beamstop.cells import CELL, cell_counts, grid_of
 from jfmerge.beamstop.edges import trace_edges
-from jfmerge.beamstop.filling import bridge, tidy
+from jfmerge.beamstop.filling import bridge, glaring_cells
 from jfmerge.beamstop.grading import grade
+from jfmerge.beamstop.patches import drop_specks, fill_holes
 from jfmerge.beamstop.pixels import model_background
 from jfmerge.beamstop.projection import Projection
 from jfmerge.beamstop.regions import BOX_COUNTS, shadowed_cells
+from jfmerge.beamstop.stop_disc import complete_disc
 from jfmerge.compute.device import Device
 from jfmerge.compute.images import grow
-from jfmerge.records.arrays import U8
+from jfmerge.records.arrays import F32, U8
 from jfmerge.records.detector import Detector
 from jfmerge.records.source import Notice
 
 _LEAST_COUNTS = BOX_COUNTS / 64**2
 """Per pixel. With fewer, a box that can tell is wider than most arms."""
-_SURE_COUNTS = 2.0
+_SURE_COUNTS = 5.0
+_TRUSTED = 0.7
 _EDGE_CELLS = 3
 _LARGEST_HOLE = 2000
 _SAMPLES = 1 << 14
+# Per pixel, while the background is fitted and while the edges are traced.
+_MODEL_BYTES = 24
+_EDGE_BYTES = 32
 
 
 def mask_of(
@@ -32,32 +38,49 @@ def mask_of(
     grid, clear = grid_of(detector.shape), np.zeros(detector.shape, np.uint8)
     background = model_background(device, projection, detector)
     pixels = background.pixels
-    step = len(pixels.expected) // _SAMPLES | 1
-    sample = device.download(pixels.expected[::step])[
-        device.download(projection.readings[::step]) > 0
-    ]
-    typical = float(np.median(sample)) if len(sample) else 0.0
+    typical = _typical_counts(device, projection, pixels.expected)
     if typical < _LEAST_COUNTS:
         return clear, (_undecided(typical),)
     notices = (_sparse(typical),) if typical < _SURE_COUNTS else ()
 
-    counts = cell_counts(device, grid, pixels.observed, pixels.least, pixels.plain)
-    rough = shadowed_cells(device, grid, counts, _beam_cell(grid, detector))
+    trusted = pixels.plain & (pixels.trust > _TRUSTED)
+    counts = cell_counts(device, grid, pixels.observed, pixels.expected, trusted)
+    beam = _beam_pixel(detector)
+    rough = shadowed_cells(device, grid, counts, beam)
     if not rough.any():
         return clear, notices
     reach = _EDGE_CELLS + int(math.sqrt(BOX_COUNTS / typical) / (2 * CELL))
-    mask = trace_edges(device, grid, pixels, rough, reach)
-    mask = bridge(device, grid, pixels, mask, grow(device, rough, reach))
-    tidy(device, grid, mask, max(math.pi * background.stop_radius**2, _LARGEST_HOLE))
-    values = grade(device, grid, pixels, counts, mask)
+    measured = counts.expected.reshape(rough.shape) > 0
+    mask = trace_edges(device, grid, pixels, rough, measured, reach)
+    # Before the bridges, which enclose the clear wedge between an arm and a gap.
+    fill_holes(device, grid, mask, max(math.pi * background.stop_radius**2, _LARGEST_HOLE))
+    glare = glaring_cells(device, grid, pixels)
+    if beam is not None:
+        complete_disc(device, grid, mask, pixels.expected, glare, beam, background.stop_radius)
+    mask = bridge(device, grid, pixels, mask, glare, grow(device, rough, reach))
+    drop_specks(device, grid, mask)
+    values = grade(device, grid, pixels, mask, counts, glare, projection.peak)
     return device.download(values).reshape(detector.shape), notices
 
 
-def _beam_cell(grid: Grid, detector: Detector) -> int | None:
-    fast, slow = detector.beam_position or (-1, -1)
-    if not (0 <= fast < grid.columns and 0 <= slow < grid.rows):
-        return None
-    return int(slow) // CELL * grid.cell_columns + int(fast) // CELL
+def finder_bytes(device: Device, detector: Detector) -> float:
+    """The most that `mask_of` holds, unless over half of the frame lies near a shadow's edge."""
+    per_pixel = max(_MODEL_BYTES + 1.2 * device.group_bytes, _EDGE_BYTES)
+    return per_pixel * detector.shape[0] * detector.shape[1]
+
+
+def _typical_counts(device: Device, projection: Projection, expected: F32) -> float:
+    """The median over the pixels that have readings."""
+    sample = slice(None, None, len(expected) // _SAMPLES | 1)
+    counts = device.download(expected[sample])[device.download(projection.readings[sample]) > 0]
+    return float(np.median(counts)) if len(counts) else 0.0
+
+
+def _beam_pixel(detector: Detector) -> tuple[int, int] | None:
+    """(row, column), if the direct beam points at the detector."""
+    fast, slow = np.round(detector.beam_position or (-1, -1), 3)
+    rows, columns = detector.shape
+    return (int(slow), int(fast)) if 0 <= slow < rows and 0 <= fast < columns else None
 
 
 def _undecided(typical: float) -> Notice:
@@ -76,8 +99,3 @@ def _sparse(typical: float) -> Notice:
         "may be off by several pixels, and a thin or transmitting arm may be missed. "
         "More frames would help.",
     )
-
-
-def finder_bytes(device: Device, detector: Detector) -> float:
-    """The most that `mask_of` holds."""
-    return (30 + device.group_bytes) * detector.shape[0] * detector.shape[1]

@@ -8,7 +8,7 @@ from jfmerge.beamstop.cells import Counts, Grid, cell_counts, cell_of, pooled
 from jfmerge.beamstop.pixels import Pixels
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
-from jfmerge.records.arrays import I16, U8
+from jfmerge.records.arrays import I16, U8, Mask
 from jfmerge.records.detector import CLEAR, SHADOW, TRANSMITTING
 
 _OPAQUE = 0.4
@@ -21,17 +21,21 @@ _UNSHADED = 0.9
 
 
 class _Spots(NamedTuple):
-    flash: I16
+    peak: I16
     brightest: float
     around: Counts
 
 
-def grade(device: Device, grid: Grid, pixels: Pixels, counts: Counts, mask: U8) -> U8:
-    """Flat mask values, from a mask of 0 and 1 and the `counts` of all cells."""
+def grade(
+    device: Device, grid: Grid, pixels: Pixels, mask: U8, counts: Counts, glare: Mask, peak: I16
+) -> U8:
+    """Flat mask values, from a mask of 0 and 1, the `counts` of all cells, and spots' peaks."""
     masked = cell_counts(device, grid, pixels.observed, pixels.expected, mask & pixels.plain)
+    for image in masked:
+        image *= ~glare.reshape(-1)
     behind = pooled(device, grid, masked, _BOX_COUNTS, _BOX_REACH)
     around = pooled(device, grid, counts, _BOX_COUNTS, _BOX_REACH)
-    spots = _Spots(pixels.flash, float(pixels.flash.max()), around)
+    spots = _Spots(peak, float(peak.max()), around)
     values = device.empty(len(mask), np.uint8)
     _grade(device, len(mask), grid, mask, behind, spots, values)
     return values
@@ -45,16 +49,16 @@ def _is_recorded(grid: Grid, spots: _Spots, row: int, column: int) -> bool:
     if row < 1 or column < 1 or row >= grid.rows - 1 or column >= grid.columns - 1:
         return False
     i = row * grid.columns + column
-    if spots.flash[i] < _SPOT_COUNTS:
+    if spots.peak[i] < _SPOT_COUNTS:
         return False
     cell = cell_of(grid, i)
     passed = (spots.around.observed[cell] + 3.0) / max(spots.around.expected[cell], 1.0)
-    if passed < _UNSHADED and float(spots.flash[i]) < 2.0 * passed * spots.brightest:
+    if passed < _UNSHADED and float(spots.peak[i]) < 2.0 * passed * spots.brightest:
         return False
     strong = 0
     for down in range(-1, 2):
         for right in range(-1, 2):
-            strong += int(spots.flash[i + down * grid.columns + right] >= _SPOT_COUNTS)
+            strong += int(spots.peak[i + down * grid.columns + right] >= _SPOT_COUNTS)
     return strong > _SPOT_NEIGHBOURS
 
 

@@ -11,12 +11,14 @@ from jfmerge.beamstop.projection import Projection
 from jfmerge.beamstop.rays import Rays, ray, rays_of
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.records.arrays import F32, I16, I32, U8
+from jfmerge.records.arrays import F32, I32, U8
 from jfmerge.records.detector import Detector
 
 # The second fit leaves out the spots and leaks that the first one shows.
 _FITS = 2
 _SECTORS_PER_RADIAN = SECTORS / (2 * pi)
+# Off the diagonals, where the last bit of a header would choose the sector of many pixels.
+_FIRST_AZIMUTH = pi + 1e-6
 _LEAST_HARMONIC = 0.6
 
 
@@ -26,12 +28,10 @@ class Pixels(NamedTuple):
     observed: F32
     expected: F32
     """Without a shadow; 0 where there is no reading."""
-    least: F32
-    """The same without sharp rings, which a header's error would put in the wrong place."""
+    trust: F32
+    """Up to 1; low on sharp rings, which a header's error puts in the wrong place."""
     plain: U8
     """1 where a pixel measures the background: it has readings, and no spot or leak."""
-    flash: I16
-    """A reading far above the pixel's others, which `observed` leaves out; else 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,21 +64,12 @@ def is_bright(observed: float, expected: float) -> bool:
 def _prepare(
     i: int, rays: Rays, projection: Projection, pixels: Pixels, exposure: F32, place: I32
 ) -> None:
-    total = float(projection.total[i])
     readings = float(projection.readings[i])
-    peak = float(projection.peak[i])
-    pixels.flash[i] = 0
-    if readings > 1:
-        others = (total - peak) / (readings - 1)
-        if peak > 2.0 * others + 6.0 * sqrt(others) + 6.0:
-            pixels.flash[i] = projection.peak[i]
-            total -= peak
-            readings -= 1
     x, y, ring, solid_angle = ray(rays, i)
-    sector = min(int((atan2(y, x) + pi) * _SECTORS_PER_RADIAN), SECTORS - 1)
+    sector = int((atan2(y, x) + _FIRST_AZIMUTH) * _SECTORS_PER_RADIAN) % SECTORS
     place[i] = int(ring + 0.5) * SECTORS + sector if readings > 0 else -1
     exposure[i] = readings * solid_angle
-    pixels.observed[i] = total
+    pixels.observed[i] = float(projection.total[i])
     pixels.plain[i] = 1
 
 
@@ -107,4 +98,4 @@ def _expect(i: int, rays: Rays, baseline: Baseline, exposure: F32, pixels: Pixel
     expected = factor * level
     pixels.expected[i] = expected
     pixels.plain[i] = int(expected > 0 and not is_bright(float(pixels.observed[i]), expected))
-    pixels.least[i] = factor * min(baseline.least[inner], level)
+    pixels.trust[i] = min(baseline.trust[inner], baseline.trust[inner + 1])

@@ -1,6 +1,10 @@
 """Frames reduced to three integer images, which add exactly and in any order."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,26 +20,40 @@ U16 = NDArray[np.uint16]
 U32 = NDArray[np.uint32]
 
 BATCH = 4
-"""Frames added in one pass. A pass for each would cost as much as decoding them."""
+"""Frames that are added in one pass, and compared with each other to tell spots from background."""
+_SPOT_FACTOR = 3
+_SPOT_EXCESS = 3
 _MOST_TOTAL = 2**31 - 1
 _MOST_PEAK = 2**15 - 1
-_TILE = 256
+_TILE = 1024
 
 
 class Projection(NamedTuple):
-    """Flat images over the valid readings. Sums and peaks stop at the top of their types."""
+    """Flat images. Sums and peaks stop at the top of their types."""
 
     total: I32
+    """Of the valid readings that are no spot."""
     readings: I16
+    """How many those are."""
     peak: I16
+    """The highest reading that was a spot; else 0."""
 
 
-def project(source: FrameSource, frames: Sequence[int]) -> Projection:
-    """In host memory, where frames are decoded. It holds `BATCH` frames at a time."""
-    slow, fast = source.detector.shape
-    projection = Projection(*(np.zeros(slow * fast, kind) for kind in (np.int32, *[np.int16] * 2)))
-    for first in range(0, len(frames), BATCH):
-        _add_batch(projection, source, frames[first : first + BATCH])
+def in_batches(frames: Sequence[int]) -> list[tuple[int, ...]]:
+    """The frames of a batch lie far apart, so that a reflection is on only one of them."""
+    count = -(-len(frames) // BATCH)
+    return [tuple(frames[first::count]) for first in range(count)]
+
+
+def project(source: FrameSource, batches: Sequence[Sequence[int]]) -> Projection:
+    """In host memory, where frames are decoded. It holds one batch and one frame more."""
+    size = source.detector.shape[0] * source.detector.shape[1]
+    projection = Projection(
+        np.zeros(size, np.int32), np.zeros(size, np.int16), np.zeros(size, np.int16)
+    )
+    with closing(_read_ahead(source, [index for batch in batches for index in batch])) as frames:
+        for batch in batches:
+            _add_batch(projection, list(islice(frames, len(batch))), source.detector.saturation)
     unusable = np.flatnonzero(source.pixel_mask())
     for image in projection:
         image[unusable] = 0
@@ -54,20 +72,31 @@ def add_projections(device: Device, parts: Sequence[Projection]) -> Projection:
 
 
 def mean_frame(device: Device, projection: Projection) -> F32:
-    """Flat, on the device: counts per frame, and NaN where a pixel gave no reading."""
+    """Flat, on the device: background counts per frame, and NaN where a pixel gave no reading."""
     mean = device.empty(len(projection.total), np.float32)
     _mean(device, len(mean), projection, np.nan, mean)
     return mean
 
 
-def _add_batch(projection: Projection, source: FrameSource, indices: Sequence[int]) -> None:
-    frames = [_read(source, index) for index in indices]
+def _read_ahead(source: FrameSource, indices: Sequence[int]) -> Generator[NDArray[Any], None, None]:
+    """The next frame is decoded while the last ones are added."""
+    with ThreadPoolExecutor(1, "jfmerge-frames") as reader:
+        pending: deque[Future[NDArray[Any]]] = deque()
+        for index in indices:
+            pending.append(reader.submit(_read, source, index))
+            if len(pending) > 1:
+                yield pending.popleft().result()
+        if pending:
+            yield pending.pop().result()
+
+
+def _add_batch(projection: Projection, frames: list[NDArray[Any]], saturation: int) -> None:
     kind = np.result_type(*frames)
     if kind.itemsize > 4:
         frames, kind = [frame.clip(-1, _MOST_TOTAL) for frame in frames], np.dtype(np.int32)
     kind = np.dtype(f"{kind.kind}{max(kind.itemsize, 2)}")
     # Seen as unsigned, a negative reading is too large, so one comparison finds both faults.
-    limit = min(source.detector.saturation, int(np.iinfo(kind).max) + 1)
+    limit = min(saturation, int(np.iinfo(kind).max) + 1)
     cpu = get_device("cpu")
     flat = [cpu.upload(f.astype(kind, copy=False)).view(f"u{kind.itemsize}") for f in frames]
     spare = BATCH - len(flat)
@@ -101,22 +130,31 @@ def _add_readings(i: int, a: int, b: int, c: int, d: int, limits: _Limits, to: P
     b = b if b < limits.b else 0
     c = c if c < limits.c else 0
     d = d if d < limits.d else 0
-    to.total[i] = min(int(to.total[i]) + a + b + c + d, _MOST_TOTAL)
-    to.readings[i] = int(to.readings[i]) + valid
-    to.peak[i] = max(int(to.peak[i]), min(max(max(a, b), max(c, d)), _MOST_PEAK))
+    top = max(max(a, b), max(c, d))
+    rest = a + b + c + d - top
+    # Over hundreds of frames most pixels meet a spot, and a plain sum would drown in them.
+    is_spot = (top - _SPOT_EXCESS) * max(valid - 1, 0) > _SPOT_FACTOR * rest
+    spot = top if is_spot else 0
+    to.total[i] = min(int(to.total[i]) + rest + top - spot, _MOST_TOTAL)
+    to.readings[i] = int(to.readings[i]) + valid - int(is_spot)
+    to.peak[i] = max(int(to.peak[i]), min(spot, _MOST_PEAK))
 
 
-# An item is a tile, whose indices the compiler can see are not negative: only then does it
-# vectorise the loop.
+# The bit mask shows the compiler that no index is negative. Only then does it vectorise the loop,
+# which makes it six times as fast.
 @ItemKernel
 def _add_narrow(tile: int, a: U16, b: U16, c: U16, d: U16, limits: _Limits, to: Projection) -> None:
-    for i in range(max(tile * _TILE, 0), min((tile + 1) * _TILE, a.size)):
+    first = (tile & _MOST_TOTAL) * _TILE
+    for n in range(min(a.size - first, _TILE)):
+        i = first + n
         _add_readings(i, int(a[i]), int(b[i]), int(c[i]), int(d[i]), limits, to)
 
 
 @ItemKernel
 def _add_wide(tile: int, a: U32, b: U32, c: U32, d: U32, limits: _Limits, to: Projection) -> None:
-    for i in range(max(tile * _TILE, 0), min((tile + 1) * _TILE, a.size)):
+    first = (tile & _MOST_TOTAL) * _TILE
+    for n in range(min(a.size - first, _TILE)):
+        i = first + n
         _add_readings(i, int(a[i]), int(b[i]), int(c[i]), int(d[i]), limits, to)
 
 

@@ -1,4 +1,4 @@
-"""The search for the shadow as steps on blocks: runs of frames are projected, added and searched."""
+"""The finder as steps on blocks: runs of frames are projected, added and searched."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from jfmerge.beamstop.projection import (
     BATCH,
     Projection,
     add_projections,
+    in_batches,
     mean_frame,
     project,
 )
@@ -27,13 +28,16 @@ MOST_RUNS = 8
 _PROJECTION_BYTES = row_bytes(Projection)
 _READING_BYTES = 4
 
+Run = Sequence[Sequence[int]]
+"""Batches of frames."""
+
 
 @dataclass(frozen=True, eq=False)
 class FoundShadow:
     mask: U8
     """(slow, fast), with the values of `records.detector`."""
     mean: F32
-    """(slow, fast) counts per frame; NaN where a pixel gave no reading."""
+    """(slow, fast) counts per frame, without the spots; NaN where a pixel gave no reading."""
     frames: tuple[int, ...]
     """Those that were projected, from 0."""
     notices: tuple[Notice, ...]
@@ -55,7 +59,8 @@ def find_shadow(
     if options.frames is None and source.count > FEWEST_FRAMES:
         (wanted,) = blocks.first().collect(_count_frames, source, device)
     frames, n = spread_over(source.count, wanted), len(blocks)
-    runs = [frames[len(frames) * run // n : len(frames) * (run + 1) // n] for run in range(n)]
+    batches = in_batches(frames)
+    runs = [batches[len(batches) * run // n : len(batches) * (run + 1) // n] for run in range(n)]
     projections = blocks.map(_project_run, source, Each(runs), n, device).shuffle().first()
     ((mask, mean, notices),) = projections.collect(_search, source.detector, device)
     return FoundShadow(mask, mean, frames, notices)
@@ -80,21 +85,22 @@ def _count_frames(needed: int, source: FrameSource, device: DeviceName) -> int:
 
 
 def _run_bytes(
-    _block: object, source: FrameSource, run: Sequence[int], _runs: int, device: DeviceName
+    _block: object, source: FrameSource, run: Run, _runs: int, device: DeviceName
 ) -> float:
-    decoded = _READING_BYTES * (min(len(run), BATCH) + 1) if device == "cpu" else 0
+    # A decoder needs room for up to two frames of its own.
+    decoded = _READING_BYTES * (min(sum(map(len, run)), BATCH + 1) + 2) if device == "cpu" else 0
     return (_PROJECTION_BYTES + decoded) * _size(source.detector)
 
 
 def _read_run(
-    _block: object, source: FrameSource, run: Sequence[int], _runs: int, _device: DeviceName
+    _block: object, source: FrameSource, run: Run, _runs: int, _device: DeviceName
 ) -> Projection:
     return project(source, run)
 
 
 @declares(_run_bytes, load=_read_run)
 def _project_run(
-    projection: Projection, source: FrameSource, run: Sequence[int], runs: int, device: DeviceName
+    projection: Projection, source: FrameSource, run: Run, runs: int, device: DeviceName
 ) -> list[Projection | None]:
     """Parts for a shuffle that brings every projection to the first block."""
     return [get_device(device).upload_record(projection), *[None] * (runs - 1)]

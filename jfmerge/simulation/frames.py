@@ -71,7 +71,7 @@ class SimulatedFrames:
 
     def transmission(self) -> F32:
         """(slow, fast): the truth, at the pixels' centres."""
-        slow, fast = (np.arange(size) + 0.5 for size in self.settings.shape)
+        slow, fast = (np.arange(size, dtype=np.float64) + 0.5 for size in self.settings.shape)
         return self._transmission(fast[None, :], slow[:, None]).astype(np.float32)
 
     def read(self, index: int) -> I32:
@@ -110,7 +110,7 @@ class SimulatedFrames:
     @cached_property
     def _background(self) -> F32:
         settings = self.settings
-        slow, fast = (np.arange(size) + 0.5 for size in settings.shape)
+        slow, fast = (np.arange(size, dtype=np.float64) + 0.5 for size in settings.shape)
         scatter = np.empty(settings.shape, np.float32)
         for first in range(0, len(slow), _STRIP_ROWS):
             rows = slice(first, first + _STRIP_ROWS)
