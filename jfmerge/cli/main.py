@@ -1,5 +1,6 @@
 """The `jfmerge` command. Each command imports its work when it runs, so that help is quick."""
 
+import logging
 import os
 import signal
 import sys
@@ -54,7 +55,9 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     # Faults of a cluster are reported in one message, without Dask's own account of them.
-    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
+    if os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical") == "critical":
+        # Dask gives this one a level of its own.
+        logging.getLogger("distributed.client").disabled = True
     try:
         app(prog_name="jfmerge")
     except JfmergeError as error:
