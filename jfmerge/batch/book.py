@@ -187,12 +187,12 @@ class Book:
                 entry.reset(GONE)
 
     def _free_claims(self, state: State) -> None:
-        claims = [entry.claim for entry in state.entries.values() if entry.claim]
-        slots = {claim.slot for claim in claims if claim.slot is not None}
+        claims = [(entry, entry.claim) for entry in state.entries.values() if entry.claim]
+        slots = {claim.slot for _, claim in claims if claim.slot is not None}
         dead = {slot for slot in slots if not self._folder.is_alive(slot)}
-        for claim in claims:
+        for entry, claim in claims:
             if claim.slot in dead:
-                claim.slot = None
+                entry.state, claim.slot = PENDING, None
 
     def _is_newer(self, entry: Entry) -> bool:
         """Then another pass has dealt with it, with files and settings at least as fresh."""

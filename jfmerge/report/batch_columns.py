@@ -40,7 +40,10 @@ class Column:
     heading: str | None = None
     """None keeps it off the page."""
     source: str | None = None
-    """Its place in summary.json, with dots. Without one, the batch supplies it."""
+    """Its place in summary.json, with dots. Without one, the batch supplies it.
+
+    Columns with one stand together, since on the page an error takes their place.
+    """
     shown: Callable[[Any], str] | None = None
     """For the page, where it differs from `written`."""
     written: Callable[[Any], str] | None = None
@@ -64,16 +67,16 @@ COLUMNS = (
     _number("r_meas", "R_meas", "overall.r_meas", "{:.3f}"),
     _number("cc_half", "CC½", "overall.cc_half", "{:.3f}"),
     _number("isa", "ISa", "error_model.isa", "{:.1f}"),
+    Column("warnings", "Warnings", "warnings", written=_codes),
     Column("ended", "Ended", shown=_minute, written=_time, is_number=True),
     _number("seconds", "Time (s)", None, "{:.1f}"),
     Column("files", "Files", written=_listed),
-    Column("warnings", "Warnings", "warnings", written=_codes),
-    Column("error", "Error"),
+    Column("error"),
     Column("fault"),
     Column("failures"),
     Column("job"),
-    Column("folder"),
-    Column("inputs", "Inputs", written=_listed),
+    Column("folder", "From"),
+    Column("inputs", written=_listed),
     Column("passed_over", written=_listed),
 )
 

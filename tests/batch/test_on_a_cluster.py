@@ -30,7 +30,7 @@ from tests.batch.trees import (
 from tests.cluster.commands import running, running_cluster, until
 from tests.formats import handmade
 
-COUNT = int(os.environ.get("JFMERGE_TEST_DATA_SETS", "21"))
+COUNT = int(os.environ.get("JFMERGE_TEST_DATA_SETS", "20"))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def cluster(tmp_path_factory):
     """With one worker in a command of its own, as under SLURM."""
     folder = tmp_path_factory.mktemp("cluster")
     with (
-        running_cluster(folder, "--workers=0", "--dashboard=0", "--worker-timeout=3") as started,
+        running_cluster(folder, "--workers=0", "--dashboard=0", "--worker-timeout=2") as started,
         running(folder / "worker.log", "worker", started.address, "--device=cpu") as started.worker,
         jfmerge.connect(started.address) as started.service,
     ):
@@ -153,8 +153,14 @@ def test_workers_that_reach_their_wall_time_fail_the_pass_visibly(cluster, tmp_p
     assert {(row["state"], row["failures"]) for row in left.values()} == {("pending", "0")}
     assert all("worker" in row["error"] for row in left.values())
 
-    with running(tmp_path / "log", "worker", cluster.address, "--device=cpu"):
-        until(cluster.service.workers)
-        finished = command(tree, output, "--scheduler", cluster.address, "--json")
-    assert {row["name"] for row in json.loads(finished.stdout)["ended"]} == set(left)
-    assert (finished.returncode, set(states(output).values())) == (0, {"ok"})
+    # With no worker the next pass waits, and then the scheduler's own wall time comes.
+    flags = arguments(tree, output, "--scheduler", cluster.address, "--json")
+    known = len(jobs_into(cluster, output))
+    with running(tmp_path / "log", *flags) as second:
+        until(lambda: len(jobs_into(cluster, output)) > known)
+        cluster.stop(signal.SIGKILL, group=True)
+        assert second.process.wait(60) == 3
+        (message,) = second.log.splitlines()
+        printed = json.load(second.process.stdout)
+        assert (printed["ended"], f"jfmerge: {printed['error']}") == ([], message)
+    assert run_pass(tree, output, retries=0) == (0, dict.fromkeys(left, "ok"))
