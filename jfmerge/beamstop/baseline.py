@@ -74,7 +74,8 @@ def fit_baseline(counts: F64, exposure: F64, scale: float, detector: Detector) -
     radius = stop_radius(level, lit_exposure, rings / (scale * detector.wavelength))
     level[:radius], by_ring[:radius] = level[radius], 0
     widest = round(_SHARP_RING * detector.wavelength * scale) + _SMEAR_PIXELS
-    least = grey_opening(level, widest | 1, mode="nearest")
+    # Padded, or air scatter that rises toward a small stop would pass for a sharp peak.
+    least = grey_opening(np.pad(level, widest, mode="edge"), widest | 1)[widest:-widest]
     _hold_into_corner(level, least, exposure.sum(axis=1))
     return Baseline(level, _ratio(least, level) ** 2, by_ring, fraction, float(radius))
 
@@ -155,11 +156,14 @@ def _smoothed(counts: F64, exposure: F64) -> F64:
     """Each ring's level, pooled with as few neighbours as give it enough counts."""
     rings = np.arange(len(counts))
     sums = np.cumsum(np.pad([counts, exposure], ((0, 0), (1, 0))), axis=1)
-    level = np.zeros(len(rings))
+    level, mean = np.zeros(len(rings)), _ratio(*sums[:, -1:])
     for reach in reversed(_SMOOTHING_REACHES):
         first, stop = np.maximum(rings - reach, 0), np.minimum(rings + reach + 1, len(rings))
         pooled, exposed = sums[:, stop] - sums[:, first]
-        enough = (pooled >= _RING_COUNTS) | (reach == _SMOOTHING_REACHES[-1])
+        # Rings behind the stop have no counts, and would reach out to the lit ones.
+        enough = (np.maximum(pooled, exposed * mean) >= _RING_COUNTS) | (
+            reach == _SMOOTHING_REACHES[-1]
+        )
         level[enough] = _ratio(pooled, exposed)[enough]
     return level
 

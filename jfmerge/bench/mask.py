@@ -1,8 +1,9 @@
-"""The time from a projection to its mask, and the cost of projecting beside that of decoding."""
+"""The shadow finder: its speed, the cost of projecting beside decoding, and its accuracy."""
 
+import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
@@ -11,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from jfmerge.beamstop.finder import mask_of
+from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.projection import BATCH, in_batches, project
+from jfmerge.beamstop.stage import find_shadow
+from jfmerge.compute.blocks import LocalBlocks
 from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.formats.frame_files import open_frames
 from jfmerge.formats.nxmx_writer import write_nxmx
-from jfmerge.simulation.frame_scenes import ARM_TRANSMISSION, score_mask
+from jfmerge.simulation.frame_scenes import ARM_TRANSMISSION, random_scene, score_mask
 from jfmerge.simulation.frame_settings import FrameSettings
 from jfmerge.simulation.frames import SimulatedFrames
 from jfmerge.simulation.shadow import Shadow
@@ -97,6 +101,27 @@ def measure_projection(repeats: int, frames: int, scene: FrameSettings) -> dict[
         "decoding_seconds": decoding,
         "projecting_seconds": projecting,
         "projecting_over_decoding": projecting / decoding,
+    }
+
+
+def measure_accuracy(device: DeviceName, seeds: Iterable[int]) -> dict[str, Any]:
+    """The worst of random scenes: an opaque arm, a transmitting one and no stop in turn."""
+    scores, false_pixels = [], []
+    for seed in seeds:
+        transmission = (0.0, ARM_TRANSMISSION, None)[seed % 3]
+        source = SimulatedFrames(random_scene(seed, transmission))
+        mask = find_shadow(LocalBlocks([0]), source, ShadowOptions(), device).mask
+        if transmission is None:
+            false_pixels.append(int(np.count_nonzero(mask)))
+        else:
+            scores.append(score_mask(source, mask))
+    arms = [score.transmitting for score in scores if not math.isnan(score.transmitting)]
+    return {
+        "scenes": len(scores) + len(false_pixels),
+        "least_dark": min((score.dark for score in scores), default=None),
+        "least_transmitting": min(arms, default=None),
+        "most_clear": max((score.clear for score in scores), default=None),
+        "pixels_masked_without_a_stop": sum(false_pixels),
     }
 
 

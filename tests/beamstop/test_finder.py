@@ -20,6 +20,7 @@ FAULTS = {
     "beam in a gap": {"beam_position": (240.0, 203.0), "arm_angle": 2.0, "arm_width": 30.0},
     "arm along a gap": {"beam_position": (240.0, 225.0), "arm_angle": 184.0},
     "arm into the corner": {"beam_position": (100.0, 120.0), "arm_angle": 52.2},
+    "small stop": {"stop_radius": 8.0, "arm_width": 6.0, "air_scatter": 5.0},
     "thin arm": {"arm_width": 3.0, "arm_transmission": 0.0},
     "soft edges": {"penumbra": 12.0, "arm_width": 30.0, "arm_transmission": 0.0},
     "ice and a wrong beam": {"ice_rings": 6.0, "header_beam_error": (3.0, 2.0), "background": 30.0},

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jfmerge.bench.mask import mask_text, measure_mask
+from jfmerge.bench.mask import mask_text, measure_accuracy, measure_mask
 from jfmerge.errors import InputError
 from jfmerge.simulation.frames import frames_of_sweep
 from jfmerge.simulation.presets import PRESETS
@@ -82,3 +82,11 @@ def test_the_benchmark_reports_its_figures():
     assert found["pixels"] == 619 * 487
     assert found["masked"]["dark"] >= 0.97
     assert "Projection to mask, 0.3 M pixels" in mask_text(found)
+
+
+def test_random_scenes_meet_the_promised_accuracy(device):
+    found = measure_accuracy(device.name, range(3))
+    assert found["least_dark"] >= 0.97
+    assert found["least_transmitting"] >= 0.93
+    assert found["most_clear"] < 0.001
+    assert found["pixels_masked_without_a_stop"] == 0
