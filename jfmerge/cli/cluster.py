@@ -41,10 +41,10 @@ def cluster(
     print_script: Annotated[
         bool, typer.Option("--print-script", help="Only print the SLURM job script.")
     ] = False,
-    host: Annotated[str, flag("Where the scheduler listens. Default 127.0.0.1.", "HOST")] = (
+    host: Annotated[str, flag("Where the scheduler listens. Default 127.0.0.1.", "NAME")] = (
         "127.0.0.1"
     ),
-    port: Annotated[int, flag("Default 8786; 0 takes a free one.", "PORT")] = 8786,
+    port: Annotated[int, flag("Default 8786; 0 takes a free one.", "N")] = 8786,
     dashboard: Annotated[
         str | None, flag("Dashboard and /metrics. Default 127.0.0.1:8787.", "[HOST:]PORT")
     ] = None,
@@ -124,7 +124,7 @@ def worker(
     device: Device = None,
     workers: Workers = None,
     host: Annotated[
-        str | None, flag("Where they listen. Default: towards the scheduler.", "HOST")
+        str | None, flag("Where they listen. Default: towards the scheduler.", "NAME")
     ] = None,
     tls: Tls = None,
     insecure: Insecure = False,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self
 
 from distributed import Client, Scheduler
@@ -131,11 +132,15 @@ class Cluster:
 
     def _check_installations(self) -> None:
         """Before any of jfmerge's code is sent, which a process without it could not load."""
-        found: Any = self._client.get_versions(packages=["jfmerge"])
-        others = {"the scheduler": found["scheduler"]}
-        others |= {f"the worker {address}": own for address, own in found["workers"].items()}
-        for who, own in others.items():
-            if problem := mismatch({"jfmerge": jfmerge.__version__}, own["packages"], who):
+        name, found = "jfmerge:__version__", {"the scheduler": None}
+        with suppress(ImportError):
+            found["the scheduler"] = self._client.run_on_scheduler(resolve_name, name)
+        for address, own in self._client.run(resolve_name, name, on_error="return").items():
+            # A worker that is just leaving answers with an OSError.
+            if not isinstance(own, OSError):
+                found[f"the worker {address}"] = None if isinstance(own, Exception) else own
+        for who, own in found.items():
+            if problem := mismatch({"jfmerge": jfmerge.__version__}, {"jfmerge": own}, who):
                 raise ResourceError(problem)
 
     def _ask(self, handler: str, **arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster
 
 from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
@@ -19,6 +20,8 @@ from jfmerge.errors import ResourceError
 _PATIENCE_SECONDS = 3
 # Ctrl-C reaches the whole process group, but it is for the client to close the workers.
 IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+# A LocalCluster would close the nanny of a worker that is restarting 15 s after an earlier death.
+KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "100 days"}
 
 # Dask's HTTP servers bind every interface unless each is given its address.
 LOOPBACK: dict[str, Any] = {
@@ -47,7 +50,11 @@ def client_of(address: str, tls: Path | None = None) -> Client:
 @contextmanager
 def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
     start = _gpu_cluster if device == "gpu" else _cpu_cluster
-    with start(workers) as cluster, Client(cluster, set_as_default=False) as client:
+    with (
+        dask.config.set(KEEP_NANNIES),
+        start(workers) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
         yield client
 
 

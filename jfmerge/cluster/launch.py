@@ -77,7 +77,7 @@ async def _cluster(plan: ClusterPlan, on_ready: Callable[[str, str], None]) -> N
                 return
         # The dashboard may listen on every interface, which no link can name.
         host = address.host if (asked := network.dashboard_socket[0]) == "0.0.0.0" else asked
-        on_ready(str(address), f"http://{host}:{scheduler.service_ports['dashboard']}/status")
+        on_ready(str(address), f"http://{host}:{scheduler.service_ports['dashboard']}/jfmerge")
         _warn_of_exposure(plan)
 
         async def watch() -> None:

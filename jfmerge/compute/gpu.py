@@ -19,6 +19,7 @@ from jfmerge.records.arrays import F64, I32, I64
 
 _BLOCK_THREADS = 128
 _ROWS_PER_WARP = 512
+_FEW_BINS = 256
 _STAGING_BYTES = 2 << 20
 _COPY_THREADS = 8
 
@@ -69,6 +70,14 @@ class Gpu(Device):
             return Grouping(self, count, (order, cupy.zeros(count + 1, np.int32)))
         starts = cupy.searchsorted(keys.take(order), cupy.arange(count + 1, dtype=np.int32))
         return Grouping(self, count, (order, starts.astype(np.int32)))
+
+    def histogram(self, cells: NDArray[Any], count: int) -> I64:
+        if count <= _FEW_BINS or len(cells) == 0:
+            return super().histogram(cells, count)
+        # With many bins, `bincount` takes some 60 bytes a row for private copies of them.
+        counts = cupy.zeros(count + 1, np.int32)
+        cupy.add.at(counts, cupy.minimum(cells, count), 1)
+        return cupy.asnumpy(counts[:count]).astype(np.int64)
 
     def gram(self, matrix: F64) -> F64:
         return cupy.asnumpy(matrix.T @ matrix)

@@ -224,7 +224,7 @@ def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel
 
 def _error_bytes(weighed: WeighedBlock) -> int:
     block = weighed.block
-    return max(12 * len(block.group), len(block.groups.key) * (4 + block.device.group_bytes))
+    return max(24 * len(block.group), len(block.groups.key) * (4 + block.device.group_bytes))
 
 
 @declares(_error_bytes)

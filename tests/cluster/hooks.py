@@ -3,11 +3,12 @@
 import logging
 from contextlib import contextmanager
 
+import dask
 from distributed import Client, LocalCluster
 
 import jfmerge
 from jfmerge.cluster.board import install_board
-from jfmerge.cluster.connection import LOOPBACK
+from jfmerge.cluster.connection import KEEP_NANNIES, LOOPBACK
 from tests.cluster.commands import until
 
 # A job's driver looks for the files `kill-POINT` and `hold-POINT` in its folder's parent.
@@ -18,9 +19,8 @@ from jfmerge.job import log, output_folder
 
 def reach(point, folder):
     if (order := folder.parent / f"kill-{point}").exists():
-        victim = order.read_text()
         order.unlink()
-        os.kill(int(victim or os.getpid()), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
     while (folder.parent / f"hold-{point}").exists():
         (folder.parent / f"reached-{point}").touch()
         time.sleep(0.02)
@@ -40,9 +40,10 @@ log.JobLog.line, output_folder.replace_path = line, replace_path
 
 
 @contextmanager
-def hooked_cluster(workers, device="cpu", worker_timeout=120, **environment):
+def hooked_cluster(workers, device="cpu", worker_timeout=60, **environment):
     """A `jfmerge.Cluster`, and a Dask client of the same scheduler."""
     with (
+        dask.config.set(KEEP_NANNIES),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,

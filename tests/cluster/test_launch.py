@@ -51,7 +51,9 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
         if find_spec("bokeh"):
             assert "bokeh" in fetch(cluster.dashboard)
         if find_spec("prometheus_client"):
-            assert "dask_scheduler_workers" in fetch(cluster.dashboard.replace("status", "metrics"))
+            assert "dask_scheduler_workers" in fetch(
+                cluster.dashboard.replace("jfmerge", "metrics")
+            )
 
         # The nanny restarts a worker that dies, and the cluster a nanny that gives up.
         os.kill(*client.run(os.getpid).values(), signal.SIGKILL)

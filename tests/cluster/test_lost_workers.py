@@ -30,8 +30,14 @@ def is_at(job, attempt, stage):
     return (record["attempts"], record["stage"]) == (attempt, stage)
 
 
-def has_two_workers_without(cluster, pid):
-    return len({worker["pid"] for worker in cluster.workers()} - {pid}) == 2
+def is_whole_again(cluster, dead):
+    return len({worker["pid"] for worker in cluster.workers()} - {dead}) == 2
+
+
+async def move_half_of_the_blocks(dask_scheduler, source, target):
+    keys = [task.key for task in dask_scheduler.workers[source].has_what][::2]
+    await dask_scheduler.gather_on_worker(target, {key: [source] for key in keys})
+    await dask_scheduler.delete_worker_data(source, keys, "test")
 
 
 def test_a_worker_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
@@ -54,17 +60,20 @@ def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partia
         reached = {
             stage: hold.enter_context(holding(tmp_path, stage)) for stage, hold in holds.items()
         }
-        job, lost_blocks = cluster.submit(partials, tmp_path / "out", **IN_BLOCKS), 0
+        job, with_blocks = cluster.submit(partials, tmp_path / "out", **IN_BLOCKS), []
         for stage, hold in holds.items():
             reached[stage]()
-            (other,) = (worker for worker in cluster.workers() if not worker["jobs"])
-            lost_blocks += len(client.has_what()[other["address"]])
+            other, driver = sorted(cluster.workers(), key=lambda worker: len(worker["jobs"]))
+            addresses = {"source": driver["address"], "target": other["address"]}
+            client.run_on_scheduler(move_half_of_the_blocks, **addresses)
+            if client.has_what()[other["address"]]:
+                with_blocks.append(stage)
             os.kill(other["pid"], signal.SIGKILL)
-            until(partial(has_two_workers_without, cluster, other["pid"]))
+            until(partial(is_whole_again, cluster, other["pid"]))
             hold.close()
         result = job.result()
         assert job.status()["attempts"] == 1
-    assert lost_blocks > 0
+    assert with_blocks[:8] == list(STAGES[2:-1])
     assert_same_files(result, merge(partials, tmp_path / "undisturbed", device, **IN_BLOCKS))
 
 
