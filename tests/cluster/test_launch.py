@@ -49,7 +49,7 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
         names = ("MEMORY_LIMIT", "BUSY_TIMEOUT", "JOBS", "THREADS")
         assert [environment[f"JFMERGE_{each}"] for each in names] == ["2GiB", "7.0", "3", "5"]
         if find_spec("bokeh"):
-            assert "bokeh" in fetch(cluster.dashboard)
+            assert "bokeh" in fetch(cluster.dashboard.replace("jfmerge", "status"))
         if find_spec("prometheus_client"):
             assert "dask_scheduler_workers" in fetch(
                 cluster.dashboard.replace("jfmerge", "metrics")
