@@ -58,9 +58,9 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
     if not names:
         return None
     found, watched = DataSet(place=place), []
-    candidates = candidates_among(place.path, names, contents)
-    override = Override()
+    candidates, override = list[Candidate](), Override()
     try:
+        candidates = candidates_among(place.path, names, contents)
         if settings.override_file in listing.files:
             watched.append(place.path / settings.override_file)
             override = read_override(watched[0], settings)
@@ -83,6 +83,8 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
         )
     except InputError as error:
         found = replace(found, problem=str(error))
+    except OSError as error:
+        found = replace(found, problem=f"{error.filename}: cannot be read: {error.strerror}")
     arriving = [place.path / name for name in listing.files if is_arriving(name)]
     return _stamped(found, watched, candidates, arriving)
 
@@ -97,7 +99,7 @@ def _stamped(
     return replace(
         found,
         stamp=_digest(stamps, options, found.problem),
-        changed=max(stamp[-1] for stamp in stamps.values()) / 1e9,
+        changed=max((stamp[-1] for stamp in stamps.values()), default=0) / 1e9,
         arriving=max((stamp_of(path)[-1] for path in arriving), default=0) / 1e9,
     )
 

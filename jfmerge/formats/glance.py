@@ -50,7 +50,7 @@ def glance(path: Path) -> Glance | None:
     try:
         kind = recognise(path)
     except InputError:
-        if path.is_file() and _is_plain_table(path):
+        if _is_plain_table(path):
             return None
         raise
     with blamed_on(path):
@@ -69,8 +69,12 @@ def glance(path: Path) -> Glance | None:
 
 def _is_plain_table(path: Path) -> bool:
     """Such as SHELX, TNT and XDSCONV call .hkl."""
-    with blamed_on(path), open_stream(path) as stream:
-        return not (head := stream.read(1024)).startswith(b"!") and bool(_PLAIN_TABLE.search(head))
+    with blamed_on(path):
+        if not path.is_file():
+            return False
+        with open_stream(path) as stream:
+            head = stream.read(1024)
+    return not head.startswith(b"!") and bool(_PLAIN_TABLE.search(head))
 
 
 def _mtz(path: Path) -> Glance | None:

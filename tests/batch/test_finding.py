@@ -182,18 +182,20 @@ def test_names_are_distinct_stable_and_take_nothing_that_is_there(tree, tmp_path
     assert (table(output)["xds"]["state"], notes.read_bytes()) == ("gone", b"keep")
 
 
-def test_an_unreadable_folder_is_one_failure(tree):
+def test_an_unreadable_folder_or_file_is_one_failure(tree):
     # Root may read any folder, but none whose path is too long.
     deep = tree.joinpath(*["d" * 200] * ((4090 - len(str(tree))) // 201))
     deep.mkdir(parents=True)
     descriptor = os.open(deep, os.O_RDONLY)
     os.mkdir("e" * 250, dir_fd=descriptor)
+    os.mkfifo(file := "f" * 250 + ".mtz", dir_fd=descriptor)
     try:
-        assert run_pass(tree, tree / "results") == (2, {"e" * 200: "failed"})
+        assert run_pass(tree, tree / "results") == (2, {"d" * 200: "failed", "e" * 200: "failed"})
         assert "the folder cannot be read" in table(tree / "results")["e" * 200]["error"]
         assert run_pass(tree, tree / "results") == (0, {})
     finally:
         os.rmdir("e" * 250, dir_fd=descriptor)
+        os.unlink(file, dir_fd=descriptor)
         os.close(descriptor)
 
 
