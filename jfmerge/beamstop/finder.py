@@ -58,7 +58,7 @@ def mask_of(
     if beam is not None:
         complete_disc(device, grid, mask, pixels.expected, glare, beam, background.stop_radius)
     mask = bridge(device, grid, pixels, mask, glare, grow(device, rough, reach))
-    drop_specks(device, grid, mask)
+    drop_specks(device, grid, mask, typical)
     values = grade(device, grid, pixels, mask, counts, glare, projection.peak)
     return device.download(values).reshape(detector.shape), notices
 

@@ -10,7 +10,8 @@ from jfmerge.compute.images import label
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.records.arrays import I32, U8
 
-_LARGEST_SPECK = 64
+_SPECK_PIXELS = 64
+_SPECK_COUNTS = 50
 
 
 class _Window(NamedTuple):
@@ -25,10 +26,11 @@ def fill_holes(device: Device, grid: Grid, mask: U8, largest: float) -> None:
     _flip_small(device, grid, mask, 0, largest)
 
 
-def drop_specks(device: Device, grid: Grid, mask: U8) -> None:
-    """Masked and clear ones, in place."""
+def drop_specks(device: Device, grid: Grid, mask: U8, counts_per_pixel: float) -> None:
+    """Masked and clear ones, in place. Chance makes larger ones where there are fewer counts."""
+    largest = max(_SPECK_PIXELS, _SPECK_COUNTS / counts_per_pixel)
     for value in (1, 0):
-        _flip_small(device, grid, mask, value, _LARGEST_SPECK)
+        _flip_small(device, grid, mask, value, largest)
 
 
 def _flip_small(device: Device, grid: Grid, mask: U8, value: int, largest: float) -> None:

@@ -1,9 +1,13 @@
 import pickle
+from contextlib import closing
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from jfmerge.admission.blocks import AdmittedBlocks, runner
+from jfmerge.admission.claims import Claimant, Limits
+from jfmerge.admission.controller import Controller
 from jfmerge.beamstop.frame_choice import FEWEST_FRAMES
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.stage import MOST_RUNS, find_shadow, run_count
@@ -93,3 +97,12 @@ def test_each_step_declares_its_memory(device, runs, tmp_path):
     assert len(notes) > runs
     rounding = 1 << 16
     assert [note for note in notes if not note[1] - rounding <= note[2] <= 1.5 * note[1]] == []
+
+
+def test_admitted_steps_give_the_same_mask(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("JFMERGE_LEDGER", str(tmp_path))
+    source, options = scene(frames=24, background=2.0), ShadowOptions()
+    with closing(Controller(device, Limits())) as controller:
+        blocks = AdmittedBlocks(runner(controller, Claimant("mask")), range(3))
+        admitted = find_shadow(blocks, source, options, device.name)
+    assert_array_equal(admitted.mask, found_in(source, device).mask)
