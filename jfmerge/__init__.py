@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
 
 if TYPE_CHECKING:
-    from jfmerge.api.run import ingest, run
+    from jfmerge.api.run import ingest, mask, run
     from jfmerge.cluster.client import Cluster, connect
     from jfmerge.cluster.job import Job
-    from jfmerge.job.result import Result
+    from jfmerge.job.result import MaskResult, Result
     from jfmerge.records.reflections import Reflections
     from jfmerge.records.sweep import Geometry, Sweep
 
@@ -22,12 +22,14 @@ __all__ = [
     "InputError",
     "JfmergeError",
     "Job",
+    "MaskResult",
     "Reflections",
     "ResourceError",
     "Result",
     "Sweep",
     "connect",
     "ingest",
+    "mask",
     "run",
 ]
 
@@ -36,11 +38,13 @@ _MODULES = {
     "Cluster": "cluster.client",
     "Geometry": "records.sweep",
     "Job": "cluster.job",
+    "MaskResult": "job.result",
     "Reflections": "records.reflections",
     "Result": "job.result",
     "Sweep": "records.sweep",
     "connect": "cluster.client",
     "ingest": "api.run",
+    "mask": "api.run",
     "run": "api.run",
 }
 

@@ -1,24 +1,31 @@
-"""`jfmerge.run` and `jfmerge.ingest`. Dask is imported only where a cluster is used."""
+"""`jfmerge.run`, `mask` and `ingest`. Dask is imported only where a cluster is used."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jfmerge.admission.claims import Claimant
 from jfmerge.errors import InputError
+from jfmerge.job.attempt import Attempt, Host, memory_faults
 from jfmerge.job.executor import FileTasks, InProcess
 from jfmerge.job.ingest import check_replaceable, ingest_to_store, sort_inputs
 from jfmerge.job.output_folder import staged_file
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
-from jfmerge.job.request import Inputs, JobRequest, PathName, listed_inputs, make_request
-from jfmerge.job.result import Result
-from jfmerge.job.run import Attempt, Host, memory_faults
+from jfmerge.job.request import (
+    Inputs,
+    JobRequest,
+    PathName,
+    listed_inputs,
+    make_mask_request,
+    make_request,
+)
+from jfmerge.job.result import MaskResult, Result
 from jfmerge.job.settings import make_settings
 from jfmerge.store.reading import Store
 
-Runner = Callable[[JobRequest, Callable[[JobRecord], None]], Result]
+Runner = Callable[[JobRequest, Callable[[JobRecord], None]], Result | MaskResult]
 
 
 def run(
@@ -29,15 +36,18 @@ def run(
     The options are those of the command line, with underscores; they override a job file's.
     Without `output` nothing is written. Raises InputError or ResourceError.
     """
-    request = make_request(inputs, output, options)
-    with ExitStack() as stack:
-        runner = stack.enter_context(open_runner(request.settings.placement))
-        if not progress:
-            return runner(request, lambda record: None)
-        from jfmerge.report.progress import stage_bar
+    return cast(Result, _run(make_request(inputs, output, options), progress))
 
-        show = stack.enter_context(stage_bar())
-        return runner(request, lambda record: show(record.stage, record.waiting))
+
+def mask(
+    frames: PathName | Iterable[PathName],
+    output: PathName | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> MaskResult:
+    """Finds the beam stop's shadow in detector frames: files, a folder or a pattern."""
+    return cast(MaskResult, _run(make_mask_request(frames, output, options), progress))
 
 
 def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
@@ -72,7 +82,18 @@ def open_runner(placement: Placement) -> Iterator[Runner]:
         yield lambda request, on_change: run_on(cluster, request, on_change)
 
 
-def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result:
+def _run(request: JobRequest, progress: bool) -> Result | MaskResult:
+    with ExitStack() as stack:
+        runner = stack.enter_context(open_runner(request.settings.placement))
+        if not progress:
+            return runner(request, lambda record: None)
+        from jfmerge.report.progress import stage_bar
+
+        show = stack.enter_context(stage_bar())
+        return runner(request, lambda record: show(record.as_dict()))
+
+
+def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result | MaskResult:
     choice = request.settings.placement.device
     host = Host(
         executor=lambda claimant: InProcess(local_device(choice), claimant), on_change=on_change

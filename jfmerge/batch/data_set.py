@@ -17,6 +17,7 @@ from jfmerge.batch.tree import Listing, Place, is_wanted
 from jfmerge.errors import InputError
 from jfmerge.formats.frame_paths import natural_order
 from jfmerge.job.placement import Placement
+from jfmerge.job.settings import make_settings
 
 # These decide where and whether a job runs, but not what comes out.
 _NOT_SCIENCE = {"resume", *(each.name for kind in (Placement, Limits) for each in fields(kind))}
@@ -74,12 +75,16 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
             advice = f"say which to merge in {settings.override_file or 'an override file'}"
             chosen = choose(candidates, contents, f'{advice}, as in inputs = ["sweep*.mtz"]')
             inputs = [each.path for each in chosen]
+        options = {**settings.job, **override.options}
+        shadow = make_settings(options).shadow
+        masks = filter(None, (shadow.mask, shadow.reading.pixel_mask))
+        companions = (path for each in chosen for path in each.companions)
         found = DataSet(
             place=place,
             inputs=inputs,
             passed_over=[each.path for each in candidates if each not in chosen],
-            read=list(dict.fromkeys([*inputs, *(p for each in chosen for p in each.companions)])),
-            options={**settings.job, **override.options},
+            read=list(dict.fromkeys([*inputs, *companions, *masks])),
+            options=options,
         )
     except InputError as error:
         found = replace(found, problem=str(error))

@@ -9,6 +9,7 @@ from typing import Any
 
 from jfmerge.api.run import open_runner
 from jfmerge.job.request import make_request
+from jfmerge.job.result import Result
 from jfmerge.report.text import table_text
 from jfmerge.simulation.comparison import compare_with_truth
 from jfmerge.simulation.result import Simulation
@@ -24,6 +25,7 @@ def measure_speed(
             start = time.perf_counter()
             result = runner(request, lambda record: None)
             runs.append(result.summary["seconds"] | {"total": time.perf_counter() - start})
+    assert isinstance(result, Result)
     first, *warm = runs
     merged, summary = result.merged, result.summary
     truth = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)

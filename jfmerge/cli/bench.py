@@ -27,7 +27,7 @@ def speed(
     memory_limit: MemoryLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time each stage on this hardware; or measure its `memory`, or judge the data's `quality`."""
+    """Time each stage on this hardware; or see the commands below."""
     if context.invoked_subcommand is not None:
         return
     from jfmerge.bench.speed import measure_speed, speed_text
@@ -63,6 +63,29 @@ def memory(
     inputs = files or simulate(preset_settings(preset, ())).reflections
     found = measure_memory(inputs, {"device": device, "block_rows": block_rows})
     print(json.dumps(found, indent=2) if as_json else memory_text(found))
+
+
+@app.command()
+def mask(
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    scenes: Annotated[
+        int,
+        typer.Option(min=0, metavar="N", help="Judge the masks of so many random scenes instead."),
+    ] = 0,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the beam-stop finder on 18 M pixels, and the projection against mere decoding."""
+    from jfmerge.bench.mask import mask_text, measure_accuracy, measure_mask
+    from jfmerge.job.placement import local_device
+    from jfmerge.job.settings import make_settings
+
+    chosen = local_device(make_settings({"device": device}).placement.device)
+    if scenes:
+        print(json.dumps(measure_accuracy(chosen, range(1000, 1000 + scenes)), indent=2))
+        return
+    found = measure_mask(chosen, repeats)
+    print(json.dumps(found, indent=2) if as_json else mask_text(found))
 
 
 @app.command()

@@ -1,7 +1,5 @@
-"""The arguments and flags of a job, which `run` and `submit` share."""
+"""The groups of flags that `run`, `submit` and `mask` share, as signatures."""
 
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +9,6 @@ from jfmerge.cli.options import (
     BlockRows,
     Device,
     MemoryLimit,
-    Polarisation,
     Scheduler,
     Tls,
     Workers,
@@ -19,20 +16,7 @@ from jfmerge.cli.options import (
 )
 from jfmerge.errors import InputError
 
-
-def takes_job_options(
-    *, without: tuple[str, ...] = ()
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command `(inputs, output, **options)`. Typer reads its flags from the signature."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        offered = inspect.signature(_job_options).parameters
-        parameters = [parameter for name, parameter in offered.items() if name not in without]
-        vars(command)["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
-
-    return decorate
+Pair = tuple[float, float] | None
 
 
 def require_output(inputs: list[Path], output: Path | None) -> None:
@@ -42,7 +26,7 @@ def require_output(inputs: list[Path], output: Path | None) -> None:
         raise InputError("name a folder for the results with -o DIR")
 
 
-def _job_options(
+def merge_flags(
     inputs: Annotated[
         list[Path],
         typer.Argument(metavar="INPUT...", help="Reflection files, a store, or a job's TOML file."),
@@ -93,7 +77,45 @@ def _job_options(
     flux_from_background: Annotated[
         bool | None, flag("Take each frame's mean background as its flux.")
     ] = None,
-    polarisation_fraction: Polarisation = None,
+    block_rows: BlockRows = None,
+    frames: Annotated[
+        list[Path] | None,
+        flag("Find the beam stop's shadow in these, and drop what it hides.", "PATH..."),
+    ] = None,
+    mask: Annotated[Path | None, flag("A ready mask.h5 instead.", "FILE")] = None,
+    mask_margin: Annotated[
+        int | None, flag("Also drop spots within so many pixels of the mask. Default 2.", "N")
+    ] = None,
+) -> None:
+    pass
+
+
+def frame_flags(
+    mask_frames: Annotated[
+        int | None, flag("Frames to add up. Default: what their background needs.", "N")
+    ] = None,
+    beam_position: Annotated[
+        Pair, flag("On the frames, in pixels; the first spans 0 to 1.", "FAST SLOW")
+    ] = None,
+    distance: Annotated[float | None, flag("Of the frames' detector.", "MM")] = None,
+    pixel_size: Annotated[Pair, flag("Of the frames, in mm.", "FAST SLOW")] = None,
+    wavelength: Annotated[float | None, flag("Of the frames, in Å.", "X")] = None,
+    tilt: Annotated[Pair, flag("Of the detector about its axes, in degrees.", "FAST SLOW")] = None,
+    two_theta: Annotated[float | None, flag("Of the detector's arm.", "DEGREES")] = None,
+    two_theta_axis: Annotated[str | None, flag("What that arm turns about.", "fast|slow")] = None,
+    polarisation_fraction: Annotated[
+        float | None, flag("As XDS's, for the frames and for INTEGRATE.HKL.", "X")
+    ] = None,
+    saturation: Annotated[int | None, flag("Readings from here up are not counts.", "N")] = None,
+    pedestal: Annotated[int | None, flag("What an SMV frame reads without X-rays.", "N")] = None,
+    pixel_mask: Annotated[
+        Path | None, flag("An image that is not 0 at bad pixels.", "FILE")
+    ] = None,
+) -> None:
+    pass
+
+
+def placement_flags(
     device: Device = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -101,7 +123,6 @@ def _job_options(
     priority: Annotated[
         int | None, flag("On a cluster, jobs with a higher one go first. Default 0.", "N")
     ] = None,
-    block_rows: BlockRows = None,
     memory_limit: MemoryLimit = None,
     busy_timeout: Annotated[
         float | None, flag("How long a step may wait for memory. Default 600.", "SECONDS")

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jfmerge
-from jfmerge.cli.job_options import require_output, takes_job_options
+from jfmerge.cli.job_options import frame_flags, merge_flags, placement_flags, require_output
 from jfmerge.cli.options import AsJson, Tls, flag
+from jfmerge.cli.signatures import takes
 from jfmerge.errors import InputError, ResourceError, error_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ Names = Annotated[list[str], typer.Argument(metavar="JOB...", help=_HELP)]
 Scheduler = Annotated[str | None, flag("The cluster. Default $JFMERGE_SCHEDULER.", "ADDRESS")]
 
 
-@takes_job_options(without=("workers",))
+@takes(merge_flags, frame_flags, placement_flags, without=("workers",))
 def submit(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """As run, on a cluster, but print the job's id and return."""
     from jfmerge.job.request import make_request

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import batch, bench, cluster, doctor, jobs, merge, simulate
+from jfmerge.cli import batch, bench, cluster, doctor, jobs, mask, merge, simulate
+from jfmerge.cli.signatures import ManyFrames
 from jfmerge.errors import JfmergeError
 
 app = typer.Typer(
@@ -22,14 +23,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (
-    *(merge.run, merge.ingest),
+    *(merge.run, merge.ingest, mask.mask),
     *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
     batch.batch,
     *(cluster.cluster, cluster.worker, cluster.certificates),
     *(simulate.simulate, simulate.demo, doctor.doctor),
 )
 for command in _COMMANDS:
-    app.command()(command)
+    app.command(cls=ManyFrames)(command)
 app.add_typer(bench.app, name="bench")
 
 

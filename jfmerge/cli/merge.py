@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 import jfmerge
-from jfmerge.cli.job_options import require_output, takes_job_options
+from jfmerge.cli.job_options import frame_flags, merge_flags, placement_flags, require_output
 from jfmerge.cli.options import Polarisation, Scheduler, Tls, Workers
+from jfmerge.cli.signatures import takes
 
 
-@takes_job_options()
+@takes(merge_flags, frame_flags, placement_flags)
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
     require_output(inputs, output)

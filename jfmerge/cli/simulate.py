@@ -9,6 +9,8 @@ import jfmerge
 from jfmerge.cli.options import Device, Workers, flag
 from jfmerge.errors import InputError
 
+_DEMO_FRAMES = 24
+
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
 
 
@@ -27,9 +29,12 @@ def simulate(
     file_format: Annotated[
         str, typer.Option("--format", metavar="nexus|dials|both", help="Partials, fulls or both.")
     ] = "both",
+    frame_count: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Also write so many detector frames.")
+    ] = 0,
 ) -> None:
     """Write a simulated sweep and its true intensities."""
-    from jfmerge.job.simulated_files import write_fulls, write_partials, write_truth
+    from jfmerge.job.simulated_files import write_frames, write_fulls, write_partials, write_truth
     from jfmerge.simulation.presets import preset_settings
     from jfmerge.simulation.simulate import simulate as simulate_sweep
 
@@ -42,23 +47,28 @@ def simulate(
         written.append(write_partials(simulation, output))
     if file_format != "nexus":
         written += write_fulls(simulation, output)
+    if frame_count:
+        written.append(write_frames(simulation, output, frame_count))
     print(f"{len(simulation.reflections)} partials of {len(simulation.predicted_angle)} events")
     print(*written, sep="\n")
 
 
 def demo(output: Output = Path("demo"), device: Device = None, workers: Workers = None) -> None:
     """Simulate a sweep with known faults, merge it, and compare the result with the truth."""
-    from jfmerge.job.simulated_files import write_partials, write_truth
+    from jfmerge.job.simulated_files import write_frames, write_partials, write_truth
     from jfmerge.simulation.comparison import compare_with_truth
     from jfmerge.simulation.presets import PRESETS
     from jfmerge.simulation.simulate import simulate as simulate_sweep
 
-    print("Simulating a sweep with ice rings, six blank frames and a weak one.")
+    print("Simulating a sweep with a beam stop, ice rings, six blank frames and a weak one.")
     print("A first run also compiles the kernels, which takes about a minute.\n", flush=True)
-    simulation = simulate_sweep(PRESETS["demo"])
+    simulation = simulate_sweep(PRESETS["shadowed"])
     partials = write_partials(simulation, output / "input")
     write_truth(simulation, output / "input")
-    result = jfmerge.run(partials, output, progress=True, device=device, workers=workers)
+    frames = write_frames(simulation, output / "input", _DEMO_FRAMES)
+    result = jfmerge.run(
+        partials, output, frames=frames, progress=True, device=device, workers=workers
+    )
     merged = result.merged
     found = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
     print(result)

@@ -22,9 +22,9 @@ from jfmerge.cluster.matching import Sight, cluster_versions, resource_name, uns
 from jfmerge.cluster.on_worker import OnWorker
 from jfmerge.compute.device import DeviceName, gpu_problem
 from jfmerge.errors import CancelledError, InputError, JfmergeError, LostWorkerError
+from jfmerge.job.attempt import Attempt, Host
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import JobRequest
-from jfmerge.job.run import Attempt, Host
 
 logger = logging.getLogger("distributed.jfmerge")
 

@@ -22,7 +22,7 @@ from jfmerge.cluster.on_worker import file_tasks
 from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerError, ResourceError
 from jfmerge.formats.reflection_files import group_inputs
 from jfmerge.job.executor import FileTasks
-from jfmerge.job.ingest import fingerprint
+from jfmerge.job.ingest import fingerprint, stamp_of
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import Inputs, JobRequest, PathName, make_request
@@ -98,8 +98,11 @@ class Cluster:
 
     def _submit(self, request: JobRequest) -> Job:
         request = request.absolute()
-        self._check_fit(request.paths, request.output, request.settings.placement.device)
+        paths = [*request.paths, *request.settings.shadow.paths]
+        self._check_fit(paths, request.output, request.settings.placement.device)
         record = replace(JobRecord.of(request), scheduler=self.address)
+        if request.output is not None and record.output != str(request.output):
+            raise InputError(f"{record.output}: on a cluster, a folder's name must be UTF-8")
         reply = self._ask(
             "submit",
             record=record.as_dict(),
@@ -208,10 +211,11 @@ def _signature(request: JobRequest) -> str | None:
     settings, paths = request.settings, request.paths
     with suppress(InputError, OSError):
         if len(paths) == len(request.inputs):
-            if is_store(paths[0]):
+            if paths and is_store(paths[0]):
                 inputs = [Store.open(paths[0]).digest]
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
-            facts = (inputs, settings.reduction, settings.placement.device)
+            shadow = settings.shadow, [stamp_of(path) for path in settings.shadow.paths]
+            facts = (inputs, shadow, settings.reduction, settings.placement.device)
             return hashlib.sha256(repr(facts).encode()).hexdigest()
     return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from jfmerge.errors import InputError, ResourceError, error_of
 from jfmerge.job.log import log_of_job
+from jfmerge.job.mask_work import read_mask_result
 from jfmerge.job.output_folder import LOG
 from jfmerge.job.record import JobRecord
 from jfmerge.job.result import Result
@@ -27,7 +28,7 @@ class Job:
 
     def __init__(self, ask: Ask, record: JobRecord) -> None:
         self._ask, self._record = ask, record
-        self._result: Result | None = None
+        self._result: Any = None
 
     @property
     def id(self) -> str:
@@ -47,12 +48,13 @@ class Job:
         live.watch(self.status(), map(JobRecord.as_dict, self._changes(None)))
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits, and raises the job's error if it has one."""
+        """Waits, and raises the job's error if it has one. A mask's job gives a MaskResult."""
         record = JobRecord.from_dict(self.wait(timeout))
         if record.state != "ok":
             raise error_of(record.fault, str(record.error))
         if self._result is None and record.output is not None:
-            self._result = read_result(Path(record.output), record.id)
+            read = read_mask_result if record.kind == "mask" else read_result
+            self._result = read(Path(record.output), record.id)
         self._result = self._result or self._ask("result", job=record.id)
         if self._result is None:
             raise InputError(f"job {record.id} has no folder, and its result went to its submitter")

@@ -17,27 +17,26 @@ from jfmerge.records.memory_source import MemorySource
 Value = TypeVar("Value")
 
 
-class OnWorker:
+class OnWorker(InProcess):
     """A Dask step costs more than a pass over a block, so what cannot be shared out stays here."""
 
     def __init__(
         self, worker: Worker, claimant: Claimant, device: DeviceName, peers: int, priority: int
     ) -> None:
         """`peers` counts the workers of this one's kind, with itself."""
-        self.device = device
+        super().__init__(device, claimant)
         hardware = get_device(device).describe()
         self.description = f"{hardware}, on {peers} Dask worker{'s' * (peers > 1)}"
-        self._here, self._peers = InProcess(device, claimant), peers
-        self._worker, self._claimant, self._priority = worker, claimant, priority
+        self.workers, self._worker, self._priority = peers, worker, priority
 
     def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
-        if min(len(calls), self._peers) < 2:
-            return self._here.run_all(task, calls)
+        if min(len(calls), self.workers) < 2:
+            return super().run_all(task, calls)
         return self._submitter().run_all(task, calls)
 
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
-        if min(len(items), self._peers) < 2:
-            return self._here.blocks(items)
+        if min(len(items), self.workers) < 2:
+            return super().blocks(items)
         submitter = self._submitter()
         if isinstance(shared, MemorySource):
             submitter.share(shared)

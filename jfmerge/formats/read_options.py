@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jfmerge.errors import InputError
+from jfmerge.records.checks import check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +12,4 @@ class ReadOptions:
     None takes it from XDS.INP beside the file, or else a default that a notice states."""
 
     def __post_init__(self) -> None:
-        fraction = self.polarisation_fraction
-        if fraction is not None and not 0 <= fraction <= 1:
-            raise InputError(f"the polarisation fraction must be from 0 to 1, not {fraction}")
+        check_range("polarisation_fraction", self.polarisation_fraction, 0, 1)

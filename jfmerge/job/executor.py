@@ -1,7 +1,9 @@
 """Where a job's steps run. `cluster.on_worker` has the other kind."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from copy import copy
+from dataclasses import replace
+from typing import Any, Protocol, Self, TypeVar
 
 from jfmerge.admission.blocks import AdmittedBlocks, runner
 from jfmerge.admission.claims import Claimant
@@ -20,12 +22,19 @@ class FileTasks(Protocol):
 class Executor(FileTasks, Protocol):
     device: DeviceName
     description: str
+    workers: int
+    """Among how many its blocks are shared out."""
 
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
         """`items` are small. `shared` is an argument of their steps that may be large."""
 
+    def until(self, check: Callable[[], None]) -> "Executor":
+        """The same, for a branch of the job that stops when `check` raises."""
+
 
 class InProcess:
+    workers = 1
+
     def __init__(self, device: DeviceName, claimant: Claimant) -> None:
         self.device, self._claimant = device, claimant
         self.description = f"{get_device(device).describe()}, in this process"
@@ -39,3 +48,8 @@ class InProcess:
 
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
         return AdmittedBlocks(runner(controller_of(self.device), self._claimant), items)
+
+    def until(self, check: Callable[[], None]) -> Self:
+        branch = copy(self)
+        branch._claimant = replace(self._claimant, check=check)
+        return branch

@@ -88,13 +88,14 @@ def ingest_to_folder(
     return store, reused
 
 
+def stamp_of(path: Path) -> tuple[object, ...]:
+    """Changes when the file does. Unlike its modification time, its change time cannot be set."""
+    status = path.stat()
+    return path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def fingerprint(files: Sequence[Path], options: ReadOptions) -> str:
-    """Changes when a file does. Unlike its modification time, its change time cannot be set."""
-    facts: list[object] = [options]
-    for path in files_read(files):
-        status = path.stat()
-        facts.append((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr([options, *map(stamp_of, files_read(files))]).encode()).hexdigest()
 
 
 def ingest_to_store(

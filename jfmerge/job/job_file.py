@@ -7,6 +7,8 @@ from typing import Any
 
 from jfmerge.errors import InputError
 
+_PATH_OPTIONS = {"tls", "frames", "mask", "pixel_mask"}
+
 
 @dataclass(frozen=True)
 class JobFile:
@@ -28,9 +30,15 @@ def read_options_file(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path}: not a TOML file: {error}") from error
     options = {name.lower().replace("-", "_"): value for name, value in content.items()}
-    if isinstance(options.get("tls"), str):
-        options["tls"] = path.parent / Path(options["tls"]).expanduser()
+    for name in options.keys() & _PATH_OPTIONS:
+        options[name] = _beside(path, options[name])
     return options
+
+
+def _beside(file: Path, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_beside(file, item) for item in value]
+    return file.parent / Path(value).expanduser() if isinstance(value, str) else value
 
 
 def read_job_file(path: Path) -> JobFile:

@@ -27,7 +27,9 @@ class JobRecord:
     jfmerge: str = __version__
     id: str
     name: str
+    kind: str = "merge"
     state: str = "queued"
+    stages: list[str]
     stage: str | None = None
     waiting: str | None = None
     error: str | None = None
@@ -50,7 +52,10 @@ class JobRecord:
     def of(cls, request: JobRequest) -> Self:
         output, placement = request.output and request.output.resolve(), request.settings.placement
         inputs = [str(i.absolute()) if isinstance(i, Path) else "arrays" for i in request.inputs]
+        inputs = inputs or [str(path) for path in request.settings.shadow.frames]
         return cls(
+            kind=request.kind,
+            stages=list(request.stages),
             id=uuid.uuid4().hex[:10],
             name=_printable((output or Path(inputs[0])).name),
             inputs=list(map(_printable, inputs)),

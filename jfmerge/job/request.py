@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import is_job_file, read_job_file
-from jfmerge.job.settings import Settings, make_settings
+from jfmerge.job.settings import MASK_OPTION_NAMES, Settings, check_names, make_settings
 from jfmerge.records.reflections import Reflections
+from jfmerge.reduction.stages import SHADOW_STAGE, STAGES, STAGES_WITH_SHADOW
 from jfmerge.store.reading import is_store
 
 PathName = str | os.PathLike[str]
@@ -24,10 +25,17 @@ class JobRequest:
     output: Path | None
     settings: Settings
     command: str
+    kind: Literal["merge", "mask"] = "merge"
 
     @property
     def paths(self) -> list[Path]:
         return [item for item in self.inputs if isinstance(item, Path)]
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        if self.kind == "mask":
+            return SHADOW_STAGE, "write"
+        return STAGES_WITH_SHADOW if self.settings.shadow.frames else STAGES
 
     def absolute(self) -> "JobRequest":
         """For a process with another working directory."""
@@ -46,12 +54,29 @@ def make_request(inputs: Inputs, output: PathName | None, options: Mapping[str, 
         # A place named here replaces the file's, instead of contradicting it.
         if given.keys() & {"workers", "scheduler"}:
             given = {"workers": None, "scheduler": None} | given
+        if given.keys() & {"frames", "mask"}:
+            given = {"frames": None, "mask": None} | given
         options = job.options | given
-    settings = make_settings(options)
+    return JobRequest(tuple(items), _folder(output), make_settings(options), shlex.join(sys.argv))
+
+
+def make_mask_request(
+    frames: PathName | Iterable[PathName], output: PathName | None, options: Mapping[str, Any]
+) -> JobRequest:
+    check_names(options, MASK_OPTION_NAMES)
+    listed = frames if isinstance(frames, str) or not isinstance(frames, Iterable) else list(frames)
+    if not listed:
+        raise InputError("no frames were given")
+    settings, folder = make_settings({**options, "frames": listed}), _folder(output)
+    if folder is not None and (folder / "merged.mtz").exists():
+        raise InputError(f"{folder}: it holds a merge, whose summary would be lost; name another")
+    return JobRequest((), folder, settings, shlex.join(sys.argv), "mask")
+
+
+def _folder(output: PathName | None) -> Path | None:
     if output is not None and is_store(Path(output)):
         raise InputError(f"{output}: a store, not a folder for results")
-    folder = None if output is None else Path(output)
-    return JobRequest(tuple(items), folder, settings, shlex.join(sys.argv))
+    return None if output is None else Path(output)
 
 
 def listed_inputs(inputs: Inputs) -> list[Path | Reflections]:

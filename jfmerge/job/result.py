@@ -1,12 +1,13 @@
-"""What `jfmerge.run` returns."""
+"""What `jfmerge.run` and `jfmerge.mask` return."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from jfmerge.job.summary import Summary
+from jfmerge.records.arrays import U8
 from jfmerge.records.merged import MergedReflections
 from jfmerge.reduction.outcome import FrameReport
-from jfmerge.report.text import summary_text
+from jfmerge.report.text import mask_text, summary_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,3 +30,17 @@ class Result:
         from jfmerge.report.result_html import result_html
 
         return result_html(self.summary, self._frames)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskResult:
+    mask: U8
+    """(slow, fast): 0 clear, 1 shadow, 2 partly transmitting."""
+    summary: Summary
+    output: Path | None
+
+    def __str__(self) -> str:
+        return mask_text(self.summary)
+
+    def __repr__(self) -> str:
+        return f"<jfmerge.MaskResult: {int((self.mask > 0).sum())} of {self.mask.size} pixels>"

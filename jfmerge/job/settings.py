@@ -1,7 +1,7 @@
 """A job's options under the flat names that the command line, Python and job files share."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,21 @@ from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.job.placement import Placement
+from jfmerge.job.shadow_settings import (
+    FRAME_OPTIONS,
+    SHADOW_OPTIONS,
+    ShadowSettings,
+    shadow_settings,
+)
 from jfmerge.merging.options import MergeOptions
-from jfmerge.records.checks import check_range, check_switch, parse_size
+from jfmerge.records.checks import check_switch, parse_size
 from jfmerge.records.sweep import Cell
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions
 
 _PLACEMENT = tuple(field.name for field in fields(Placement))
 _LIMITS = tuple(field.name for field in fields(Limits))
-_PREPARATION = tuple(field.name for field in fields(PreparationOptions))
+_PREPARATION = tuple(field.name for field in fields(PreparationOptions) if field.name != "shadow")
 _FRAME_SCALES = ("flux_from_background", "min_frame_correlation")
 _MERGE = tuple(field.name for field in fields(MergeOptions))
 _REDUCTION = ("space_group", "cell", "block_rows", "drop_poor")
@@ -35,8 +41,10 @@ OPTION_NAMES = (
     *_FRAME_SCALES,
     "corrections",
     *_MERGE,
-    "polarisation_fraction",
+    *SHADOW_OPTIONS,
 )
+
+MASK_OPTION_NAMES = (*_PLACEMENT, *_LIMITS, "resume", "mask_frames", *FRAME_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -47,21 +55,25 @@ class Settings:
     resume: bool
     reading: ReadOptions
     reduction: ReductionOptions
+    shadow: ShadowSettings
+
+
+def check_names(options: Iterable[str], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, known, 1, 0)
+            raise InputError(f"unknown option {name!r}; the nearest is {nearest!r}")
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:
     """An option that is None has its default."""
-    for name in options:
-        if name not in OPTION_NAMES:
-            (nearest,) = difflib.get_close_matches(name, OPTION_NAMES, 1, 0)
-            raise InputError(f"unknown option {name!r}; the nearest is {nearest!r}")
+    check_names(options, OPTION_NAMES)
     given = {name: value for name, value in options.items() if value is not None}
     values = {name: _PARSERS.get(name, _as_given)(value) for name, value in given.items()}
 
     def pick(*names: str) -> dict[str, Any]:
         return {name: values[name] for name in names if name in values}
 
-    check_range("polarisation_fraction", values.get("polarisation_fraction"), 0, 1)
     reduction = ReductionOptions(
         preparation=PreparationOptions(**pick(*_PREPARATION)),
         frame_scales=FrameScaleOptions(**pick(*_FRAME_SCALES)),
@@ -72,7 +84,7 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
     reading = ReadOptions(**pick("polarisation_fraction"))
     placement, limits = Placement(**pick(*_PLACEMENT)), Limits(**pick(*_LIMITS))
     check_switch("resume", resume := values.get("resume", True))
-    return Settings(given, placement, limits, resume, reading, reduction)
+    return Settings(given, placement, limits, resume, reading, reduction, shadow_settings(values))
 
 
 def _as_given(value: Any) -> Any:

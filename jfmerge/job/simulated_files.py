@@ -4,8 +4,10 @@ from pathlib import Path
 
 from jfmerge.formats.dials_writer import write_dials
 from jfmerge.formats.nexus_writer import write_nexus
+from jfmerge.formats.nxmx_writer import write_nxmx
 from jfmerge.formats.truth_writer import write_truth_mtz
 from jfmerge.job.output_folder import staged_file
+from jfmerge.simulation.frames import frames_of_sweep
 from jfmerge.simulation.result import Simulation
 
 
@@ -44,4 +46,13 @@ def write_truth(simulation: Simulation, folder: Path) -> Path:
             truth.intensity_plus,
             truth.intensity_minus,
         )
+    return path
+
+
+def write_frames(simulation: Simulation, folder: Path, count: int) -> Path:
+    """So many of the sweep's frames, spread over it."""
+    path, frames = folder / "frames.h5", frames_of_sweep(simulation, count)
+    with staged_file(path) as scratch:
+        images = map(frames.read, range(frames.count))
+        write_nxmx(scratch, frames.detector, frames.pixel_mask(), images)
     return path

@@ -26,7 +26,7 @@ _NEVER = 1e6
 def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -> Summary:
     """All but `seconds`, which is known last."""
     notices = [*source.notices, *merge_notices(outcome, source.sweeps)]
-    return _heading("ok", None, device) | {
+    return heading("ok", None, device) | {
         "hardware": hardware,
         "space_group": outcome.merged.space_group,
         "cell": list(outcome.merged.cell),
@@ -61,10 +61,10 @@ def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -
 def summarise_failure(
     status: str, message: str, device: str | None, seconds: Mapping[str, float]
 ) -> Summary:
-    return _heading(status, message, device) | {"warnings": [], "seconds": dict(seconds)}
+    return heading(status, message, device) | {"warnings": [], "seconds": dict(seconds)}
 
 
-def _heading(status: str, error: str | None, device: str | None) -> Summary:
+def heading(status: str, error: str | None, device: str | None) -> Summary:
     return {
         "status": status,
         "error": error,

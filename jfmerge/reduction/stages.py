@@ -17,6 +17,8 @@ STAGES = (
     "statistics",
     "write",
 )
+SHADOW_STAGE = "shadow"
+STAGES_WITH_SHADOW = (STAGES[0], SHADOW_STAGE, *STAGES[1:])
 
 Watcher = Callable[[str], None]
 """Is given the name of each stage as it begins."""
@@ -39,7 +41,7 @@ class StageClock:
     def resumed(self) -> list[str]:
         """The stages that were taken from an earlier run, and never done in this one."""
         taken = self._checked | (self._recalled - self.seconds.keys())
-        return [name for name in STAGES if name in taken]
+        return [name for name in STAGES_WITH_SHADOW if name in taken]
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jfmerge.reduction.stages import STAGES
 from jfmerge.report.templating import render
 
 Record = Mapping[str, Any]
 
 
 def job_html(job: Record, note: str | None = None) -> str:
-    return render("job.html", job=job, note=note, stages=STAGES, now=time.time())
+    return render("job.html", job=job, note=note, now=time.time())
 
 
 def cluster_html(
@@ -57,7 +56,6 @@ def _overview(jobs: Sequence[Record], workers: Sequence[Record], most: int) -> d
         "names": {job["id"]: job["name"] for job in running},
         "memories": memories,
         "waits": sorted(waits, key=lambda wait: -wait["seconds"]),
-        "stages": STAGES,
         "now": time.time(),
     }
 

@@ -26,7 +26,7 @@ def watch(first: Record, changes: Iterator[Record]) -> None:
     job = first
     with stage_bar() as show:
         for job in changes:
-            show(job["stage"], job["waiting"])
+            show(job)
     print(jobs_text([job]))
 
 

@@ -57,10 +57,30 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
         f"Rows: {summary['rows']['input']} read, {summary['rows']['merged']} merged"
         + (f"; dropped: {_counts(summary['dropped'])}" if summary["dropped"] else ""),
     ]
+    if summary.get("shadow"):
+        lines.append(_shadow(summary["shadow"]))
     if details:
         lines += _details(summary)
-    lines += [f"Warning ({notice['code']}): {notice['message']}" for notice in summary["warnings"]]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_warnings(summary)])
+
+
+def mask_text(summary: Mapping[str, Any]) -> str:
+    return "\n".join(
+        [f"Device: {summary['hardware']}", _shadow(summary["shadow"]), *_warnings(summary)]
+    )
+
+
+def _warnings(summary: Mapping[str, Any]) -> list[str]:
+    return [f"Warning ({notice['code']}): {notice['message']}" for notice in summary["warnings"]]
+
+
+def _shadow(shadow: Mapping[str, Any]) -> str:
+    dark, dim = shadow["shadow_pixels"], shadow["transmitting_pixels"]
+    share = (dark + dim) / (shadow["shape"][0] * shadow["shape"][1])
+    origin = shadow["file"]
+    if shadow["from"] == "frames":
+        origin = f"{shadow['frames_used']} of {shadow['frames']} frames"
+    return f"Shadow: {dark} dark and {dim} partly transmitting pixels ({share:.2%}), from {origin}"
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -20,6 +20,7 @@ WILSON_OUTLIER = 14
 ERRATIC_FRAME = 15
 LOWERS_CC_HALF = 16
 DUPLICATE = 17
+SHADOWED = 18
 
 _REASONS = {
     INVALID: "invalid",
@@ -39,6 +40,7 @@ _REASONS = {
     ERRATIC_FRAME: "erratic_frame",
     LOWERS_CC_HALF: "lowers_cc_half",
     DUPLICATE: "duplicate",
+    SHADOWED: "shadowed",
 }
 
 FATES = len(_REASONS) + 1

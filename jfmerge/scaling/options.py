@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 from jfmerge.errors import InputError
 from jfmerge.records.checks import check_choice, check_range, check_switch
+from jfmerge.scaling.shadow_map import NO_SHADOW, ShadowMap
 
 IntensityKind = Literal["auto", "sum", "profile"]
 IceRings = Literal["auto", "all", "none"]
@@ -42,6 +43,7 @@ class PreparationOptions:
     min_fraction: float = 0.7
     max_cell_deviation: float | None = None
     ice_rings: IceRings = "auto"
+    shadow: ShadowMap = NO_SHADOW
 
     def __post_init__(self) -> None:
         check_choice("intensity", self.intensity, get_args(IntensityKind))

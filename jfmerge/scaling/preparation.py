@@ -29,6 +29,7 @@ from jfmerge.scaling.fates import (
     OVERLAPPING_EVENTS,
     OVERLOADED_EVENT,
     REJECTED_BY_INTEGRATOR,
+    SHADOWED,
     SMALL_ZETA,
     SYSTEMATICALLY_ABSENT,
 )
@@ -38,6 +39,7 @@ from jfmerge.scaling.intensity_kinds import blended, event_profile_share
 from jfmerge.scaling.options import PreparationOptions
 from jfmerge.scaling.partials import EventBlock, Events, Partials
 from jfmerge.scaling.rocking import recorded_fraction, refined_offset, rocking_width
+from jfmerge.scaling.shadow_map import ShadowBits, is_shadowed
 from jfmerge.symmetry.indices import (
     Symmetry,
     breaks_centring,
@@ -103,7 +105,8 @@ def prepare_block(
         options.min_zeta,
         _BLEND_STRENGTH[options.intensity],
     )
-    _prepare_events(device, count, rows, order, frames, symmetry, limits, partials, events)
+    shadow = device.upload_record(options.shadow.pixels)
+    _prepare_events(device, count, rows, order, frames, symmetry, limits, shadow, partials, events)
     return EventBlock(device, frames, order.starts, partials, events)
 
 
@@ -115,6 +118,7 @@ def _prepare_events(
     frames: FrameFacts,
     symmetry: Symmetry,
     limits: Limits,
+    shadow: ShadowBits,
     partials: Partials,
     events: Events,
 ) -> None:
@@ -142,6 +146,8 @@ def _prepare_events(
         fate = OUTSIDE_RESOLUTION
     elif breaks_centring(symmetry, h, k, l):
         fate = SYSTEMATICALLY_ABSENT
+    elif _touches_shadow(rows, order.rows, first, stop, shadow):
+        fate = SHADOWED
     elif (flags & OVERLOADED) != 0:
         fate = OVERLOADED_EVENT
     elif zeta < limits.min_zeta or zeta == 0.0:
@@ -209,6 +215,15 @@ def _copy_partials(
             partials.profile_excess[at] = blended(rows, row, 1.0)[0] - blended(rows, row, 0.0)[0]
         flags = flags | row_flags(rows, row)
     return flags
+
+
+def _touches_shadow(rows: InputRows, order: I32, first: int, stop: int, shadow: ShadowBits) -> bool:
+    if shadow.bits.size > 0:
+        for at in range(first, stop):
+            row = int(order[at])
+            if is_shadowed(shadow, value_or(rows.x, row, nan), value_or(rows.y, row, nan)):
+                return True
+    return False
 
 
 def _largest(partials: Partials, first: int, stop: int) -> int:

@@ -1,0 +1,47 @@
+"""The work of `jfmerge mask`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from jfmerge.errors import InputError
+from jfmerge.job.context import Context
+from jfmerge.job.output_folder import SUMMARY, writing_to
+from jfmerge.job.result import MaskResult
+from jfmerge.job.shadow import MASK
+from jfmerge.job.shadow_branch import shadow_branch
+from jfmerge.job.summary import heading
+from jfmerge.report.text import mask_text
+
+
+def mask_work(context: Context) -> MaskResult:
+    folder, executor = context.folder, context.executor
+    with shadow_branch(context) as branch:
+        assert branch is not None
+        shadow = branch.finish()
+    summary = heading("ok", None, executor.device) | {
+        "hardware": executor.description,
+        "shadow": shadow.summary(),
+        "warnings": [asdict(notice) for notice in shadow.notices],
+    }
+    if folder is None:
+        return MaskResult(shadow.mask, summary | context.closing_facts(), None)
+    with writing_to(folder.path):
+        with context.clock.stage("write"):
+            shadow.write_files(folder.staging)
+        summary |= context.closing_facts()
+        context.log.block(mask_text(summary) + "\n")
+        folder.publish(summary, None, stale=[])
+    return MaskResult(shadow.mask, summary, folder.path)
+
+
+def read_mask_result(path: Path, job: str) -> MaskResult:
+    from jfmerge.formats.mask_file import read_mask
+
+    try:
+        summary = json.loads((path / SUMMARY).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: the results of job {job} cannot be read from here") from error
+    if summary["job"] != job:
+        raise InputError(f"{path}: job {summary['job']} has replaced the results of job {job}")
+    return MaskResult(read_mask(path / MASK).mask, summary, path)

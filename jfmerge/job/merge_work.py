@@ -1,0 +1,112 @@
+"""The work of `jfmerge run`: the ingest and the shadow side by side, the reduction, the files."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from jfmerge.errors import TooLargeError
+from jfmerge.job.context import Context
+from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
+from jfmerge.job.notices import ignored_options
+from jfmerge.job.output_folder import writing_to
+from jfmerge.job.result import Result
+from jfmerge.job.result_files import (
+    FINISHED,
+    Finished,
+    add_results,
+    earlier_finish,
+    publish,
+    stage_files,
+)
+from jfmerge.job.shadow_branch import shadow_branch
+from jfmerge.job.shadow_fit import check_fit
+from jfmerge.job.summary import summarise
+from jfmerge.records.reflections import Reflections
+from jfmerge.records.source import RowSource
+from jfmerge.reduction.checkpoints import Checkpoint
+from jfmerge.reduction.options import ReductionOptions
+from jfmerge.reduction.outcome import Outcome
+from jfmerge.reduction.pipeline import reduce_rows
+from jfmerge.reduction.stages import STAGES
+from jfmerge.report.text import summary_text
+from jfmerge.scaling.frame_blocks import plan_spans
+from jfmerge.scaling.shadow_map import shadow_map
+from jfmerge.store.reading import Store
+
+# Later steps can need twice as much for a row as the one that was refused.
+_ADVISED_SHARE = 0.4
+
+
+def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
+    folder, settings, executor = context.folder, context.settings, context.executor
+    inputs = sort_inputs(given)
+    notices = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
+    options, shadow = settings.reduction, None
+    with shadow_branch(context) as branch:
+        with context.clock.stage("ingest"):
+            source = _ingest(context, inputs)
+        context.log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
+        if branch is not None:
+            notices += check_fit(source, options.cell, branch.subject)
+            shadow = branch.finish()
+            notices += shadow.notices
+            found = shadow_map(shadow.mask, settings.shadow.margin)
+            options = replace(options, preparation=replace(options.preparation, shadow=found))
+
+    origin = context.origin
+    if isinstance(source, Store):
+        origin = origin.then("", source.digest, executor.device)
+    of_finish = origin.then(FINISHED, options)
+    earlier = earlier_finish(folder, of_finish) if folder else None
+    outcome = earlier.outcome if earlier else _reduce(context, source, options, origin)
+    summary = summarise(outcome, source, executor.device, executor.description)
+    summary["shadow"] = shadow and shadow.summary()
+    stored = isinstance(inputs, Store) and not settings.shadow.frames
+    summary["warnings"] += map(asdict, [*ignored_options(settings.given, source, stored), *notices])
+    if folder is None:
+        return Result(outcome.merged, summary | context.closing_facts(), None, outcome.frames)
+
+    assert isinstance(source, Store)
+    with writing_to(folder.path):
+        if earlier:
+            context.clock.recalled(*STAGES[1:])
+            files = earlier.files
+        else:
+            with context.clock.stage("write"):
+                files = stage_files(folder, outcome, source)
+        add_results(folder, outcome, source)
+        if shadow is not None:
+            shadow.write_files(folder.staging)
+        summary |= context.closing_facts()
+        context.log.block(summary_text(summary, details=True) + "\n")
+        publish(folder, Finished(outcome, summary, files), source, of_finish)
+    return Result(outcome.merged, summary, folder.path, outcome.frames)
+
+
+def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:
+    if isinstance(inputs, Store):
+        return inputs
+    folder, reading = context.folder, context.settings.reading
+    if folder is None:
+        return ingest_to_memory(inputs, reading)
+    store, reused = ingest_to_folder(inputs, folder, reading, context.executor, context.origin)
+    if reused:
+        context.log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
+    if reused == len(inputs):
+        context.clock.only_checked("ingest")
+    return store
+
+
+def _reduce(
+    context: Context, source: RowSource, options: ReductionOptions, origin: Checkpoint
+) -> Outcome:
+    executor, with_fulls = context.executor, context.folder is not None
+    spans = executor.blocks(plan_spans(source, options.block_rows), source)
+    try:
+        return reduce_rows(
+            spans, source, options, executor.device, context.clock, with_fulls, origin
+        )
+    except TooLargeError as error:
+        rows = int(_ADVISED_SHARE * source.rows / len(spans) / error.excess)
+        advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
+        raise TooLargeError(f"{error}; {advice}give it more memory") from error

@@ -1,0 +1,127 @@
+"""The search for the shadow, which runs beside the ingest."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import getitem
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from jfmerge.errors import CancelledError, TooLargeError
+from jfmerge.formats.file_content import blamed_on
+from jfmerge.job.context import Context
+from jfmerge.job.executor import Executor
+from jfmerge.job.ingest import stamp_of
+from jfmerge.job.shadow import PICTURE, Finding, ReadyShadow, SearchedShadow, Shadow
+from jfmerge.job.shadow_fit import MaskSubject
+from jfmerge.records.detector import FrameSource
+from jfmerge.reduction.checkpoints import Checkpoint
+from jfmerge.reduction.stages import SHADOW_STAGE
+
+
+@dataclass(frozen=True)
+class Branch:
+    subject: MaskSubject
+    """Known at once, so that frames of another detector are refused before they are searched."""
+    finish: Callable[[], Shadow]
+
+
+@contextmanager
+def shadow_branch(context: Context) -> Iterator[Branch | None]:
+    """The stage's seconds are those for which the job waited for it."""
+    settings, clock = context.settings.shadow, context.clock
+    if settings.mask is not None:
+        from jfmerge.formats.mask_file import read_mask
+
+        file = read_mask(settings.mask)
+        ready = ReadyShadow(file.mask, file.detector, settings.mask)
+        yield Branch(
+            MaskSubject(settings.mask, file.mask.shape, file.detector, True), lambda: ready
+        )
+        return
+    if not settings.frames:
+        yield None
+        return
+    from jfmerge.formats.frame_files import open_frames
+
+    frames = open_frames(settings.frames, settings.reading)
+    subject = MaskSubject(frames.files[0], frames.detector.shape, frames.detector, False)
+    checkpoint = _checkpoint(context, frames)
+    if finding := checkpoint.recall(Finding):
+        clock.recalled(SHADOW_STAGE)
+        yield Branch(subject, lambda: SearchedShadow(frames, finding))
+        return
+
+    unwanted = threading.Event()
+
+    def check() -> None:
+        context.check()
+        if unwanted.is_set():
+            raise CancelledError("the job has ended")
+
+    def finish() -> Shadow:
+        with clock.stage(SHADOW_STAGE):
+            return SearchedShadow(frames, search.result())
+
+    with ThreadPoolExecutor(1, "jfmerge-shadow") as thread:
+        stoppable = cast(FrameSource, _Stoppable(frames, check))
+        search = thread.submit(
+            _search, context, context.executor.until(check), stoppable, checkpoint
+        )
+        try:
+            yield Branch(subject, finish)
+        finally:
+            unwanted.set()
+
+
+def _checkpoint(context: Context, frames: FrameSource) -> Checkpoint:
+    settings, stamps = context.settings.shadow, []
+    for path in (*frames.files, *filter(None, [settings.reading.pixel_mask])):
+        with blamed_on(path):
+            stamps.append(stamp_of(path))
+    device = context.executor.device
+    return context.origin.then(SHADOW_STAGE, stamps, settings.reading, settings.search, device)
+
+
+def _search(
+    context: Context, executor: Executor, frames: FrameSource, checkpoint: Checkpoint
+) -> Finding:
+    from jfmerge.beamstop.stage import find_shadow, run_count
+    from jfmerge.report.mask_picture import write_mask_picture
+
+    options = context.settings.shadow.search
+    runs = executor.blocks(range(run_count(frames, options, executor.workers)))
+    try:
+        found = find_shadow(runs, frames, options, executor.device)
+    except TooLargeError as error:
+        raise TooLargeError(f"{error}; give it more memory, or a ready mask") from error
+    picture = np.zeros(0, np.uint8)
+    if context.folder is not None:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_mask_picture(Path(scratch, PICTURE), found.mean, found.mask)
+            picture = np.fromfile(Path(scratch, PICTURE), np.uint8)
+    finding = Finding(found.mask, picture, len(found.frames), list(found.notices))
+    checkpoint.keep(finding)
+    return finding
+
+
+class _Stoppable:
+    """One step reads many frames. In this process it can be stopped between them."""
+
+    def __init__(self, frames: FrameSource, check: Callable[[], None]) -> None:
+        self._frames, self._check = frames, check
+
+    def read(self, index: int) -> Any:
+        self._check()
+        return self._frames.read(index)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._frames, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ([self._frames], 0)

@@ -1,0 +1,76 @@
+"""Where a job's beam-stop mask comes from."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from jfmerge.beamstop.options import ShadowOptions
+from jfmerge.errors import InputError
+from jfmerge.formats.frame_options import FrameOptions
+
+FRAME_OPTIONS = tuple(each.name for each in fields(FrameOptions))
+SHADOW_OPTIONS = ("frames", "mask", "mask_frames", "mask_margin", *FRAME_OPTIONS)
+_MOST_MARGIN = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShadowSettings:
+    frames: tuple[Path, ...] = ()
+    mask: Path | None = None
+    margin: int = 2
+    """Pixels. A spot is wider than its centre, and loses counts to a shadow that is this near."""
+    reading: FrameOptions = field(default_factory=FrameOptions)
+    search: ShadowOptions = field(default_factory=ShadowOptions)
+
+    def __post_init__(self) -> None:
+        if self.frames and self.mask:
+            raise InputError("give frames, to find the shadow in them, or a mask, but not both")
+        if type(self.margin) is not int or not 0 <= self.margin <= _MOST_MARGIN:
+            raise InputError(
+                f"mask_margin must be a whole number from 0 to {_MOST_MARGIN}, not {self.margin!r}"
+            )
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.frames or self.mask)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Those that were named; for a pattern, the folder in which it begins."""
+        named = [
+            next(each for each in (path, *path.parents) if each.exists() or not _is_pattern(each))
+            for path in self.frames
+        ]
+        return [*dict.fromkeys(named), *filter(None, (self.mask, self.reading.pixel_mask))]
+
+
+def shadow_settings(values: Mapping[str, Any]) -> ShadowSettings:
+    """From a job's options. Paths become absolute, since workers have other working folders."""
+    given = values.get("frames", ())
+    frames = tuple(_path("frames", each) for each in (given if _is_list(given) else [given]))
+    of_frames = [name for name in (*FRAME_OPTIONS, "mask_frames") if name in values]
+    if idle := [name for name in of_frames if not frames and name != "polarisation_fraction"]:
+        raise InputError(f"{idle[0]} is about the frames, and no frames were given")
+    return ShadowSettings(
+        frames=frames,
+        mask=_path("mask", values["mask"]) if "mask" in values else None,
+        margin=values.get("mask_margin", ShadowSettings.margin),
+        reading=FrameOptions(**{name: values[name] for name in FRAME_OPTIONS if name in values}),
+        search=ShadowOptions(frames=values.get("mask_frames")),
+    )
+
+
+def _is_list(value: object) -> bool:
+    return hasattr(value, "__iter__") and not isinstance(value, str)
+
+
+def _path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must name files, not {value!r}")
+    return Path(value).expanduser().absolute()
+
+
+def _is_pattern(path: Path) -> bool:
+    return any(sign in str(path) for sign in "*?#[")

@@ -1,0 +1,53 @@
+"""A beam-stop mask as the reflections meet it."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.records.arrays import U8
+
+
+class ShadowBits(NamedTuple):
+    bits: U8
+    """One for each pixel, row by row, the first pixel in the lowest. Empty for no mask."""
+    slow: int
+    fast: int
+
+
+@dataclass(frozen=True)
+class ShadowMap:
+    digest: str
+    """Stands for the pixels wherever options are compared or hashed."""
+    pixels: ShadowBits = field(repr=False, compare=False)
+
+
+NO_SHADOW = ShadowMap("", ShadowBits(np.zeros(0, np.uint8), 0, 0))
+
+
+def shadow_map(mask: U8, margin: int) -> ShadowMap:
+    """Every pixel of the (slow, fast) mask that is not clear, and those within `margin` of one."""
+    masked = mask != 0
+    if not masked.any():
+        return NO_SHADOW
+    # Crosses and squares in turn make an octagon.
+    for step in range(margin):
+        before = masked.copy()
+        masked[1:] |= before[:-1]
+        masked[:-1] |= before[1:]
+        if step % 2:
+            before = masked.copy()
+        masked[:, 1:] |= before[:, :-1]
+        masked[:, :-1] |= before[:, 1:]
+    bits = np.packbits(masked, bitorder="little")
+    digest = hashlib.sha256(bits.tobytes() + repr(mask.shape).encode()).hexdigest()
+    return ShadowMap(digest, ShadowBits(bits, *mask.shape))
+
+
+def is_shadowed(shadow: ShadowBits, x: float, y: float) -> bool:
+    """For kernels. The first pixel spans 0 to 1; a position that is not known is clear."""
+    if x >= 0.0 and y >= 0.0 and x < shadow.fast and y < shadow.slow:
+        pixel = int(y) * shadow.fast + int(x)
+        return (int(shadow.bits[pixel >> 3]) >> (pixel & 7)) & 1 == 1
+    return False
