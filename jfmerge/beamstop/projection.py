@@ -65,7 +65,7 @@ def add_projections(device: Device, parts: Sequence[Projection]) -> Projection:
     first, *others = parts
     if not others:
         return first
-    total = Projection(*(image.copy() for image in first))
+    total = Projection(first.total.copy(), first.readings.copy(), first.peak.copy())
     for part in others:
         _add_projection(device, len(total.total), part, total)
     return total
