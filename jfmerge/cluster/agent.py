@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import dask
 from distributed import Worker, WorkerPlugin
 from distributed.protocol.serialize import to_serialize
 from distributed.threadpoolexecutor import ThreadPoolExecutor
@@ -54,6 +55,8 @@ class Agent(WorkerPlugin):
         # Dask's threads are daemons, so a job cannot keep a closed worker's process alive.
         self._threads = ThreadPoolExecutor(slots, thread_name_prefix="jfmerge-job")
         controller_of(self.device)
+        # The bases of the corrections travel with a few steps, and that is as intended.
+        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 GB"})
         worker.handlers |= {
             "jfmerge_run": self._run,
             "jfmerge_cancel": self._cancel,

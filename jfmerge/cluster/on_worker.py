@@ -28,6 +28,7 @@ class OnWorker(InProcess):
         hardware = get_device(device).describe()
         self.description = f"{hardware}, on {peers} Dask worker{'s' * (peers > 1)}"
         self.workers, self._worker, self._priority = peers, worker, priority
+        self._submitters: list[Submitter] = []
 
     def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
         if min(len(calls), self.workers) < 2:
@@ -42,9 +43,15 @@ class OnWorker(InProcess):
             submitter.share(shared)
         return RemoteBlocks(submitter, items)
 
+    def close(self) -> None:
+        for submitter in self._submitters:
+            submitter.release()
+
     def _submitter(self) -> Submitter:
         resource = resource_name(kind_of(self._worker))
-        return Submitter(self._worker.client, self._claimant, self.device, resource, self._priority)
+        new = Submitter(self._worker.client, self._claimant, self.device, resource, self._priority)
+        self._submitters.append(new)
+        return new
 
 
 def file_tasks(client: Client, check: Callable[[], None]) -> FileTasks:

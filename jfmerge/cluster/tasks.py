@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from distributed import Client, Future, KilledWorker, Worker, get_worker, secede, wait
 from distributed.client import ClosedClientError, FutureCancelledError
@@ -38,6 +39,12 @@ class Submitter:
         self._client, self._claimant, self._device = client, claimant, device
         self._placement: dict[str, Any] = {"resources": {resource: 1}, "priority": priority}
         self._shared: dict[int, Future[Any]] = {}
+        self._futures: WeakSet[Future[Any]] = WeakSet()
+
+    def release(self) -> None:
+        """Tracebacks would keep futures, and so blocks, until the next garbage collection."""
+        for future in [*self._futures, *self._shared.values()]:
+            future.release()
 
     def share(self, value: object) -> None:
         """Sends a large argument once, instead of with every step that takes it."""
@@ -72,7 +79,9 @@ class Submitter:
         # A key of its own: Dask would answer an equal key with an old result.
         key = f"{name.strip('_')}-{uuid.uuid4().hex}"
         with _cluster_faults():
-            return self._client.submit(call, *args, key=key, pure=False, **self._placement)
+            future = self._client.submit(call, *args, key=key, pure=False, **self._placement)
+        self._futures.add(future)
+        return future
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,9 +93,10 @@ class Attempt:
             origin=origin,
             check=self._host.check,
         )
-        if self._request.kind == "mask":
-            return mask_work(context)
-        return merge_work(context, self._request.inputs)
+        with closing(executor):
+            if self._request.kind == "mask":
+                return mask_work(context)
+            return merge_work(context, self._request.inputs)
 
     def _note(self, **changes: Any) -> None:
         # The search for the shadow reports its waits from a thread of its own.

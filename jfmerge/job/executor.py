@@ -31,6 +31,9 @@ class Executor(FileTasks, Protocol):
     def until(self, check: Callable[[], None]) -> "Executor":
         """The same, for a branch of the job that stops when `check` raises."""
 
+    def close(self) -> None:
+        """Lets go of all blocks."""
+
 
 class InProcess:
     workers = 1
@@ -48,6 +51,9 @@ class InProcess:
 
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
         return AdmittedBlocks(runner(controller_of(self.device), self._claimant), items)
+
+    def close(self) -> None:
+        pass
 
     def until(self, check: Callable[[], None]) -> Self:
         branch = copy(self)
