@@ -18,6 +18,9 @@ from typing import NamedTuple
 _LINE = struct.Struct("<qdd")
 # A waiter writes its line many times a second. One that has stopped must not hold up the others.
 _STALE_SECONDS = 5.0
+_LOCK_SECONDS = 0.5
+# The lock before that of the first line.
+_MUTEX = -1
 
 
 class Others(NamedTuple):
@@ -32,6 +35,7 @@ class Ledger:
 
     def __init__(self, identity: str) -> None:
         self._file, self._own = _shared_file(identity), 0
+        self._is_stuck = False
         if self._file is not None:
             self._own = next(line for line in count() if self._take(line))
             self.write(0, None)
@@ -39,14 +43,20 @@ class Ledger:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Makes looking at the free memory and promising it one act."""
-        if self._file is None:
-            yield
-            return
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, 0)
+        deadline = time.monotonic() + (0 if self._is_stuck else _LOCK_SECONDS)
+        while self._file is not None and not self._take(_MUTEX):
+            # Its holder has been suspended. A promise made twice costs at worst a retry.
+            self._is_stuck = time.monotonic() >= deadline
+            if self._is_stuck:
+                break
+            time.sleep(0.001)
+        else:
+            self._is_stuck = False
         try:
             yield
         finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 0)
+            if self._file is not None:
+                fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 1 + _MUTEX)
 
     def write(self, promised: int, waiting_since: float | None) -> None:
         if self._file is not None:

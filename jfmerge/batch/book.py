@@ -100,13 +100,14 @@ class Book:
                 entry.refuse(found.problem)
                 entry.revision = state.revision
                 return row_of(found.key, entry)
-            if entry.outcome.essence == essence and (output / SUMMARY).exists():
+            if entry.outcome.essence == essence and _has_results(output):
                 entry.reset(OK)
                 return None
             record, left_behind = _record_in(output), None
             before = record.id if record else None
             if entry.claim and entry.claim.essence == essence:
-                left_behind = record if before != entry.claim.job_before else None
+                is_new = record is not None and before != entry.claim.job_before
+                left_behind = record if is_new and found.is_work_of(record) else None
                 before = entry.claim.job_before
             entry.claim = Claim(slot=self._folder.slot, essence=essence, job_before=before)
             entry.state, entry.outcome = RUNNING, Outcome()
@@ -167,7 +168,7 @@ class Book:
 
     def _review(self, entry: Entry, found: DataSet, retry_failed: bool) -> None:
         entry.notice(found)
-        is_lost = entry.state == OK and not (self._output / entry.name / SUMMARY).exists()
+        is_lost = entry.state == OK and not _has_results(self._output / entry.name)
         if is_lost or (retry_failed and entry.state in (FAILED, RETRY)):
             entry.reset(PENDING)
         if entry.state == SETTLING and self._settled_at(entry, found) <= time.time():
@@ -204,6 +205,10 @@ class Book:
     def _keep_contents(self) -> None:
         if (text := self.contents.news()) is not None:
             self._folder.replace(self.contents.path, text)
+
+
+def _has_results(folder: Path) -> bool:
+    return all((folder / name).exists() for name in (SUMMARY, "merged.mtz"))
 
 
 def _is_claimed(entry: Entry) -> bool:

@@ -17,6 +17,8 @@ from jfmerge.batch.tree import Listing, Place, is_wanted
 from jfmerge.errors import InputError
 from jfmerge.formats.frame_paths import natural_order
 from jfmerge.job.placement import Placement
+from jfmerge.job.record import JobRecord
+from jfmerge.job.request import make_request
 from jfmerge.job.settings import make_settings
 
 # These decide where and whether a job runs, but not what comes out.
@@ -43,10 +45,15 @@ class DataSet:
     def key(self) -> str:
         return str(self.place.path)
 
+    def is_work_of(self, record: JobRecord | None) -> bool:
+        """Someone may have put a job of their own into its folder of results."""
+        own = JobRecord.of(make_request(self.inputs, None, self.options))
+        facts = [job and (job.inputs, _science(job.options)) for job in (own, record)]
+        return facts[0] == facts[1]
+
     def essence(self, contents: Contents) -> str:
         """Changes only if the result would. It reads the files."""
-        science = {k: v for k, v in self.options.items() if k not in _NOT_SCIENCE}
-        return _digest([contents.digest(path) for path in self.read], science)
+        return _digest([contents.digest(path) for path in self.read], _science(self.options))
 
 
 def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> DataSet | None:
@@ -92,6 +99,10 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
         found = replace(found, problem=f"{error.filename}: cannot be read: {error.strerror}")
     arriving = [place.path / name for name in listing.files if is_arriving(name)]
     return _stamped(found, watched, candidates, arriving)
+
+
+def _science(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _NOT_SCIENCE}
 
 
 def _stamped(

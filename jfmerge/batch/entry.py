@@ -26,7 +26,7 @@ class Claim:
     """The lock that the claiming pass holds while it lives."""
     essence: str
     job_before: str | None
-    """The job that the folder's record told of at first. Any other is the claim's."""
+    """The job that the folder's record told of at first. Another like it is the claim's."""
 
 
 @dataclass(kw_only=True)

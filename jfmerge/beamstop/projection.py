@@ -21,6 +21,8 @@ U32 = NDArray[np.uint32]
 
 BATCH = 4
 """Frames that are added in one pass, and compared with each other to tell spots from background."""
+AHEAD = 2
+"""Frames that are decoded meanwhile. Adding a batch takes longer than decoding one."""
 _SPOT_FACTOR = 3
 _SPOT_EXCESS = 3
 _MOST_TOTAL = 2**31 - 1
@@ -46,7 +48,7 @@ def in_batches(frames: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def project(source: FrameSource, batches: Sequence[Sequence[int]]) -> Projection:
-    """In host memory, where frames are decoded. It holds one batch and one frame more."""
+    """In host memory, where frames are decoded. It holds a batch and those ahead."""
     size = source.detector.shape[0] * source.detector.shape[1]
     projection = Projection(
         np.zeros(size, np.int32), np.zeros(size, np.int16), np.zeros(size, np.int16)
@@ -79,15 +81,15 @@ def mean_frame(device: Device, projection: Projection) -> F32:
 
 
 def _read_ahead(source: FrameSource, indices: Sequence[int]) -> Generator[NDArray[Any], None, None]:
-    """The next frame is decoded while the last ones are added."""
+    """The next frames are decoded while the last ones are added."""
     with ThreadPoolExecutor(1, "jfmerge-frames") as reader:
         pending: deque[Future[NDArray[Any]]] = deque()
         for index in indices:
             pending.append(reader.submit(_read, source, index))
-            if len(pending) > 1:
+            if len(pending) > AHEAD:
                 yield pending.popleft().result()
-        if pending:
-            yield pending.pop().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _add_batch(projection: Projection, frames: list[NDArray[Any]], saturation: int) -> None:

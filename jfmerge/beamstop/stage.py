@@ -7,6 +7,7 @@ from jfmerge.beamstop.finder import finder_bytes, mask_of
 from jfmerge.beamstop.frame_choice import FEWEST_FRAMES, frames_needed, spread_over
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.projection import (
+    AHEAD,
     BATCH,
     Projection,
     add_projections,
@@ -88,7 +89,7 @@ def _run_bytes(
     _block: object, source: FrameSource, run: Run, _runs: int, device: DeviceName
 ) -> float:
     # A decoder needs room for up to two frames of its own.
-    decoded = _READING_BYTES * (min(sum(map(len, run)), BATCH + 1) + 2) if device == "cpu" else 0
+    decoded = _READING_BYTES * (min(sum(map(len, run)), BATCH + AHEAD) + 2) if device == "cpu" else 0
     return (_PROJECTION_BYTES + decoded) * _size(source.detector)
 
 

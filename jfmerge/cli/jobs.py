@@ -2,9 +2,10 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -128,9 +129,17 @@ def _jobs(
     if not (address and asked):
         yield jobs
         return
-    with jfmerge.connect(address, tls) as cluster:
-        for n in asked:
-            jobs[n] = cluster.job(jobs[n]) if isinstance(jobs[n], str) else jobs[n].on(cluster.job)
+    with ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(jfmerge.connect(address, tls))
+        except ResourceError as error:
+            if any(isinstance(job, str) for job in jobs):
+                raise
+            print(f"jfmerge: going by the folders alone, as {error}", file=sys.stderr)
+        else:
+            for n, job in ((n, jobs[n]) for n in asked):
+                is_id = isinstance(job, str)
+                jobs[n] = cluster.job(job) if is_id else job.on(cluster.address, cluster.job)
         yield jobs
 
 

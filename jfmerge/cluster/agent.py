@@ -51,10 +51,14 @@ class Agent(WorkerPlugin):
         self._restarting = False
         why_no_gpu = _why_no_gpu(worker)
         self.device: DeviceName = "cpu" if why_no_gpu else "gpu"
-        slots = _jobs_at_once()
+        slots, problem = 1, None
+        try:
+            slots = _jobs_at_once()
+            controller_of(self.device)
+        except JfmergeError as error:
+            problem = str(error)
         # Dask's threads are daemons, so a job cannot keep a closed worker's process alive.
         self._threads = ThreadPoolExecutor(slots, thread_name_prefix="jfmerge-job")
-        controller_of(self.device)
         # The bases of the corrections travel with a few steps, and that is as intended.
         dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 GB"})
         worker.handlers |= {
@@ -63,15 +67,17 @@ class Agent(WorkerPlugin):
             "jfmerge_unseen": self._unseen,
         }
         worker.metrics = {**worker.metrics, "jfmerge": self._memory}
+        kinds = () if problem else (self.device, "any")
         # The scheduler no longer knows a worker that was retired as it joined.
         with suppress(KeyError):
-            await worker.set_resources(**{resource_name(k): _PLENTY for k in (self.device, "any")})
+            await worker.set_resources(**{resource_name(k): _PLENTY for k in kinds})
         facts = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "device": self.device,
             "why_no_gpu": why_no_gpu,
             "slots": slots,
+            "problem": problem,
             "versions": cluster_versions(),
         }
         worker.batched_send({"op": "jfmerge-hello", "facts": facts})

@@ -18,7 +18,7 @@ from jfmerge.cluster.dashboard import add_monitoring
 from jfmerge.cluster.matching import Sight, cluster_versions
 from jfmerge.cluster.roster import Roster
 from jfmerge.errors import CancelledError, InputError, LostWorkerError, NoWorkerError
-from jfmerge.job.record import JobRecord, read_record, record_from_outside
+from jfmerge.job.record import VOUCH_SECONDS, JobRecord, read_record, record_from_outside, vouch_for
 
 logger = logging.getLogger("distributed.jfmerge")
 
@@ -27,7 +27,7 @@ WORKER_TIMEOUT = 30.0
 _TICK_SECONDS = 0.25
 _MOST_LOSSES_IN_A_STAGE = 3
 _ENDED_JOBS_KEPT = 1000
-_ANSWER_SECONDS = 20
+_ANSWER_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -141,31 +141,43 @@ class Board(SchedulerPlugin):
         chosen = self._roster.automatic_device(0) or "cpu" if device == "auto" else device
 
         async def ask(address: str) -> tuple[str, str, str] | None:
-            # One that does not answer is lost or stuck, and the job will not be sent there.
+            # One that does not answer cannot be judged; the job itself will tell.
             with suppress(OSError, TimeoutError):
                 call = self._scheduler.rpc(address).jfmerge_unseen(sight=sight)
                 if found := await asyncio.wait_for(call, _ANSWER_SECONDS):
                     return found[0], address, found[1]
             return None
 
-        answers = await asyncio.gather(*map(ask, self._roster.usable(chosen)))
+        answers = await asyncio.gather(
+            *map(ask, self._roster.responsive(self._roster.usable(chosen)))
+        )
         return next(filter(None, answers), None)
 
-    def _submit(
+    async def _submit(
         self, record: dict[str, Any], request: Any, signature: str | None, owner: str | None
     ) -> dict[str, Any]:
-        """The record of the job that will write the folder. `same` says if it is an equal one."""
+        """The record of the job that will write the folder, if it is one of this cluster's.
+
+        `same` says whether that is the one asked for, or an equal one.
+        """
         job = replace(JobRecord.from_dict(record), submitted=time.time())
-        for other in self._open.values():
-            if job.output and other.record.output == job.output and not other.cancelled:
+        there = [e for e in self._open.values() if job.output and e.record.output == job.output]
+        for other in there:
+            if not other.cancelled:
                 same = signature is not None and signature == other.signature
                 return {"record": other.record.as_dict(), "same": same}
         entry = self._open[job.id] = _Entry(job, request, signature, owner)
-        logger.info("Job %s (%r) was submitted", job.id, job.name)
-        self._dispatch()
-        if entry.call is None:
-            self._begin(entry, asyncio.to_thread(record_from_outside, entry.record))
-        return {"record": entry.record.as_dict(), "same": True}
+
+        async def enter() -> None:
+            # Before the answer, or the folder would go on telling of the job before.
+            if await asyncio.to_thread(record_from_outside, job) or there:
+                logger.info("Job %s (%r) was submitted", job.id, job.name)
+            else:
+                del self._open[job.id]
+
+        await self._begin(entry, enter())
+        is_entered = job.id in self._open or job.id in self._ended
+        return {"record": entry.record.as_dict() if is_entered else None, "same": is_entered}
 
     async def _watch(self, job: str, revision: int, seconds: float) -> dict[str, Any] | None:
         """The record, once it is newer than `revision` or the seconds have passed."""
@@ -203,9 +215,14 @@ class Board(SchedulerPlugin):
     # The queue.
 
     async def _tick(self) -> None:
+        vouched = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._dispatch()
+            if time.monotonic() - vouched > VOUCH_SECONDS:
+                vouched = time.monotonic()
+                queued = [e.record for e in self._open.values() if e.record.state == "queued"]
+                asyncio.get_running_loop().run_in_executor(None, vouch_for, queued)
 
     def _on(self, worker: str) -> list[_Entry]:
         return [entry for entry in self._open.values() if entry.record.worker == worker]
@@ -217,13 +234,16 @@ class Board(SchedulerPlugin):
         load = Counter(entry.record.worker for entry in self._open.values())
         in_use = {entry.record.output for entry in self._open.values() if entry.call} - {None}
         usable = {device: self._roster.usable(device) for device in ("cpu", "gpu")}
+        awake = {device: self._roster.responsive(workers) for device, workers in usable.items()}
         automatic = self._roster.automatic_device(min(self.worker_timeout / 2, WORKER_TIMEOUT))
         for entry in sorted(queued, key=lambda e: (-e.record.priority, e.record.submitted)):
             record = entry.record
             wanted = record.device or record.options.get("device", "auto")
             device = automatic if wanted == "auto" else wanted
             workers = usable[device] if device else []
-            free = [w for w in workers if load[w] < self._roster.facts[w]["slots"]]
+            free = [
+                w for w in awake.get(device or "", []) if load[w] < self._roster.facts[w]["slots"]
+            ]
             if entry.losses:
                 # If one job kills its worker, the others that were with it must not go down again.
                 free = [w for w in free if not any(other.losses for other in self._on(w))]
@@ -244,7 +264,7 @@ class Board(SchedulerPlugin):
                 why = f"{self._roster.why_none(device)}, and none came in {self.worker_timeout:g} s"
                 self._give_up(entry, NoWorkerError(f"{why}; start one with `jfmerge worker`"))
 
-    def _begin(self, entry: _Entry, work: Coroutine[Any, Any, None]) -> None:
+    def _begin(self, entry: _Entry, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         async def then_dispatch() -> None:
             try:
                 await work
@@ -255,6 +275,7 @@ class Board(SchedulerPlugin):
             self._dispatch()
 
         entry.call = asyncio.create_task(then_dispatch())
+        return entry.call
 
     async def _run(self, entry: _Entry, worker: str, peers: int) -> None:
         call = asyncio.ensure_future(

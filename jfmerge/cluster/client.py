@@ -62,7 +62,7 @@ class Cluster:
         """
         if options.get("workers") or options.get("scheduler"):
             raise InputError("a job that is submitted runs on this cluster: give no other")
-        return self._submit(make_request(inputs, output, options | {"scheduler": self.address}))
+        return self._submit(make_request(inputs, output, options | {"scheduler": self.address}))[0]
 
     def job(self, id: str) -> Job:
         if (reply := self._ask("watch", job=id, revision=-1, seconds=0)) is None:
@@ -96,7 +96,8 @@ class Cluster:
             return cluster_html(self.address, page_link(self._client), jobs, workers)
         return None
 
-    def _submit(self, request: JobRequest) -> Job:
+    def _submit(self, request: JobRequest) -> tuple[Job, bool]:
+        """Also tells whether the job is a new one."""
         request = request.absolute()
         paths = [*request.paths, *request.settings.shadow.paths]
         self._check_fit(paths, request.output, request.settings.placement.device)
@@ -110,12 +111,13 @@ class Cluster:
             signature=_signature(request),
             owner=self._client.id if request.output is None else None,
         )
-        job = Job(self._ask, JobRecord.from_dict(reply["record"]))
         if not reply["same"]:
-            raise FolderInUseError(
-                f"another job is writing to {request.output}: {job.id}; wait for it, or cancel it"
+            which = (
+                f": {reply['record']['id']}; wait for it, or cancel it" if reply["record"] else ""
             )
-        return job
+            raise FolderInUseError(f"another job is writing to {request.output}{which}")
+        job = Job(self._ask, JobRecord.from_dict(reply["record"]))
+        return job, job.id == record.id
 
     def _check_fit(self, inputs: list[Path], output: Path | None, device: str) -> None:
         others = {"the scheduler": self._versions}
@@ -129,9 +131,10 @@ class Cluster:
             path, worker, why = found
             if Path(path) in inputs and not Path(path).exists():
                 raise InputError(f"{path}: no such file, here or on the worker {worker}")
-            raise InputError(
-                f"{path}: the worker {worker} {why}; use a file system that all of them share"
+            advice = "; use a file system that all of them share" * why.startswith(
+                ("sees", "cannot see")
             )
+            raise InputError(f"{path}: the worker {worker} {why}{advice}")
 
     def _check_installations(self) -> None:
         """Before any of jfmerge's code is sent, which a process without it could not load."""
@@ -175,14 +178,15 @@ def open_cluster(placement: Placement) -> Iterator[Cluster]:
 
 
 def run_on(cluster: Cluster, request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result:
-    """Submits and waits. Ctrl-C cancels the job."""
-    job = cluster._submit(request)
+    """Submits and waits. Ctrl-C cancels the job, unless it was on its way already."""
+    job, is_new = cluster._submit(request)
     try:
         for record in job._changes(None):
             on_change(record)
     except KeyboardInterrupt:
         with suppress(JfmergeError):
-            job.cancel()
+            if is_new:
+                job.cancel()
         raise
     return job.result()
 
@@ -216,6 +220,7 @@ def _signature(request: JobRequest) -> str | None:
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
             shadow = settings.shadow, [stamp_of(path) for path in settings.shadow.paths]
-            facts = (inputs, shadow, settings.reduction, settings.placement.device)
+            terms = settings.placement.device, settings.placement.priority, settings.limits
+            facts = (inputs, shadow, settings.reduction, settings.resume, terms)
             return hashlib.sha256(repr(facts).encode()).hexdigest()
     return None

@@ -57,7 +57,9 @@ def unseen(sight: Sight) -> tuple[str, str] | None:
         own_nearest = _nearest_existing(output)
         if not own_nearest.is_relative_to(existing):
             return str(output), f"cannot see {existing}"
-        if not (own_nearest.is_dir() and os.access(own_nearest, os.W_OK | os.X_OK)):
+        if not own_nearest.is_dir():
+            return str(output), f"cannot write to {own_nearest}, which is a file"
+        if not os.access(own_nearest, os.W_OK | os.X_OK):
             return str(output), f"cannot write to {own_nearest}"
     return None
 

@@ -12,6 +12,8 @@ Facts = Mapping[str, Any]
 
 # How long a worker that has joined may take to say what it is.
 _HELLO_SECONDS = 30.0
+# Heartbeats are at most five seconds apart.
+_SILENT_SECONDS = 8.0
 
 
 class Roster:
@@ -43,10 +45,17 @@ class Roster:
         alike = [
             address
             for address, facts in self.facts.items()
-            if address in running and facts["versions"] == cluster_versions()
+            if address in running
+            and facts["versions"] == cluster_versions()
+            and not facts["problem"]
         ]
         own_kind = [address for address in alike if self.facts[address]["device"] == device]
         return own_kind or (alike if device == "cpu" else [])
+
+    def responsive(self, addresses: list[str]) -> list[str]:
+        """Dask gives up a worker only after minutes of silence. It gets no job meanwhile."""
+        workers, now = self._scheduler.workers, time.time()
+        return [each for each in addresses if now - workers[each].last_seen < _SILENT_SECONDS]
 
     def automatic_device(self, patience: float) -> str | None:
         """None while that is not clear. A GPU worker that is restarting still counts."""
@@ -58,6 +67,8 @@ class Roster:
     def why_none(self, device: str | None) -> str:
         if not self.facts:
             return "the cluster has no worker"
+        if problem := next(filter(None, (own["problem"] for own in self.facts.values())), None):
+            return f"a worker of the cluster cannot run jobs: {problem}"
         if not self.usable("cpu"):
             return "no worker of the cluster is running with the scheduler's versions"
         reasons = sorted({facts["why_no_gpu"] for facts in self.facts.values()} - {None})

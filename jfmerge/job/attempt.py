@@ -55,7 +55,8 @@ class Attempt:
             try:
                 if (output := self._request.output) is not None:
                     patience = _RETRY_PATIENCE if self.record.attempts else 0
-                    self._folder = stack.enter_context(open_output(output, patience))
+                    inputs = [*self._request.paths, *self._settings.shadow.paths]
+                    self._folder = stack.enter_context(open_output(output, patience, inputs))
                     self._log = JobLog(output / LOG)
                 self._begin()
                 with memory_faults():

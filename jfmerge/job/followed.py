@@ -46,12 +46,13 @@ class FolderJob:
         record = self._first
         return record.scheduler is not None and record.state in ("queued", "running", "interrupted")
 
-    def on(self, find: Callable[[str], FollowedJob]) -> FollowedJob:
+    def on(self, address: str, find: Callable[[str], FollowedJob]) -> FollowedJob:
         """The same job on a cluster, or this if the cluster does not know it."""
         try:
             return find(self.id)
         except InputError:
-            self._forgotten = True
+            # Another cluster, or another name for it, knows nothing either way.
+            self._forgotten = address == self._first.scheduler
             return self
 
     def status(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import filecmp
 import hashlib
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -73,7 +74,8 @@ def ingest_to_folder(
         n: stored[checksums[key]] for n, key in enumerate(keys) if checksums.get(key) in stored
     }
     with writing_to(folder.path):
-        staged = folder.staging / STORE
+        # A name of its own: a task of a cancelled job may still be writing.
+        staged = folder.staging / f"{uuid.uuid4().hex}.zarr"
         reused = ingest_to_store(inputs, staged, options, tasks, known)
         folder.next_store.parent.mkdir(exist_ok=True)
         replace_path(staged, folder.next_store)

@@ -21,13 +21,14 @@ LOG = "jfmerge.log"
 RECORD = "job.json"
 _STAGING = ".jfmerge-staging"
 _WORK = ".jfmerge"
+_LOCK = ".jfmerge-lock"
 # Whoever only looks whether a job is running holds the lock for a moment.
 _LEAST_PATIENCE = 1.0
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, inputs: Sequence[Path] = ()) -> None:
+        self.path, self._inputs = path, inputs
         self.staging = path / _STAGING
         self.shelf = Shelf(path / _WORK / "stages")
         self.next_store = path / _WORK / STORE
@@ -38,6 +39,12 @@ class OutputFolder:
     ) -> None:
         """Moves everything staged into place. A summary never stands beside other runs' files."""
         staged = [*self.staging.iterdir(), *([store] if store else [])]
+        inputs = {path.resolve() for path in self._inputs}
+        for target in (self.path / item.name for item in self.staging.iterdir()):
+            if target.resolve() in inputs:
+                raise InputError(
+                    f"{target}: an input, which the results would replace; name another folder"
+                )
         ready = self._stage_summary(summary)
         for name in (SUMMARY, PREVIOUS_SUMMARY):
             (self.path / name).unlink(missing_ok=True)
@@ -63,13 +70,15 @@ class OutputFolder:
 
 
 @contextmanager
-def open_output(path: Path, patience: float = 0) -> Iterator[OutputFolder]:
+def open_output(
+    path: Path, patience: float = 0, inputs: Sequence[Path] = ()
+) -> Iterator[OutputFolder]:
     """Holds the folder against other jobs, and clears up after one that was killed."""
-    folder = OutputFolder(path)
+    folder = OutputFolder(path, inputs)
     with ExitStack() as stack:
         with writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context((path / LOG).open("a")).fileno(), path, patience)
+            _lock(stack.enter_context((path / _LOCK).open("a")).fileno(), path, patience)
             shutil.rmtree(folder.staging, ignore_errors=True)
             folder.staging.mkdir()
             folder.shelf.sweep()
@@ -80,8 +89,8 @@ def open_output(path: Path, patience: float = 0) -> Iterator[OutputFolder]:
 def is_held(path: Path) -> bool:
     """Whether a job is at work in the folder. Without locks that cannot be ruled out."""
     try:
-        with (path / LOG).open() as log:
-            fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with (path / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False

@@ -1,21 +1,23 @@
 """job.json: what a job is and where it stands."""
 
 import json
+import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from jfmerge import __version__
-from jfmerge.errors import InputError, JfmergeError, LostWorkerError
+from jfmerge.errors import FolderInUseError, InputError, JfmergeError, LostWorkerError
 from jfmerge.job.output_folder import RECORD, is_held, open_output, staged_file
 from jfmerge.job.request import JobRequest
 from jfmerge.job.summary import summarise_failure
 
 FORMAT_VERSION = 1
+VOUCH_SECONDS = 30
 ENDED = ("ok", "failed", "cancelled", "interrupted")
 
 
@@ -99,26 +101,42 @@ def write_record(folder: Path, record: JobRecord) -> None:
         new.write_text(json.dumps(record.as_dict(), indent=2) + "\n", encoding="utf-8")
 
 
-def record_from_outside(record: JobRecord) -> None:
-    """For a job that no worker has: it waits, or ended without one. A held folder is left alone."""
+def record_from_outside(record: JobRecord) -> bool:
+    """For a job that no worker has: it waits, or ended without one. False if the folder is held."""
     if record.output is None:
-        return
-    with suppress(JfmergeError, OSError), open_output(Path(record.output)) as folder:
-        if record.error is not None:
-            summary = summarise_failure(record.state, record.error, record.device, record.seconds)
-            folder.publish_failure(summary | {"job": record.id})
-        write_record(folder.path, record)
+        return True
+    try:
+        with open_output(Path(record.output)) as folder:
+            if record.error is not None:
+                summary = summarise_failure(
+                    record.state, record.error, record.device, record.seconds
+                )
+                folder.publish_failure(summary | {"job": record.id})
+            write_record(folder.path, record)
+    except (JfmergeError, OSError) as error:
+        return not isinstance(error, FolderInUseError)
+    return True
+
+
+def vouch_for(records: Iterable[JobRecord]) -> None:
+    """Tells readers of these queued jobs' folders that their scheduler lives."""
+    for output in filter(None, (record.output for record in records)):
+        with suppress(OSError):
+            os.utime(Path(output, RECORD))
 
 
 def read_record(folder: Path) -> JobRecord:
-    """A job whose process has died without a word is `interrupted`."""
-    record = _read(folder / RECORD)
+    """A job whose process or scheduler has died without a word is `interrupted`."""
+    path = folder / RECORD
+    record = _read(path)
+    if record.state == "queued" and time.time() - path.stat().st_mtime > 4 * VOUCH_SECONDS:
+        return record.interrupted("the job's scheduler has gone; run the job again")
     # Read again, since it may have ended between the two looks.
-    if record.state == "running" and not is_held(folder) and _read(folder / RECORD) == record:
+    if record.state == "running" and not is_held(folder) and _read(path) == record:
         return record.interrupted(
             "the job's process ended without a result; run it again to resume"
         )
-    return _read(folder / RECORD) if record.state == "running" else record
+    return _read(path) if record.state == "running" else record
 
 
 def _read(path: Path) -> JobRecord:

@@ -231,6 +231,19 @@ def test_a_step_waits_for_another_process_until_that_is_killed(controller, devic
         assert step.result(60) == ["7"]
 
 
+HOLD_THE_LEDGER = """
+from jfmerge.admission.ledger import Ledger
+from jfmerge.compute.device import get_device
+held = Ledger(get_device(sys.argv[1]).memory.identity).locked()
+held.__enter__()
+"""
+
+
+def test_a_process_that_is_suspended_in_the_ledger_holds_up_nobody(controller, device):
+    with other_process(HOLD_THE_LEDGER, device.name):
+        assert blocks_of(controller, range(3)).collect(call, MIB, str) == ["0", "1", "2"]
+
+
 WANT_EVERYTHING = """
 import threading
 from jfmerge.admission.claims import Claimant

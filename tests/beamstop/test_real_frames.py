@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 from jfmerge.formats.frame_files import open_frames
-from jfmerge.formats.nxmx_writer import write_nxmx
 from tests.beamstop.scenes import found_in
+from tests.formats.repacked import repack_as_virtual, repack_with_links
 
 
 def disc(x, y, middle, radius):
@@ -65,9 +65,9 @@ def test_one_very_sparse_frame_gives_the_warning(data, device):
     assert not found.mask.any()
 
 
-def test_frames_repacked_as_hdf5_give_the_same_mask(data, device, tmp_path):
-    source = open_frames([data / "frames" / "in16c_p300k"])
-    frames = map(source.read, range(source.count))
-    write_nxmx(tmp_path / "frames.nxs", source.detector, source.pixel_mask(), frames)
-    repacked = open_frames([tmp_path / "frames.nxs"])
+@pytest.mark.parametrize("repack", [repack_with_links, repack_as_virtual])
+@pytest.mark.parametrize("name", ["in16c_p300k", "lcys_sweep4_p2m"])
+def test_frames_repacked_as_hdf5_give_the_same_mask(data, device, tmp_path, name, repack):
+    source = open_frames([data / "frames" / name])
+    repacked = open_frames([repack(source, tmp_path)])
     assert_array_equal(found_in(repacked, device).mask, found_in(source, device).mask)

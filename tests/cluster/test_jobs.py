@@ -9,7 +9,8 @@ from distributed import Nanny
 
 import jfmerge
 from jfmerge import InputError, ResourceError
-from jfmerge.job.record import read_record
+from jfmerge.job.output_folder import open_output
+from jfmerge.job.record import read_record, vouch_for
 from tests.cluster.commands import until
 from tests.cluster.hooks import holding, hooked_cluster
 from tests.helpers import assert_identical, merge, output_of, python, read_summary
@@ -42,7 +43,6 @@ def test_jobs_start_by_priority_and_then_in_order(cluster, partials, tmp_path):
     priorities = {"first": 0, "low": -1, "usual": 0, "urgent": 5, "also usual": 0}
     with holding(tmp_path, "prepare"):
         jobs = [cluster.submit(partials, tmp_path / n, priority=p) for n, p in priorities.items()]
-        until(lambda: (tmp_path / "low" / "job.json").exists())
         assert read_record(tmp_path / "low").state == "queued"
     records = sorted((job.wait() for job in jobs), key=lambda record: record["started"])
     assert [each["name"] for each in records] == ["first", "urgent", "usual", "also usual", "low"]
@@ -60,6 +60,26 @@ def test_one_folder_takes_one_job(cluster, partials, tmp_path):
     assert later.id not in job.logs()
     with pytest.raises(InputError, match="has replaced the results"):
         job.result()
+
+
+def test_a_folder_tells_of_its_job_at_once_and_one_in_use_is_refused(cluster, partials, tmp_path):
+    with open_output(tmp_path), pytest.raises(InputError, match="another job is writing"):
+        cluster.submit(partials, tmp_path)
+    for d_min in (4, 5):
+        job = cluster.submit(partials, tmp_path, d_min=d_min)
+        assert read_record(tmp_path).id == job.id
+        job.wait()
+
+
+def test_a_queued_job_whose_scheduler_is_silent_counts_as_interrupted(cluster, partials, tmp_path):
+    with holding(tmp_path, "prepare"):
+        jobs = [cluster.submit(partials, tmp_path / name) for name in "ab"]
+        record = read_record(tmp_path / "b")
+        os.utime(tmp_path / "b" / "job.json", (0, 0))
+        assert (record.state, read_record(tmp_path / "b").state) == ("queued", "interrupted")
+        vouch_for([record])
+        assert read_record(tmp_path / "b").state == "queued"
+    assert [job.wait()["state"] for job in jobs] == ["ok", "ok"]
 
 
 def test_a_job_that_waits_its_turn_can_be_cancelled(cluster, partials, tmp_path):

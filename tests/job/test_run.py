@@ -134,3 +134,11 @@ def test_an_earlier_store_does_not_stay_beside_results_of_another(partials, tmp_
         merge(partials, store)
     merge(store, tmp_path / "out")
     assert not (tmp_path / "out" / "store.zarr").exists()
+
+
+def test_an_input_is_never_replaced_by_the_results(partials, tmp_path):
+    own = merge(partials, tmp_path).output / "unmerged.mtz"
+    before = own.read_bytes()
+    with pytest.raises(InputError, match="an input, which the results would replace"):
+        merge(own, tmp_path, d_min=5)
+    assert own.read_bytes() == before
