@@ -1,4 +1,5 @@
 import pickle
+import time
 from contextlib import closing
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 from jfmerge.admission.blocks import AdmittedBlocks, runner
 from jfmerge.admission.claims import Claimant, Limits
 from jfmerge.admission.controller import Controller
+from jfmerge.beamstop import projection
 from jfmerge.beamstop.frame_choice import FEWEST_FRAMES
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.stage import MOST_RUNS, find_shadow, run_count
@@ -84,7 +86,10 @@ class Measured(LocalBlocks):
 
 
 @pytest.mark.parametrize("runs", [1, 2])
-def test_each_step_declares_its_memory(device, runs, tmp_path):
+def test_each_step_declares_its_memory(device, runs, tmp_path, monkeypatch):
+    # The worst case, which otherwise depends on the threads' luck: the reader is fully ahead.
+    add = projection._add_batch
+    monkeypatch.setattr(projection, "_add_batch", lambda *args: time.sleep(0.2) or add(*args))
     source = scene(shape=(1043, 981), distance=150.0, frames=4)
     if device.name == "cpu":
         # Decoding counts here, and simulating a frame takes more than reading one.

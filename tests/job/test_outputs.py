@@ -29,7 +29,8 @@ def result(partials, tmp_path_factory):
 
 def test_the_folder_holds_the_outputs_and_nothing_else(result):
     names = {path.name for path in result.output.iterdir()}
-    assert names == {"merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log", "store.zarr"}
+    results = {"merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log", "store.zarr"}
+    assert names == results | {"job.json", ".jfmerge", ".jfmerge-lock"}
 
 
 def test_the_summary_has_the_documented_keys(result):
