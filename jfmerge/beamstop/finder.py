@@ -26,6 +26,9 @@ _TRUSTED = 0.7
 _EDGE_CELLS = 3
 _LARGEST_HOLE = 2000
 _SAMPLES = 1 << 14
+# A stop with its arm covers a few hundredths of a frame.
+_LARGE_SHARE = 0.05
+_NEAR_BEAM = 8
 # Per pixel, while the background is fitted and while the edges are traced.
 _MODEL_BYTES = 24
 _EDGE_BYTES = 32
@@ -48,7 +51,7 @@ def mask_of(
     beam = _beam_pixel(detector)
     rough = shadowed_cells(device, grid, counts, beam)
     if not rough.any():
-        return clear, notices
+        return clear, (*notices, *_doubts(clear, beam))
     reach = _EDGE_CELLS + int(math.sqrt(BOX_COUNTS / typical) / (2 * CELL))
     measured = counts.expected.reshape(rough.shape) > 0
     mask = trace_edges(device, grid, pixels, rough, measured, reach)
@@ -60,7 +63,8 @@ def mask_of(
     mask = bridge(device, grid, pixels, mask, glare, grow(device, rough, reach))
     drop_specks(device, grid, mask, typical)
     values = grade(device, grid, pixels, mask, counts, glare, projection.peak)
-    return device.download(values).reshape(detector.shape), notices
+    found = device.download(values).reshape(detector.shape)
+    return found, (*notices, *_doubts(found, beam))
 
 
 def finder_bytes(device: Device, detector: Detector) -> float:
@@ -83,12 +87,32 @@ def _beam_pixel(detector: Detector) -> tuple[int, int] | None:
     return (int(slow), int(fast)) if 0 <= slow < rows and 0 <= fast < columns else None
 
 
+def _doubts(mask: U8, beam: tuple[int, int] | None) -> list[Notice]:
+    """A wrong header gives a mask too, and only its look can tell."""
+    doubts = []
+    if (share := np.count_nonzero(mask) / mask.size) > _LARGE_SHARE:
+        message = (
+            f"{share:.0%} of the frame is masked. A wrong beam position, 2θ or gain makes false "
+            "shadows: look at the picture."
+        )
+        doubts.append(Notice("shadow_large", message))
+    if beam is not None:
+        near = tuple(slice(max(at - _NEAR_BEAM, 0), at + _NEAR_BEAM + 1) for at in beam)
+        if not mask[near].any():
+            message = (
+                f"No shadow was found at the direct beam, pixel {beam[1]}, {beam[0]}. If there is "
+                "a stop, check --beam-position, and for a CCD --pedestal."
+            )
+            doubts.append(Notice("shadow_not_at_beam", message))
+    return doubts
+
+
 def _undecided(typical: float) -> Notice:
     return Notice(
         "shadow_undecided",
         f"The frames add up to {typical:.2g} background counts per pixel, too few to find the "
         f"beam-stop shadow ({_LEAST_COUNTS:.2g} are needed), so nothing is masked. "
-        "Give more frames, or a ready mask.",
+        "Give more frames or a ready mask; if the frames are brighter, check their geometry.",
     )
 
 

@@ -28,6 +28,9 @@ _SPOT_EXCESS = 3
 _MOST_TOTAL = 2**31 - 1
 _MOST_PEAK = 2**15 - 1
 _TILE = 1024
+_LEVEL_SAMPLES = 1 << 14
+_LEAST_LEVEL = 100
+_BLANK_SHARE = 0.2
 
 
 class Projection(NamedTuple):
@@ -101,11 +104,24 @@ def _add_batch(projection: Projection, frames: list[NDArray[Any]], saturation: i
     limit = min(saturation, int(np.iinfo(kind).max) + 1)
     cpu = get_device("cpu")
     flat = [cpu.upload(f.astype(kind, copy=False)).view(f"u{kind.itemsize}") for f in frames]
+    flat = _lit(flat, limit)
     spare = BATCH - len(flat)
     limits = _Limits(*[limit] * len(flat), *[0] * spare)
     a, b, c, d = flat + flat[:1] * spare
     kernel = _add_narrow if kind.itemsize == 2 else _add_wide
     kernel(cpu, -(-len(a) // _TILE), a, b, c, d, limits, projection)
+
+
+def _lit(frames: list[NDArray[Any]], limit: int) -> list[NDArray[Any]]:
+    """Beside frames that got no beam, all of a frame that did would pass for spots."""
+    levels = []
+    for frame in frames:
+        sample = frame[:: len(frame) // _LEVEL_SAMPLES | 1]
+        counts = np.sort(sample[sample < limit])
+        # Without the top, where the spots are.
+        levels.append(int(counts[: len(counts) - len(counts) // 500].sum()))
+    least = _BLANK_SHARE * max(levels) if max(levels) >= _LEAST_LEVEL else 0
+    return [frame for frame, level in zip(frames, levels, strict=True) if level >= least]
 
 
 def _read(source: FrameSource, index: int) -> NDArray[Any]:

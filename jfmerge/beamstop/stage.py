@@ -89,7 +89,9 @@ def _run_bytes(
     _block: object, source: FrameSource, run: Run, _runs: int, device: DeviceName
 ) -> float:
     # A decoder needs room for up to two frames of its own.
-    decoded = _READING_BYTES * (min(sum(map(len, run)), BATCH + AHEAD) + 2) if device == "cpu" else 0
+    decoded = (
+        _READING_BYTES * (min(sum(map(len, run)), BATCH + AHEAD) + 2) if device == "cpu" else 0
+    )
     return (_PROJECTION_BYTES + decoded) * _size(source.detector)
 
 

@@ -80,7 +80,10 @@ def merge_flags(
     block_rows: BlockRows = None,
     frames: Annotated[
         list[Path] | None,
-        flag("Find the beam stop's shadow in these, and drop what it hides.", "PATH..."),
+        flag(
+            "Find the beam stop's shadow in these, and drop what it hides. Give INPUT first.",
+            "PATH...",
+        ),
     ] = None,
     mask: Annotated[Path | None, flag("A ready mask.h5 instead.", "FILE")] = None,
     mask_margin: Annotated[

@@ -7,6 +7,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from jfmerge.errors import InputError
+
 Command = Callable[..., None]
 
 
@@ -33,6 +35,8 @@ class ManyFrames(TyperCommand):
             if word == "--":
                 return super().parse_args(ctx, [*spread, word, *args])
             paths = list(takewhile(_is_no_flag, args)) if word == "--frames" else []
+            if word == "--frames" and not paths:
+                raise InputError("--frames needs files, a folder or a pattern")
             spread += [f"--frames={path}" for path in paths] or [word]
             args = args[len(paths) :]
         return super().parse_args(ctx, spread)

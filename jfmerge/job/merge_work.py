@@ -47,10 +47,10 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             source = _ingest(context, inputs)
         context.log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
         if branch is not None:
-            notices += check_fit(source, options.cell, branch.subject)
+            on_sweep, of_fit = check_fit(source, options.cell, branch.subject)
             shadow = branch.finish()
-            notices += shadow.notices
-            found = shadow_map(shadow.mask, settings.shadow.margin)
+            notices += [*of_fit, *shadow.notices]
+            found = shadow_map(shadow.mask, settings.shadow.margin, on_sweep)
             options = replace(options, preparation=replace(options.preparation, shadow=found))
 
     origin = context.origin

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import is_job_file, read_job_file
 from jfmerge.job.settings import MASK_OPTION_NAMES, Settings, check_names, make_settings
+from jfmerge.job.shadow_settings import ONLY_OF_FRAMES
 from jfmerge.records.reflections import Reflections
 from jfmerge.reduction.stages import SHADOW_STAGE, STAGES, STAGES_WITH_SHADOW
 from jfmerge.store.reading import is_store
@@ -56,6 +57,8 @@ def make_request(inputs: Inputs, output: PathName | None, options: Mapping[str, 
             given = {"workers": None, "scheduler": None} | given
         if given.keys() & {"frames", "mask"}:
             given = {"frames": None, "mask": None} | given
+        if given.get("mask") is not None:
+            given = dict.fromkeys(ONLY_OF_FRAMES) | given
         options = job.options | given
     return JobRequest(tuple(items), _folder(output), make_settings(options), shlex.join(sys.argv))
 

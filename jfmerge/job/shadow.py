@@ -32,7 +32,11 @@ class ReadyShadow:
     mask: U8
     detector: Detector | None
     path: Path
-    notices: tuple[Notice, ...] = ()
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        empty = Notice("mask_empty", f"{self.path} masks no pixel, so no shadow is kept out")
+        return () if self.mask.any() else (empty,)
 
     def summary(self) -> dict[str, Any]:
         return {"from": "mask", "file": str(self.path), **_extent(self.mask)}

@@ -124,4 +124,5 @@ class _Stoppable:
         return getattr(self._frames, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Another process gets the frames alone, since it cannot call this one's check.
         return getitem, ([self._frames], 0)

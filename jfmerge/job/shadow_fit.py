@@ -7,7 +7,7 @@ import gemmi
 import numpy as np
 
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F64
+from jfmerge.records.arrays import F64, I64
 from jfmerge.records.detector import Detector
 from jfmerge.records.rows import Rows, join_rows, take_rows
 from jfmerge.records.source import Notice, RowSource
@@ -21,6 +21,7 @@ _DOUBTFUL = 0.02
 _WRONG = 0.1
 _MOST_OUTSIDE = 0.02
 _MOST_UNKNOWN = 0.01
+_LEAST_REACH = 0.6
 
 
 @dataclass(frozen=True)
@@ -32,59 +33,83 @@ class MaskSubject:
     """A user's own mask is only warned of: its pixels can be right where its geometry is not."""
 
 
-def check_fit(source: RowSource, cell: Cell | None, subject: MaskSubject) -> list[Notice]:
-    """Raises InputError where the mask cannot be laid on the reflections."""
-    notices, per_frame = [], source.rows_per_frame()
-    for sweep, first in zip(source.sweeps, frame_offsets(source.sweeps), strict=False):
-        lit = first + np.flatnonzero(per_frame[first : first + sweep.frames])
-        if len(lit):
-            chosen = np.unique(lit[np.linspace(0, len(lit) - 1, _SAMPLE_FRAMES).astype(int)])
-            parts = [source.read(frame, frame + 1) for frame in chosen.tolist()]
-            every = [slice(None, None, len(part["h"]) // _ROWS_PER_FRAME + 1) for part in parts]
-            rows = join_rows(list(map(take_rows, parts, every)))
-            notices += _check_sweep(sweep, rows, cell or sweep.cell, subject)
-    return notices[:1]
+@dataclass(frozen=True)
+class _Objection:
+    cause: str
+    miss: float = np.inf
+    """Infinite where the pixels themselves do not fit."""
 
 
-def _check_sweep(sweep: Sweep, rows: Rows, cell: Cell, subject: MaskSubject) -> list[Notice]:
-    name = sweep.name or "the arrays"
-    what = f"{subject.path}: {'this mask' if subject.is_ready else 'these frames'}"
+def check_fit(
+    source: RowSource, cell: Cell | None, subject: MaskSubject
+) -> tuple[list[bool], list[Notice]]:
+    """Which sweeps the mask holds for. Raises InputError if it is none."""
+    objections: dict[int, _Objection | None] = {}
+    per_frame, offsets = source.rows_per_frame(), frame_offsets(source.sweeps)
+    for n, sweep in enumerate(source.sweeps):
+        if len(lit := offsets[n] + np.flatnonzero(per_frame[offsets[n] : offsets[n + 1]])):
+            name = sweep.name or f"sweep {n + 1}"
+            objections[n] = _object(sweep, name, _sample(source, lit), cell or sweep.cell, subject)
+    found = {n: each for n, each in objections.items() if each is not None}
+    left_out = {n for n, each in found.items() if each.miss > _WRONG}
+    if subject.is_ready and left_out == objections.keys():
+        left_out = {n for n in left_out if np.isinf(found[n].miss)}
+    if left_out and left_out == objections.keys():
+        nearest = min(found.values(), key=lambda each: each.miss)
+        what = "this mask does" if subject.is_ready else "these frames do"
+        advice = "; check --beam-position and --distance" * bool(np.isfinite(nearest.miss))
+        raise InputError(
+            f"{subject.path}: {what} not match the reflections: {nearest.cause}{advice}"
+        )
+    notices = []
+    for code, sweeps, outcome in (
+        ("mask_not_applied", left_out, "the mask is not used on"),
+        ("mask_geometry", found.keys() - left_out, "check that the mask lies right on"),
+    ):
+        if sweeps:
+            worst = max((found[n] for n in sorted(sweeps)), key=lambda each: each.miss)
+            numbers = ", ".join(str(n + 1) for n in sorted(sweeps))
+            notices.append(
+                Notice(code, f"{subject.path}: {worst.cause}; {outcome} sweep {numbers}")
+            )
+    return [n not in left_out for n in range(len(source.sweeps))], notices
+
+
+def _sample(source: RowSource, frames: I64) -> Rows:
+    chosen = np.unique(frames[np.linspace(0, len(frames) - 1, _SAMPLE_FRAMES).astype(int)])
+    parts = [source.read(frame, frame + 1) for frame in chosen.tolist()]
+    every = [slice(None, None, len(part["h"]) // _ROWS_PER_FRAME + 1) for part in parts]
+    return join_rows(list(map(take_rows, parts, every)))
+
+
+def _object(
+    sweep: Sweep, name: str, rows: Rows, cell: Cell, subject: MaskSubject
+) -> _Objection | None:
     known = np.isfinite(rows["x"] + rows["y"]) if {"x", "y"} <= rows.keys() else np.zeros(1, bool)
     if known.mean() < 1 - _MOST_UNKNOWN:
-        raise InputError(
-            f"{what} cannot be used: the reflections of {name} lack detector positions"
-        )
+        return _Objection(f"those of {name} lack detector positions")
     rows, (slow, fast) = take_rows(rows, known), subject.shape
     x, y = rows["x"].astype(np.float64), rows["y"].astype(np.float64)
-    other = f"{what} cannot be of the detector of {name}: {fast} × {slow} pixels"
+    size, own = f"{fast} × {slow} pixels", sweep.detector_shape
+    reach = f"{size}, but the reflections of {name} reach {x.max():.0f}, {y.max():.0f}"
     # MTZ headers give the limits of the positions, which programs count from 0 or from 1.
-    if sweep.detector_shape and np.abs(np.subtract(sweep.detector_shape, subject.shape)).max() > 1:
-        raise InputError(f"{other}, against {sweep.detector_shape[1]} × {sweep.detector_shape[0]}")
+    if own and np.abs(np.subtract(own, subject.shape)).max() > 1:
+        return _Objection(f"{size}, against {own[1]} × {own[0]} for {name}")
     if np.mean((x < 0) | (y < 0) | (x > fast) | (y > slow)) > _MOST_OUTSIDE:
-        raise InputError(f"{other}, but its reflections reach {x.max():.0f}, {y.max():.0f}")
+        return _Objection(reach)
     if (detector := subject.detector) is None:
-        return []
+        is_short = own is None and min(x.max() / fast, y.max() / slow) < _LEAST_REACH
+        return _Objection(reach, _DOUBTFUL) if is_short else None
 
     hkl = np.column_stack([rows[index] for index in "hkl"]).astype(np.int32)
-    sine = (
-        (sweep.wavelength or detector.wavelength)
-        / 2
-        * gemmi.UnitCell(*cell).calculate_1_d2_array(hkl) ** 0.5
-    )
+    inverse_d = gemmi.UnitCell(*cell).calculate_1_d2_array(hkl) ** 0.5
+    sine = (sweep.wavelength or detector.wavelength) / 2 * inverse_d
     bragg = 2 * np.arcsin(np.clip(sine, 1e-9, 1))
     miss, exchanged = (_miss(detector, *axes, bragg) for axes in ((x, y), (y, x)))
-    if miss < _DOUBTFUL:
-        return []
-    cause = (
-        f"the geometry misses the scattering angles of {name} by {miss:.0%}"
-        + ", but fits with fast and slow exchanged" * bool(exchanged < miss / 3)
-    )
-    if miss > _WRONG and not subject.is_ready:
-        raise InputError(
-            f"{what} do not match the reflections: {cause}; give the frames of this sweep, or "
-            "correct --beam-position and --distance"
-        )
-    return [Notice("mask_geometry", f"{subject.path}: {cause}; check that the mask lies right")]
+    cause = f"the geometry misses the scattering angles of {name} by {miss:.0%}"
+    if exchanged < miss / 3:
+        cause += ", but fits with fast and slow exchanged"
+    return None if miss < _DOUBTFUL else _Objection(cause, miss)
 
 
 def _miss(detector: Detector, x: F64, y: F64, bragg: F64) -> float:

@@ -12,6 +12,7 @@ from jfmerge.formats.frame_options import FrameOptions
 
 FRAME_OPTIONS = tuple(each.name for each in fields(FrameOptions))
 SHADOW_OPTIONS = ("frames", "mask", "mask_frames", "mask_margin", *FRAME_OPTIONS)
+ONLY_OF_FRAMES = ("mask_frames", *(n for n in FRAME_OPTIONS if n != "polarisation_fraction"))
 _MOST_MARGIN = 50
 
 
@@ -50,8 +51,7 @@ def shadow_settings(values: Mapping[str, Any]) -> ShadowSettings:
     """From a job's options. Paths become absolute, since workers have other working folders."""
     given = values.get("frames", ())
     frames = tuple(_path("frames", each) for each in (given if _is_list(given) else [given]))
-    of_frames = [name for name in (*FRAME_OPTIONS, "mask_frames") if name in values]
-    if idle := [name for name in of_frames if not frames and name != "polarisation_fraction"]:
+    if not frames and (idle := [name for name in ONLY_OF_FRAMES if name in values]):
         raise InputError(f"{idle[0]} is about the frames, and no frames were given")
     return ShadowSettings(
         frames=frames,

@@ -146,7 +146,7 @@ def _prepare_events(
         fate = OUTSIDE_RESOLUTION
     elif breaks_centring(symmetry, h, k, l):
         fate = SYSTEMATICALLY_ABSENT
-    elif _touches_shadow(rows, order.rows, first, stop, shadow):
+    elif _touches_shadow(rows, order.rows, first, stop, int(frames.sweep[frame]), shadow):
         fate = SHADOWED
     elif (flags & OVERLOADED) != 0:
         fate = OVERLOADED_EVENT
@@ -217,8 +217,12 @@ def _copy_partials(
     return flags
 
 
-def _touches_shadow(rows: InputRows, order: I32, first: int, stop: int, shadow: ShadowBits) -> bool:
-    if shadow.bits.size > 0:
+def _touches_shadow(
+    rows: InputRows, order: I32, first: int, stop: int, sweep: int, shadow: ShadowBits
+) -> bool:
+    if shadow.bits.size == 0:
+        return False
+    if shadow.on_sweep[sweep] != 0:
         for at in range(first, stop):
             row = int(order[at])
             if is_shadowed(shadow, value_or(rows.x, row, nan), value_or(rows.y, row, nan)):

@@ -1,6 +1,7 @@
 """A beam-stop mask as the reflections meet it."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ class ShadowBits(NamedTuple):
     """One for each pixel, row by row, the first pixel in the lowest. Empty for no mask."""
     slow: int
     fast: int
+    on_sweep: U8
+    """1 for each sweep that it holds for."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,10 @@ class ShadowMap:
     pixels: ShadowBits = field(repr=False, compare=False)
 
 
-NO_SHADOW = ShadowMap("", ShadowBits(np.zeros(0, np.uint8), 0, 0))
+NO_SHADOW = ShadowMap("", ShadowBits(np.zeros(0, np.uint8), 0, 0, np.zeros(0, np.uint8)))
 
 
-def shadow_map(mask: U8, margin: int) -> ShadowMap:
+def shadow_map(mask: U8, margin: int, on_sweep: Sequence[bool]) -> ShadowMap:
     """Every pixel of the (slow, fast) mask that is not clear, and those within `margin` of one."""
     masked = mask != 0
     if not masked.any():
@@ -41,8 +44,10 @@ def shadow_map(mask: U8, margin: int) -> ShadowMap:
         masked[:, 1:] |= before[:, :-1]
         masked[:, :-1] |= before[:, 1:]
     bits = np.packbits(masked, bitorder="little")
-    digest = hashlib.sha256(bits.tobytes() + repr(mask.shape).encode()).hexdigest()
-    return ShadowMap(digest, ShadowBits(bits, *mask.shape))
+    digest = hashlib.sha256(bits.tobytes() + repr((mask.shape, on_sweep)).encode()).hexdigest()
+    return ShadowMap(
+        digest, ShadowBits(bits, mask.shape[0], mask.shape[1], np.array(on_sweep, np.uint8))
+    )
 
 
 def is_shadowed(shadow: ShadowBits, x: float, y: float) -> bool:

@@ -145,7 +145,7 @@ def test_real_reflections_are_counted_under_a_mask(data, tmp_path, name):
 def test_the_margin_is_nearly_round(margin):
     mask = np.zeros((21, 23), np.uint8)
     mask[9, 12] = 2
-    bits = shadow_map(mask, margin).pixels.bits
+    bits = shadow_map(mask, margin, [True]).pixels.bits
     grown = np.unpackbits(bits, count=mask.size, bitorder="little").reshape(mask.shape) > 0
     distance = distance_transform_edt(mask == 0)
     assert grown[distance <= margin].all()
@@ -197,7 +197,7 @@ def test_frames_of_another_detector_are_refused_by_cause(shadowed, files, tmp_pa
     write_nxmx(tmp_path / "narrow.h5", narrow, None, [source.read(0)[:, :900]])
     with pytest.raises(InputError, match=r"narrow\.h5: .* 900 × 1024 pixels, against 1024 × 1024"):
         merge(partials, frames=tmp_path / "narrow.h5")
-    with pytest.raises(InputError, match="900 × 1024 pixels, but its reflections reach"):
+    with pytest.raises(InputError, match="900 × 1024 pixels, but the reflections of"):
         merge(
             altered(shadowed.reflections, sweep={"detector_shape": None}),
             frames=tmp_path / "narrow.h5",
@@ -225,6 +225,36 @@ def test_frames_of_another_detector_are_refused_by_cause(shadowed, files, tmp_pa
 def test_bad_options_are_named(partials, options, message):
     with pytest.raises(InputError, match=message):
         merge(partials, **options)
+
+
+def test_the_mask_is_kept_from_a_sweep_at_another_distance(device, shadowed, files):
+    near = shadowed.reflections
+    centre = shadowed.detector.beam_centre
+    moved = {name: centre[n] + 0.7 * (near.rows[name] - centre[n]) for n, name in enumerate("xy")}
+    alone = merge(near, device=device, frames=files[1])
+    both = merge([altered(near, **moved), near], device=device, frames=files[1])
+    assert both.summary["dropped"]["shadowed"] == alone.summary["dropped"]["shadowed"]
+    (warning,) = (w for w in both.summary["warnings"] if w["code"] == "mask_not_applied")
+    assert warning["message"].endswith("is not used on sweep 1")
+
+
+def test_masks_that_look_wrong_are_warned_of(shadowed, files, tmp_path):
+    def codes(**options):
+        return warning_codes(jfmerge.mask(files[1], device="cpu", **options))
+
+    assert not {"shadow_large", "shadow_not_at_beam"} & codes()
+    assert {"shadow_large", "shadow_not_at_beam"} & codes(beam_position=(300, 700))
+    shapeless = altered(shadowed.reflections, sweep={"detector_shape": None})
+    empty = bare_mask(tmp_path / "mask.h5", np.zeros((2500, 2400)))
+    assert {"mask_empty", "mask_geometry"} <= warning_codes(merge(shapeless, mask=empty))
+
+
+def test_frames_without_beam_do_not_hide_the_shadow(shadowed, files, tmp_path):
+    lit = frames_of_sweep(shadowed, 8)
+    frames = [lit.read(n) for n in range(8)] + [np.zeros(lit.detector.shape, np.int32)] * 24
+    write_nxmx(tmp_path / "dark.h5", lit.detector, None, frames)
+    found = jfmerge.mask(tmp_path / "dark.h5", device="cpu", mask_frames=32).mask > 0
+    assert found[jfmerge.mask(files[1], device="cpu").mask > 0].mean() > 0.95
 
 
 def test_too_few_counts_are_a_warning_and_drop_nothing(shadowed, files, tmp_path):
