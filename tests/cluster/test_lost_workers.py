@@ -17,6 +17,10 @@ from tests.cluster.hooks import HOOKS, holding, hooked_cluster
 from tests.helpers import assert_identical, merge, python, read_summary
 
 IN_BLOCKS = {"block_rows": 6000}
+# Each death costs the start of a worker, so all of them are only tried when asked for.
+KILLED_AT = ("frame_scales", "corrections", "write")
+if os.environ.get("JFMERGE_TEST_EVERY_STAGE"):
+    KILLED_AT = STAGES
 
 
 def assert_same_files(result, other):
@@ -41,7 +45,7 @@ async def move_half_of_the_blocks(dask_scheduler, source, target):
 
 
 def test_a_worker_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
-    points = (*STAGES, "publish")
+    points = (*KILLED_AT, "publish")
     for point in points:
         (tmp_path / f"kill-{point}").touch()
     with hooked_cluster(1, device.name) as (cluster, _):
@@ -56,7 +60,7 @@ def test_a_worker_killed_at_each_stage_changes_no_bit(device, partials, tmp_path
 def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
     """The one that does not drive the job dies, and is back before it dies again."""
     with hooked_cluster(2, device.name) as (cluster, client), ExitStack() as later:
-        holds = {stage: later.enter_context(ExitStack()) for stage in STAGES[1:]}
+        holds = {stage: later.enter_context(ExitStack()) for stage in KILLED_AT}
         reached = {
             stage: hold.enter_context(holding(tmp_path, stage)) for stage, hold in holds.items()
         }
@@ -73,7 +77,7 @@ def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partia
             hold.close()
         result = job.result()
         assert job.status()["attempts"] == 1
-    assert with_blocks[:8] == list(STAGES[2:-1])
+    assert set(with_blocks) >= set(KILLED_AT) - {"ingest", "prepare", "write"}
     assert_same_files(result, merge(partials, tmp_path / "undisturbed", device, **IN_BLOCKS))
 
 

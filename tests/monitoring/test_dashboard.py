@@ -1,6 +1,7 @@
 import re
 
 import dask
+import pytest
 
 from jfmerge.report.jobs_html import overview_html
 from tests.browser import console_errors
@@ -69,6 +70,7 @@ def test_the_link_follows_dasks_setting_for_a_proxy(service):
 
 
 def test_other_schedulers_of_the_process_do_not_repeat_the_link(service):
+    pytest.importorskip("bokeh")
     with bare_scheduler() as (_, server):
         for each in (server, service.server):
             assert fetch(f"{each}/status").count('href="jfmerge"') == 1
