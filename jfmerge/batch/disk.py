@@ -36,12 +36,12 @@ def replace_text(path: Path, text: str, scratch: Path) -> None:
         scratch.replace(path)
 
 
-def lock(path: Path, *, wait: bool) -> IO[str] | None:
+def lock(path: Path) -> IO[str] | None:
     """Held until the file is closed. None if another process has it."""
     with writing_to(path):
         file = path.open("a")
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         file.close()
         if isinstance(error, BlockingIOError):

@@ -1,6 +1,7 @@
 """The state of a batch in DIR, which overlapping passes change in turn."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,10 +11,11 @@ from typing import IO
 from jfmerge.batch.disk import lock, read_versioned, replace_text
 from jfmerge.batch.entry import Entry
 from jfmerge.batch.tree import STATE_FOLDER
-from jfmerge.errors import InputError
+from jfmerge.errors import InputError, ResourceError
 from jfmerge.job.output_folder import writing_to
 
 FORMAT_VERSION = 1
+_LOCK_SECONDS = 120
 
 
 @dataclass
@@ -47,8 +49,13 @@ class StateFolder:
     def locked(self) -> Iterator[State]:
         with writing_to(self.path.parent):
             self.path.mkdir(parents=True, exist_ok=True)
-        held = lock(self.path / "state.lock", wait=True)
-        assert held is not None
+        path, deadline = self.path / "state.lock", time.monotonic() + _LOCK_SECONDS
+        while (held := lock(path)) is None:
+            if time.monotonic() > deadline:
+                raise ResourceError(
+                    f"{path}: another pass does not let go of it; is one suspended?"
+                )
+            time.sleep(0.005)
         with held:
             yield self.read()
 
@@ -78,4 +85,4 @@ class StateFolder:
             self._slot_lock.close()
 
     def _lock_slot(self, slot: int) -> IO[str] | None:
-        return lock(self.path / f"pass-{slot}.lock", wait=False)
+        return lock(self.path / f"pass-{slot}.lock")

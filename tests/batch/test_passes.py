@@ -10,6 +10,7 @@ import pytest
 
 from jfmerge import InputError
 from jfmerge.batch.settings import read_settings
+from jfmerge.batch.state import StateFolder
 from jfmerge.job.output_folder import open_output
 from tests.batch.trees import (
     arguments,
@@ -138,8 +139,10 @@ def test_a_killed_pass_leaves_no_lock_and_a_stopped_one_costs_no_try(tree, outpu
         record.unlink(missing_ok=True)
         with running(tmp_path / "log", *arguments(tree, output)) as first:
             until(record.exists)
-            first.process.suspend()
-            until(lambda: first.process.status() == "stopped")
+            # Not in the moment in which it edits the state, for which other passes must wait.
+            with StateFolder(output).locked():
+                first.process.suspend()
+                until(lambda: first.process.status() == "stopped")
             assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "running"})
             first.process.send_signal(number)
             first.process.resume()
