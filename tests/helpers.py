@@ -49,7 +49,12 @@ def in_other_units(reflections, gain):
 
 
 def merge(inputs, output=None, device=None, **options):
-    """`jfmerge.run` on the CPU or a given device, with the checks that every result must pass."""
+    """`jfmerge.run` on the CPU or a given device, with the checks that every result must pass.
+
+    Unless told otherwise it keeps the input's space group and every reflection.
+    """
+    if not str(inputs).endswith(".toml") and "reference" not in options:
+        options = {"space_group": "input", "d_min": "all"} | options
     name = "cpu" if device is None else device.name
     result = jfmerge.run(inputs, output, device=name, **options)
     summary, merged = result.summary, result.merged

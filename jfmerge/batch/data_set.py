@@ -76,14 +76,14 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
             chosen = choose(candidates, contents, f'{advice}, as in inputs = ["sweep*.mtz"]')
             inputs = [each.path for each in chosen]
         options = {**settings.job, **override.options}
-        shadow = make_settings(options).shadow
-        masks = filter(None, (shadow.mask, shadow.reading.pixel_mask))
+        job = make_settings(options)
+        beside = filter(None, (job.shadow.mask, job.shadow.reading.pixel_mask, job.reference))
         companions = (path for each in chosen for path in each.companions)
         found = DataSet(
             place=place,
             inputs=inputs,
             passed_over=[each.path for each in candidates if each not in chosen],
-            read=list(dict.fromkeys([*inputs, *companions, *masks])),
+            read=list(dict.fromkeys([*inputs, *companions, *beside])),
             options=options,
         )
     except InputError as error:

@@ -34,13 +34,27 @@ def merge_flags(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Folder for the results.")
     ] = None,
-    space_group: Annotated[str | None, flag("Default: the input's.", "input|NAME")] = None,
+    space_group: Annotated[
+        str | None, flag("auto (the default) lets the data decide.", "auto|input|NAME")
+    ] = None,
     cell: Annotated[
         tuple[float, float, float, float, float, float] | None,
         flag("Overrides the input's cell.", "A B C AL BE GA"),
     ] = None,
-    d_min: Annotated[str | None, flag("High resolution limit in Å. Default all.", "all|X")] = None,
+    d_min: Annotated[
+        str | None,
+        flag(
+            "High resolution limit in Å. auto (the default) is where CC1/2 falls to 0.3.",
+            "auto|all|X",
+        ),
+    ] = None,
     d_max: Annotated[float | None, flag("Low resolution limit in Å.", "X")] = None,
+    reference: Annotated[
+        Path | None, flag("MTZ or model that fixes space group, indexing and free flags.", "FILE")
+    ] = None,
+    export: Annotated[
+        list[str] | None, flag("Further files: mmcif, scalepack, shelx, ispyb.", "all|NAME,...")
+    ] = None,
     intensity: Annotated[
         str | None, flag("Where a file has both kinds. auto blends them.", "auto|sum|profile")
     ] = None,

@@ -98,7 +98,7 @@ class Cluster:
 
     def _submit(self, request: JobRequest) -> Job:
         request = request.absolute()
-        paths = [*request.paths, *request.settings.shadow.paths]
+        paths = [*request.paths, *request.settings.side_files]
         self._check_fit(paths, request.output, request.settings.placement.device)
         record = replace(JobRecord.of(request), scheduler=self.address)
         if request.output is not None and record.output != str(request.output):
@@ -215,7 +215,7 @@ def _signature(request: JobRequest) -> str | None:
                 inputs = [Store.open(paths[0]).digest]
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
-            shadow = settings.shadow, [stamp_of(path) for path in settings.shadow.paths]
-            facts = (inputs, shadow, settings.reduction, settings.placement.device)
+            beside = settings.shadow, settings.exports, list(map(stamp_of, settings.side_files))
+            facts = (inputs, beside, settings.reduction, settings.placement.device)
             return hashlib.sha256(repr(facts).encode()).hexdigest()
     return None

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from jfmerge.errors import TooLargeError
 from jfmerge.job.context import Context
+from jfmerge.job.diagnosis import diagnosed
+from jfmerge.job.exports import write_exports
 from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.notices import ignored_options
 from jfmerge.job.output_folder import writing_to
@@ -18,9 +20,11 @@ from jfmerge.job.result_files import (
     publish,
     stage_files,
 )
+from jfmerge.job.shadow import SearchedShadow
 from jfmerge.job.shadow_branch import shadow_branch
 from jfmerge.job.shadow_fit import check_fit
 from jfmerge.job.summary import summarise
+from jfmerge.job.symmetry_summary import symmetry_summary
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.source import RowSource
 from jfmerge.reduction.checkpoints import Checkpoint
@@ -28,6 +32,7 @@ from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.pipeline import reduce_rows
 from jfmerge.reduction.stages import STAGES
+from jfmerge.report.report_page import write_report
 from jfmerge.report.text import summary_text
 from jfmerge.scaling.frame_blocks import plan_spans
 from jfmerge.scaling.shadow_map import shadow_map
@@ -42,6 +47,10 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     inputs = sort_inputs(given)
     notices = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
     options, shadow = settings.reduction, None
+    if settings.reference is not None:
+        from jfmerge.formats.reference_file import read_reference
+
+        options = replace(options, reference=read_reference(settings.reference))
     with shadow_branch(context) as branch:
         with context.clock.stage("ingest"):
             source = _ingest(context, inputs)
@@ -56,13 +65,16 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     origin = context.origin
     if isinstance(source, Store):
         origin = origin.then("", source.digest, executor.device)
-    of_finish = origin.then(FINISHED, options)
+    of_finish = origin.then(FINISHED, options, settings.exports)
     earlier = earlier_finish(folder, of_finish) if folder else None
     outcome = earlier.outcome if earlier else _reduce(context, source, options, origin)
     summary = summarise(outcome, source, executor.device, executor.description)
+    summary["symmetry"], of_symmetry = symmetry_summary(outcome.symmetry)
+    notices += of_symmetry
     summary["shadow"] = shadow and shadow.summary()
     stored = isinstance(inputs, Store) and not settings.shadow.frames
     summary["warnings"] += map(asdict, [*ignored_options(settings.given, source, stored), *notices])
+    summary = diagnosed(summary, outcome)
     if folder is None:
         return Result(outcome.merged, summary | context.closing_facts(), None, outcome.frames)
 
@@ -73,11 +85,14 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             files = earlier.files
         else:
             with context.clock.stage("write"):
+                write_exports(folder.staging, settings.exports, outcome, summary)
                 files = stage_files(folder, outcome, source)
         add_results(folder, outcome, source)
         if shadow is not None:
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()
+        picture = shadow.finding.picture.tobytes() if isinstance(shadow, SearchedShadow) else None
+        write_report(folder.staging / "report.html", summary, outcome, picture)
         context.log.block(summary_text(summary, details=True) + "\n")
         publish(folder, Finished(outcome, summary, files), source, of_finish)
     return Result(outcome.merged, summary, folder.path, outcome.frames)

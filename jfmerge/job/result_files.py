@@ -39,7 +39,7 @@ def stage_files(folder: OutputFolder, outcome: Outcome, store: Store) -> Stamps:
     assert outcome.unmerged is not None
     write_merged_mtz(folder.staging / _MERGED, merged)
     unmerged = folder.staging / _UNMERGED
-    write_unmerged_mtz(unmerged, outcome.unmerged, store.sweeps, merged.space_group, merged.cell)
+    write_unmerged_mtz(unmerged, outcome.unmerged, outcome.sweeps, merged.space_group, merged.cell)
     return _stamps(folder.staging)
 
 

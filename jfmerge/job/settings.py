@@ -12,6 +12,7 @@ from jfmerge.admission.claims import Limits
 from jfmerge.corrections.options import CORRECTIONS, CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions
+from jfmerge.job.exports import export_names
 from jfmerge.job.placement import Placement
 from jfmerge.job.shadow_settings import (
     FRAME_OPTIONS,
@@ -39,6 +40,8 @@ OPTION_NAMES = (
     *_REDUCTION,
     *_PREPARATION,
     *_FRAME_SCALES,
+    "reference",
+    "export",
     "corrections",
     *_MERGE,
     *SHADOW_OPTIONS,
@@ -56,6 +59,13 @@ class Settings:
     reading: ReadOptions
     reduction: ReductionOptions
     shadow: ShadowSettings
+    reference: Path | None
+    exports: tuple[str, ...]
+
+    @property
+    def side_files(self) -> list[Path]:
+        """What the job reads beside its inputs."""
+        return [*self.shadow.paths, *filter(None, [self.reference])]
 
 
 def check_names(options: Iterable[str], known: Collection[str]) -> None:
@@ -79,12 +89,28 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
         frame_scales=FrameScaleOptions(**pick(*_FRAME_SCALES)),
         corrections=CorrectionOptions(terms=values.get("corrections", CORRECTIONS)),
         merge=MergeOptions(**pick(*_MERGE)),
+        find_space_group=_is_automatic(given, "space_group"),
+        find_d_min=_is_automatic(given, "d_min"),
         **pick(*_REDUCTION),
     )
     reading = ReadOptions(**pick("polarisation_fraction"))
     placement, limits = Placement(**pick(*_PLACEMENT)), Limits(**pick(*_LIMITS))
     check_switch("resume", resume := values.get("resume", True))
-    return Settings(given, placement, limits, resume, reading, reduction, shadow_settings(values))
+    return Settings(
+        given,
+        placement,
+        limits,
+        resume,
+        reading,
+        reduction,
+        shadow_settings(values),
+        values.get("reference"),
+        values.get("export", ()),
+    )
+
+
+def _is_automatic(given: Mapping[str, Any], name: str) -> bool:
+    return str(given.get(name, "auto")).strip().lower() == "auto"
 
 
 def _as_given(value: Any) -> Any:
@@ -94,19 +120,15 @@ def _as_given(value: Any) -> Any:
 
 def _space_group(value: Any) -> str | None:
     text = str(value).strip()
-    if text.lower() == "auto":
-        raise InputError("jfmerge cannot determine the space group yet: give input or a name")
-    return None if text.lower() == "input" else text
+    return None if text.lower() in ("auto", "input") else text
 
 
 def _d_min(value: Any) -> float | None:
     text = str(value).strip().lower()
-    if text == "auto":
-        raise InputError("jfmerge cannot choose the resolution limit yet: give all or a number")
     try:
-        return None if text == "all" else float(text)
+        return None if text in ("auto", "all") else float(text)
     except ValueError:
-        raise InputError(f"d_min must be all or a number, not {value!r}") from None
+        raise InputError(f"d_min must be auto, all or a number, not {value!r}") from None
 
 
 def _cell(value: Any) -> Cell:
@@ -142,5 +164,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "exclude": _exclude,
     "corrections": _corrections,
     "memory_limit": lambda value: parse_size("memory_limit", value),
+    "reference": lambda value: Path(str(value)).expanduser().absolute(),
+    "export": lambda value: export_names(_words(value)),
     "tls": lambda value: Path(str(value)).expanduser(),
 }

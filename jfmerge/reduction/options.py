@@ -6,6 +6,7 @@ from jfmerge.corrections.options import CorrectionOptions
 from jfmerge.errors import InputError
 from jfmerge.merging.options import MergeOptions
 from jfmerge.records.checks import check_switch
+from jfmerge.records.reference import Reference
 from jfmerge.records.sweep import Cell
 from jfmerge.scaling.options import FrameScaleOptions, PreparationOptions
 
@@ -16,6 +17,12 @@ _MOST_BLOCK_ROWS = 1 << 28
 @dataclass(frozen=True, kw_only=True)
 class ReductionOptions:
     space_group: str | None = None
+    """None is the input's, or the reference's."""
+    find_space_group: bool = False
+    """Whether the data decide it, where neither `space_group` nor `reference` does."""
+    reference: Reference | None = None
+    find_d_min: bool = False
+    """Whether the merged data are cut where CC½ falls to 0.3."""
     cell: Cell | None = None
     block_rows: int = DEFAULT_BLOCK_ROWS
     drop_poor: bool = True
@@ -37,7 +44,8 @@ class ReductionOptions:
 
     def for_fulls(self) -> "ReductionOptions":
         """Equal for any two jobs that make the same fulls."""
-        return replace(self, corrections=replace(self.corrections, terms=()), merge=MergeOptions())
+        corrections = replace(self.corrections, terms=())
+        return replace(self, corrections=corrections, merge=MergeOptions(), find_d_min=False)
 
     def for_frame_scales(self) -> "ReductionOptions":
         return replace(

@@ -11,8 +11,10 @@ from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.statistics import ShellStatistics
 from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, ScaledFulls
+from jfmerge.records.sweep import Sweep
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.refinement import Refinement
+from jfmerge.reduction.symmetry_report import SymmetryReport
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,6 +49,9 @@ class CorrectionReport:
 class Outcome:
     merged: MergedReflections
     unmerged: ScaledFulls | None
+    sweeps: tuple[Sweep, ...]
+    """In the indexing of the merged data."""
+    symmetry: SymmetryReport
     overall: ShellStatistics
     shells: list[ShellStatistics]
     errors: ErrorModel

@@ -1,36 +1,25 @@
 """A job from its rows to merged intensities and their statistics."""
 
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, add_all
-from jfmerge.compute.device import DeviceName, get_device
-from jfmerge.compute.steps import declares
+from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.device import DeviceName
 from jfmerge.compute.threads import serial_blas
-from jfmerge.errors import InputError
-from jfmerge.merging.completeness import counting_bytes, possible_reflections
 from jfmerge.merging.delta_cc_half import PoorPart
-from jfmerge.merging.merge import (
-    join_scaled_fulls,
-    join_tables,
-    merge_block,
-    merged_reflections,
-    scaled_fulls,
-)
-from jfmerge.merging.statistics import merging_statistics, shell_edges
-from jfmerge.records.arrays import F64, I64, U8
+from jfmerge.records.arrays import F64, U8
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
+from jfmerge.reduction.merge_stages import Scaled, merge_scaled, nothing_left
 from jfmerge.reduction.options import ReductionOptions
-from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
+from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.refinement import Refined, Refinement
 from jfmerge.reduction.stages import StageClock
-from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF, by_reason
+from jfmerge.reduction.symmetry_report import SymmetryReport
+from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.crystal import Crystal, choose_crystal
@@ -87,42 +76,15 @@ def reduce_rows(
         # From the rows again, since the poor parts have had their say in every scale so far.
         del refinement
 
-    with clock.stage("merge"):
-        weighed = refinement.weighed()
-        tables, tallies = zip(*weighed.collect(merge_block), strict=True)
-        table, tally = join_tables(list(tables)), add_all(tallies)
-        rows_by_fate = frames.rows_by_fate + tally.rows_by_fate
-        rows_by_fate[KEPT] = tally.rows_by_fate[KEPT]
-        if len(table.groups.key) == 0:
-            raise _nothing_left(source, rows_by_fate)
-        unmerged = join_scaled_fulls(weighed.collect(scaled_fulls)) if with_fulls else None
-
-    with clock.stage("statistics"):
-        edges = shell_edges(table.groups.inverse_d2)
-        (possible,) = spans.first().collect(_possible, device, crystal, edges)
-        overall, shells = merging_statistics(table, edges, possible)
-        wavelength = float(np.median([s.wavelength for s in sweeps if s.wavelength > 0] or [0]))
-        return Outcome(
-            merged=merged_reflections(table, crystal, wavelength),
-            unmerged=unmerged,
-            overall=overall,
-            shells=shells,
-            errors=refinement.errors,
-            frames=describe_frames(frames, refinement),
-            corrections=describe_corrections(refinement),
-            scale_families=refinement.scale_families(),
-            strong_absences=tally.strong_absences,
-            poor_parts=removals.poor,
-            rows_merged=int(rows_by_fate[KEPT]),
-            dropped=_dropped(source, rows_by_fate),
-            rejected_fulls=by_reason(tally.fulls_by_fate),
-            clipped_fulls=tally.clipped_fulls,
-            discordant_pairs=int(table.means.discordant.sum()),
-            event_lengths=frames.event_lengths,
-            ice_rings=frames.ice_rings,
-            gains=frames.noise.gain,
-            blocks=len(spans),
-        )
+    scaled = Scaled(
+        crystal=crystal,
+        sweeps=sweeps,
+        symmetry=SymmetryReport(),
+        frames=frames,
+        refinement=refinement,
+        poor=removals.poor,
+    )
+    return merge_scaled(spans, source, scaled, options, device, clock, with_fulls)
 
 
 def _scale(
@@ -138,7 +100,7 @@ def _scale(
     poor, left_out = removals.poor, removals.left_out
     fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out, start)
     if not any(frames.fulls):
-        raise _nothing_left(source, frames.rows_by_fate)
+        raise nothing_left(source, frames.rows_by_fate)
 
     with clock.stage("shuffle"):
         parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
@@ -176,18 +138,3 @@ def _rough_scales(frames: FrameFindings) -> tuple[F64, F64]:
     usable = frames.fate == KEPT
     ratio = np.divide(frames.scales.scale, frames.applied, np.ones(len(usable)), where=usable)
     return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
-
-
-@declares(lambda _, __, crystal, edges: counting_bytes(crystal, edges))
-def _possible(_: FrameSpan, device: DeviceName, crystal: Crystal, edges: F64) -> F64:
-    return possible_reflections(get_device(device), crystal, edges)
-
-
-def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:
-    return dict((Counter(source.dropped) + Counter(by_reason(rows_by_fate))).most_common())
-
-
-def _nothing_left(source: RowSource, rows_by_fate: I64) -> InputError:
-    dropped = _dropped(source, rows_by_fate)
-    reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-    return InputError(f"none of the {sum(dropped.values())} rows can be merged: {reasons}")

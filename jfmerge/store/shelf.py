@@ -11,6 +11,7 @@ import uuid
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -91,6 +92,8 @@ def _plain(value: Any, arrays: dict[str, NDArray[Any]]) -> Any:
 
 
 def _rebuilt(kind: Any, value: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        return kind(value)
     if not isinstance(value, dict | list) or kind is Any:
         return value
     if isinstance(value, dict) and _ARRAY in value:

@@ -1,0 +1,8 @@
+"""What the summary says of the space group and the indexing."""
+
+from jfmerge.records.source import Notice
+from jfmerge.reduction.symmetry_report import SymmetryReport
+
+
+def symmetry_summary(report: SymmetryReport) -> tuple[dict[str, object], list[Notice]]:
+    return {}, []
