@@ -1,8 +1,12 @@
 """What the summary says of the space group and the indexing."""
 
+from dataclasses import asdict
+
 from jfmerge.records.source import Notice
 from jfmerge.reduction.symmetry_report import SymmetryReport
 
 
 def symmetry_summary(report: SymmetryReport) -> tuple[dict[str, object], list[Notice]]:
-    return {}, []
+    summary = asdict(report)
+    del summary["notices"]
+    return summary, report.notices
