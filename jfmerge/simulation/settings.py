@@ -7,11 +7,14 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 import gemmi
+import numpy as np
 
 from jfmerge.errors import InputError
+from jfmerge.records.arrays import I32
 from jfmerge.records.sweep import Cell
 from jfmerge.simulation.shadow import Shadow
 
+_TWIN_MISFIT = 0.05
 _COUNTS = ("frames", "spot_pixels", "ring_pixels")
 _SEEDS = ("seed", "structure_seed", "variant_seed", "detector_seed")
 _POSITIVE = ("d_min", "wavelength", "oscillation", "mosaicity", "photons", "pixel_size", "penumbra")
@@ -30,6 +33,8 @@ _FRACTIONS = (
     "min_zeta",
     "anomalous",
     "structure_change",
+    "twin_fraction",
+    "pseudo_translation_strength",
     "bragg_angle_error",
     "width_error",
     "rocking_tails",
@@ -67,6 +72,16 @@ class Settings:
     """R.m.s. Bijvoet difference of the acentric amplitudes over their r.m.s."""
     structure_change: float = 0.0
     """1 − the correlation of the structure factors with those of the parent structure."""
+    twin_fraction: float = 0.0
+    """The share of the volume that a second domain takes."""
+    twin_operator: str = "k,h,-l"
+    """The index of that domain which falls on h, k, l."""
+    anisotropy: float = 0.0
+    """Å² added to the Wilson B along c*; may be negative."""
+    pseudo_translation: tuple[float, float, float] = (0.5, 0.0, 0.25)
+    """Fractions of the cell between two copies of the molecule."""
+    pseudo_translation_strength: float = 0.0
+    """The correlation of the two copies' structure factors."""
 
     # The experiment.
     d_min: float = 2.5
@@ -158,6 +173,7 @@ class Settings:
     def __post_init__(self) -> None:
         self._check_numbers()
         self._check_crystal()
+        self._check_defects()
         self._check_detector()
         self._check_special_frames()
 
@@ -240,6 +256,21 @@ class Settings:
             three = _has_length(self.orientation, 3) and all(map(_is_number, self.orientation))
             self._require("orientation", three, "a rotation vector of three numbers")
 
+    def _check_defects(self) -> None:
+        shift = self.pseudo_translation
+        three = _has_length(shift, 3) and all(map(_is_number, shift))
+        self._require("pseudo_translation", three, "three fractions of the cell")
+        self._require("anisotropy", _is_number(self.anisotropy), "a number")
+        if self.anisotropy:
+            operations = gemmi.SpaceGroup(self.space_group).operations()
+            unique_axis = all(op.apply_to_hkl((0, 0, 1))[:2] == [0, 0] for op in operations)
+            self._require("anisotropy", unique_axis, "0 where symmetry turns c* off its line")
+        if self.twin_fraction:
+            axes = np.array(gemmi.UnitCell(*self.cell).frac.mat.tolist())
+            turn = np.linalg.solve(axes, index_matrix(self.twin_operator) @ axes)
+            fits = np.allclose(turn @ turn.T, np.eye(3), atol=_TWIN_MISFIT)
+            self._require("twin_operator", fits, "a symmetry of the lattice, such as k,h,-l")
+
     def _check_detector(self) -> None:
         shape = self.detector_shape
         two = _has_length(shape, 2) and all(_is_whole(pixels, 1) for pixels in shape)
@@ -270,6 +301,15 @@ class Settings:
         self._require("weak_frames", factors, f"a map from {span} to factors above 0")
         # A copy, so that the caller's later changes cannot undo these checks.
         object.__setattr__(self, "weak_frames", dict(self.weak_frames))
+
+
+def index_matrix(operator: str) -> I32:
+    """(3, 3) that multiplies an index from the right; zeros for text that is no such operator."""
+    try:
+        rows = gemmi.Op(str(operator).lower().translate(str.maketrans("hkl", "xyz"))).rot
+    except RuntimeError:
+        return np.zeros((3, 3), np.int32)
+    return np.array(rows, np.int32).T // gemmi.Op.DEN
 
 
 def _is_number(value: Any) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64, I32
+from jfmerge.simulation.defects import modulation, twinned
 from jfmerge.simulation.randomness import normal_by_index
 from jfmerge.simulation.settings import Settings
 
@@ -43,6 +44,7 @@ def make_structure(settings: Settings) -> Structure:
     centric = group.operations().centric_flag_array(hkl)
     epsilon = group.operations().epsilon_factor_without_centering_array(hkl)
     expected = settings.photons * epsilon * np.exp(-settings.wilson_b / (2 * d**2))
+    expected *= modulation(settings, hkl, hkl @ reciprocal_axes(settings)[2])
 
     normal = _normalised_factors(settings, hkl, "normal")
     # |F + A| − |F − A| has an r.m.s. of √2 times that of a small A.
@@ -53,7 +55,8 @@ def make_structure(settings: Settings) -> Structure:
         acentric = np.abs(factors) ** 2 / (1 + share**2)
         return expected * np.where(centric, 2 * normal.real**2, acentric)
 
-    return Structure(hkl, d, intensity(normal + anomalous), intensity(normal - anomalous))
+    hands = intensity(normal + anomalous), intensity(normal - anomalous)
+    return Structure(hkl, d, *twinned(settings, hkl, *hands))
 
 
 def make_lattice(settings: Settings, structure: Structure) -> Lattice:
