@@ -10,9 +10,11 @@ import numpy as np
 from jfmerge import __version__
 from jfmerge.job.notices import merge_notices, weak_frames
 from jfmerge.merging.error_model import ErrorModel
+from jfmerge.merging.limits import Limit, Limits
+from jfmerge.records.merged import MergedReflections
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
-from jfmerge.reduction.outcome import Outcome
+from jfmerge.reduction.outcome import DataSet, Outcome
 from jfmerge.scaling import fates
 from jfmerge.scaling.frames import frame_ranges
 
@@ -36,6 +38,9 @@ def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -
         "overall": asdict(outcome.overall),
         "shells": [asdict(shell) for shell in outcome.shells],
         "error_model": _error_model(outcome.errors),
+        "resolution": _resolution(outcome.limits),
+        "free_set": _free_set(outcome.merged),
+        "data_sets": [_data_set(n, data_set) for n, data_set in enumerate(outcome.data_sets)],
         "corrections": _corrections(outcome),
         "rows": {
             "input": source.rows + sum(source.dropped.values()),
@@ -72,6 +77,45 @@ def heading(status: str, error: str | None, device: str | None) -> Summary:
         "jfmerge": __version__,
         "device": device,
     }
+
+
+def merged_file(data_set: int) -> str:
+    """The name of the MTZ file of a data set, counted from 0."""
+    return f"merged_w{data_set + 1}.mtz" if data_set else "merged.mtz"
+
+
+def _data_set(number: int, data_set: DataSet) -> Summary:
+    return {
+        "file": merged_file(number),
+        "wavelength": data_set.merged.wavelength,
+        "sweeps": [sweep + 1 for sweep in data_set.sweeps],
+        "d_min": data_set.overall.d_min,
+        "overall": asdict(data_set.overall),
+        "shells": [asdict(shell) for shell in data_set.shells],
+        "error_model": _error_model(data_set.errors),
+        "resolution": _resolution(data_set.limits),
+    }
+
+
+def _resolution(limits: Limits) -> Summary:
+    def described(limit: Limit) -> Summary:
+        return {"d": limit.d, "reached": limit.reached}
+
+    return {
+        "measured": limits.measured,
+        "cut": limits.cut,
+        "cc_half": described(limits.cc_half),
+        "i_over_sigma": described(limits.i_over_sigma),
+        "directions": [
+            {"name": direction.name, "axis": direction.axis, **described(direction.cc_half)}
+            for direction in limits.directions
+        ],
+    }
+
+
+def _free_set(merged: MergedReflections) -> Summary:
+    free = merged.free_flag == 0
+    return {"reflections": int(free.sum()), "fraction": float(free.mean())}
 
 
 def _error_model(errors: ErrorModel) -> Summary:

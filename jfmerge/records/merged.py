@@ -26,7 +26,18 @@ class MergedReflections:
     sigma_plus: F64
     intensity_minus: F64
     sigma_minus: F64
+    amplitude: F64
+    """French-Wilson's: finite and positive wherever the intensity was measured."""
+    amplitude_sigma: F64
+    amplitude_plus: F64
+    amplitude_sigma_plus: F64
+    amplitude_minus: F64
+    amplitude_sigma_minus: F64
+    free_flag: U8
+    """0 to 19; 0 is the free set."""
     observations: I32
+    epsilon: U8
+    """The statistical weight, without the factor for centring."""
     centric: Mask
     on_ice_ring: Mask
 

@@ -12,6 +12,7 @@ from jfmerge.compute.steps import declares
 from jfmerge.errors import InputError
 from jfmerge.merging.completeness import counting_bytes, possible_reflections
 from jfmerge.merging.delta_cc_half import PoorPart
+from jfmerge.merging.limits import Limit, Limits
 from jfmerge.merging.merge import (
     join_scaled_fulls,
     join_tables,
@@ -25,7 +26,7 @@ from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Sweep
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
-from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
+from jfmerge.reduction.outcome import DataSet, Outcome, describe_corrections, describe_frames
 from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport
@@ -72,15 +73,28 @@ def merge_scaled(
         (possible,) = spans.first().collect(_possible, device, crystal, edges)
         overall, shells = merging_statistics(table, edges, possible)
         wavelength = float(np.median([s.wavelength for s in sweeps if s.wavelength > 0] or [0]))
-        return Outcome(
+        unknown = Limit(None, False, np.zeros(0), np.zeros(0), np.zeros(0))
+        data_set = DataSet(
+            sweeps=list(range(len(sweeps))),
             merged=merged_reflections(table, crystal, wavelength),
-            unmerged=unmerged,
-            sweeps=sweeps,
-            symmetry=scaled.symmetry,
             overall=overall,
             shells=shells,
             errors=refinement.errors,
-            frames=describe_frames(frames, refinement),
+            limits=Limits(
+                measured=overall.d_min,
+                cut=None,
+                cc_half=unknown,
+                i_over_sigma=unknown,
+                directions=[],
+            ),
+        )
+        return Outcome(
+            data_sets=[data_set],
+            unmerged=unmerged,
+            sweeps=sweeps,
+            symmetry=scaled.symmetry,
+            frames=describe_frames(frames, refinement, np.full(len(frames.fate), np.nan)),
+            rejections=None,
             corrections=describe_corrections(refinement),
             scale_families=refinement.scale_families(),
             strong_absences=tally.strong_absences,

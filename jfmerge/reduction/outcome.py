@@ -8,7 +8,10 @@ import numpy as np
 from jfmerge.corrections.validation import Verdict
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.error_model import ErrorModel
+from jfmerge.merging.limits import Limits
+from jfmerge.merging.rejection_map import RejectionMap
 from jfmerge.merging.statistics import ShellStatistics
+from jfmerge.merging.wavelengths import frames_of_sweeps
 from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.records.sweep import Sweep
@@ -33,6 +36,8 @@ class FrameReport:
     compared: F64
     """How many of its fulls have mates to be scaled against."""
     fate: U8
+    r_meas: F64
+    """Of its merged fulls against their groups' means; NaN where none has a mate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,16 +51,32 @@ class CorrectionReport:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Outcome:
+class DataSet:
+    """The merge of the sweeps that share a wavelength."""
+
+    sweeps: list[int]
+    """Counted from 0."""
     merged: MergedReflections
-    unmerged: ScaledFulls | None
-    sweeps: tuple[Sweep, ...]
-    """In the indexing of the merged data."""
-    symmetry: SymmetryReport
     overall: ShellStatistics
     shells: list[ShellStatistics]
     errors: ErrorModel
+    limits: Limits
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outcome:
+    """`merged`, `overall`, `shells`, `errors` and `limits` are those of the first data set."""
+
+    data_sets: list[DataSet]
+    """One per wavelength, on a common scale, in the order of their first sweeps."""
+    unmerged: ScaledFulls | None
+    """Of all data sets; `fulls_of` gives those of one."""
+    sweeps: tuple[Sweep, ...]
+    """In the indexing of the merged data."""
+    symmetry: SymmetryReport
     frames: FrameReport
+    rejections: RejectionMap | None
+    """None where the input has no detector positions."""
     corrections: CorrectionReport
     scale_families: I32
     """By sweep; those with different labels are on unrelated scales."""
@@ -72,8 +93,36 @@ class Outcome:
     gains: F64
     blocks: int
 
+    @property
+    def merged(self) -> MergedReflections:
+        return self.data_sets[0].merged
 
-def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport:
+    @property
+    def overall(self) -> ShellStatistics:
+        return self.data_sets[0].overall
+
+    @property
+    def shells(self) -> list[ShellStatistics]:
+        return self.data_sets[0].shells
+
+    @property
+    def errors(self) -> ErrorModel:
+        return self.data_sets[0].errors
+
+    @property
+    def limits(self) -> Limits:
+        return self.data_sets[0].limits
+
+    def fulls_of(self, data_set: DataSet) -> ScaledFulls:
+        """Their frames are still numbered through all of the job's sweeps."""
+        assert self.unmerged is not None
+        if len(self.data_sets) == 1:
+            return self.unmerged
+        own = frames_of_sweeps(self.sweeps, data_set.sweeps)[self.unmerged.frame]
+        return ScaledFulls(**{name: column[own] for name, column in vars(self.unmerged).items()})
+
+
+def describe_frames(found: FrameFindings, refinement: Refinement, r_meas: F64) -> FrameReport:
     table, count = refinement.table(), len(found.applied)
     return FrameReport(
         scale=np.where(found.scales.blank, 0, found.applied * np.exp(table[:count])),
@@ -83,6 +132,7 @@ def describe_frames(found: FrameFindings, refinement: Refinement) -> FrameReport
         extra_error=np.hypot(found.scales.misfit, refinement.noise.frame_error),
         compared=refinement.fitted_per_frame,
         fate=found.fate,
+        r_meas=r_meas,
     )
 
 
