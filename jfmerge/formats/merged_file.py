@@ -1,0 +1,233 @@
+"""Merged data of any program, from MTZ or structure-factor mmCIF."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import gemmi
+import numpy as np
+
+from jfmerge.formats import cif_file
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.mtz_file import MtzFile
+from jfmerge.formats.row_building import whole_numbers
+from jfmerge.formats.sweep_checks import checked_cell
+from jfmerge.records.arrays import F64, I32, I64
+from jfmerge.records.sweep import Cell
+from jfmerge.records.sweep_check import is_cell
+
+_UNMERGED = "this file holds unmerged data; merged data are needed"
+_FREE_LABEL = re.compile(r"free|^test|^flag$|^cross", re.IGNORECASE)
+_MAP_LABEL = re.compile(r"WT|FO-?FC|^DEL|^FAN|ANOM", re.IGNORECASE)
+# In order of preference: (type of the values, type of their sigmas, columns, amplitudes).
+_MTZ_KINDS = (("J", "Q", 1, False), ("K", "M", 2, False), ("F", "Q", 1, True), ("G", "L", 2, True))
+_CIF_KINDS = (
+    ((("intensity_meas", "intensity_sigma"),), False),
+    ((("F_squared_meas", "F_squared_sigma"),), False),
+    ((("pdbx_I_plus", "pdbx_I_plus_sigma"), ("pdbx_I_minus", "pdbx_I_minus_sigma")), False),
+    ((("F_meas_au", "F_meas_sigma_au"),), True),
+    ((("F_meas", "F_meas_sigma"),), True),
+    ((("pdbx_F_plus", "pdbx_F_plus_sigma"), ("pdbx_F_minus", "pdbx_F_minus_sigma")), True),
+    ((("F_calc_au", "F_calc_sigma"),), True),
+    ((("F_calc", "F_calc_sigma"),), True),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MergedData:
+    """One row per unique reflection, hands together, sorted in the CCP4 asymmetric unit."""
+
+    space_group: str
+    cell: Cell
+    hkl: I32
+    """(n, 3)"""
+    value: F64
+    """Intensities or amplitudes; NaN where there is none."""
+    sigma: F64
+    """NaN where there is none."""
+    are_amplitudes: bool
+    labels: tuple[str, ...]
+    """The columns that `value` came from; none in a file of free flags alone."""
+    free_flag: I32 | None
+    """In the file's convention, with mmCIF's status as 0 for free and 1 for work; −1 for none."""
+
+    @property
+    def intensity(self) -> F64:
+        return self.value**2 if self.are_amplitudes else self.value
+
+    @property
+    def intensity_sigma(self) -> F64:
+        if not self.are_amplitudes:
+            return self.sigma
+        # The spread of a squared Gaussian, which stays above 0 where F is 0.
+        return self.sigma * np.sqrt(4 * self.value**2 + 2 * self.sigma**2)
+
+
+class _Column(NamedTuple):
+    label: str
+    values: F64
+    sigmas: F64
+
+
+def read_merged(path: Path) -> MergedData:
+    """Intensities rather than amplitudes, and means rather than hands; the first of their kind."""
+    with blamed_on(path), np.errstate(all="ignore"):
+        head = head_of(path)
+        if head.startswith(b"MTZ "):
+            return merged_from_mtz(path)
+        if cif_file.is_cif(head):
+            return merged_from_cif(cif_file.read_blocks(path))
+        raise UnusableError("this is not a merged MTZ or mmCIF file")
+
+
+def head_of(path: Path) -> bytes:
+    """Enough of the start to tell the format."""
+    if path.is_dir():
+        raise UnusableError("this is a folder, not a file")
+    if path.exists() and not path.is_file():
+        raise UnusableError("this is a pipe or a device; give a regular file")
+    with open_stream(path) as stream:
+        head = stream.read(8192)
+    if not head.strip():
+        raise UnusableError("the file is empty")
+    return head
+
+
+def merged_from_mtz(path: Path) -> MergedData:
+    mtz = MtzFile(path)
+    if mtz.types[:3] != ["H"] * 3:
+        raise UnusableError("the first three columns are not H, K and L")
+    if "B" in mtz.types and "Y" in mtz.types:
+        raise UnusableError(_UNMERGED)
+    if mtz.rows == 0:
+        raise UnusableError("the file holds no reflections")
+    cells = (mtz.cell, *(dataset.cell for dataset in mtz.datasets.values()))
+    # Libraries write a cube of 1 Å where they were given no cell.
+    cell = next((cell for cell in cells if is_cell(cell) and max(cell[:3]) > 1), None)
+    if cell is None:
+        raise UnusableError("the file gives no unit cell")
+    mtz.cell = cell
+    table = next(mtz.tables(mtz.rows)).T.astype(np.float64)
+    columns, are_amplitudes = _mtz_columns(mtz, table)
+    flags = [
+        table[at]
+        for at, label in enumerate(mtz.labels)
+        if mtz.types[at] in "IR" and _FREE_LABEL.search(label) and np.isfinite(table[at]).any()
+    ]
+    if flags and any(re.search(r"free.*\(\+\)", label, re.IGNORECASE) for label in mtz.labels):
+        # Phenix gives each hand a column, and a flag only where that hand was measured.
+        flags = [np.fmax.reduce(flags[:2])]
+    hkl = whole_numbers(table[:3].T, np.int32, "index")
+    flag = flags[0] if flags else None
+    return _unique(mtz.space_group(), checked_cell(cell), hkl, columns, are_amplitudes, flag)
+
+
+def _mtz_columns(mtz: MtzFile, table: F64) -> tuple[list[_Column], bool]:
+    types, missing = [*mtz.types, ""], np.full(mtz.rows, np.nan)
+    filled = np.flatnonzero(np.isfinite(table).any(axis=1)).tolist()
+    for kind, sigma_kind, count, are_amplitudes in _MTZ_KINDS:
+        found = [at for at in filled if types[at] == kind and types[at + 1] == sigma_kind]
+        if found:
+            columns = [_Column(mtz.labels[at], table[at], table[at + 1]) for at in found[:count]]
+            return columns, are_amplitudes
+    # Values without sigmas are calculated ones. Map coefficients are no estimate of |F|.
+    for kind, _, count, are_amplitudes in _MTZ_KINDS:
+        found = [at for at in filled if types[at] == kind and not _MAP_LABEL.search(mtz.labels[at])]
+        if found:
+            columns = [_Column(mtz.labels[at], table[at], missing) for at in found[:count]]
+            return columns, are_amplitudes
+    return [], False
+
+
+def merged_from_cif(blocks: Sequence[gemmi.cif.Block]) -> MergedData:
+    """The first block with `_refln`: in a deposition, the data that the model was refined to."""
+    block = next((block for block in blocks if cif_file.has(block, "_refln.index_h")), None)
+    if block is None:
+        if any(cif_file.has(block, "_diffrn_refln.index_h") for block in blocks):
+            raise UnusableError(_UNMERGED)
+        raise UnusableError("this CIF file holds no merged reflections (_refln.index_h)")
+    group, cell = cif_file.crystal_of([block, *blocks])
+    hkl = cif_file.indices(block, "_refln")
+    return _unique(group, cell, hkl, *_cif_columns(block), _cif_flags(block))
+
+
+def _cif_columns(block: gemmi.cif.Block) -> tuple[list[_Column], bool]:
+    for pairs, are_amplitudes in _CIF_KINDS:
+        columns = []
+        for label, sigma_label in pairs:
+            values = cif_file.numbers(block, f"_refln.{label}")
+            if np.isfinite(values).any():
+                sigmas = cif_file.numbers(block, f"_refln.{sigma_label}")
+                columns.append(_Column(label, values, sigmas if len(sigmas) else values * np.nan))
+        if columns:
+            return columns, are_amplitudes
+    return [], False
+
+
+def _cif_flags(block: gemmi.cif.Block) -> F64 | None:
+    status = np.strings.lower(np.strings.strip(cif_file.words(block, "_refln.status"), "'\""))
+    if (status == "f").any():
+        return np.select([status == "f", np.isin(status, ["o", "<"])], [0, 1], np.nan)
+    flags = cif_file.numbers(block, "_refln.pdbx_r_free_flag")
+    return flags if np.isfinite(flags).any() else None
+
+
+def _unique(
+    group: gemmi.SpaceGroup,
+    cell: Cell,
+    hkl: I32,
+    columns: Sequence[_Column],
+    are_amplitudes: bool,
+    flags: F64 | None,
+) -> MergedData:
+    if not columns and flags is None:
+        raise UnusableError("the file holds no intensities, amplitudes or free flags")
+    unique, row = np.unique(_in_asu(group, hkl), axis=0, return_inverse=True)
+    # Two rows of a reflection can be its hands.
+    if len(hkl) > 2 * len(unique):
+        raise UnusableError(_UNMERGED)
+    value, sigma = _means(columns, row, len(unique))
+    free_flag = np.full(len(unique), -1, np.int32)
+    if flags is not None:
+        given = (flags >= 0) & (flags < 2**31)
+        free_flag[row[given]] = flags[given]
+    kept = unique.any(axis=1)
+    return MergedData(
+        space_group=group.xhm(),
+        cell=cell,
+        hkl=unique[kept],
+        value=value[kept],
+        sigma=sigma[kept],
+        are_amplitudes=are_amplitudes,
+        labels=tuple(column.label for column in columns),
+        free_flag=free_flag[kept] if (free_flag >= 0).any() else None,
+    )
+
+
+def _in_asu(group: gemmi.SpaceGroup, hkl: I32) -> I32:
+    mtz = gemmi.Mtz(with_base=True)
+    mtz.spacegroup = group
+    mtz.set_data(hkl.astype(np.float32))
+    mtz.ensure_asu()
+    return np.array(mtz.make_miller_array(), np.int32)
+
+
+def _means(columns: Sequence[_Column], row: I64, size: int) -> tuple[F64, F64]:
+    """Unweighted, since hands truly differ."""
+    count, total, variance = np.zeros((3, size))
+    first_hand: F64 | None = None
+    for _, values, sigmas in columns:
+        # Old programs write 0 ± 0 for what is missing.
+        absent = (sigmas <= 0) & ((values == 0) | (sigmas > 0).any())
+        used = np.isfinite(values) & ~absent
+        if first_hand is not None:
+            # The second hand of a centric reflection is a copy, not another measurement.
+            used &= (np.stack([values, sigmas]) != first_hand).any(axis=0)
+        first_hand = np.stack([values, sigmas])
+        count += np.bincount(row[used], minlength=size)
+        total += np.bincount(row[used], values[used], size)
+        variance += np.bincount(row[used], sigmas[used] ** 2, size)
+    count[count == 0] = np.nan
+    return total / count, np.where(variance > 0, np.sqrt(variance) / count, np.nan)

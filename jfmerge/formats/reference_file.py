@@ -1,0 +1,61 @@
+"""The file behind --reference: merged data or a model, recognised by its content."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import gemmi
+import numpy as np
+
+from jfmerge.formats import cif_file
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.merged_file import MergedData, head_of, merged_from_cif, merged_from_mtz
+from jfmerge.formats.model_intensities import model_crystal, model_intensities
+from jfmerge.records.reference import Reference
+
+_REFLECTIONS = ("_refln.index_h", "_diffrn_refln.index_h")
+_PDB_RECORD = re.compile(rb"^(HEADER|REMARK|CRYST1|ATOM  |HETATM|MODEL )", re.MULTILINE)
+
+
+def read_reference(path: Path) -> Reference:
+    with blamed_on(path), np.errstate(all="ignore"):
+        content = _content(path)
+        if isinstance(content, MergedData):
+            space_group, cell = content.space_group, content.cell
+            hkl, intensity, free_flag = content.hkl, content.intensity, content.free_flag
+        else:
+            group, cell = model_crystal(content)
+            space_group, free_flag = group.xhm(), None
+            hkl, intensity = model_intensities(content, group)
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Reference(
+        digest=digest,
+        name=path.name,
+        space_group=space_group,
+        cell=cell,
+        hkl=hkl,
+        intensity=intensity,
+        free_flag=free_flag,
+    )
+
+
+def _content(path: Path) -> MergedData | gemmi.Structure:
+    head = head_of(path)
+    if head.startswith(b"MTZ "):
+        return merged_from_mtz(path)
+    if cif_file.is_cif(head):
+        blocks = cif_file.read_blocks(path)
+        if any(cif_file.has(block, tag) for block in blocks for tag in _REFLECTIONS):
+            return merged_from_cif(blocks)
+        for block in blocks:
+            if cif_file.has(block, "_atom_site.Cartn_x"):
+                return gemmi.make_structure_from_block(block)
+        raise UnusableError("this CIF file holds neither mmCIF reflections nor mmCIF atoms")
+    if _PDB_RECORD.search(head):
+        with open_stream(path) as stream:
+            return gemmi.read_pdb_string(stream.read())
+    raise UnusableError(
+        "a reference must be a merged MTZ file, a structure-factor mmCIF file, "
+        "or a PDB or mmCIF model"
+    )
