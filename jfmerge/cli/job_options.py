@@ -75,6 +75,9 @@ def merge_flags(
     outlier_sigmas: Annotated[
         float | None, flag("Width of the outlier test. Default 6.", "X")
     ] = None,
+    average_wavelengths: Annotated[
+        bool | None, flag("Merge sweeps at different wavelengths into one data set.")
+    ] = None,
     min_fraction: Annotated[
         float | None, flag("Drop events of which less was recorded. Default 0.7.", "X")
     ] = None,

@@ -1,6 +1,6 @@
 """merged.mtz and unmerged.mtz."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +18,50 @@ from jfmerge.records.sweep import Cell, Geometry, Sweep, frame_offsets
 
 # The header lists batch numbers in fields of six digits.
 _LARGEST_BATCH = 999_999
-_DATASET = 1
 
 Column = tuple[str, str, NDArray[Any]]
 """Label, MTZ type and values."""
 
 
 def write_merged_mtz(path: Path, merged: MergedReflections) -> None:
+    # As in CCP4, a centric reflection's difference is exactly 0.
+    difference_sigma = np.hypot(merged.amplitude_sigma_plus, merged.amplitude_sigma_minus)
     columns: list[Column] = [
+        ("FreeR_flag", "I", merged.free_flag),
         ("IMEAN", "J", merged.intensity),
         ("SIGIMEAN", "Q", merged.sigma),
         ("I(+)", "K", merged.intensity_plus),
         ("SIGI(+)", "M", merged.sigma_plus),
         ("I(-)", "K", merged.intensity_minus),
         ("SIGI(-)", "M", merged.sigma_minus),
+        ("F", "F", merged.amplitude),
+        ("SIGF", "Q", merged.amplitude_sigma),
+        ("F(+)", "G", merged.amplitude_plus),
+        ("SIGF(+)", "L", merged.amplitude_sigma_plus),
+        ("F(-)", "G", merged.amplitude_minus),
+        ("SIGF(-)", "L", merged.amplitude_sigma_minus),
+        ("DANO", "D", merged.amplitude_plus - merged.amplitude_minus),
+        ("SIGDANO", "Q", np.where(merged.centric, 0, difference_sigma)),
         ("N", "I", merged.observations),
     ]
-    mtz = _empty_mtz("Merged by jfmerge", merged.space_group, merged.cell, merged.wavelength)
+    mtz = _empty_mtz("Merged by jfmerge", merged.space_group, merged.cell, [merged.wavelength])
     _fill(mtz, merged.hkl, columns, _sorting_order(merged.hkl))
     mtz.sort_order = [1, 2, 3, 0, 0]
     _write(path, mtz)
 
 
 def write_unmerged_mtz(
-    path: Path, fulls: ScaledFulls, sweeps: Sequence[Sweep], space_group: str, cell: Cell
+    path: Path,
+    fulls: ScaledFulls,
+    sweeps: Sequence[Sweep],
+    space_group: str,
+    cell: Cell,
+    data_sets: Mapping[float, Sequence[int]] | None = None,
 ) -> None:
-    """The sweeps' geometry must be in the indexing of the fulls. SCALEUSED is already applied."""
+    """The sweeps' geometry must be in the indexing of the fulls. SCALEUSED is already applied.
+
+    `data_sets` gives the sweeps, from 0, of each wavelength. Any other sweep is in the first.
+    """
     numbers = [
         offset + sweep.first_frame + np.arange(sweep.frames)
         for sweep, offset in zip(sweeps, batch_offsets(sweeps), strict=True)
@@ -64,12 +82,13 @@ def write_unmerged_mtz(
         ("YDET", "R", fulls.y),
         ("ROT", "R", fulls.angle),
     ]
-    wavelength = next((sweep.wavelength for sweep in sweeps if sweep.wavelength > 0), 0.0)
-    mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, wavelength)
+    data_sets = data_sets or {next((s.wavelength for s in sweeps if s.wavelength > 0), 0.0): ()}
+    data_set_of = {sweep: n for n, own in enumerate(data_sets.values(), 1) for sweep in own}
+    mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, list(data_sets))
     _fill(mtz, fulls.hkl, columns, _sorting_order(fulls.hkl, fulls.isym, batch))
     mtz.sort_order = [1, 2, 3, 4, 5]
     for index, (sweep, batch_numbers) in enumerate(zip(sweeps, numbers, strict=True)):
-        _add_batches(mtz, sweep, batch_numbers, crystal=index + 1, cell=cell)
+        _add_batches(mtz, sweep, batch_numbers, index + 1, data_set_of.get(index, 1), cell)
     _write(path, mtz)
 
 
@@ -93,12 +112,16 @@ def batch_offsets(sweeps: Sequence[Sweep]) -> I64:
     raise InputError(f"{frame_offsets(sweeps)[-1]} frames are more than an MTZ file can number")
 
 
-def _empty_mtz(title: str, space_group: str, cell: Cell, wavelength: float) -> gemmi.Mtz:
+def _empty_mtz(title: str, space_group: str, cell: Cell, wavelengths: list[float]) -> gemmi.Mtz:
     mtz = gemmi.Mtz(with_base=True)
     mtz.title = title
     mtz.history = [f"From jfmerge {__version__}"]
     mtz.spacegroup = gemmi.SpaceGroup(space_group)
-    mtz.add_dataset("jfmerge").wavelength = wavelength
+    for number, wavelength in enumerate(wavelengths, 1):
+        data_set = mtz.add_dataset("jfmerge")
+        data_set.wavelength = wavelength
+        if len(wavelengths) > 1:
+            data_set.dataset_name = f"w{number}"
     mtz.set_cell_for_all(gemmi.UnitCell(*cell))
     return mtz
 
@@ -117,12 +140,15 @@ def _fill(mtz: gemmi.Mtz, hkl: I16, columns: list[Column], order: I64) -> None:
     table = np.empty((len(hkl), 3 + len(columns)), np.float32)
     table[:, :3] = hkl
     for position, (label, kind, values) in enumerate(columns, 3):
-        mtz.add_column(label, kind, dataset_id=0 if kind in "YB" else _DATASET, expand_data=False)
+        shared = kind in "YB" or label == "FreeR_flag"
+        mtz.add_column(label, kind, dataset_id=0 if shared else 1, expand_data=False)
         table[:, position] = values
     mtz.set_data(table.take(order, axis=0))
 
 
-def _add_batches(mtz: gemmi.Mtz, sweep: Sweep, numbers: I64, crystal: int, cell: Cell) -> None:
+def _add_batches(
+    mtz: gemmi.Mtz, sweep: Sweep, numbers: I64, crystal: int, data_set: int, cell: Cell
+) -> None:
     floats = _batch_floats(sweep, cell)
     used = np.flatnonzero(floats.any(axis=0)).tolist()
     integers = {
@@ -131,7 +157,7 @@ def _add_batches(mtz: gemmi.Mtz, sweep: Sweep, numbers: I64, crystal: int, cell:
         layout.SCAN_AXIS_NUMBER: 1,
         layout.GONIOSTAT_AXES: 1,
         layout.DETECTORS: 1,
-        layout.DATASET: _DATASET,
+        layout.DATASET: data_set,
     }
     for number, values in zip(numbers.tolist(), floats[:, used].tolist(), strict=True):
         batch = gemmi.Mtz.Batch()

@@ -10,8 +10,8 @@ import numpy as np
 from jfmerge import __version__
 from jfmerge.job.notices import merge_notices, weak_frames
 from jfmerge.merging.error_model import ErrorModel
+from jfmerge.merging.free_flags import FREE
 from jfmerge.merging.limits import Limit, Limits
-from jfmerge.records.merged import MergedReflections
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.outcome import DataSet, Outcome
@@ -39,7 +39,7 @@ def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -
         "shells": [asdict(shell) for shell in outcome.shells],
         "error_model": _error_model(outcome.errors),
         "resolution": _resolution(outcome.limits),
-        "free_set": _free_set(outcome.merged),
+        "free_set": _free_set(outcome.data_sets[0]),
         "data_sets": [_data_set(n, data_set) for n, data_set in enumerate(outcome.data_sets)],
         "corrections": _corrections(outcome),
         "rows": {
@@ -113,9 +113,13 @@ def _resolution(limits: Limits) -> Summary:
     }
 
 
-def _free_set(merged: MergedReflections) -> Summary:
-    free = merged.free_flag == 0
-    return {"reflections": int(free.sum()), "fraction": float(free.mean())}
+def _free_set(data_set: DataSet) -> Summary:
+    free = data_set.merged.free_flag == FREE
+    return {
+        "reflections": int(free.sum()),
+        "fraction": float(free.mean()),
+        "inherited_flags": data_set.inherited_flags,
+    }
 
 
 def _error_model(errors: ErrorModel) -> Summary:

@@ -1,25 +1,20 @@
 """The last pass over a group block: merged values, half sets, and the sums behind the R factors."""
 
-from math import nan, sqrt
+from math import nan
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.merging.weighing import Means, WeighedBlock
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I64
-from jfmerge.records.merged import MergedReflections, ScaledFulls
-from jfmerge.records.rows import CLIPPED
-from jfmerge.scaling.fates import FATES, KEPT, SYSTEMATICALLY_ABSENT
-from jfmerge.scaling.fulls import Fulls
+from jfmerge.records.merged import ScaledFulls
+from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.groups import Groups
-from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import unpack_indices
-
-_STRONG = 6.0
 
 
 class Agreement(NamedTuple):
@@ -54,37 +49,23 @@ class MergedTable(NamedTuple):
     agreement: Agreement
 
 
-class Tally(NamedTuple):
-    rows_by_fate: I64
-    fulls_by_fate: I64
-    clipped_fulls: int
-    strong_absences: int
-
-
 def _merge_bytes(weighed: WeighedBlock) -> int:
-    block = weighed.block
     table = 2 * row_bytes(Agreement) + row_bytes(Groups) + row_bytes(Means) + 12
-    # A GPU hands the table to the host before it tallies.
-    return len(block.groups.key) * table + len(block.group) * (4 + block.device.group_bytes)
+    return len(weighed.block.groups.key) * table
 
 
 @declares(_merge_bytes)
-def merge_block(weighed: WeighedBlock) -> tuple[MergedTable, Tally]:
+def merge_block(weighed: WeighedBlock) -> MergedTable:
     block, device = weighed.block, weighed.block.device
     count = len(block.groups.key)
     agreement = device.empty_record(Agreement, count)
     _compare_fulls(device, count, block.groups, weighed.weights, weighed.means, agreement)
     measured = device.where(weighed.means.weight > 0)
-    table = MergedTable(
+    return MergedTable(
         device.download_record(device.take(block.groups, measured)),
         device.download_record(device.take(weighed.means, measured)),
         device.download_record(device.take(agreement, measured)),
     )
-    by_fate = device.group_by(weighed.weights.fate.astype(np.int32), FATES)
-    rows, fulls, clipped, strong = _tally_terms(by_fate, block.fulls, weighed.weights).astype(
-        np.int64
-    )
-    return table, Tally(rows, fulls, int(clipped[KEPT]), int(strong[SYSTEMATICALLY_ABSENT]))
 
 
 def join_tables(tables: list[MergedTable]) -> MergedTable:
@@ -97,42 +78,8 @@ def join_tables(tables: list[MergedTable]) -> MergedTable:
     )
 
 
-def merged_reflections(
-    table: MergedTable, crystal: Crystal, wavelength: float
-) -> MergedReflections:
-    groups, means = table.groups, table.means
-    centric = groups.centric != 0
-
-    def hand(value: F64, weight: F64) -> tuple[F64, F64]:
-        weight = np.where(centric, means.weight, np.where(weight > 0, weight, np.nan))
-        return np.where(centric, means.mean, np.where(weight > 0, value, np.nan)), weight**-0.5
-
-    plus, sigma_plus = hand(means.plus, means.plus_weight)
-    minus, sigma_minus = hand(means.minus, means.minus_weight)
-    return MergedReflections(
-        space_group=crystal.space_group,
-        cell=crystal.cell,
-        wavelength=wavelength,
-        hkl=unpack_indices(groups.key),
-        d=groups.inverse_d2**-0.5,
-        intensity=means.mean,
-        sigma=means.weight**-0.5,
-        intensity_plus=plus,
-        sigma_plus=sigma_plus,
-        intensity_minus=minus,
-        sigma_minus=sigma_minus,
-        amplitude=np.abs(means.mean) ** 0.5,
-        amplitude_sigma=means.weight**-0.25,
-        amplitude_plus=np.abs(plus) ** 0.5,
-        amplitude_sigma_plus=sigma_plus**0.5,
-        amplitude_minus=np.abs(minus) ** 0.5,
-        amplitude_sigma_minus=sigma_minus**0.5,
-        free_flag=(groups.lot % 20).astype(np.uint8),
-        epsilon=groups.epsilon,
-        observations=means.plus_count + means.minus_count,
-        centric=centric,
-        on_ice_ring=groups.on_ice_ring != 0,
-    )
+def rows_of(table: MergedTable, rows: I64) -> MergedTable:
+    return MergedTable._make(type(part)._make(column[rows] for column in part) for part in table)
 
 
 def _scaled_bytes(weighed: WeighedBlock) -> int:
@@ -172,13 +119,6 @@ def join_scaled_fulls(parts: list[ScaledFulls]) -> ScaledFulls:
     return ScaledFulls(
         **{name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
     )
-
-
-@SumKernel
-def _tally_terms(i: int, fulls: Fulls, weights: Weights) -> tuple[float, float, float, float]:
-    clipped = (fulls.flags[i] & CLIPPED) != 0
-    strong = weights.value[i] > _STRONG * sqrt(float(weights.variance[i]))
-    return float(fulls.rows[i]), 1.0, 1.0 if clipped else 0.0, 1.0 if strong else 0.0
 
 
 @ItemKernel

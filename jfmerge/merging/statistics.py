@@ -114,6 +114,22 @@ def merging_statistics(
     return overall, by_shell
 
 
+def cc_half_of_shells(table: MergedTable, rows: I64, shell: I64, count: int) -> F64:
+    """CC½ as in the statistics, of these rows in shells of the caller's. They have both halves."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _cc_half(table, rows, _Shells(shell, count))[0][:-1]
+
+
+def _cc_half(table: MergedTable, rows: I64 | Mask, shells: _Shells) -> tuple[F64, F64]:
+    """And the weight that each pair had."""
+    means, agreement = table.means, table.agreement
+    weights = shells.half_set_weights(
+        np.abs(means.mean[rows]), agreement.half_variance[rows], 4 / means.weight[rows]
+    )
+    first, second = agreement.first_half[rows], agreement.second_half[rows]
+    return shells.correlation(first, second, weights), weights
+
+
 def _r_factors(table: MergedTable, shells: _Shells) -> dict[str, F64]:
     means, agreement = table.means, table.agreement
     plus, minus = means.plus_count, means.minus_count
@@ -146,10 +162,7 @@ def _half_set_correlations(table: MergedTable, shells: _Shells) -> dict[str, F64
     means, agreement = table.means, table.agreement
     split = np.isfinite(agreement.half_variance)
     shells, mean = shells.only(split), means.mean[split]
-    weights = shells.half_set_weights(
-        np.abs(mean), agreement.half_variance[split], 4 / means.weight[split]
-    )
-    cc_half = shells.correlation(agreement.first_half[split], agreement.second_half[split], weights)
+    cc_half, weights = _cc_half(table, split, shells)
     # Assmann, Brehm and Diederichs, J. Appl. Cryst. 49 (2016) 1021.
     freedom = (means.plus_count + means.minus_count - 1)[split]
     error = shells.mean((agreement.scatter / means.weight)[split] / freedom, weights)

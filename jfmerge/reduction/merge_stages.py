@@ -1,36 +1,33 @@
 """The last stages: from scaled fulls to merged data and their statistics."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from jfmerge.compute.blocks import Blocks, add_all
-from jfmerge.compute.device import DeviceName, get_device
-from jfmerge.compute.steps import declares
+from jfmerge.compute.device import DeviceName
 from jfmerge.errors import InputError
-from jfmerge.merging.completeness import counting_bytes, possible_reflections
 from jfmerge.merging.delta_cc_half import PoorPart
-from jfmerge.merging.limits import Limit, Limits
 from jfmerge.merging.merge import (
     join_scaled_fulls,
     join_tables,
     merge_block,
-    merged_reflections,
     scaled_fulls,
 )
-from jfmerge.merging.statistics import merging_statistics, shell_edges
-from jfmerge.records.arrays import F64, I64
+from jfmerge.merging.rejection_map import join_maps
+from jfmerge.merging.tally import cut_block, tally_block
+from jfmerge.merging.wavelengths import common_wavelength, frames_of_sweeps, sweeps_by_wavelength
+from jfmerge.records.arrays import I64
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Sweep
+from jfmerge.reduction.data_sets import Wavelength, make_data_set, weighed_apart
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
-from jfmerge.reduction.outcome import DataSet, Outcome, describe_corrections, describe_frames
+from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
 from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport
-from jfmerge.scaling.fates import KEPT, by_reason
+from jfmerge.scaling.fates import KEPT, OUTSIDE_RESOLUTION, by_reason, reason
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.symmetry.crystal import Crystal
 
@@ -56,54 +53,47 @@ def merge_scaled(
     clock: StageClock,
     with_fulls: bool,
 ) -> Outcome:
-    crystal, sweeps = scaled.crystal, scaled.sweeps
     frames, refinement = scaled.frames, scaled.refinement
-    with clock.stage("merge"):
-        weighed = refinement.weighed()
-        tables, tallies = zip(*weighed.collect(merge_block), strict=True)
-        table, tally = join_tables(list(tables)), add_all(tallies)
-        rows_by_fate = frames.rows_by_fate + tally.rows_by_fate
-        rows_by_fate[KEPT] = tally.rows_by_fate[KEPT]
-        if len(table.groups.key) == 0:
-            raise nothing_left(source, rows_by_fate)
-        unmerged = join_scaled_fulls(weighed.collect(scaled_fulls)) if with_fulls else None
+    data_sets, tallies, maps, fulls = [], [], [], []
+    for wavelength in _wavelengths(scaled, options.merge.average_wavelengths, clock):
+        weighed = wavelength.weighed
+        with clock.stage("merge"):
+            table = join_tables(weighed.collect(merge_block))
+        with clock.stage("statistics"):
+            if len(table.groups.key):
+                data_set = make_data_set(table, wavelength, scaled.crystal, options, spans, device)
+                data_sets.append(data_set)
+                if data_set.limits.cut is not None:
+                    weighed = weighed.map(cut_block, data_set.limits.cut**-2)
+            for tally, rejections in weighed.collect(tally_block):
+                tallies.append(tally)
+                maps.append(rejections)
+            fulls += weighed.collect(scaled_fulls) if with_fulls else []
 
     with clock.stage("statistics"):
-        edges = shell_edges(table.groups.inverse_d2)
-        (possible,) = spans.first().collect(_possible, device, crystal, edges)
-        overall, shells = merging_statistics(table, edges, possible)
-        wavelength = float(np.median([s.wavelength for s in sweeps if s.wavelength > 0] or [0]))
-        unknown = Limit(None, False, np.zeros(0), np.zeros(0), np.zeros(0))
-        data_set = DataSet(
-            sweeps=list(range(len(sweeps))),
-            merged=merged_reflections(table, crystal, wavelength),
-            overall=overall,
-            shells=shells,
-            errors=refinement.errors,
-            limits=Limits(
-                measured=overall.d_min,
-                cut=None,
-                cc_half=unknown,
-                i_over_sigma=unknown,
-                directions=[],
-            ),
-        )
+        tally = add_all(tallies)
+        rows_by_fate = frames.rows_by_fate + tally.rows_by_fate
+        rows_by_fate[KEPT] = tally.rows_by_fate[KEPT]
+        if not data_sets:
+            raise nothing_left(source, rows_by_fate)
+        rejected = by_reason(tally.fulls_by_fate)
+        rejected.pop(reason(OUTSIDE_RESOLUTION), None)
         return Outcome(
-            data_sets=[data_set],
-            unmerged=unmerged,
-            sweeps=sweeps,
+            data_sets=data_sets,
+            unmerged=join_scaled_fulls(fulls) if with_fulls else None,
+            sweeps=scaled.sweeps,
             symmetry=scaled.symmetry,
-            frames=describe_frames(frames, refinement, np.full(len(frames.fate), np.nan)),
-            rejections=None,
+            frames=describe_frames(frames, refinement, tally.frame_r_meas()),
+            rejections=join_maps(maps),
             corrections=describe_corrections(refinement),
             scale_families=refinement.scale_families(),
             strong_absences=tally.strong_absences,
             poor_parts=scaled.poor,
             rows_merged=int(rows_by_fate[KEPT]),
             dropped=_dropped(source, rows_by_fate),
-            rejected_fulls=by_reason(tally.fulls_by_fate),
+            rejected_fulls=rejected,
             clipped_fulls=tally.clipped_fulls,
-            discordant_pairs=int(table.means.discordant.sum()),
+            discordant_pairs=tally.discordant_pairs,
             event_lengths=frames.event_lengths,
             ice_rings=frames.ice_rings,
             gains=frames.noise.gain,
@@ -111,9 +101,18 @@ def merge_scaled(
         )
 
 
-@declares(lambda _, __, crystal, edges: counting_bytes(crystal, edges))
-def _possible(_: FrameSpan, device: DeviceName, crystal: Crystal, edges: F64) -> F64:
-    return possible_reflections(get_device(device), crystal, edges)
+def _wavelengths(scaled: Scaled, average: bool, clock: StageClock) -> Iterator[Wavelength]:
+    """One after another, so that the fulls of only one are copied at a time."""
+    sweeps, refinement = scaled.sweeps, scaled.refinement
+    sets = [list(range(len(sweeps)))] if average else sweeps_by_wavelength(sweeps)
+    for chosen in sets:
+        with clock.stage("merge"):
+            if len(sets) == 1:
+                weighed, errors = refinement.weighed(), refinement.errors
+            else:
+                weighed, errors = weighed_apart(refinement, frames_of_sweeps(sweeps, chosen))
+        value = common_wavelength([sweeps[n] for n in chosen])
+        yield Wavelength(value=value, sweeps=chosen, weighed=weighed, errors=errors)
 
 
 def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:
@@ -122,5 +121,5 @@ def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:
 
 def nothing_left(source: RowSource, rows_by_fate: I64) -> InputError:
     dropped = _dropped(source, rows_by_fate)
-    reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+    reasons = ", ".join(f"{count} {why}" for why, count in dropped.items())
     return InputError(f"none of the {sum(dropped.values())} rows can be merged: {reasons}")

@@ -61,6 +61,8 @@ class DataSet:
     shells: list[ShellStatistics]
     errors: ErrorModel
     limits: Limits
+    inherited_flags: int
+    """How many of its free flags come from the reference."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

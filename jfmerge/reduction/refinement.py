@@ -25,14 +25,14 @@ from jfmerge.corrections.resolution_trend import fit_trend, surface_table, trend
 from jfmerge.corrections.terms import Terms
 from jfmerge.corrections.validation import Verdict
 from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
-from jfmerge.merging.error_model import ErrorModel, deviation_histogram, fit_error_model
-from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
+from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
 from jfmerge.merging.weighing import Means, WeighedBlock, weigh
 from jfmerge.merging.weights import Weights
-from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
+from jfmerge.reduction.error_fit import settled_noise, updated_noise
 from jfmerge.scaling.groups import GroupBlock
 
 _MOST_ROUNDS = 12
@@ -41,10 +41,6 @@ _MOST_ROUNDS = 12
 _LINEAR = 0.1
 _CONVERGED = 0.003
 _CONVERGED_PART = 0.1
-_MOST_ERROR_PASSES = 8
-_ERRORS_SETTLED = 0.01
-# The outlier test never trusts strong fulls further than this where b is not determined.
-_UNKNOWN_B = 0.05
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,7 +133,10 @@ class Refinement:
         return frames | self.fit.verdicts
 
     def weighed(self) -> Blocks[WeighedBlock]:
-        return self._placed.map(_weigh_placed, self.table(), self._trend, self.noise)
+        return self._weighed_with(self.noise)
+
+    def _weighed_with(self, noise: NoiseModel) -> Blocks[WeighedBlock]:
+        return self._placed.map(_weigh_placed, self.table(), self._trend, noise)
 
     def fit_corrections(self) -> None:
         """Steps with guessed strengths until the fit is linear, validates, and steps on."""
@@ -173,12 +172,7 @@ class Refinement:
         return scale_families(self._fit_blocks(self.weighed()), self._offsets)
 
     def settle_errors(self) -> None:
-        for _ in range(_MOST_ERROR_PASSES):
-            before = self.noise
-            self._update_noise(self.weighed())
-            b_change = abs(self.noise.b - before.b) / max(before.b, 0.01)
-            if max(abs(np.log(self.noise.a / before.a)), b_change) < _ERRORS_SETTLED:
-                break
+        self.noise, self.errors = settled_noise(self._weighed_with, self.noise)
 
     def _joint_step(self, linearise: bool = False, validate: bool = False) -> float:
         self.rounds += 1
@@ -201,15 +195,7 @@ class Refinement:
         return weighed.map(fit_block, self._placed.each(), self._options.held_out)
 
     def _update_noise(self, weighed: Blocks[WeighedBlock]) -> None:
-        histogram, expectations = total(weighed, _error_sums)
-        errors = self.errors = fit_error_model(histogram, self.noise.a, self.noise.b)
-        self.noise = self.noise._replace(
-            a=errors.a,
-            b=errors.b,
-            band_b=errors.b if errors.b_determined else max(errors.b, _UNKNOWN_B),
-            bijvoet=bijvoet_variances(expectations),
-            wilson_limit=wilson_limits(expectations),
-        )
+        self.noise, self.errors = updated_noise(weighed, self.noise)
 
 
 def _weighing_bytes(placed: PlacedBlock, *_: Any) -> int:
@@ -220,13 +206,3 @@ def _weighing_bytes(placed: PlacedBlock, *_: Any) -> int:
 @declares(_weighing_bytes)
 def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel) -> WeighedBlock:
     return weigh(placed.block, correction_factors(placed, table, trend), noise)
-
-
-def _error_bytes(weighed: WeighedBlock) -> int:
-    block = weighed.block
-    return max(24 * len(block.group), len(block.groups.key) * (4 + block.device.group_bytes))
-
-
-@declares(_error_bytes)
-def _error_sums(weighed: WeighedBlock) -> tuple[I64, F64]:
-    return deviation_histogram(weighed), expectation_sums(weighed)

@@ -1,0 +1,75 @@
+"""The reflections that refinement must not see (Brünger, Nature 355 (1992) 472).
+
+A flag is a hash of the reflection's orbit under the lattice's full symmetry. So twin mates share
+it, and it does not depend on the resolution, the space group or what else was measured.
+"""
+
+from typing import cast
+
+import gemmi
+import numpy as np
+
+from jfmerge.compute.kernel import mix_hash
+from jfmerge.records.arrays import I16, I32, I64, U8, Mask
+from jfmerge.records.reference import Reference
+from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indices import DENOMINATOR, hash_index
+
+FREE = 0
+_FLAGS = 20
+# Keeps the flags apart from other draws by index. Changing it changes every free set.
+_SALT = 0xF4EE
+
+
+def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple[U8, int]:
+    """Flags in the CCP4 convention, and how many of them come from the reference."""
+    lattice = crystal.symmetry.lattice_rotations
+    orbit = _orbits(hkl, lattice)
+    lot = np.asarray(mix_hash(hash_index(cast(int, orbit)), _SALT))
+    flags = lot % _FLAGS
+    if reference is None or reference.free_flag is None:
+        return flags.astype(np.uint8), 0
+    flagged = reference.free_flag >= 0
+    old_hkl, old = reference.hkl[flagged], _in_ccp4_convention(reference.free_flag[flagged])
+    if old is None:
+        return flags.astype(np.uint8), 0
+
+    operations = gemmi.SpaceGroup(reference.space_group).operations().sym_ops
+    rotations = np.array([op.rot for op in operations], np.int32)
+    # The reflection's own flag comes last, since an old set need not respect twin laws.
+    of_mate, has_mate = _look_up(orbit, _orbits(old_hkl, lattice), old)
+    own, known = _look_up(_orbits(hkl, rotations), _orbits(old_hkl, rotations), old)
+    flags = np.where(known, own, np.where(has_mate, of_mate, flags))
+    flags = np.where(flags < _FLAGS, flags, 1 + lot % (_FLAGS - 1))
+    return flags.astype(np.uint8), int((known | has_mate).sum())
+
+
+def _in_ccp4_convention(flags: I32) -> I64 | None:
+    """None if they name no free set. A flag of 20 or more stands for any of the working set.
+
+    The free value is the lowest that no majority has: 0 of 0 to 19, but 1 where 0 is the rule.
+    """
+    values, counts = np.unique(flags, return_counts=True)
+    if len(values) < 2:
+        return None
+    minority = 2 * counts <= len(flags)
+    free = values[minority][0]
+    keeps_numbers = free == FREE and minority.all()
+    return np.where(flags == free, FREE, flags.astype(np.int64) if keeps_numbers else _FLAGS)
+
+
+def _orbits(hkl: I16 | I32, rotations: I32) -> I64:
+    """One number for all indices that the rotations, in 24ths, and Friedel's law relate."""
+    # Packing is linear, so it folds into the rotations. Doubles hold the products exactly.
+    packers = rotations.reshape(-1, 3, 3) @ np.array([2.0**32, 2.0**16, 1.0])
+    indices, largest = hkl.T.astype(np.float64, order="C"), np.zeros(len(hkl))
+    for packer in packers:
+        np.maximum(largest, np.abs(packer @ indices), out=largest)
+    return largest.astype(np.int64) // DENOMINATOR
+
+
+def _look_up(wanted: I64, keys: I64, values: I64) -> tuple[I64, Mask]:
+    """For each wanted key the value at its first occurrence, and whether there is one."""
+    keys, first = np.unique(keys, return_index=True)
+    at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    return values[first[at]], keys[at] == wanted

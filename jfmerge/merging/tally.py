@@ -1,0 +1,87 @@
+"""What became of a block's fulls once the resolution limit is known: by fate, frame and place."""
+
+from dataclasses import replace
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.steps import declares
+from jfmerge.merging.rejection_map import RejectionMap, map_rejections
+from jfmerge.merging.weighing import Means, WeighedBlock
+from jfmerge.merging.weights import Weights
+from jfmerge.records.arrays import F64, I32, I64, U8
+from jfmerge.records.rows import CLIPPED
+from jfmerge.scaling.fates import FATES, KEPT, OUTSIDE_RESOLUTION, SYSTEMATICALLY_ABSENT
+from jfmerge.scaling.fulls import Fulls
+
+_STRONG = 6.0
+
+
+class Tally(NamedTuple):
+    rows_by_fate: I64
+    fulls_by_fate: I64
+    clipped_fulls: int
+    strong_absences: int
+    discordant_pairs: int
+    frame_deviation: F64
+    frame_total: F64
+    """The numerator and denominator of each frame's R_meas."""
+
+    def frame_r_meas(self) -> F64:
+        return self.frame_deviation / np.where(self.frame_total > 0, self.frame_total, np.nan)
+
+
+@declares(lambda weighed, _: len(weighed.block.group))
+def cut_block(weighed: WeighedBlock, most_inverse_d2: float) -> WeighedBlock:
+    """Only the fates change; the means beyond the limit are no longer to be read."""
+    block, weights = weighed.block, weighed.weights
+    fate = block.device.empty(len(block.group), np.uint8)
+    inverse_d2 = block.groups.inverse_d2
+    _cut(block.device, len(fate), block.group, inverse_d2, most_inverse_d2, weights.fate, fate)
+    return replace(weighed, weights=weights._replace(fate=fate))
+
+
+def _tally_bytes(weighed: WeighedBlock) -> int:
+    """Counting the detector's cells widens them."""
+    block = weighed.block
+    return len(block.group) * max(24, 4 + block.device.group_bytes) + block.by_frame.sum_bytes(2)
+
+
+@declares(_tally_bytes)
+def tally_block(weighed: WeighedBlock) -> tuple[Tally, RejectionMap | None]:
+    block, weights = weighed.block, weighed.weights
+    by_fate = block.device.group_by(weights.fate.astype(np.int32), FATES)
+    sums = _fate_terms(by_fate, block.fulls, block.group, weights, weighed.means)
+    rows, fulls, clipped, strong, discordant = sums.astype(np.int64)
+    del by_fate
+    deviation, total = _frame_terms(block.by_frame, block.group, weights, weighed.means)
+    absences, pairs = int(strong[SYSTEMATICALLY_ABSENT]), int(discordant[KEPT]) // 2
+    tally = Tally(rows, fulls, int(clipped[KEPT]), absences, pairs, deviation, total)
+    return tally, map_rejections(weighed)
+
+
+@ItemKernel
+def _cut(i: int, group: I32, inverse_d2: F64, most: float, before: U8, after: U8) -> None:
+    after[i] = OUTSIDE_RESOLUTION if inverse_d2[group[i]] > most else int(before[i])
+
+
+@SumKernel
+def _fate_terms(
+    i: int, fulls: Fulls, group: I32, weights: Weights, means: Means
+) -> tuple[float, float, float, float, float]:
+    clipped = (fulls.flags[i] & CLIPPED) != 0
+    strong = weights.value[i] > _STRONG * sqrt(float(weights.variance[i]))
+    discordant = float(means.discordant[group[i]])
+    return float(fulls.rows[i]), 1.0, 1.0 if clipped else 0.0, 1.0 if strong else 0.0, discordant
+
+
+@SumKernel
+def _frame_terms(i: int, group: I32, weights: Weights, means: Means) -> tuple[float, float]:
+    g = int(group[i])
+    count = float(means.plus_count[g] + means.minus_count[g])
+    if weights.fate[i] != KEPT or count < 2.0:
+        return 0.0, 0.0
+    value = float(weights.value[i])
+    return abs(value - means.mean[g]) * sqrt(count / (count - 1.0)), value

@@ -1,0 +1,50 @@
+"""Shells for fitting curves against resolution: as thin as their counts allow."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jfmerge.records.arrays import F64, I64
+
+_STEPS = 2048
+
+
+class ThinShells(NamedTuple):
+    shell: I64
+    """Of each reflection."""
+    count: I64
+    middle: F64
+    """The mean 1/d² of each shell."""
+
+    def sum(self, values: F64) -> F64:
+        return np.bincount(self.shell, values, len(self.count)).astype(np.float64)
+
+    def mean(self, values: F64) -> F64:
+        return self.sum(values) / self.count
+
+
+def thin_shells(inverse_d2: F64, least: int, most: int) -> ThinShells:
+    """Up to `most` of equal width in 1/d², widened to hold `least` reflections, if there are any.
+
+    Equal volumes would spend most shells on the noise of data that were integrated too far.
+    """
+    low, high = inverse_d2.min(), inverse_d2.max()
+    step = ((inverse_d2 - low) * ((_STEPS - 1) / (high - low or 1))).astype(np.int64)
+    before = np.append(0, np.cumsum(np.bincount(step, minlength=_STEPS)))
+    starts, width = [0], -(-_STEPS // most)
+    while True:
+        stop = max(int(np.searchsorted(before, before[starts[-1]] + least)), starts[-1] + width)
+        if stop >= _STEPS or before[-1] - before[stop] < least:
+            break
+        starts.append(stop)
+    shell = np.repeat(np.arange(len(starts)), np.diff([*starts, _STEPS]))[step]
+    count = np.diff(before[[*starts, _STEPS]])
+    return ThinShells(shell, count, np.bincount(shell, inverse_d2) / count)
+
+
+def without_spikes(values: F64) -> F64:
+    """A running median, which takes out ice rings and leaves a falling curve as it is."""
+    reach = 2 if len(values) >= 20 else 1
+    padded = np.pad(values, reach, mode="edge")
+    return np.sort(sliding_window_view(padded, 2 * reach + 1))[:, reach]
