@@ -87,8 +87,12 @@ def write_unmerged_mtz(
     mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, list(data_sets))
     _fill(mtz, fulls.hkl, columns, _sorting_order(fulls.hkl, fulls.isym, batch))
     mtz.sort_order = [1, 2, 3, 4, 5]
-    for index, (sweep, batch_numbers) in enumerate(zip(sweeps, numbers, strict=True)):
-        _add_batches(mtz, sweep, batch_numbers, index + 1, data_set_of.get(index, 1), cell)
+    floats = [_batch_floats(sweep, cell) for sweep in sweeps]
+    # Deposition takes the batches' mean for the cell of these data, and wants the merged one.
+    shift = np.array(cell) - np.concatenate([own[:, layout.CELL] for own in floats]).mean(axis=0)
+    for index, (own, batch_numbers) in enumerate(zip(floats, numbers, strict=True)):
+        own[:, layout.CELL] += shift
+        _add_batches(mtz, own, batch_numbers, index + 1, data_set_of.get(index, 1))
     _write(path, mtz)
 
 
@@ -146,10 +150,7 @@ def _fill(mtz: gemmi.Mtz, hkl: I16, columns: list[Column], order: I64) -> None:
     mtz.set_data(table.take(order, axis=0))
 
 
-def _add_batches(
-    mtz: gemmi.Mtz, sweep: Sweep, numbers: I64, crystal: int, data_set: int, cell: Cell
-) -> None:
-    floats = _batch_floats(sweep, cell)
+def _add_batches(mtz: gemmi.Mtz, floats: F64, numbers: I64, crystal: int, data_set: int) -> None:
     used = np.flatnonzero(floats.any(axis=0)).tolist()
     integers = {
         layout.CRYSTAL: crystal,
