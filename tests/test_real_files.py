@@ -32,7 +32,6 @@ SETS = [*REFERENCES, "c2_INTEGRATE.HKL.gz"]
 
 REFUSED_FORMATS = {
     "crystfel.stream": "stills",
-    "unmerged.cif": "mmCIF",
     "xscale_merged.hkl.gz": "merged",
 }
 

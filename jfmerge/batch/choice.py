@@ -10,11 +10,11 @@ from jfmerge.batch.file_names import is_usual, meant_as, worth_opening
 from jfmerge.errors import InputError
 from jfmerge.formats.dials_pairs import complete_pair
 from jfmerge.formats.frame_paths import natural_order
-from jfmerge.formats.glance import DIALS, MTZ, NEXUS, XDS, Glance
+from jfmerge.formats.glance import DIALS, MMCIF, MTZ, NEXUS, XDS, Glance
 from jfmerge.formats.xds_polarisation import xds_inp_beside
 
 # Files of different programs in one folder are taken to come from the same frames.
-_PREFERENCE = (NEXUS, XDS, DIALS, MTZ)
+_PREFERENCE = (NEXUS, XDS, DIALS, MTZ, MMCIF)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jfmerge.formats.frame_paths import template_of
 from jfmerge.formats.glance import DIALS, MTZ, NEXUS, XDS, Glance
+from jfmerge.job.exports import is_export
 from jfmerge.job.output_folder import LOG
 
 _FAMILIES = {".nxs": NEXUS, ".hkl": XDS, ".refl": DIALS, ".mtz": MTZ}
@@ -19,7 +20,7 @@ _USUAL_NAMES = {
 _BEFORE_INTEGRATION = re.compile(r"(strong|indexed|refined|shoeboxes)[^.]*\.refl$")
 _NEVER_REFLECTIONS = re.compile(
     r"\.(cbf|img|mccd|osc|sfrm|mar\d+|pck|tiff?|edf|mrc|png|jpe?g|svg|pdf|ps|html?|xml|log|lp|inp"
-    r"|xds|out|err|phil|sh|py|toml|pdb|map|ccp4)$|_(master|meta|data_\d+)\.h5$"
+    r"|xds|out|err|phil|sh|py|toml|pdb|sca|ins|map|ccp4)$|_(master|meta|data_\d+)\.h5$"
 )
 _UNFINISHED = re.compile(r"\.(part|partial|filepart|tmp|crdownload)$")
 _BACKUP = re.compile(r"(~|[._](bak|old|orig))$")
@@ -48,12 +49,12 @@ def is_arriving(name: str) -> bool:
     plain = _plain(name)
     if not (name.startswith(".") or _UNFINISHED.search(plain)):
         return False
-    return any(suffix in plain for suffix in (*_FAMILIES, ".expt"))
+    return any(suffix in plain for suffix in (*_FAMILIES, ".expt", ".cif"))
 
 
 def worth_opening(names: Sequence[str]) -> Iterator[list[str]]:
     """Files alone, and long numbered series, for which the first can speak."""
-    own = ("merged.mtz", "unmerged.mtz") if LOG in names else ()
+    own = {name for name in names if _is_result(name)} if LOG in names else set()
     series = defaultdict(list)
     for name in names:
         plain = _plain(name)
@@ -65,6 +66,10 @@ def worth_opening(names: Sequence[str]) -> Iterator[list[str]]:
             series[template_of(Path(name))].append(name)
     for members in series.values():
         yield from [members] if len(members) > _LONGEST_LIST else ([name] for name in members)
+
+
+def _is_result(name: str) -> bool:
+    return name in ("merged.mtz", "unmerged.mtz") or is_export(name)
 
 
 def _plain(name: str) -> str:

@@ -1,7 +1,6 @@
 """The CIF container: blocks, their crystal, and columns of numbers."""
 
 import codecs
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,30 @@ from jfmerge.formats.sweep_checks import checked_cell
 from jfmerge.records.arrays import F64, I32
 from jfmerge.records.sweep import Cell
 
-_CELL = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
+CELL_ITEMS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
 _SYMBOLS = ("_symmetry.space_group_name_H-M", "_space_group.name_H-M_alt")
 _NUMBERS = ("_symmetry.Int_Tables_number", "_space_group.IT_number")
 _OPERATORS = ("_space_group_symop.operation_xyz", "_symmetry_equiv.pos_as_xyz")
 
 
-def is_cif(head: bytes) -> bool:
-    return bool(re.search(rb"^\s*data_", head.removeprefix(codecs.BOM_UTF8), re.M | re.I))
+def mentions(path: Path, tag: str) -> bool:
+    """Without parsing the file, or holding it."""
+    wanted, tail = tag.lower().encode(), b""
+    with open_stream(path) as stream:
+        while piece := stream.read(1 << 20):
+            if wanted in (tail + piece).lower():
+                return True
+            tail = piece[-len(wanted) :]
+    return False
 
 
-def read_blocks(path: Path) -> list[gemmi.cif.Block]:
+def read_blocks(path: Path, whole_lines: bool = False) -> list[gemmi.cif.Block]:
+    """CIF has no end mark, so `whole_lines` takes an unfinished last line for a cut."""
     with open_stream(path) as stream:
         content = stream.read().removeprefix(codecs.BOM_UTF8)
+    last_line = content[content.rfind(b"\n") + 1 :]
+    if whole_lines and last_line and not last_line.startswith(b"#"):
+        raise UnusableError("the mmCIF file is truncated: its last line does not end")
     try:
         return list(gemmi.cif.read_string(content))
     except (ValueError, RuntimeError) as error:
@@ -65,7 +75,7 @@ def indices(block: gemmi.cif.Block, category: str) -> I32:
 
 def crystal_of(blocks: Sequence[gemmi.cif.Block]) -> tuple[gemmi.SpaceGroup, Cell]:
     """Each from the first block that has it, since deposited files often say it only once."""
-    cells = ([numbers(block, f"_cell.{name}")[:1] for name in _CELL] for block in blocks)
+    cells = ([numbers(block, f"_cell.{name}")[:1] for name in CELL_ITEMS] for block in blocks)
     found = (values for values in map(np.concatenate, cells) if np.isfinite(values).any())
     if (values := next(found, None)) is None:
         raise UnusableError("the file gives no unit cell")

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_batches as layout
+from jfmerge.formats.cif_file import mentions
 from jfmerge.formats.dials_table import read_table
 from jfmerge.formats.file_content import SeekableContent, blamed_on, open_stream
 from jfmerge.formats.mtz_file import MtzFile
 from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.xds_text import read_header
 
-NEXUS, XDS, DIALS, MTZ = "nexus", "xds", "dials", "mtz"
+NEXUS, XDS, DIALS, MTZ, MMCIF = "nexus", "xds", "dials", "mtz", "mmcif"
 EXPERIMENTS = "experiments"
 """Holds no reflections, but the spans of the DIALS table beside it."""
 
@@ -63,6 +64,8 @@ def glance(path: Path) -> Glance | None:
                 return _dials_table(path)
             case FileKind.DIALS_EXPERIMENTS:
                 return _dials_experiments(path)
+            case FileKind.MMCIF:
+                return Glance(MMCIF) if mentions(path, "_diffrn_refln.index_h") else None
             case _:
                 return _xds(path, kind)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
 from jfmerge.formats.mtz_file import MtzFile
+from jfmerge.formats.recognition import is_cif
 from jfmerge.formats.row_building import whole_numbers
 from jfmerge.formats.sweep_checks import checked_cell
 from jfmerge.records.arrays import F64, I32, I64
@@ -77,7 +78,7 @@ def read_merged(path: Path) -> MergedData:
         head = head_of(path)
         if head.startswith(b"MTZ "):
             return merged_from_mtz(path)
-        if cif_file.is_cif(head):
+        if is_cif(head):
             return merged_from_cif(cif_file.read_blocks(path))
         raise UnusableError("this is not a merged MTZ or mmCIF file")
 

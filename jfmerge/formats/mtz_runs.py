@@ -10,7 +10,7 @@ from jfmerge.formats.mtz_batches import BatchHeaders
 from jfmerge.records.arrays import F64, I64
 
 # Without headers a frame that has no reflections looks like a gap, so only a long gap counts.
-_LONGEST_GAP_WITHOUT_HEADERS = 30
+LONGEST_GAP_WITHOUT_HEADERS = 30
 # A change in an element of U between neighbours; about 6°. Refinement moves it far less.
 _NEW_ORIENTATION = 0.1
 
@@ -31,7 +31,7 @@ def find_runs(headers: BatchHeaders, used: I64) -> list[Run]:
     ]
     bare = np.setdiff1d(used, headers.numbers)
     headers_between = np.diff(np.searchsorted(headers.numbers, bare)) > 0
-    breaks = np.flatnonzero((np.diff(bare) > _LONGEST_GAP_WITHOUT_HEADERS) | headers_between) + 1
+    breaks = np.flatnonzero((np.diff(bare) > LONGEST_GAP_WITHOUT_HEADERS) | headers_between) + 1
     runs += [Run(int(bare[s][0]), int(bare[s][-1]), None) for s in _slices(breaks, len(bare))]
     return sorted(runs, key=lambda run: run.first)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
 
 _HEAD_BYTES = 8192
+_FIRST_BLOCK = re.compile(rb"(?:\s|#[^\n]*+\n)*+data_", re.IGNORECASE)
 
 
 class FileKind(Enum):
@@ -17,6 +18,7 @@ class FileKind(Enum):
     DIALS_REFLECTIONS = auto()
     DIALS_EXPERIMENTS = auto()
     HDF5 = auto()
+    MMCIF = auto()
 
 
 def recognise(path: Path) -> FileKind:
@@ -39,7 +41,15 @@ def recognise(path: Path) -> FileKind:
             return FileKind.XDS_ASCII
         if text.startswith(b"!") and re.search(rb"=\s*INTEGRATE\.HKL|by INTEGRATE|!H,K,L,", text):
             return FileKind.XDS_INTEGRATE
+        if is_cif(head):
+            return FileKind.MMCIF
         raise UnusableError(_why_not(text))
+
+
+def is_cif(head: bytes) -> bool:
+    """Whether the first word that is no comment opens a block. CBF frames do not count."""
+    text = head.removeprefix(codecs.BOM_UTF8)
+    return not text.startswith(b"###CBF") and bool(_FIRST_BLOCK.match(text))
 
 
 def _why_not(text: bytes) -> str:
@@ -54,11 +64,11 @@ def _why_not(text: bytes) -> str:
         return "this CrystFEL stream holds stills, not rotation data"
     if text.startswith((b"###CBF", b"{\nHEADER_BYTES")):
         return "this is a detector frame, not a reflection file"
-    if re.search(rb"^data_", text, re.MULTILINE):
-        return "mmCIF is not read yet; convert unmerged data with `gemmi cif2mtz`"
+    if re.search(rb"^(CRYST1|ATOM  |HETATM|HEADER  |REMARK )", text, re.MULTILINE):
+        return "this PDB file is a model, not a reflection file"
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "this is UTF-16 text; give the file as the integrator wrote it"
     return (
         "not a reflection file; jfmerge reads unmerged MTZ, XDS_ASCII.HKL, INTEGRATE.HKL, "
-        "DIALS .refl with .expt, and NeXus partials"
+        "DIALS .refl with .expt, unmerged mmCIF and NeXus partials"
     )

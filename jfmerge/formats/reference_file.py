@@ -11,6 +11,7 @@ from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
 from jfmerge.formats.merged_file import MergedData, head_of, merged_from_cif, merged_from_mtz
 from jfmerge.formats.model_intensities import model_crystal, model_intensities
+from jfmerge.formats.recognition import is_cif
 from jfmerge.records.reference import Reference
 
 _REFLECTIONS = ("_refln.index_h", "_diffrn_refln.index_h")
@@ -44,7 +45,7 @@ def _content(path: Path) -> MergedData | gemmi.Structure:
     head = head_of(path)
     if head.startswith(b"MTZ "):
         return merged_from_mtz(path)
-    if cif_file.is_cif(head):
+    if is_cif(head):
         blocks = cif_file.read_blocks(path)
         if any(cif_file.has(block, tag) for block in blocks for tag in _REFLECTIONS):
             return merged_from_cif(blocks)

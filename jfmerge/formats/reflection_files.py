@@ -91,6 +91,10 @@ def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Read
         from jfmerge.formats.dials_reader import read_dials
 
         return read_dials(files[0], files[1])
+    if kind is FileKind.MMCIF:
+        from jfmerge.formats.mmcif_reader import read_mmcif
+
+        return read_mmcif(files[0])
     from jfmerge.formats.xds_reader import read_xds
 
     return read_xds(files[0], options, integrate=kind is FileKind.XDS_INTEGRATE)

@@ -85,6 +85,7 @@ class Attempt:
             origin = Checkpoint(folder.shelf).then("", versions())
         context = Context(
             job=self.record.id,
+            command=self._request.command,
             settings=settings,
             folder=folder,
             log=self._log,

@@ -16,6 +16,7 @@ from jfmerge.reduction.stages import StageClock
 @dataclass(frozen=True, kw_only=True)
 class Context:
     job: str
+    command: str
     settings: Settings
     folder: OutputFolder | None
     log: JobLog

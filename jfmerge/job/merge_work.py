@@ -7,7 +7,7 @@ from pathlib import Path
 from jfmerge.errors import TooLargeError
 from jfmerge.job.context import Context
 from jfmerge.job.diagnosis import diagnosed
-from jfmerge.job.exports import write_exports
+from jfmerge.job.exports import plan_exports, write_exports
 from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.notices import ignored_options
 from jfmerge.job.output_folder import writing_to
@@ -74,6 +74,8 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     summary["shadow"] = shadow and shadow.summary()
     stored = isinstance(inputs, Store) and not settings.shadow.frames
     summary["warnings"] += map(asdict, [*ignored_options(settings.given, source, stored), *notices])
+    exports = earlier.summary["exports"] if earlier else plan_exports(settings.exports, outcome)
+    summary |= {"exports": exports, "warnings": summary["warnings"] + exports["warnings"]}
     summary = diagnosed(summary, outcome)
     if folder is None:
         return Result(outcome.merged, summary | context.closing_facts(), None, outcome.frames)
@@ -85,7 +87,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             files = earlier.files
         else:
             with context.clock.stage("write"):
-                write_exports(folder.staging, settings.exports, outcome, summary)
+                write_exports(folder, exports, outcome, context.command)
                 files = stage_files(folder, outcome, source)
         add_results(folder, outcome, source)
         if shadow is not None:

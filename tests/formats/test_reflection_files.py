@@ -105,7 +105,8 @@ def test_a_pickle_is_not_loaded(tmp_path, protocol):
     [
         ("formats/crystfel.stream", "stills"),
         ("formats/xscale_merged.hkl.gz", "is merged"),
-        ("formats/unmerged.cif", "mmCIF is not read yet"),
+        ("mr/pdz_p4132/data.cif", "is merged"),
+        ("mr/toxd/answer.pdb.gz", "is a model"),
         ("reflections/simulated_truth.mtz", "is merged"),
         ("frames/masters_without_data/Therm_6_2.nxs", "no /entry/reflections"),
         ("frames/in16c_p300k/in16c_010001.cbf.gz", "detector frame"),

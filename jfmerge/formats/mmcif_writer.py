@@ -1,0 +1,169 @@
+"""The structure-factor mmCIF of a deposition: merged data, statistics and unmerged data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gemmi
+import numpy as np
+from numpy.typing import NDArray
+
+from jfmerge import __version__
+from jfmerge.formats.cif_file import CELL_ITEMS
+from jfmerge.formats.exported_set import ExportedSet
+from jfmerge.formats.mmcif_statistics import overall_row, shell_rows
+from jfmerge.formats.number_fields import decimals, integers, significant, write_rows
+from jfmerge.records.arrays import I64, U8
+
+# The archive replaces it by the entry's code.
+_ENTRY = "xxxx"
+
+Column = tuple[Callable[[NDArray[Any]], U8], NDArray[Any]]
+"""How to write the values, and the values."""
+
+
+def write_deposition(path: Path, sets: Sequence[ExportedSet]) -> None:
+    """The merged blocks come first, since the archive takes the first for the refined data."""
+    with path.open("wb") as file:
+        for number, data in enumerate(sets, 1):
+            _write_head(file, "merged", number, data)
+            _write_statistics(file, data)
+            _write_loop(file, "_refln", _merged_columns(number, data), None)
+        for number, data in enumerate(sets, 1):
+            _write_head(file, "unmerged", number, data)
+            _write_loop(file, "_diffrn_refln", _unmerged_columns(data), data.order)
+
+
+def _write_head(file: BinaryIO, kind: str, number: int, data: ExportedSet) -> None:
+    file.write(f"data_{kind}{f'_w{number}' if number > 1 else ''}\n".encode())
+    merged, group = data.merged, data.group
+    sweeps = [index + 1 for index in data.own_sweeps]
+    cell = {name: f"{value:.4f}" for name, value in zip(CELL_ITEMS, merged.cell, strict=True)}
+    symmetry = {"space_group_name_H-M": data.symbol, "Int_Tables_number": group.number}
+    wavelength = f"{merged.wavelength:.5f}" if merged.wavelength > 0 else "?"
+    categories: dict[str, list[dict[str, Any]]] = {
+        "_entry": [{"id": _ENTRY}],
+        # Not _software, whose names a deposition takes only from a list.
+        "_audit": [{"revision_id": "1_0", "creation_method": f"jfmerge {__version__}"}],
+        "_exptl_crystal": [{"id": 1}],
+        # Not the sweeps' names: a user's file names do not belong in a public archive.
+        "_diffrn": [{"id": n, "crystal_id": 1, "details": f"scaled {kind} data"} for n in sweeps],
+        "_diffrn_measurement": [
+            {"diffrn_id": n, "details": f"{data.sweeps[n - 1].frames} frames"} for n in sweeps
+        ],
+        "_diffrn_radiation": [{"diffrn_id": n, "wavelength_id": number} for n in sweeps],
+        "_diffrn_radiation_wavelength": [{"id": number, "wavelength": wavelength}],
+        "_cell": [{"entry_id": _ENTRY, **cell}],
+        "_symmetry": [{"entry_id": _ENTRY, **symmetry}],
+        # The symbol alone leaves the axes of a rhombohedral group, and some origins, open.
+        "_space_group_symop": [
+            {"id": n, "operation_xyz": operator.triplet()}
+            for n, operator in enumerate(group.operations(), 1)
+        ],
+    }
+    for category, rows in categories.items():
+        _write_category(file, category, rows)
+
+
+def _write_statistics(file: BinaryIO, data: ExportedSet) -> None:
+    sweeps = {"pdbx_diffrn_id": ",".join(str(index + 1) for index in data.own_sweeps)}
+    overall = {"entry_id": _ENTRY, "pdbx_ordinal": 1, **sweeps, **overall_row(data.overall)}
+    shells = [
+        {"pdbx_ordinal": n, **sweeps, **row} for n, row in enumerate(shell_rows(data.shells), 1)
+    ]
+    _write_category(file, "_reflns", [overall])
+    _write_category(file, "_reflns_shell", shells)
+    _write_category(file, "_reflns_scale", [{"group_code": 1}])
+
+
+def _merged_columns(number: int, data: ExportedSet) -> dict[str, Column]:
+    merged = data.merged
+    ones = np.ones(len(merged.hkl), np.int64)
+    # A centric reflection has no anomalous difference to give.
+    second = np.where(merged.centric, np.nan, 1)
+    measured = {
+        "intensity_meas": merged.intensity,
+        "intensity_sigma": merged.sigma,
+        "pdbx_I_plus": merged.intensity_plus,
+        "pdbx_I_plus_sigma": merged.sigma_plus,
+        "pdbx_I_minus": merged.intensity_minus * second,
+        "pdbx_I_minus_sigma": merged.sigma_minus * second,
+        "F_meas_au": merged.amplitude,
+        "F_meas_sigma_au": merged.amplitude_sigma,
+        "pdbx_F_plus": merged.amplitude_plus,
+        "pdbx_F_plus_sigma": merged.amplitude_sigma_plus,
+        "pdbx_F_minus": merged.amplitude_minus * second,
+        "pdbx_F_minus_sigma": merged.amplitude_sigma_minus * second,
+    }
+    return {
+        "crystal_id": (integers, ones),
+        "wavelength_id": (integers, number * ones),
+        "scale_group_code": (integers, ones),
+        **_index_columns(merged.hkl),
+        "status": (_status, merged.free_flag),
+        "pdbx_r_free_flag": (integers, merged.free_flag),
+        **{name: (significant, values) for name, values in measured.items()},
+    }
+
+
+def _unmerged_columns(data: ExportedSet) -> dict[str, Column]:
+    fulls = data.fulls
+    serial = np.empty_like(data.order)
+    serial[data.order] = np.arange(1, len(serial) + 1)
+    # The dictionary wants image numbers above 0.
+    firsts = np.array([max(sweep.first_frame, 1) for sweep in data.sweeps])
+    turns = np.array([sweep.oscillation != 0 for sweep in data.sweeps])
+    optional: dict[str, Column] = {
+        "pdbx_scan_angle": (
+            partial(decimals, places=3),
+            np.where(turns[data.sweep], fulls.angle, np.nan),
+        ),
+        "pdbx_detector_x": (partial(decimals, places=2), fulls.x),
+        "pdbx_detector_y": (partial(decimals, places=2), fulls.y),
+        "pdbx_scale_value": (significant, fulls.scale),
+    }
+    return {
+        "diffrn_id": (integers, data.sweep + 1),
+        "id": (integers, serial),
+        **_index_columns(data.measured_hkl),
+        "intensity_net": (significant, fulls.intensity),
+        "intensity_sigma": (significant, fulls.sigma),
+        "pdbx_image_id": (integers, data.frame_numbers(firsts)),
+        **{name: column for name, column in optional.items() if np.isfinite(column[1]).any()},
+    }
+
+
+def _index_columns(hkl: NDArray[Any]) -> dict[str, Column]:
+    return {f"index_{name}": (integers, column) for name, column in zip("hkl", hkl.T, strict=True)}
+
+
+def _status(free_flag: NDArray[Any]) -> U8:
+    return np.frombuffer(b" o f", np.uint8).reshape(2, 2)[(free_flag == 0).astype(np.intp)]
+
+
+def _write_category(file: BinaryIO, category: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    tags = [f"{category}.{name}" for name in rows[0]]
+    table = [[_quoted(value) for value in row.values()] for row in rows]
+    if len(rows) == 1:
+        lines = [f"{tag} {value}" for tag, value in zip(tags, table[0], strict=True)]
+    else:
+        lines = ["loop_", *tags, *map(" ".join, table)]
+    file.write("\n".join(["#", *lines, ""]).encode())
+
+
+def _quoted(value: object) -> str:
+    return "?" if value == "?" else gemmi.cif.quote(str(value))
+
+
+def _write_loop(
+    file: BinaryIO, category: str, columns: Mapping[str, Column], order: I64 | None
+) -> None:
+    def fields(part: slice) -> list[U8]:
+        rows = part if order is None else order[part]
+        return [as_text(values[rows]) for as_text, values in columns.values()]
+
+    tags = [f"{category}.{name}" for name in columns]
+    file.write("\n".join(["#", "loop_", *tags, ""]).encode())
+    write_rows(file, len(columns["index_h"][1]), fields)
+    file.write(b"#\n")
