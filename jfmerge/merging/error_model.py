@@ -43,6 +43,8 @@ class ErrorModel:
     samples: int = 0
     strongest_i_over_sigma: float | None = None
     """I over the scatter in the strongest groups: a check on ISa that needs no model."""
+    bins: tuple[tuple[float, float], ...] = ()
+    """What it was fitted to: M²/V, and the variance of the scatter over V."""
 
     @property
     def isa(self) -> float | None:
@@ -87,6 +89,7 @@ def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
     design = np.add.reduceat(terms * per_strength[:, None], starts) / in_bin[:, None]
     observed = _medians(np.add.reduceat(counts, starts)) / _CHI_SQUARED_MEDIAN
     strongest = sqrt(design[-1, 1] / observed[-1])
+    bins = tuple(zip(*(np.array([design[:, 1], observed]) / design[:, 0]).tolist(), strict=True))
     if design[-1, 1] < _LEAST_TOP_STRENGTH**2 * design[-1, 0]:
         design[:, 1] = 0
 
@@ -101,6 +104,7 @@ def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
         b_determined=bool(solution[1] > 2 * b_squared_error),
         samples=samples,
         strongest_i_over_sigma=strongest,
+        bins=bins,
     )
 
 
