@@ -16,6 +16,7 @@ LAYERS = [
     {"report"},
     {"admission"},
     {"reduction"},
+    {"diagnoses"},
     {"corrections"},
     {"merging"},
     {"scaling"},
@@ -46,7 +47,7 @@ OWNERS = {
     "msgpack": "formats",
     "typer": "cli",
 }
-SCIENCE = {"reduction", "corrections", "merging", "scaling", "symmetry", "beamstop"}
+SCIENCE = {"reduction", "diagnoses", "corrections", "merging", "scaling", "symmetry", "beamstop"}
 
 
 def imported_by(package):

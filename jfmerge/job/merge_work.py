@@ -32,6 +32,7 @@ from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.pipeline import reduce_rows
 from jfmerge.reduction.stages import STAGES
+from jfmerge.report.findings import findings_of
 from jfmerge.report.report_page import write_report
 from jfmerge.report.text import summary_text
 from jfmerge.scaling.frame_blocks import plan_spans
@@ -78,7 +79,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     summary |= {"exports": exports, "warnings": summary["warnings"] + exports["warnings"]}
     summary = diagnosed(summary, outcome)
     if folder is None:
-        return Result(outcome.merged, summary | context.closing_facts(), None, outcome.frames)
+        return Result(outcome.merged, summary | context.closing_facts(), None, findings_of(outcome))
 
     assert isinstance(source, Store)
     with writing_to(folder.path):
@@ -94,10 +95,11 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()
         picture = shadow.finding.picture.tobytes() if isinstance(shadow, SearchedShadow) else None
-        write_report(folder.staging / "report.html", summary, outcome, picture)
+        mask = None if shadow is None else shadow.mask
+        write_report(folder.staging / "report.html", summary, outcome, mask, picture)
         context.log.block(summary_text(summary, details=True) + "\n")
         publish(folder, Finished(outcome, summary, files), source, of_finish)
-    return Result(outcome.merged, summary, folder.path, outcome.frames)
+    return Result(outcome.merged, summary, folder.path, findings_of(outcome))
 
 
 def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:

@@ -53,7 +53,7 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
     apart = np.flatnonzero(used)[families != np.bincount(families).argmax()]
     if len(apart):
         message = "no strong reflection in common with the other sweeps, so not on their scale"
-        yield Notice("sweeps_not_connected", f"sweep {_listed(apart + 1)}: {message}")
+        yield Notice("sweeps_not_connected", f"sweep {listed(apart + 1)}: {message}")
     if not outcome.corrections.converged:
         message = f"the corrections were still changing after {outcome.corrections.rounds} rounds"
         yield Notice("not_converged", message)
@@ -112,7 +112,7 @@ def _agreement_notices(outcome: Outcome) -> Iterator[Notice]:
         yield Notice("uneven_weights", message)
 
 
-def _listed(items: Iterable[object]) -> str:
+def listed(items: Iterable[object]) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
@@ -120,7 +120,7 @@ def _listed(items: Iterable[object]) -> str:
 
 def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
     def named(chosen: Mask) -> str:
-        return f"frame{'s' * (int(chosen.sum()) > 1)} {_listed(frame_ranges(sweeps, chosen))}"
+        return f"frame{'s' * (int(chosen.sum()) > 1)} {listed(frame_ranges(sweeps, chosen))}"
 
     for fate, (code, finding) in _DROPPED_FRAMES.items():
         if (frames.fate == fate).any():
@@ -135,7 +135,7 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
     alone = np.add.reduceat(frames.compared, starts) == 0
     alone &= np.logical_or.reduceat(frames.fate == fates.KEPT, starts)
     if alone.any():
-        numbers = _listed(np.flatnonzero(alone) + 1)
+        numbers = listed(np.flatnonzero(alone) + 1)
         yield Notice(
             "not_scaled", f"sweep {numbers}: no full has a strong mate to be scaled against"
         )

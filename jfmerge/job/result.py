@@ -6,7 +6,7 @@ from pathlib import Path
 from jfmerge.job.summary import Summary
 from jfmerge.records.arrays import U8
 from jfmerge.records.merged import MergedReflections
-from jfmerge.reduction.outcome import FrameReport
+from jfmerge.report.findings import Findings
 from jfmerge.report.text import mask_text, summary_text
 
 
@@ -17,7 +17,7 @@ class Result:
     """As in summary.json."""
     output: Path | None
     """The folder that holds the files, if there is one."""
-    _frames: FrameReport
+    _findings: Findings
 
     def __str__(self) -> str:
         return summary_text(self.summary)
@@ -29,7 +29,7 @@ class Result:
     def _repr_html_(self) -> str:
         from jfmerge.report.result_html import result_html
 
-        return result_html(self.summary, self._frames)
+        return result_html(self.summary, self._findings)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from jfmerge.job.result import Result
 from jfmerge.job.summary import Summary, merged_file
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.outcome import Outcome
+from jfmerge.report.findings import findings_of
 from jfmerge.store.reading import Store, is_store
 from jfmerge.store.results import write_result
 
@@ -84,7 +85,7 @@ def read_result(path: Path, job: str) -> Result:
     if finished.summary["job"] != job:
         later = finished.summary["job"]
         raise InputError(f"{path}: job {later} has replaced the results of job {job}")
-    return Result(finished.outcome.merged, finished.summary, path, finished.outcome.frames)
+    return Result(finished.outcome.merged, finished.summary, path, findings_of(finished.outcome))
 
 
 def _file_list(folder: OutputFolder) -> Path:

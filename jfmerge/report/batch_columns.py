@@ -7,7 +7,8 @@ from typing import Any
 
 PAGE, CSV = "index.html", "datasets.csv"
 
-FILES = ("merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log")
+REPORT = "report.html"
+FILES = (REPORT, "merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log")
 """Those that a row links to, where the job has left them."""
 FILES_OF_A_FAILURE = ("summary.json", "jfmerge.log")
 
@@ -58,6 +59,8 @@ def _number(key: str, heading: str, source: str | None, form: str) -> Column:
 COLUMNS = (
     Column("name", "Data set"),
     Column("state", "State"),
+    Column("verdict", "Verdict", "verdict.word"),
+    Column("verdict_sentence", source="verdict.sentence"),
     Column("space_group", "Space group", "space_group"),
     Column("cell", "Cell", "cell", written=_cell),
     _number("d_min", "d_min (Å)", "d_min", "{:.2f}"),

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from jfmerge.report.batch_columns import COLUMNS, CSV, Column, Row, printable
+from jfmerge.report.batch_columns import COLUMNS, CSV, REPORT, Column, Row, printable
 
 
 def batch_page(title: str, rows: Sequence[Row]) -> str:
@@ -21,6 +21,7 @@ def batch_page(title: str, rows: Sequence[Row]) -> str:
         totals=sorted(Counter(row["state"] for row in rows).items()),
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}",
         csv=CSV,
+        report=REPORT,
         shown=_shown,
         link=_link,
     )

@@ -1,28 +1,30 @@
 """Line plots as inline SVG, which shows the values under the pointer.
 
 They need no script and no network, so they work in a saved notebook and in a file. Text and axes
-take the colour of the page, so they suit any theme. The page includes templates/style.css.
+take the colour of the page, so they suit any theme. The page includes templates/style.css. Every
+job draws a dozen, so they are not made by a template, which would take longer to compile.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from math import ceil, floor, log10
+from html import escape
+from math import ceil, floor, isnan, log10
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfmerge.records.arrays import F64
-from jfmerge.report.templating import render
+from jfmerge.records.arrays import F64, I64
 
 Ticks = list[tuple[float, str]]
 
-_WIDTH, _HEIGHT = 320, 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 308, 8, 164
+WIDTH, HEIGHT = 320, 200
+_WIDE = 660
+_LEFT, _RIGHT_MARGIN, _TOP, _BOTTOM = 42, 14, 8, 164
 # These bound a plot's size, whatever the number of points.
 _MOST_READINGS = 120
 _MOST_CORNERS = 1200
 _MOST_DOTS = 40
+_MOST_DECIMALS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Series:
     values: F64
     """One for each x. NaN leaves a gap."""
     style: str = ".3f"
+    is_model: bool = False
+    """Drawn dashed, and without dots."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ class Axis:
     dividers: Sequence[float] = ()
     shaded: Sequence[tuple[float, float]] = ()
     """Stretches that were left out."""
+    wide: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,8 @@ class Plot:
     series: Sequence[Series]
     include: Sequence[float] = ()
     """Values that the y axis must reach."""
+    threshold: float | None = None
+    """A level to mark."""
 
 
 class _Scale(NamedTuple):
@@ -68,25 +75,27 @@ class _Scale(NamedTuple):
 
 def plot_html(plot: Plot) -> str:
     values = np.concatenate([*(series.values for series in plot.series), plot.include])
-    low, high = _padded(values[np.isfinite(values)])
-    x, y = _Scale(*plot.x.span, _LEFT, _RIGHT), _Scale(low, high, _BOTTOM, _TOP)
-    across = x(plot.x.values)
-    lines = [
-        {"name": series.name, "path": _path(across, y(series.values))}
-        for series in plot.series
-        if np.isfinite(series.values).any()
-    ]
-    return render(
-        "plot.html",
-        plot=plot,
-        box={"width": _WIDTH, "height": _HEIGHT, "x": x, "y": y},
-        x_ticks=[(round(x(value), 1), label) for value, label in plot.x.ticks],
-        y_ticks=[(round(y(value), 1), label) for value, label in round_ticks(low, high)],
-        dividers=[round(x(value), 1) for value in plot.x.dividers],
-        shaded=[(round(x(a), 1), max(round(x(b) - x(a), 1), 0.5)) for a, b in plot.x.shaded],
-        lines=lines,
-        dotted=len(across) <= _MOST_DOTS,
-        readings=_readings(plot, across),
+    width = _WIDE if plot.x.wide else WIDTH
+    x = _Scale(*plot.x.span, _LEFT, width - _RIGHT_MARGIN)
+    y = _Scale(*_padded(values[np.isfinite(values)]), _BOTTOM, _TOP)
+    drawn = [(n, one) for n, one in enumerate(plot.series) if np.isfinite(one.values).any()]
+    keys = "".join(
+        f'<label class="key series-{n}"><input type="checkbox" checked>{escape(one.name)}</label>'
+        for n, one in drawn
+        if len(plot.series) > 1
+    )
+    # The first series is drawn last, on top.
+    curves = "".join(_curve(n, one, x(plot.x.values), y(one.values)) for n, one in drawn[::-1])
+    empty = _text((x.start + x.end) / 2, (_TOP + _BOTTOM) / 2, "The data give no values")
+    inset = (_TOP / HEIGHT, _RIGHT_MARGIN / width, 1 - _BOTTOM / HEIGHT, _LEFT / width)
+    title = escape(plot.title)
+    return (
+        f'<div class="plot"><div class="title"><b>{title}</b>{keys}</div><div class="area">'
+        f'<svg viewBox="0 0 {width} {HEIGHT}" role="img" '
+        f'aria-label="{title} by {escape(plot.x.title)}">'
+        f"{''.join(_frame(plot, x, y))}{curves or empty}</svg>"
+        f'<div class="readings" style="inset:{" ".join(f"{share:.2%}" for share in inset)}">'
+        f"{''.join(_readings(plot, x))}</div></div></div>"
     )
 
 
@@ -96,8 +105,9 @@ def round_ticks(low: float, high: float, least_step: float = 0) -> Ticks:
     power = 10.0 ** floor(log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     decimals = max(-floor(log10(step)), 0)
+    style = f".{decimals}f" if decimals <= _MOST_DECIMALS else ".3g"
     multiples = range(ceil(low / step), floor(high / step) + 1)
-    return [(n * step, f"{n * step:.{decimals}f}") for n in multiples]
+    return [(n * step, format(n * step, style)) for n in multiples]
 
 
 def _padded(values: F64) -> tuple[float, float]:
@@ -106,37 +116,86 @@ def _padded(values: F64) -> tuple[float, float]:
     return (0.0 if low == 0 < high else low - margin), high + margin
 
 
-def _path(x: F64, y: F64) -> list[list[str]]:
-    """Runs of corners. Of too many the extremes are kept, so that one bad frame still shows."""
-    kept = list(range(len(x)))
-    if len(x) > _MOST_CORNERS:
-        kept = []
-        for part in np.array_split(np.arange(len(x)), _MOST_CORNERS // 3):
-            lowest = np.where(np.isfinite(y[part]), y[part], np.inf).argmin()
-            highest = np.where(np.isfinite(y[part]), y[part], -np.inf).argmax()
-            kept += sorted({*part[[lowest, highest]], *part[~np.isfinite(y[part])][:1]})
+def _text(x: float, y: float, words: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def _frame(plot: Plot, x: _Scale, y: _Scale) -> Iterator[str]:
+    for value, label in round_ticks(y.low, y.high):
+        yield f'<path class="grid" d="M{x.start},{y(value):.1f}H{x.end}"/>'
+        yield _text(x.start - 5, y(value) + 4, label, "end")
+    if plot.threshold is not None and y.low < plot.threshold < y.high:
+        yield f'<path class="threshold" d="M{x.start},{y(plot.threshold):.1f}H{x.end}"/>'
+    # Stretches that begin within one unit of the picture are drawn as one.
+    ends = {floor(x(start)): x(stop) for start, stop in plot.x.shaded}
+    starts = {floor(x(start)): x(start) for start, _ in plot.x.shaded[::-1]}
+    if boxes := "".join(
+        f"M{left:.1f},{y.start}h{max(ends[unit] - left, 1):.1f}V{y.end}H{left:.1f}z"
+        for unit, left in starts.items()
+    ):
+        yield f'<path class="shaded" d="{boxes}"/>'
+    if lines := "".join(f"M{x(value):.1f},{y.start}V{y.end}" for value in plot.x.dividers):
+        yield f'<path class="grid" d="{lines}"/>'
+    for value, label in plot.x.ticks:
+        yield f'<path class="axis" d="M{x(value):.1f},{y.start}v4"/>'
+        yield _text(x(value), y.start + 16, label)
+    yield f'<path class="axis" d="M{x.start},{y.start}H{x.end}"/>'
+    yield _text((x.start + x.end) / 2, HEIGHT - 5, plot.x.title)
+
+
+def _curve(number: int, series: Series, x: F64, y: F64) -> str:
+    kept = _corners(y)
     runs: list[list[str]] = [[]]
-    for at in kept:
-        if np.isfinite(y[at]):
-            runs[-1].append(f"{x[at]:.1f},{y[at]:.1f}")
-        else:
+    for across, down in zip(x[kept].tolist(), _known(y[kept]).tolist(), strict=True):
+        if isnan(down):
             runs.append([])
-    return [run for run in runs if run]
+        else:
+            runs[-1].append(f"{across:.1f},{down:.1f}")
+    # A stroke of no length is a dot, so a point between two gaps shows.
+    line = "".join(f"M{' '.join(run)}h0" for run in runs if run)
+    html = f'<path class="curve{" model" * series.is_model} series-{number}" d="{line}"/>'
+    if len(x) <= _MOST_DOTS and not series.is_model:
+        dots = "".join(f"M{corner}h0" for run in runs for corner in run)
+        html += f'<path class="curve dots series-{number}" d="{dots}"/>'
+    return html
 
 
-def _readings(plot: Plot, x: F64) -> list[dict[str, Any]]:
+def _known(values: F64) -> F64:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _corners(y: F64) -> I64:
+    """Of too many points the extremes are kept, and a gap, so that one bad frame still shows."""
+    if len(y) <= _MOST_CORNERS:
+        return np.arange(len(y))
+    size = ceil(3 * len(y) / _MOST_CORNERS)
+    parts = np.pad(y, (0, -len(y) % size), mode="edge").reshape(-1, size)
+    known = np.isfinite(parts)
+    lowest = np.where(known, parts, np.inf).argmin(axis=1)
+    highest = np.where(known, parts, -np.inf).argmax(axis=1)
+    gap = np.where(known.all(axis=1), lowest, known.argmin(axis=1))
+    chosen = np.array([lowest, highest, gap]) + size * np.arange(len(parts))
+    return np.unique(np.minimum(chosen, len(y) - 1))
+
+
+def _readings(plot: Plot, scale: _Scale) -> Iterator[str]:
     """Strips side by side, each with the text that it shows under the pointer."""
-    parts = np.array_split(np.arange(len(x)), min(len(x), _MOST_READINGS))
-    between = [(x[before[-1]] + x[after[0]]) / 2 for before, after in pairwise(parts)]
-    readings = []
-    for part, (left, right) in zip(parts, pairwise([_LEFT, *between, _RIGHT]), strict=True):
-        lines = [f"{s.name} {_range_text(s.values[part], s.style)}" for s in plot.series]
-        text = "\n".join([plot.x.describe(int(part[0]), int(part[-1])), *lines])
-        readings.append({"width": round(float(right - left), 2), "text": text})
-    return readings
+    x = scale(plot.x.values)
+    count = min(len(x), _MOST_READINGS)
+    if count == 0:
+        return
+    firsts = np.arange(count) * len(x) // count
+    lasts = np.append(firsts[1:], len(x)) - 1
+    widths = np.diff([scale.start, *(x[lasts[:-1]] + x[firsts[1:]]) / 2, scale.end]).tolist()
+    places = map(plot.x.describe, firsts.tolist(), lasts.tolist())
+    ranges = [_range_texts(series, firsts) for series in plot.series]
+    for n, lines in enumerate(zip(places, *ranges, strict=True)):
+        side, text = ' class="far"' * (n >= count / 2), escape("\n".join(lines))
+        yield f'<span{side} style="flex:{widths[n]:.2f}" data-text="{text}"></span>'
 
 
-def _range_text(values: F64, style: str) -> str:
-    if not len(known := values[np.isfinite(values)]):
-        return "–"
-    return " to ".join(dict.fromkeys(format(end, style) for end in (known.min(), known.max())))
+def _range_texts(series: Series, firsts: I64) -> Iterator[str]:
+    ends = (end.reduceat(_known(series.values), firsts).tolist() for end in (np.fmin, np.fmax))
+    for low, high in zip(*ends, strict=True):
+        both = dict.fromkeys([format(low, series.style), format(high, series.style)])
+        yield f"{series.name} {'–' if isnan(low) else ' to '.join(both)}"

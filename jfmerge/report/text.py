@@ -52,13 +52,13 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
         "-" * len(overall),
         overall,
         "",
-        _error_model(summary["error_model"]),
+        error_model_text(summary["error_model"]),
         _corrections(summary["corrections"]["terms"]),
         f"Rows: {summary['rows']['input']} read, {summary['rows']['merged']} merged"
         + (f"; dropped: {_counts(summary['dropped'])}" if summary["dropped"] else ""),
     ]
     if summary.get("shadow"):
-        lines.append(_shadow(summary["shadow"]))
+        lines.append(shadow_text(summary["shadow"]))
     if details:
         lines += _details(summary)
     return "\n".join([*lines, *_warnings(summary)])
@@ -66,7 +66,7 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
 
 def mask_text(summary: Mapping[str, Any]) -> str:
     return "\n".join(
-        [f"Device: {summary['hardware']}", _shadow(summary["shadow"]), *_warnings(summary)]
+        [f"Device: {summary['hardware']}", shadow_text(summary["shadow"]), *_warnings(summary)]
     )
 
 
@@ -74,7 +74,7 @@ def _warnings(summary: Mapping[str, Any]) -> list[str]:
     return [f"Warning ({notice['code']}): {notice['message']}" for notice in summary["warnings"]]
 
 
-def _shadow(shadow: Mapping[str, Any]) -> str:
+def shadow_text(shadow: Mapping[str, Any]) -> str:
     dark, dim = shadow["shadow_pixels"], shadow["transmitting_pixels"]
     share = (dark + dim) / (shadow["shape"][0] * shadow["shape"][1])
     origin = shadow["file"]
@@ -87,7 +87,7 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {reason}" for reason, count in counts.items()) or "none"
 
 
-def _error_model(model: Mapping[str, Any]) -> str:
+def error_model_text(model: Mapping[str, Any]) -> str:
     isa = "undetermined" if model["isa"] is None else f"{model['isa']:.1f}"
     own, xds, dials = (
         f"a {form['a']:.3f}, b {form['b']:.3g}" for form in (model, model["xds"], model["dials"])

@@ -1,0 +1,1 @@
+"""What merged intensities say about the crystal."""

@@ -1,0 +1,112 @@
+"""The expected intensity of each reflection: a free curve in resolution, times anisotropy.
+
+The fit is by quasi-likelihood, with the variance of Wilson's distribution plus that of the
+measurement, so weak and negative intensities enter as they are.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jfmerge.diagnoses.intensities import Intensities
+from jfmerge.records.arrays import F64, I64
+
+LEAST_REFLECTIONS = 200
+_UNTHINNED = 2500
+_PER_SHELL, _MOST_SHELLS = 100, 40
+_MOST_STEPS = 25
+# Both are changes of the logarithm of an expected intensity.
+_LARGEST_STEP, _SETTLED = 1.5, 0.02
+# Å². It holds a direction that was not measured at zero, and no other.
+_PRIOR = 100.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Falloff:
+    inverse_d2: F64
+    """The mean of each shell."""
+    level: F64
+    """Its mean intensity without anisotropy, but no less than `level_error`."""
+    level_error: F64
+    noise: F64
+    """Its typical sigma."""
+    tensor: F64
+    """(3, 3) traceless Å², in the frame of `Intensities.axes`: I ∝ exp(−sᵀ B s / 2)."""
+    chi_squared: float
+    """Of the tensor against none."""
+
+    def isotropic(self, data: Intensities) -> F64:
+        return np.exp(np.interp(data.inverse_d2, self.inverse_d2, np.log(self.level)))
+
+    def expected(self, data: Intensities) -> F64:
+        exponent = _quadratic_terms(data, self.tensor[None])[0]
+        return self.isotropic(data) * np.exp(exponent)
+
+    def typical_sigma(self, data: Intensities) -> F64:
+        """Unlike a reflection's own sigma, it says nothing of its intensity."""
+        return np.interp(data.inverse_d2, self.inverse_d2, self.noise)
+
+
+def fit_falloff(data: Intensities) -> Falloff | None:
+    """None with too few reflections."""
+    if len(data) < LEAST_REFLECTIONS:
+        return None
+    data = data.thinned(_UNTHINNED)
+    shells = min(len(data) // _PER_SHELL, _MOST_SHELLS)
+    edges = np.sort(data.inverse_d2)[np.arange(1, shells) * len(data) // shells]
+    shell: I64 = np.unique(edges).searchsorted(data.inverse_d2)
+
+    def sums(values: F64) -> F64:
+        return np.bincount(shell, values).astype(np.float64, copy=False)
+
+    count = np.bincount(shell)
+    basis = _allowed_tensors(data)
+    terms = _quadratic_terms(data, basis)
+    parameters, normal = np.zeros(len(basis)), np.eye(len(basis))
+    spread, variance = np.where(data.centric, 2.0, 1.0), data.sigma**2
+    level = sums(np.abs(data.value)) / count
+    for number in range(_MOST_STEPS):
+        shape = np.exp(parameters @ terms)
+        weight = shape / (spread * (level[shell] * shape) ** 2 + variance)
+        level_error = sums(weight * shape) ** -0.5
+        level = np.maximum(sums(weight * data.value) * level_error**2, level_error)
+        expected = level[shell] * shape
+        weight = expected / (spread * expected**2 + variance)
+        information = weight * expected
+        # The shells' levels follow the tensor, so only the variation within a shell counts.
+        means = np.array([sums(information * term) for term in terms]).reshape(-1, len(count))
+        centred = terms - (means / sums(information))[:, shell]
+        normal = (centred * information) @ centred.T + np.eye(len(basis)) / _PRIOR**2
+        gradient = centred @ (weight * (data.value - expected)) - parameters / _PRIOR**2
+        step = np.linalg.solve(normal, gradient)
+        change = np.abs(step @ terms).max()
+        if number and change < _SETTLED:
+            break
+        parameters += step * _LARGEST_STEP / max(change, _LARGEST_STEP)
+    return Falloff(
+        inverse_d2=sums(data.inverse_d2) / count,
+        level=level,
+        level_error=level_error,
+        noise=np.exp(sums(np.log(data.sigma)) / count),
+        tensor=np.tensordot(parameters, basis, 1),
+        chi_squared=float(parameters @ normal @ parameters),
+    )
+
+
+def _allowed_tensors(data: Intensities) -> F64:
+    """(0 to 5, 3, 3): an orthonormal basis of the traceless tensors that symmetry leaves alone."""
+    axes = data.axes
+    turns = np.linalg.inv(axes) @ data.rotations @ axes
+    units = np.eye(9).reshape(9, 3, 3)
+    units = (units + units.transpose(0, 2, 1)) / 2
+    units -= np.trace(units, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
+    averaged = (turns @ units[:, None] @ turns.transpose(0, 2, 1)).mean(axis=1)
+    _, sizes, basis = np.linalg.svd(averaged.reshape(9, 9))
+    return basis[sizes > 0.5].reshape(-1, 3, 3)
+
+
+def _quadratic_terms(data: Intensities, tensors: F64) -> F64:
+    """(tensors, reflections): −sᵀ B s / 2."""
+    x, y, z = data.axes.T @ data.hkl.T.astype(np.float64)
+    products = np.array([x * x, y * y, z * z, 2 * x * y, 2 * x * z, 2 * y * z])
+    return -0.5 * tensors[:, [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]] @ products

@@ -1,0 +1,83 @@
+"""One verdict on all of a job's warnings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+GOOD, CAUTION, POOR = "good", "caution", "poor"
+
+# Facts about the data, and faults that the job has dealt with.
+_INFORMS = frozenset(
+    {
+        "anomalous_signal",
+        "blank_frames",
+        "earlier_scaling_ignored",
+        "empty_sweep",
+        "erratic_frames",
+        "geometry_missing",
+        "geometry_unusable",
+        "isa_undetermined",
+        "lowers_cc_half",
+        "mixed_wavelengths",
+        "noisy_frames",
+        "option_ignored",
+        "polarisation_assumed",
+        "poor_frames",
+        "reindexed_to_reference",
+        "shadow_sparse",
+        "space_group_changed",
+        "stray_cells",
+        "sweeps_reindexed",
+        "uneven_weights",
+        "variance_model_kept",
+        "weak_frames",
+    }
+)
+# The merged intensities themselves may be wrong.
+_SPOILS = {
+    "indexing_ambiguity": "sweeps that may be indexed differently",
+    "low_cc_half": "a low CC1/2",
+    "low_isa": "strong equivalents that disagree",
+    "not_scaled": "a sweep that could not be scaled",
+    "sweeps_not_connected": "sweeps on unrelated scales",
+}
+# A code that is in none of the three lists harms too.
+_HARMS = {
+    "error_model_not_fitted": "unchecked sigmas",
+    "indexing_undetermined": "an undetermined indexing",
+    "low_completeness": "low completeness",
+    "many_dropped": "many dropped observations",
+    "mask_geometry": "a mask that may lie wrongly",
+    "not_converged": "a fit that did not converge",
+    "shadow_undecided": "a shadow that could not be found",
+    "strong_absences": "absences that are strong",
+    "symmetry_undetermined": "undetermined symmetry",
+    "wilson_b": "an implausible Wilson B",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    word: str
+    sentence: str
+    harms: list[str]
+    """Codes, the worst first."""
+    informs: list[str]
+
+
+def weigh_warnings(codes: Iterable[str]) -> Verdict:
+    distinct = list(dict.fromkeys(codes))
+    informs = [code for code in distinct if code in _INFORMS]
+    harms = [code for code in distinct if code not in _INFORMS]
+    harms.sort(key=lambda code: code not in _SPOILS)
+    if not harms:
+        word, sentence = GOOD, "Nothing was found that harms the merged data."
+    elif harms[0] in _SPOILS:
+        word, sentence = POOR, f"The merged data may be wrong, given {_in_words(harms)}."
+    else:
+        word, sentence = CAUTION, f"The merged data can be used, but allow for {_in_words(harms)}."
+    return Verdict(word=word, sentence=sentence, harms=harms, informs=informs)
+
+
+def _in_words(codes: list[str]) -> str:
+    *others, last = ((_SPOILS | _HARMS).get(code, code.replace("_", " ")) for code in codes)
+    return f"{', '.join(others)} and {last}" if others else last
