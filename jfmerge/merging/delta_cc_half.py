@@ -60,13 +60,18 @@ class _Segments(NamedTuple):
 
 
 def find_poor_parts(
-    weighed: Blocks[WeighedBlock], offsets: I64, fulls_per_frame: F64, dropped: Mask
+    weighed: Blocks[WeighedBlock],
+    offsets: I64,
+    sweeps: list[int],
+    fulls_per_frame: F64,
+    dropped: Mask,
 ) -> list[PoorPart]:
-    """Whole sweeps first; runs of frames only once no sweep is poor."""
+    """Whole sweeps first; runs of frames only once no sweep is poor. The blocks hold `sweeps`."""
     sensitivity = _sensitivity(total(weighed, _shell_sums))
-    allowance = _MOST_REMOVED * len(dropped) - dropped.sum()
+    own = np.isin(part_of_frames(offsets), sweeps)
+    allowance = _MOST_REMOVED * own.sum() - dropped[own].sum()
     runs = _run_edges(offsets, fulls_per_frame)
-    for whole_sweeps in (True, False) if len(offsets) > 3 else (False,):
+    for whole_sweeps in (True, False) if len(sweeps) >= 3 else (False,):
         edges = offsets if whole_sweeps else runs
         part_of_frame = part_of_frames(edges)
         sums = total(weighed, _part_sums, part_of_frame, sensitivity)

@@ -99,8 +99,9 @@ def _cc_half_limit(table: MergedTable, chosen: Mask, least: int, edge: float) ->
         return _UNKNOWN
     x, cc = shells.middle[known], cc[known]
     fitted, crossing = fit_cc_half(x, cc, shells.count[known], CC_HALF_LIMIT)
-    # Where no reflection was measured twice the curve is a guess, on which nothing is thrown away.
-    return _limit(x, cc, fitted, crossing, float(inverse_d2.max()), edge)
+    # Nothing is thrown away on an extrapolation that the last shell does not bear out.
+    last = inverse_d2.max() if cc[-1] < CC_HALF_LIMIT else x[-1]
+    return _limit(x, cc, fitted, crossing, float(last), edge)
 
 
 def _i_over_sigma_limit(table: MergedTable, chosen: Mask, edge: float) -> Limit:

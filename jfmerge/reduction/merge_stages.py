@@ -1,7 +1,7 @@
 """The last stages: from scaled fulls to merged data and their statistics."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jfmerge.compute.blocks import Blocks, add_all
@@ -10,17 +10,15 @@ from jfmerge.errors import InputError
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.merge import (
     join_scaled_fulls,
-    join_tables,
-    merge_block,
     scaled_fulls,
 )
 from jfmerge.merging.rejection_map import join_maps
-from jfmerge.merging.tally import cut_block, tally_block
-from jfmerge.merging.wavelengths import common_wavelength, frames_of_sweeps, sweeps_by_wavelength
+from jfmerge.merging.tally import tally_block
+from jfmerge.merging.wavelengths import common_wavelength
 from jfmerge.records.arrays import I64
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Sweep
-from jfmerge.reduction.data_sets import Wavelength, make_data_set, weighed_apart
+from jfmerge.reduction.data_sets import make_data_set
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
@@ -55,16 +53,13 @@ def merge_scaled(
 ) -> Outcome:
     frames, refinement = scaled.frames, scaled.refinement
     data_sets, tallies, maps, fulls = [], [], [], []
-    for wavelength in _wavelengths(scaled, options.merge.average_wavelengths, clock):
-        weighed = wavelength.weighed
-        with clock.stage("merge"):
-            table = join_tables(weighed.collect(merge_block))
+    for own in refinement.by_wavelength():
+        wavelength = common_wavelength([scaled.sweeps[n] for n in own.sweeps])
+        data_set, weighed = make_data_set(
+            spans, own, wavelength, scaled.crystal, options, device, clock
+        )
+        data_sets += [data_set] if data_set else []
         with clock.stage("statistics"):
-            if len(table.groups.key):
-                data_set = make_data_set(table, wavelength, scaled.crystal, options, spans, device)
-                data_sets.append(data_set)
-                if data_set.limits.cut is not None:
-                    weighed = weighed.map(cut_block, data_set.limits.cut**-2)
             for tally, rejections in weighed.collect(tally_block):
                 tallies.append(tally)
                 maps.append(rejections)
@@ -99,20 +94,6 @@ def merge_scaled(
             gains=frames.noise.gain,
             blocks=len(spans),
         )
-
-
-def _wavelengths(scaled: Scaled, average: bool, clock: StageClock) -> Iterator[Wavelength]:
-    """One after another, so that the fulls of only one are copied at a time."""
-    sweeps, refinement = scaled.sweeps, scaled.refinement
-    sets = [list(range(len(sweeps)))] if average else sweeps_by_wavelength(sweeps)
-    for chosen in sets:
-        with clock.stage("merge"):
-            if len(sets) == 1:
-                weighed, errors = refinement.weighed(), refinement.errors
-            else:
-                weighed, errors = weighed_apart(refinement, frames_of_sweeps(sweeps, chosen))
-        value = common_wavelength([sweeps[n] for n in chosen])
-        yield Wavelength(value=value, sweeps=chosen, weighed=weighed, errors=errors)
 
 
 def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:

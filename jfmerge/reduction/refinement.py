@@ -1,6 +1,6 @@
 """The stages on group blocks: corrections, the error model and outliers, until they rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +28,13 @@ from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
+from jfmerge.merging.wavelengths import frames_of_sweeps, sweeps_by_wavelength
 from jfmerge.merging.weighing import Means, WeighedBlock, weigh
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.error_fit import settled_noise, updated_noise
+from jfmerge.reduction.wavelength_fulls import WavelengthFulls
 from jfmerge.scaling.groups import GroupBlock
 
 _MOST_ROUNDS = 12
@@ -74,6 +76,7 @@ class Refinement:
     ) -> None:
         self._options = corrections
         self._offsets = frame_offsets(sweeps)
+        self._sweeps, self._averages_wavelengths = sweeps, merge.average_wavelengths
         extent = join_extents(blocks.collect(block_extent))
         self._extent = extent
         layout = lay_out(sweeps, extent.pivot, extent.lit_area)
@@ -163,8 +166,28 @@ class Refinement:
         sums = total(self._placed, trend_sums, surfaces, self._extent.most_inverse_d2)
         self._trend = fit_trend(sums)
 
+    def by_wavelength(self) -> Iterator[WavelengthFulls]:
+        """One after another, so that the fulls of only one are copied at a time."""
+        every = WavelengthFulls(
+            sweeps=list(range(len(self._sweeps))),
+            weighed_with=self._weighed_with,
+            noise=self.noise,
+            errors=self.errors,
+        )
+        sets = sweeps_by_wavelength(self._sweeps)
+        if self._averages_wavelengths or len(sets) == 1:
+            yield every
+        else:
+            yield from (every.only(own, frames_of_sweeps(self._sweeps, own)) for own in sets)
+
     def poor_parts(self, dropped: Mask) -> list[PoorPart]:
-        return find_poor_parts(self.weighed(), self._offsets, self.fitted_per_frame, dropped)
+        return [
+            part
+            for fulls in self.by_wavelength()
+            for part in find_poor_parts(
+                fulls.weighed(), self._offsets, fulls.sweeps, self.fitted_per_frame, dropped
+            )
+        ]
 
     def scale_families(self) -> I32:
         if len(self._offsets) == 2:
