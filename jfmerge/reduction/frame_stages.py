@@ -28,7 +28,7 @@ from jfmerge.scaling.ice import ICE_SPACINGS, find_ice_rings
 from jfmerge.scaling.partials import EventBlock
 from jfmerge.scaling.preparation import prepare_block
 from jfmerge.scaling.survey import in_photons, survey_block
-from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indexing import Indexing
 
 # A frame whose strong partials are off by this much carries almost no weight, only its errors.
 _MOST_MISFIT = 0.2
@@ -54,7 +54,7 @@ class FrameFindings:
 def make_fulls(
     spans: Blocks[FrameSpan],
     source: RowSource,
-    crystal: Crystal,
+    indexing: Indexing,
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
@@ -74,9 +74,12 @@ def make_fulls(
     sweeps = source.sweeps
     with clock.stage("prepare"):
         facts = frame_facts(sweeps, options.preparation)
-        facts = facts._replace(fate=np.where(facts.fate == fates.KEPT, left_out, facts.fate))
+        facts = facts._replace(
+            fate=np.where(facts.fate == fates.KEPT, left_out, facts.fate),
+            reindexing=indexing.matrices[facts.sweep],
+        )
         events = spans.map(
-            prepare_block, source, device, facts, crystal.symmetry, options.preparation
+            prepare_block, source, device, facts, indexing.crystal.symmetry, options.preparation
         )
         surveys, found = zip(*events.collect(survey_block, len(sweeps)), strict=True)
         survey, uniques = add_all(surveys), UniqueIndex(found)

@@ -18,11 +18,11 @@ from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.refinement import Refined, Refinement
 from jfmerge.reduction.stages import StageClock
-from jfmerge.reduction.symmetry_report import SymmetryReport
+from jfmerge.reduction.symmetry_stage import Scaling, Settled, settle_symmetry
 from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
-from jfmerge.symmetry.crystal import Crystal, choose_crystal
+from jfmerge.symmetry.indexing import Indexing, choose_start
 
 _MOST_REMOVALS = 3
 
@@ -56,15 +56,30 @@ def reduce_rows(
     The key of `start` must stand for the source and the device.
     """
     sweeps = source.sweeps
-    crystal = choose_crystal(sweeps, options.space_group, options.cell)
-    of_removals = start.then("poor_parts", options)
+    trust_header = not options.find_space_group
+    given = choose_start(sweeps, options.space_group, options.cell, options.reference, trust_header)
+    rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
+    untouched = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
+
+    def scale(indexing: Indexing, removals: _Removals = untouched) -> Scaling:
+        return _scale(spans, source, indexing, options, device, clock, removals, start)
+
+    of_symmetry, scaling = start.then("symmetry", options), None
+    if settled := of_symmetry.recall(Settled):
+        clock.recalled("symmetry")
+    else:
+        settled, scaling = settle_symmetry(given, options, scale, clock)
+        of_symmetry.keep(settled)
+
+    of_removals = of_symmetry.then("poor_parts")
     if removals := of_removals.recall(_Removals):
         clock.recalled("poor_parts")
-    else:
-        rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
-        removals = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
+    removals = removals or untouched
+    if removals.poor:
+        scaling = None
     while True:
-        frames, refinement = _scale(spans, source, crystal, options, device, clock, removals, start)
+        frames, refinement = scaling or scale(settled.scaled_in, removals)
+        scaling = None
         if not removals.rounds_left:
             break
         with clock.stage("poor_parts"):
@@ -76,10 +91,13 @@ def reduce_rows(
         # From the rows again, since the poor parts have had their say in every scale so far.
         del refinement
 
+    crystal = settled.merged_in.crystal
+    if crystal != settled.scaled_in.crystal:
+        refinement.change_screws(crystal.symmetry)
     scaled = Scaled(
         crystal=crystal,
-        sweeps=sweeps,
-        symmetry=SymmetryReport(),
+        sweeps=settled.merged_in.applied_to(sweeps),
+        symmetry=settled.report,
         frames=frames,
         refinement=refinement,
         poor=removals.poor,
@@ -90,15 +108,16 @@ def reduce_rows(
 def _scale(
     spans: Blocks[FrameSpan],
     source: RowSource,
-    crystal: Crystal,
+    indexing: Indexing,
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
     removals: _Removals,
     start: Checkpoint,
-) -> tuple[FrameFindings, Refinement]:
-    poor, left_out = removals.poor, removals.left_out
-    fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out, start)
+) -> Scaling:
+    poor, left_out, crystal = removals.poor, removals.left_out, indexing.crystal
+    start = start.then("", crystal, indexing.matrices)
+    fulls, frames = make_fulls(spans, source, indexing, options, device, clock, left_out, start)
     if not any(frames.fulls):
         raise nothing_left(source, frames.rows_by_fate)
 
@@ -107,7 +126,8 @@ def _scale(
         del fulls
         groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
         del parts
-        refinement = Refinement(groups, source.sweeps, options.corrections, options.merge, poor)
+        sweeps = indexing.applied_to(source.sweeps)
+        refinement = Refinement(groups, sweeps, options.corrections, options.merge, poor)
         del groups
 
     of_corrections = start.then("corrections", options, poor, left_out)

@@ -1,7 +1,7 @@
 """The stages on group blocks: corrections, the error model and outliers, until they rest."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,8 @@ from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.error_fit import settled_noise, updated_noise
 from jfmerge.reduction.wavelength_fulls import WavelengthFulls
-from jfmerge.scaling.groups import GroupBlock
+from jfmerge.scaling.groups import GroupBlock, screw_bytes, with_screws
+from jfmerge.symmetry.indices import Symmetry
 
 _MOST_ROUNDS = 12
 # R.m.s. change of the fulls in a step. Below the first the fit is linear enough to validate; it has
@@ -122,6 +123,13 @@ class Refinement:
         self.fitted_per_frame = state.fitted_per_frame
         if self.crossover is not None:
             self._placed = self._placed.map(with_crossover, self.crossover)
+
+    @property
+    def most_inverse_d2(self) -> float:
+        return self._extent.most_inverse_d2
+
+    def change_screws(self, symmetry: Symmetry) -> None:
+        self._placed = self._placed.map(_with_screws, symmetry)
 
     def start_from(self, log_scale: F64, weight: F64) -> None:
         self.fit.parameters = self.fit.terms.imitating(log_scale, weight)
@@ -219,6 +227,11 @@ class Refinement:
 
     def _update_noise(self, weighed: Blocks[WeighedBlock]) -> None:
         self.noise, self.errors = updated_noise(weighed, self.noise)
+
+
+@declares(lambda placed, _: screw_bytes(placed.block))
+def _with_screws(placed: PlacedBlock, symmetry: Symmetry) -> PlacedBlock:
+    return replace(placed, block=with_screws(placed.block, symmetry))
 
 
 def _weighing_bytes(placed: PlacedBlock, *_: Any) -> int:

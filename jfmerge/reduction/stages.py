@@ -12,6 +12,7 @@ STAGES = (
     "shuffle",
     "corrections",
     "error_model",
+    "symmetry",
     "poor_parts",
     "merge",
     "statistics",

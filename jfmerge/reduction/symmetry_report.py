@@ -1,9 +1,25 @@
 """How the space group and the indexing were decided."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import sqrt
 
+import numpy as np
+
+from jfmerge.records.reference import Reference
 from jfmerge.records.source import Notice
+from jfmerge.symmetry.basis import operator_text
+from jfmerge.symmetry.decision import ChosenBy, Decision
 from jfmerge.symmetry.findings import OperatorScore, ScrewAxis, TwinLike
+from jfmerge.symmetry.indexing import Start
+from jfmerge.symmetry.indices import DENOMINATOR
+
+_UNCHANGED = "h,k,l"
+# An agreement is twin-like from this value, a fraction of 7 %, and from this many standard errors.
+_TWIN_LIKE = 0.15
+_TWIN_ERRORS = 4.0
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +42,145 @@ class SymmetryReport:
     twin_like: list[TwinLike] = field(default_factory=list)
     reason: str = ""
     notices: list[Notice] = field(default_factory=list)
+
+
+def describe_decision(
+    decision: Decision, start: Start, chosen_by: ChosenBy, reference: Reference | None
+) -> SymmetryReport:
+    lattice, group = decision.scores.lattice, decision.indexing.crystal.group
+    names = list(
+        map(operator_text, np.linalg.inv(decision.axes) @ lattice.rotations @ decision.axes)
+    )
+    reindexing = [operator_text(matrix / DENOMINATOR) for matrix in decision.indexing.matrices]
+    operators = list(_operators(decision, names))
+    screw_axes = decision.axial.screw_axes(group, decision.axes)
+    notices = list(_indexing_notices(decision, reindexing, reference))
+    sentences = [_choice(decision, start, chosen_by), _agreements(operators)]
+    if chosen_by == "data":
+        notices = [*_group_notices(decision, start), *notices]
+        sentences += [_screws(screw_axes), _others(decision)]
+    if (usual := Counter(reindexing).most_common(1)[0][0]) != _UNCHANGED:
+        sentences.append(f"The data are reindexed as {usual}.")
+    return SymmetryReport(
+        chosen_by=chosen_by,
+        input_space_group=start.input_space_group,
+        space_group=group.xhm(),
+        laue_group=group.laue_str(),
+        lattice_laue_group=lattice.laue_group(lattice.subgroups[-1]),
+        operators=operators,
+        screw_axes=screw_axes,
+        candidates=[each.xhm() for each in decision.candidates],
+        reindexing=reindexing,
+        alternative_indexings=[names[turn] for turn in lattice.cosets(decision.subgroup)[1:]],
+        twin_like=list(_twin_like(decision, names)),
+        reason=" ".join(filter(None, sentences)),
+        notices=notices,
+    )
+
+
+def _operators(decision: Decision, names: list[str]) -> Iterator[OperatorScore]:
+    scores = decision.scores
+    for member in sorted([0, *scores.evidence], key=lambda member: scores.lattice.orders[member]):
+        score = scores.by_rotation[member]
+        # Of the means of the repeats, which are what is compared.
+        ceiling = 1 / (1 + score.noise / score.repeats)
+        yield OperatorScore(
+            operator=names[member],
+            order=int(scores.lattice.orders[member]),
+            pairs=score.pairs,
+            correlation=score.agreement * ceiling if score.measured else None,
+            expected=scores.level * ceiling if score.measured else None,
+            agreement=score.agreement if score.measured else None,
+            error=score.error(score.agreement) if score.measured else None,
+            in_group=member in decision.subgroup,
+        )
+
+
+def _twin_like(decision: Decision, names: list[str]) -> Iterator[TwinLike]:
+    lattice = decision.scores.lattice
+    for turn in lattice.cosets(decision.subgroup)[1:]:
+        agreement, error = decision.scores.relative(lattice.product[turn, decision.subgroup]) or (
+            0,
+            0,
+        )
+        if agreement > max(_TWIN_LIKE, _TWIN_ERRORS * error):
+            # A twin's correlation is 2α(1 − α) / (α² + (1 − α)²).
+            fraction = (1 - sqrt(max(1 - agreement, 0) / (1 + agreement))) / 2
+            yield TwinLike(operator=names[turn], agreement=agreement, fraction=fraction)
+
+
+def _choice(decision: Decision, start: Start, chosen_by: ChosenBy) -> str:
+    group = decision.indexing.crystal.group
+    if chosen_by != "data":
+        why = {"input": "the input's", "name": "as asked", "reference": "the reference's"}
+        return f"The space group {group.xhm()} is {why[chosen_by]}."
+    given = f"the input's {start.input_space_group}"
+    if not decision.confirmed:
+        return f"The intensities have Laue group {group.laue_str()}, and {group.xhm()} replaces {given}."
+    if decision.scores.rivals(decision.subgroup):
+        return f"The intensities cannot settle the Laue group, so that of {given} is kept."
+    return f"The intensities confirm the Laue group {group.laue_str()} of {given}."
+
+
+def _agreements(operators: list[OperatorScore]) -> str:
+    kinds = {
+        "the identity": operators[:1],
+        "the group's rotations": [each for each in operators[1:] if each.in_group],
+        "the lattice's other rotations": [each for each in operators if not each.in_group],
+    }
+    parts = []
+    for name, own in kinds.items():
+        if values := sorted(each.agreement for each in own if each.agreement is not None):
+            ends = dict.fromkeys(f"{value:.2f}" for value in (values[0], values[-1]))
+            parts.append(f"{' to '.join(ends)} under {name}")
+    return f"Their agreement is {', '.join(parts)}." if parts else ""
+
+
+def _screws(axes: list[ScrewAxis]) -> str:
+    verdicts = ", ".join(f"{axis.verdict} along {axis.reflections}" for axis in axes)
+    return f"A screw axis is {verdicts}." if axes else ""
+
+
+def _others(decision: Decision) -> str:
+    first, *others = (each.xhm() for each in decision.candidates)
+    return f"The data cannot tell {first} from {_listed(others)}." if others else ""
+
+
+def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
+    group, lattice = decision.indexing.crystal.group, decision.scores.lattice
+    if not decision.confirmed:
+        message = f"the input says {start.input_space_group}, but the data are {group.xhm()}"
+        yield Notice("space_group_changed", message)
+    if rivals := decision.scores.rivals(decision.subgroup):
+        names = _listed(dict.fromkeys(map(lattice.laue_group, rivals)))
+        message = f"merged in {group.xhm()}, but too few strong reflections are related to rule out"
+        yield Notice("symmetry_undetermined", f"{message} Laue group {names}")
+
+
+def _indexing_notices(
+    decision: Decision, reindexing: list[str], reference: Reference | None
+) -> Iterator[Notice]:
+    usual = Counter(reindexing).most_common(1)[0][0]
+    if moved := [f"{n} as {own}" for n, own in enumerate(reindexing, 1) if own != usual]:
+        rest = "" if usual == _UNCHANGED else f", which are reindexed as {usual}"
+        message = f"reindexed to agree with the others{rest}: sweep {_listed(moved, '; ')}"
+        yield Notice("sweeps_reindexed", message)
+    if decision.doubtful.any():
+        numbers = _listed(np.flatnonzero(decision.doubtful) + 1)
+        message = "too little in common with the others to fix the indexing; it may be a false twin"
+        yield Notice("indexing_undetermined", f"sweep {numbers}: {message}")
+    if reference is None or decision.match is None:
+        return
+    if usual != _UNCHANGED:
+        yield Notice("reindexed_to_reference", f"reindexed as {usual} to match {reference.name}")
+    # Where the data have more symmetry than the group, no indexing is better than another.
+    if not decision.match.sure and decision.found == decision.subgroup:
+        message = f"no indexing agrees with {reference.name} clearly better than the others"
+        correlation = f"the correlation is {decision.match.correlation:.2f}"
+        yield Notice("indexing_undetermined", f"{message}; {correlation}")
+
+
+def _listed(items: Iterable[object], separator: str = ", ") -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return separator.join(names[:_MOST_NAMED]) + more

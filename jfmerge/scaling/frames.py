@@ -11,6 +11,7 @@ from jfmerge.records.geometry import middle_angles, rotate
 from jfmerge.records.sweep import Geometry, Recording, Sweep, frame_offsets, part_of_frames
 from jfmerge.scaling import fates
 from jfmerge.scaling.options import FrameRange, PreparationOptions
+from jfmerge.symmetry.indices import DENOMINATOR
 
 FULLS = 0
 PARTIALS = 1
@@ -40,6 +41,8 @@ class FrameFacts(NamedTuple):
     """(frames, 3, 3) smoothed a*, b*, c* at the middle of the frame, with x along the rotation
     axis and the beam in the xy plane. NaN unless the sweep has an orientation for each frame."""
     beam_along_axis: F64
+    reindexing: I32
+    """(frames, 3, 3) from the input's indices, which `axes` are for, in 24ths."""
 
 
 def frame_facts(sweeps: Sequence[Sweep], options: PreparationOptions) -> FrameFacts:
@@ -108,6 +111,7 @@ def _sweep_facts(number: int, sweep: Sweep, options: PreparationOptions) -> Fram
         mosaicity=mosaicity,
         axes=axes,
         beam_along_axis=constant(beam_along_axis),
+        reindexing=np.tile(DENOMINATOR * np.eye(3, dtype=np.int32), (sweep.frames, 1, 1)),
     )
 
 

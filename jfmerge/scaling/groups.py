@@ -1,6 +1,6 @@
 """The shuffle from frame blocks to group blocks, which hold whole unique reflections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -109,6 +109,27 @@ def gather_groups(
     _describe_groups(device, len(unique_keys), fulls.flags, isym, symmetry, groups)
     by_frame = device.group_by(fulls.frame, frames)
     return GroupBlock(device, symmetry, fulls, group, isym, groups, by_frame)
+
+
+def screw_bytes(block: GroupBlock) -> int:
+    return len(block.group) + len(block.groups.key)
+
+
+def with_screws(block: GroupBlock, symmetry: Symmetry) -> GroupBlock:
+    """In a group that has the same rotations, though it may list them in another order."""
+    device, symmetry = block.device, block.device.upload_record(symmetry)
+    groups = block.groups._replace(absent=device.empty(len(block.groups.key), np.uint8))
+    isym = device.empty(len(block.group), np.uint8)
+    _relabel_groups(device, len(groups.key), block.fulls, symmetry, groups, isym)
+    return replace(block, symmetry=symmetry, isym=isym, groups=groups)
+
+
+@ItemKernel
+def _relabel_groups(g: int, fulls: Fulls, symmetry: Symmetry, groups: Groups, isym: U8) -> None:
+    h, k, l = unpack_index(int(groups.key[g]))
+    groups.absent[g] = 1 if site_symmetry(symmetry, h, k, l)[2] else 0
+    for i in range(int(groups.first[g]), int(groups.stop[g])):
+        isym[i] = to_asymmetric_unit(symmetry, int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i]))[1]
 
 
 @ItemKernel

@@ -41,10 +41,12 @@ from jfmerge.scaling.partials import EventBlock, Events, Partials
 from jfmerge.scaling.rocking import recorded_fraction, refined_offset, rocking_width
 from jfmerge.scaling.shadow_map import ShadowBits, is_shadowed
 from jfmerge.symmetry.indices import (
+    DENOMINATOR,
     Symmetry,
     breaks_centring,
     inverse_d_squared,
     to_asymmetric_unit,
+    transformed,
 )
 
 # The I/σ at which an event takes half of each kind of intensity. For `auto` it is only a start.
@@ -126,7 +128,10 @@ def _prepare_events(
     stop = int(order.starts[event + 1])
     row = int(order.rows[first])
     h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
-    inverse_d2 = inverse_d_squared(symmetry, h, k, l)
+    h, k, l = transformed(frames.reindexing, int(rows.frame[row]), h, k, l)
+    on_lattice = h % DENOMINATOR == 0 and k % DENOMINATOR == 0 and l % DENOMINATOR == 0
+    inverse_d2 = inverse_d_squared(symmetry, h, k, l) / (DENOMINATOR * DENOMINATOR)
+    h, k, l = h // DENOMINATOR, k // DENOMINATOR, l // DENOMINATOR
     share = event_profile_share(rows, order.rows, first, stop, limits.blend_strength)
     flags = _copy_partials(rows, order.rows, first, stop, frames, share, partials)
     frame = int(partials.frame[first])
@@ -144,7 +149,7 @@ def _prepare_events(
         fate = INVALID
     elif inverse_d2 < limits.least_inverse_d2 or inverse_d2 > limits.most_inverse_d2:
         fate = OUTSIDE_RESOLUTION
-    elif breaks_centring(symmetry, h, k, l):
+    elif not on_lattice or breaks_centring(symmetry, h, k, l):
         fate = SYSTEMATICALLY_ABSENT
     elif _touches_shadow(rows, order.rows, first, stop, shadow):
         fate = SHADOWED
@@ -165,9 +170,9 @@ def _prepare_events(
         for at in range(first, stop):
             partials.fate[at] = fate
     largest = _largest(partials, first, stop)
-    events.h[event] = rows.h[row]
-    events.k[event] = rows.k[row]
-    events.l[event] = rows.l[row]
+    events.h[event] = h
+    events.k[event] = k
+    events.l[event] = l
     events.unique_key[event] = key if partials.fate[largest] == KEPT else -1
     events.inverse_d2[event] = inverse_d2
     events.largest[event] = largest

@@ -1,0 +1,174 @@
+"""One indexing for all sweeps, where the lattice has more symmetry than the crystal.
+
+The target is that of Brehm and Diederichs, Acta Cryst. D70 (2014) 101: the correlation of every
+two sweeps under every rotation. It is maximised over the discrete choices, by growing a consistent
+set from a seed and then revisiting each sweep, as in Kabsch, Acta Cryst. D70 (2014) 2204.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.symmetry.lattice import Lattice, Subgroup
+from jfmerge.symmetry.sample import Normalised
+
+_SEEDS = 3
+_MOST_PASSES = 20
+# Standard errors by which a sweep's indexing must beat every other.
+_SURE = 2.5
+# In the choice of a group, the part of the best agreement at which pairs count for it.
+_WORTH_MERGING = 0.8
+
+
+@dataclass(frozen=True, eq=False)
+class SweepPairs:
+    """Sums over the reflections h of sweep i and h R of sweep j, as [i, j, R]."""
+
+    lattice: Lattice
+    product: F64
+    signal: F64
+    """What `product` is expected to be if they are equivalent."""
+    variance: F64
+    """Of `product`, if they are unrelated."""
+    count: F64
+    reflections: I64
+    """By sweep."""
+
+    def settle(self, group: Subgroup, guess: I64) -> tuple[I64, Mask]:
+        """The rotation for each sweep, which is the identity for most, and those in doubt."""
+        lattice = self.lattice
+        conjugates = lattice.product[lattice.product[:, group], lattice.inverse[:, None]]
+        normaliser = np.flatnonzero(np.isin(conjugates, group).all(axis=1))
+        turns = self._fewest_changes(self._align(group, guess), group, normaliser)
+        doubtful = self._margins(group, turns) < _SURE
+        if (doubtful | (turns == 0)).all():
+            turns = np.zeros_like(turns)
+        return turns, doubtful & (self.reflections > 0)
+
+    def search(self, groups: list[Subgroup]) -> I64:
+        """The rotations under which the most pairs agree, in whichever of the groups."""
+        unchanged = np.zeros(len(self.reflections), np.int64)
+        found = [self._align(group, unchanged) for group in groups]
+        product, signal, variance = (
+            np.array([self._total(sums, *each) for each in zip(groups, found, strict=True)])
+            for sums in (self.product, self.signal, self.variance)
+        )
+        level = ((product - 2 * np.sqrt(variance)) / np.maximum(signal, 1e-9)).max()
+        best = int((product - _WORTH_MERGING * np.clip(level, 0.5, 1) * signal).argmax())
+        return self._fewest_changes(found[best], groups[best], np.arange(len(self.lattice)))
+
+    def _relations(self, group: Subgroup, ours: I64, theirs: I64) -> I64:
+        """[a, b, member]: the rotations that become the group's once two sweeps are turned."""
+        product = self.lattice.product
+        return product[product[ours][:, None, group], self.lattice.inverse[theirs][:, None]]
+
+    def _total(self, sums: F64, group: Subgroup, turns: I64) -> float:
+        return float(np.take_along_axis(sums, self._relations(group, turns, turns), 2).sum())
+
+    def _align(self, group: Subgroup, guess: I64) -> I64:
+        options, sweeps = self.lattice.cosets(group), len(guess)
+        relations = self._relations(group, options, options)
+        gain = self.product - self.signal / 2
+        diagonal = np.arange(sweeps)
+        alone = gain[diagonal, diagonal][:, np.diagonal(relations).T].sum(axis=2) / 2
+        gain[diagonal, diagonal] = 0
+
+        def pull(sweep: int, option: int) -> F64:
+            return gain[:, sweep, relations[:, option]].sum(axis=2)
+
+        def grown(seed: int) -> I64:
+            chosen, field = np.full(sweeps, -1), alone + pull(seed, 0)
+            chosen[seed] = 0
+            for _ in range(sweeps - 1):
+                second, first = np.sort(field, axis=1)[:, -2:].T
+                sweep = int(np.where(chosen < 0, first - second, -1).argmax())
+                chosen[sweep] = field[sweep].argmax()
+                field += pull(sweep, chosen[sweep])
+            return chosen
+
+        def revisited(chosen: I64) -> I64:
+            field = alone + sum(pull(sweep, option) for sweep, option in enumerate(chosen))
+            for _ in range(_MOST_PASSES):
+                before = chosen.copy()
+                for sweep in range(sweeps):
+                    best = int(field[sweep].argmax())
+                    if field[sweep, best] > field[sweep, chosen[sweep]] + 1e-9:
+                        field += pull(sweep, best) - pull(sweep, chosen[sweep])
+                        chosen[sweep] = best
+                if (chosen == before).all():
+                    break
+            return options[chosen]
+
+        if len(options) == 1:
+            return np.zeros_like(guess)
+        seeds = np.argsort(-self.signal.sum(axis=(1, 2)), kind="stable")[:_SEEDS].tolist()
+        starts = [self._option_of(group, guess), *map(grown, seeds)]
+        whole = self.product - self.signal / 2
+        return max(map(revisited, starts), key=lambda turns: self._total(whole, group, turns))
+
+    def _option_of(self, group: Subgroup, turns: I64) -> I64:
+        label = self.lattice.product[:, group].min(axis=1)
+        return (label[turns][:, None] == label[self.lattice.cosets(group)]).argmax(axis=1)
+
+    def _fewest_changes(self, turns: I64, group: Subgroup, allowed: I64) -> I64:
+        """Turns all sweeps alike so that most keep their indexing, or else the earliest."""
+        product = self.lattice.product
+        kept = np.isin(product[allowed][:, turns], group)
+        best = max(range(len(allowed)), key=lambda n: (kept[n].sum(), *kept[n]))
+        return np.where(kept[best] | (self.reflections == 0), 0, product[turns, allowed[best]])
+
+    def _margins(self, group: Subgroup, turns: I64) -> F64:
+        """By how many standard errors each sweep fits the others better than any other way."""
+        options, sweeps = self.lattice.cosets(group), np.arange(len(turns))
+        relations = self._relations(group, options, turns)
+
+        def by_option(sums: F64) -> F64:
+            each = np.stack([sums[:, sweeps[:, None], own].sum(axis=2) for own in relations], 2)
+            each[sweeps, sweeps] = 0
+            return each.sum(axis=1)
+
+        product, signal, variance, count = map(
+            by_option, (self.product, self.signal, self.variance, self.count)
+        )
+        # One reflection meets its mates in many sweeps, and brings the same chance to each.
+        variance *= np.maximum(count / np.maximum(self.reflections, 1)[:, None], 1)
+        agreement = np.clip(product / np.maximum(signal, 1e-9), 0, 1)
+        own = (sweeps, self._option_of(group, turns))
+        between = (agreement + agreement[own][:, None]) / 2
+        lead = product[own][:, None] - product - between * (signal[own][:, None] - signal)
+        margins = lead / np.sqrt(variance + variance[own][:, None] + 1e-9)
+        margins[own] = np.inf
+        return margins.min(axis=1)
+
+
+def pair_sweeps(data: Normalised, lattice: Lattice, sweeps: int) -> SweepPairs:
+    from scipy.sparse import csr_array
+
+    size, columns = len(lattice), max(len(data.orbit_keys), 1) * len(lattice)
+    cells = data.pooled(data.sweep * columns + data.orbit * size + data.place)
+    sweep, column = np.divmod(cells.key, columns)
+    orbit, place = np.divmod(column, size)
+    starts = np.searchsorted(sweep, np.arange(sweeps + 1))
+
+    def sums(ours: F64, theirs: F64) -> F64:
+        right = csr_array((theirs, column, starts), (sweeps, columns)).T.tocsr()
+        found = np.empty((sweeps, sweeps, size))
+        for rotation in range(size):
+            moved = orbit * size + lattice.product[place, rotation]
+            left = csr_array((ours, moved, starts), (sweeps, columns))
+            found[:, :, rotation] = (left @ right).toarray()
+        found[np.arange(sweeps), np.arange(sweeps), 0] = 0
+        return found
+
+    value, ones = cells.weight * cells.mean, np.ones(len(sweep))
+    scatter = cells.weight**2 * (1 + cells.noise / cells.count)
+    signal = sums(cells.weight * cells.square, cells.weight)
+    return SweepPairs(
+        lattice,
+        product=sums(value, value),
+        signal=(signal + signal.transpose(1, 0, 2)[:, :, lattice.inverse]) / 2,
+        variance=sums(scatter, scatter),
+        count=sums(ones, ones),
+        reflections=np.diff(starts),
+    )

@@ -1,0 +1,193 @@
+"""From a sample of scaled fulls to the space group and each sweep's indexing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import gemmi
+import numpy as np
+
+from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.reference import Reference
+from jfmerge.symmetry.axes import axes_for_group
+from jfmerge.symmetry.basis import centrings
+from jfmerge.symmetry.consistency import pair_sweeps
+from jfmerge.symmetry.indexing import Indexing, Start, axes_of_reference
+from jfmerge.symmetry.lattice import Lattice, Subgroup
+from jfmerge.symmetry.operators import Scores, score_operators
+from jfmerge.symmetry.reference_match import Match, match_reference
+from jfmerge.symmetry.sample import Normalised
+from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections
+
+ChosenBy = Literal["data", "input", "name", "reference"]
+
+# Below this level the sweeps may be indexed at random within the given group.
+_SOUND_LEVEL = 0.9
+# Operators that agree this well may fall short only because scaling has not yet used them.
+_WORTH_A_TRIAL = 0.55
+# The odds, as a logarithm, that a user who names a group means the axes as they are.
+_AXES_AS_MEANT = 2 * EXCLUDED
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Decision:
+    indexing: Indexing
+    axes: F64
+    """From the primitive axes to the merged ones."""
+    subgroup: Subgroup
+    """The merged group's rotations."""
+    found: Subgroup
+    """Those that the data have."""
+    confirmed: bool
+    """Whether the rotations and the centring are those of the start."""
+    scores: Scores
+    axial: Axial
+    candidates: list[gemmi.SpaceGroup]
+    doubtful: Mask
+    """By sweep, whether its indexing is in doubt."""
+    match: Match | None
+    trial: Indexing | None
+    """A higher group in which to scale before believing this."""
+
+
+def decide(
+    start: Start,
+    lattice: Lattice,
+    data: Normalised,
+    chosen_by: ChosenBy,
+    reference: Reference | None,
+) -> Decision:
+    crystal, axes = start.indexing.crystal, lattice.given_axes
+    group = crystal.group
+    subgroup = given = lattice.subgroup_of(group, axes)
+    may_move = chosen_by == "name" and reference is None
+    among = [
+        each
+        for each in lattice.subgroups
+        if chosen_by == "data" or may_move or set(given) <= set(each)
+    ]
+    turns, doubtful, found, scores = _consistent(data, lattice, len(start.sweeps), given, among)
+    if may_move:
+        subgroup, axes = _named_axes(data, lattice, scores, turns, group, given)
+        if not set(subgroup) <= set(found):
+            among = [each for each in among if set(subgroup) <= set(each)]
+            turns, doubtful, found, scores = _consistent(data, lattice, len(turns), subgroup, among)
+
+    match = None
+    if reference is not None:
+        to_start = np.linalg.inv(axes_of_reference(crystal.cell, group, reference))
+        match = match_reference(data, lattice, reference, to_start, given, turns, doubtful)
+        turns, doubtful = match.turns, match.doubtful
+        scores = score_operators(data, lattice, turns)
+        found = scores.best(among, given)
+
+    def indexing(group: gemmi.SpaceGroup, axes: F64) -> Indexing:
+        return start.moved(lattice.to_primitive @ lattice.rotations[turns] @ axes, group)
+
+    subgroup = found if chosen_by == "data" else subgroup
+    same_centring = round(np.linalg.det(lattice.given_axes)) == len(centrings(group))
+    confirmed = subgroup == given and same_centring
+    axial = axial_reflections(data, lattice, turns, subgroup)
+    candidates, trial = [group], None
+    if chosen_by == "data":
+        if confirmed:
+            candidates = _with_given_first(axial, group, axes)
+        else:
+            candidates, axes = _conventional(lattice, subgroup, axial)
+        if higher := _worth_a_trial(scores, subgroup):
+            groups, on = _conventional(
+                lattice, higher, axial_reflections(data, lattice, turns, higher)
+            )
+            trial = indexing(groups[0], on)
+    return Decision(
+        indexing=indexing(candidates[0], axes),
+        axes=axes,
+        subgroup=subgroup,
+        found=found,
+        confirmed=confirmed,
+        scores=scores,
+        axial=axial,
+        candidates=candidates,
+        doubtful=doubtful,
+        match=match,
+        trial=trial,
+    )
+
+
+def _consistent(
+    data: Normalised, lattice: Lattice, sweeps: int, given: Subgroup, among: list[Subgroup]
+) -> tuple[I64, Mask, Subgroup, Scores]:
+    """Each sweep's rotation, whether that is in doubt, and the group that they then have."""
+    turns, doubtful = np.zeros(sweeps, np.int64), np.zeros(sweeps, bool)
+    if sweeps == 1 or len(among) == 1:
+        scores = score_operators(data, lattice, turns)
+        return turns, doubtful, scores.best(among, given), scores
+    pairs = None
+    if len(given) < len(lattice):
+        pairs = pair_sweeps(data, lattice, sweeps)
+        turns, doubtful = pairs.settle(given, turns)
+    scores = score_operators(data, lattice, turns)
+    found = scores.best(among, given)
+    if found != given or scores.level < _SOUND_LEVEL or doubtful.any():
+        pairs = pairs or pair_sweeps(data, lattice, sweeps)
+        guess = pairs.search(among)
+        found = score_operators(data, lattice, guess).best(among, given)
+        turns, doubtful = pairs.settle(found, guess)
+        scores = score_operators(data, lattice, turns)
+    return turns, doubtful, found, scores
+
+
+def _named_axes(
+    data: Normalised,
+    lattice: Lattice,
+    scores: Scores,
+    turns: I64,
+    group: gemmi.SpaceGroup,
+    given: Subgroup,
+) -> tuple[Subgroup, F64]:
+    """The axes of the start, unless the named rotations or screws clearly lie along others."""
+    best = (given, lattice.given_axes)
+    axial = axial_reflections(data, lattice, turns, given)
+    most = scores.support(given) + axial.support(group, best[1]) + _AXES_AS_MEANT
+    for subgroup in (each for each in lattice.subgroups if len(each) == len(given)):
+        axial = axial_reflections(data, lattice, turns, subgroup)
+        if scores.support(subgroup) + np.maximum(axial.evidence, 0).sum() <= most:
+            continue
+        for axes in axes_for_group(lattice, subgroup, group):
+            if (support := scores.support(subgroup) + axial.support(group, axes)) > most + 1e-6:
+                best, most = (subgroup, axes), support
+    return best
+
+
+def _with_given_first(axial: Axial, group: gemmi.SpaceGroup, axes: F64) -> list[gemmi.SpaceGroup]:
+    """Glide planes are not tested, so a group with mirrors is taken as given."""
+    if not group.is_sohncke():
+        return [group]
+    candidates = axial.candidates(group, axes)
+    best = max(axial.support(each, axes) for each in candidates)
+    if axial.support(group, axes) <= best - EXCLUDED:
+        return candidates
+    return [group, *(each for each in candidates if each.xhm() != group.xhm())]
+
+
+def _conventional(
+    lattice: Lattice, subgroup: Subgroup, axial: Axial
+) -> tuple[list[gemmi.SpaceGroup], F64]:
+    """The candidates, on axes on which the first is in its standard setting."""
+    laue_group = lattice.laue_group(subgroup)
+    for group in gemmi.spacegroup_table():
+        standard = group.is_sohncke() and group.is_reference_setting()
+        if standard and group.laue_str() == laue_group and group.is_symmorphic():
+            for axes in axes_for_group(lattice, subgroup, group):
+                if (candidates := axial.candidates(group, axes))[0].is_reference_setting():
+                    return candidates, axes
+    raise AssertionError(f"no conventional axes for Laue group {laue_group}")
+
+
+def _worth_a_trial(scores: Scores, subgroup: Subgroup) -> Subgroup | None:
+    for higher in reversed(scores.lattice.subgroups):
+        if set(higher) > set(subgroup):
+            each = [scores.relative(np.array([one])) for one in higher if one not in subgroup]
+            least = [agreement - error for agreement, error in filter(None, each)]
+            if least and min(least) > _WORTH_A_TRIAL:
+                return higher
+    return None

@@ -1,0 +1,179 @@
+"""Scaled fulls on which symmetry is judged, and their normalised intensities.
+
+Whatever normalises them has the full symmetry of the lattice, so it favours no operator.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.symmetry.lattice import Lattice
+
+_MOST_SHELLS = 20
+_ORBITS_PER_SHELL = 40
+_FULLS_PER_SHELL = 150
+# Variance of the noise over the squared mean intensity, beyond which a shell tells nothing.
+_MOST_NOISE = 16.0
+# A zinger must not outweigh a hundred pairs.
+_MOST_NORMALISED = 6.0
+_ROUNDS = 5
+# In the logarithm: what anisotropy and translational symmetry are expected to do.
+_PRIOR_SPREAD = 0.3
+# Noise counts this much more than signal in a weight, since the input's sigmas may be too small.
+_DISTRUST = 4.0
+
+
+class Sample(NamedTuple):
+    """The counting variance of a full whose true intensity is I is v0 + v1 I."""
+
+    hkl: F64
+    sweep: I64
+    intensity: F64
+    v0: F64
+    v1: F64
+
+    def where(self, chosen: Mask | I64) -> "Sample":
+        return Sample(*(column[chosen] for column in self))
+
+    def over(self, expected: F64) -> tuple[F64, F64]:
+        """The intensities as parts of those expected, within bounds, and the variances of that."""
+        noise = (self.v0 + self.v1 * expected) / expected**2
+        reach = 4 * np.sqrt(noise)
+        return np.clip(self.intensity / expected, -reach - 1, reach + _MOST_NORMALISED), noise
+
+
+class Pooled(NamedTuple):
+    """One row for the fulls of each key."""
+
+    key: I64
+    count: F64
+    mean: F64
+    square: F64
+    """Mean square of single fulls, less their noise."""
+    noise: F64
+    """Of a single full."""
+    weight: F64
+    product: F64
+    """Mean product of two different fulls; 0 for a lone one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Normalised:
+    """The fulls in general positions, as E² − 1."""
+
+    sweep: I64
+    orbit: I64
+    """Positions in `orbit_keys`."""
+    place: I64
+    value: F64
+    noise: F64
+    orbit_keys: F64
+    special: Sample
+    """The others, in units of the intensity expected of a general reflection."""
+
+    def pooled(self, keys: I64) -> Pooled:
+        key, row = np.unique(keys, return_inverse=True)
+        weight = 1 / (1 + _DISTRUST * self.noise)
+
+        def total(terms: F64) -> F64:
+            return np.bincount(row, weight * terms, len(key))
+
+        weights, count = total(np.ones(len(row))), np.bincount(row).astype(np.float64)
+        first, noise = total(self.value), total(self.noise) / weights
+        pairs = np.where(count > 1, weights**2 - total(weight), np.inf)
+        return Pooled(
+            key=key,
+            count=count,
+            mean=first / weights,
+            square=total(self.value**2) / weights - noise,
+            noise=noise,
+            weight=1 / (1 + _DISTRUST * noise / np.sqrt(count)),
+            product=(first**2 - total(weight * self.value**2)) / pairs,
+        )
+
+
+def with_signal(sample: Sample, lattice: Lattice) -> tuple[Sample, F64]:
+    """The fulls up to the resolution where the signal ends, and the mean intensity about each."""
+    inverse_d2 = _inverse_d2(sample.hkl, lattice)
+    order = np.argsort(inverse_d2, kind="stable")
+    shells = min(max(len(order) // _FULLS_PER_SHELL, 1), _MOST_SHELLS)
+    middles, means, limit = [], [], 0.0
+    for rows in np.array_split(order, shells) if len(order) else ():
+        own = sample.intensity[rows]
+        own = np.clip(own, *np.quantile(own, [0.01, 0.99]))
+        weak = np.median(sample.v0[rows]) > _MOST_NOISE * own.mean() ** 2
+        if weak or own.mean() <= 3 * own.std() / np.sqrt(len(rows)):
+            break
+        middles.append(inverse_d2[rows].mean())
+        means.append(own.mean())
+        limit = inverse_d2[rows[-1]]
+    kept = inverse_d2 <= limit
+    expected = np.exp(np.interp(inverse_d2[kept], middles, np.log(means))) if means else np.ones(0)
+    return sample.where(kept), expected
+
+
+def normalise(sample: Sample, lattice: Lattice) -> Normalised:
+    """`sample` is on the lattice's primitive axes."""
+    sample, expected = with_signal(sample, lattice)
+    keys, place, general = lattice.locate(sample.hkl)
+    orbit_keys, first, orbit = np.unique(keys, return_index=True, return_inverse=True)
+    if general.any():
+        basis = _basis(sample.hkl[first], lattice)
+        # Averaged over the orbit, which a cell that is only nearly symmetric spreads a little.
+        expected = (np.bincount(orbit, expected) / np.bincount(orbit))[orbit]
+        expected = _refined(sample, expected, general, orbit, basis)
+    value, noise = (column[general] for column in sample.over(expected))
+    mean = np.average(value, weights=1 / (1 + _DISTRUST * noise)) if len(value) else 1.0
+    unit = sample._replace(
+        intensity=sample.intensity / expected, v0=sample.v0 / expected**2, v1=sample.v1 / expected
+    )
+    return Normalised(
+        sweep=sample.sweep[general],
+        orbit=orbit[general],
+        place=place[general],
+        value=value - mean,
+        noise=noise,
+        orbit_keys=orbit_keys,
+        special=unit.where(~general),
+    )
+
+
+def _inverse_d2(hkl: F64, lattice: Lattice) -> F64:
+    reciprocal = np.linalg.inv(lattice.symmetric_metric(tuple(range(len(lattice)))))
+    return ((hkl @ reciprocal) * hkl).sum(axis=1)
+
+
+def _basis(hkl: F64, lattice: Lattice) -> F64:
+    """(orbits, terms) for the logarithm of the expected intensity: shells, anisotropy, parity."""
+    inverse_d2 = _inverse_d2(hkl, lattice)
+    shells = min(max(len(hkl) // _ORBITS_PER_SHELL, 2), _MOST_SHELLS)
+    knots = np.unique(np.quantile(inverse_d2, np.linspace(0, 1, shells)))
+    tents = np.stack([np.interp(inverse_d2, knots, tent) for tent in np.eye(len(knots))], axis=1)
+    mates = hkl @ lattice.rotations
+    q = mates @ np.linalg.cholesky(np.linalg.inv(lattice.metric))
+    tensor = np.einsum("rni,rnj->nij", q, q) / len(lattice)
+    tensor -= np.trace(tensor, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
+    parity = ((mates.astype(np.int64) & 1) @ [4, 2, 1]).min(axis=0)
+    anisotropy = 4 * tensor.reshape(-1, 9) / inverse_d2.max()
+    return np.concatenate([tents, anisotropy, np.eye(8)[parity]], axis=1)
+
+
+def _refined(sample: Sample, expected: F64, general: Mask, orbit: I64, basis: F64) -> F64:
+    """Fisher scoring for exponential intensities, with a scale for each sweep in between."""
+    terms, prior = np.zeros(basis.shape[1]), _PRIOR_SPREAD**-2
+    for _ in range(_ROUNDS):
+        value, noise = sample.over(expected)
+        weight = general / (1 + noise)
+        totals = (np.bincount(sample.sweep, weight * part) + 3 for part in (value, 1.0))
+        scale = np.clip(np.divide(*totals), 0.1, 10)[sample.sweep]
+        information = np.bincount(orbit, weight)
+        # The fulls of an orbit may all be one reflection.
+        share = 1 / (1 + information)
+        gradient = (share * np.bincount(orbit, weight * (value / scale - 1))) @ basis
+        normal = (basis.T * share * information) @ basis + prior * np.eye(len(terms))
+        step = np.linalg.solve(normal, gradient - prior * terms)
+        terms += step
+        expected = expected * scale * np.exp(np.clip(basis @ step, -1.5, 1.5))[orbit]
+    return expected

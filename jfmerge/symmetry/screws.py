@@ -1,0 +1,124 @@
+"""Screw axes, from the reflections along the rotation axes."""
+
+from dataclasses import dataclass
+from functools import cache
+from math import log
+
+import gemmi
+import numpy as np
+
+from jfmerge.records.arrays import F64, I32, I64
+from jfmerge.symmetry.basis import proper_rotations
+from jfmerge.symmetry.findings import ScrewAxis
+from jfmerge.symmetry.lattice import Lattice, Subgroup
+from jfmerge.symmetry.sample import Normalised
+
+EXCLUDED = log(100)
+"""A group this much less likely than the best is no candidate."""
+# Screw axes pack better, and are the more common (Wukovitz and Yeates, Nat. Struct. Biol. 2, 1062).
+_PRIOR_OF_SCREW = 0.5
+# What is measured at an absence, as a part of the usual intensity, and how often: nothing, the
+# tails of neighbours, multiple diffraction, a zinger.
+_LEAKS = np.array([1e-4, 0.01, 0.05, 1.0])
+_LEAK_SHARES = np.array([0.6, 0.28, 0.115, 0.005])
+# Wilson's centric distribution, on a grid as fine as the relative error that blurs it.
+_BLUR = 0.2
+_GRID = np.exp(np.arange(-14, 3.5, _BLUR))
+_GRID_SHARES = np.sqrt(_GRID) * np.exp(-_GRID / 2) * _BLUR / np.sqrt(2 * np.pi)
+_LEAST_VARIANCE = 0.002**2
+_NAMES = ("h00", "0k0", "00l")
+
+
+@dataclass(frozen=True, eq=False)
+class Axial:
+    """The unique reflections on the rotation axes of one Laue group."""
+
+    hkl: F64
+    """On the primitive axes."""
+    evidence: F64
+    """Log-likelihood ratios for being absent."""
+
+    def support(self, group: gemmi.SpaceGroup, axes: F64) -> float:
+        return float(self.evidence @ group.operations().systematic_absences(self._on(axes)))
+
+    def candidates(self, group: gemmi.SpaceGroup, axes: F64) -> list[gemmi.SpaceGroup]:
+        """Of the groups with this one's rotations and centring; the most probable first."""
+        family = _family(group.xhm())
+        support = {each.xhm(): self.support(each, axes) for each in family}
+        least = max(support.values(), default=0) - EXCLUDED
+        plain = np.min([_periods(each) for each in family or [group]], axis=0)
+
+        def odds(each: gemmi.SpaceGroup) -> float:
+            return support[each.xhm()] + _PRIOR_OF_SCREW * int((_periods(each) > plain).sum())
+
+        return sorted((e for e in family if support[e.xhm()] > least), key=odds, reverse=True)
+
+    def screw_axes(self, group: gemmi.SpaceGroup, axes: F64) -> list[ScrewAxis]:
+        """Those that absences could show; centring hides the others."""
+        possible = np.array([_periods(each) for each in _family(group.xhm()) or [group]])
+        likely = np.array([_periods(each) for each in self.candidates(group, axes) or [group]])
+        rotations, hkl, found = proper_rotations(group), self._on(axes), []
+        for axis, name in enumerate(_NAMES):
+            mates, plain = np.abs(rotations[:, axis]), possible[:, axis].min()
+            repeated = (mates[:, None] == np.eye(3)[:axis]).all(axis=2).any()
+            if repeated or possible[:, axis].max() == plain:
+                continue
+            periods = set(likely[:, axis].tolist())
+            verdict = "present" if plain not in periods else "absent"
+            images = hkl @ rotations
+            along = (np.count_nonzero(images, axis=2) == 1) & (images[..., axis] != 0)
+            forbidden = along & (images[..., axis] % possible[:, axis].max() != 0)
+            found.append(
+                ScrewAxis(
+                    reflections=name,
+                    order=int((rotations[:, axis] == np.eye(3)[axis]).all(axis=1).sum()),
+                    verdict="undetermined" if verdict == "absent" and len(periods) > 1 else verdict,
+                    period=min(periods) if len(periods) == 1 else None,
+                    measured=int(forbidden.any(axis=0).sum()),
+                )
+            )
+        return found
+
+    def _on(self, axes: F64) -> I32:
+        return np.rint(self.hkl @ axes).astype(np.int32)
+
+
+def axial_reflections(data: Normalised, lattice: Lattice, turns: I64, group: Subgroup) -> Axial:
+    hkl = np.einsum("ni,nij->nj", data.special.hkl, lattice.rotations[turns[data.special.sweep]])
+    epsilon = lattice.epsilon(hkl, group)
+    fulls, hkl, epsilon = data.special.where(epsilon > 1), hkl[epsilon > 1], epsilon[epsilon > 1]
+    _, first, row = np.unique(lattice.unique_keys(hkl, group), True, True)
+    weight = 1 / (fulls.v0 + _LEAST_VARIANCE)
+    weights = np.bincount(row, weight)
+    mean = np.bincount(row, weight * fulls.intensity) / weights
+    # Twice the counting variance, since sigmas that are too small would make absences strong.
+    counting = 2 * np.bincount(row, weight**2 * (fulls.v0 + fulls.v1 * np.maximum(mean, 0)[row]))
+    variance = counting / (weights * epsilon[first]) ** 2 + _LEAST_VARIANCE
+    # A negative intensity is no more absent than zero, nor a huge one more present than a large.
+    value = np.clip(mean / epsilon[first], 0, 10)
+
+    true = (_LEAKS[:, None] * _GRID)[..., None]
+    spread = variance + (_BLUR * true) ** 2
+    density = _GRID_SHARES @ (np.exp(-0.5 * (value - true) ** 2 / spread) / np.sqrt(spread))
+    return Axial(hkl[first], np.log(_LEAK_SHARES @ density / density[-1]))
+
+
+def _periods(group: gemmi.SpaceGroup) -> I64:
+    """The first index along each axis that is not absent."""
+    absent = group.operations().is_systematically_absent
+    steps = np.eye(3, dtype=int)
+    return np.array([next(n for n in range(1, 13) if not absent(n * step)) for step in steps])
+
+
+@cache
+def _family(symbol: str) -> list[gemmi.SpaceGroup]:
+    """The groups without mirrors that differ from this one only in their screw axes."""
+    group, found = gemmi.SpaceGroup(symbol), {}
+    own = group.operations()
+    for other in gemmi.spacegroup_table():
+        if other.is_sohncke() and other.point_group_hm() == group.point_group_hm():
+            theirs = other.operations()
+            if own.has_same_rotations(theirs) and own.has_same_centring(theirs):
+                # The table repeats some groups with another origin.
+                found.setdefault((other.number, *_periods(other)), other)
+    return list(found.values())
