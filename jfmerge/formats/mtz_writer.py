@@ -87,12 +87,9 @@ def write_unmerged_mtz(
     mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, list(data_sets))
     _fill(mtz, fulls.hkl, columns, _sorting_order(fulls.hkl, fulls.isym, batch))
     mtz.sort_order = [1, 2, 3, 4, 5]
-    floats = [_batch_floats(sweep, cell) for sweep in sweeps]
-    # Deposition takes the batches' mean for the cell of these data, and wants the merged one.
-    shift = np.array(cell) - np.concatenate([own[:, layout.CELL] for own in floats]).mean(axis=0)
-    for index, (own, batch_numbers) in enumerate(zip(floats, numbers, strict=True)):
-        own[:, layout.CELL] += shift
-        _add_batches(mtz, own, batch_numbers, index + 1, data_set_of.get(index, 1))
+    for index, cells in enumerate(_batch_cells(sweeps, cell)):
+        floats = _batch_floats(sweeps[index], cells)
+        _add_batches(mtz, floats, numbers[index], index + 1, data_set_of.get(index, 1))
     _write(path, mtz)
 
 
@@ -173,10 +170,23 @@ def _add_batches(mtz: gemmi.Mtz, floats: F64, numbers: I64, crystal: int, data_s
         mtz.batches.append(batch)
 
 
-def _batch_floats(sweep: Sweep, cell: Cell) -> F64:
+def _batch_cells(sweeps: Sequence[Sweep], cell: Cell) -> list[F64]:
+    """(frames, 6) by sweep: the cells of the frames' own UB, shifted so that their mean is `cell`.
+
+    gemmi takes that mean for the cell of the data, and a deposition needs it to be the merged one.
+    """
+    cells = [np.tile(np.array(cell, np.float64), (sweep.frames, 1)) for sweep in sweeps]
+    for own, sweep in zip(cells, sweeps, strict=True):
+        if sweep.geometry:
+            own[:] = cell_of_axes(np.linalg.inv(sweep.geometry.ub).astype(np.float64))
+    shift = np.array(cell) - np.concatenate(cells).mean(axis=0)
+    return [own + shift for own in cells]
+
+
+def _batch_floats(sweep: Sweep, cells: F64) -> F64:
     floats = np.zeros((sweep.frames, layout.FLOATS))
     edges = sweep.start_angle + np.arange(sweep.frames + 1) * sweep.oscillation
-    floats[:, layout.CELL] = cell
+    floats[:, layout.CELL] = cells
     floats[:, layout.PHI_START] = edges[:-1]
     floats[:, layout.PHI_END] = edges[1:]
     floats[:, layout.PHI_RANGE] = sweep.oscillation
@@ -189,10 +199,8 @@ def _batch_floats(sweep: Sweep, cell: Cell) -> F64:
     if sweep.geometry:
         to_cambridge = _rotation_to_cambridge(sweep.geometry)
         ub = to_cambridge @ sweep.geometry.ub.reshape(-1, 3, 3)
-        # Each batch has the cell of its own UB, which leaves U a pure rotation.
-        cells = cell_of_axes(np.linalg.inv(ub).astype(np.float64))
+        # The product stays exact, so U is a pure rotation only as far as the shift is small.
         u = ub @ np.linalg.inv(layout.b_matrices(cells))
-        floats[:, layout.CELL] = cells
         floats[:, layout.U_BY_COLUMNS] = u.transpose(0, 2, 1).reshape(-1, 9)
         floats[:, layout.SOURCE] = -to_cambridge @ sweep.geometry.beam
     return floats
