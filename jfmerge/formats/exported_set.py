@@ -32,9 +32,9 @@ class ExportedSet:
 
     @property
     def symbol(self) -> str:
-        """As the Protein Data Bank writes it: H for a rhombohedral group on hexagonal axes."""
+        """As the Protein Data Bank writes it: H 3 on hexagonal axes, R 3 on rhombohedral ones."""
         group = self.group
-        return f"H{group.hm[1:]}" if group.ext == "H" else group.hm
+        return {"H": f"H{group.hm[1:]}", "R": group.hm}.get(group.ext, group.xhm())
 
     @cached_property
     def order(self) -> I64:

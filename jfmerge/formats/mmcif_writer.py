@@ -56,11 +56,6 @@ def _write_head(file: BinaryIO, kind: str, number: int, data: ExportedSet) -> No
         "_diffrn_radiation_wavelength": [{"id": number, "wavelength": wavelength}],
         "_cell": [{"entry_id": _ENTRY, **cell}],
         "_symmetry": [{"entry_id": _ENTRY, **symmetry}],
-        # The symbol alone leaves the axes of a rhombohedral group, and some origins, open.
-        "_space_group_symop": [
-            {"id": n, "operation_xyz": operator.triplet()}
-            for n, operator in enumerate(group.operations(), 1)
-        ],
     }
     for category, rows in categories.items():
         _write_category(file, category, rows)

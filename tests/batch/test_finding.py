@@ -209,3 +209,14 @@ def test_real_files_of_each_program(tree, data):
     (tree / "merged").symlink_to(data / "mr")
     (tree / "a" / "xscale.hkl.gz").symlink_to(data / "formats" / "xscale_merged.hkl.gz")
     assert survey(tree) == wanted
+
+
+def test_unmerged_mmcif_is_the_last_choice(tree):
+    folder = tree / "a"
+    put(folder / "ligand.cif", b"data_ATP\n_chem_comp.id ATP\n")
+    put(folder / "merged-sf.cif", b"data_a\n_refln.index_h 1\n")
+    assert survey(tree) == {}
+    put(folder / "scaled.cif.gz", gzip.compress(b"data_a\n_diffrn_refln.index_h 1\n"))
+    assert survey(tree) == {"a": ["scaled.cif.gz"]}
+    handmade.write_fulls_mtz(folder / "scaled.mtz", SPOTS)
+    assert survey(tree) == {"a": ["scaled.mtz"]}

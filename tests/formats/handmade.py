@@ -94,7 +94,7 @@ def read(*paths, **options):
 
 
 def corrected(rows, name="intensity"):
-    return rows[name].astype(float) * rows["correction"] / rows["partiality"]
+    return rows[name].astype(float) * rows.get("correction", 1) / rows.get("partiality", 1)
 
 
 def mtz_batches(s, first=1, source=-BEAM, u=U):
