@@ -23,6 +23,7 @@ _INFORMS = frozenset(
         "polarisation_assumed",
         "poor_frames",
         "reindexed_to_reference",
+        "several_wavelengths",
         "shadow_sparse",
         "space_group_changed",
         "stray_cells",

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from jfmerge.merging.wavelengths import sweeps_by_wavelength
 from jfmerge.records.arrays import Mask
 from jfmerge.records.source import Notice, RowSource
 from jfmerge.records.sweep import Sweep, frame_offsets
@@ -14,7 +15,6 @@ from jfmerge.scaling.frames import frame_ranges
 _WEAK = 0.6
 _NOISY = 0.03
 _MOST_NAMED = 20
-_WAVELENGTH_TOLERANCE = 1e-4
 _MANY_OUTLIERS = 0.02
 _MANY_DROPPED = 0.25
 _STRONG_ABSENCES = 0.3
@@ -60,8 +60,12 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
     if len(outcome.ice_rings):
         rings = ", ".join(f"{d:.2f}" for d in outcome.ice_rings)
         yield Notice("ice_rings", f"ice rings at {rings} Å are merged, but kept out of the scaling")
-    known = [sweep.wavelength for sweep in sweeps if sweep.wavelength > 0]
-    if known and max(known) > min(known) * (1 + _WAVELENGTH_TOLERANCE):
+    if len(outcome.data_sets) > 1:
+        apart_at = listed(f"{one.merged.wavelength:.5f}" for one in outcome.data_sets)
+        message = "merged.mtz holds the first; --average-wavelengths would make them one"
+        yield Notice("several_wavelengths", f"{apart_at} Å are merged apart, and {message}")
+    elif len(sweeps_by_wavelength(own := [sweeps[n] for n in outcome.data_sets[0].sweeps])) > 1:
+        known = [sweep.wavelength for sweep in own if sweep.wavelength > 0]
         message = f"sweeps at {min(known):.5f} to {max(known):.5f} Å are merged into one data set"
         yield Notice("mixed_wavelengths", message)
 
@@ -84,7 +88,7 @@ def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
         reason = max(lost, key=lost.__getitem__)
         yield Notice("many_dropped", f"{share:.0%} of the rows were dropped, most as {reason}")
     outliers = outcome.rejected_fulls.get(fates.reason(fates.OUTLIER), 0)
-    if outliers > _MANY_OUTLIERS * outcome.overall.observations:
+    if outliers > _MANY_OUTLIERS * sum(one.overall.observations for one in outcome.data_sets):
         yield Notice("many_outliers", f"{outliers} fulls are outliers; {_CHECK_SYMMETRY}")
     absent = outcome.rejected_fulls.get(fates.reason(fates.SYSTEMATICALLY_ABSENT), 0)
     if outcome.strong_absences > max(_STRONG_ABSENCES * absent, 2):
