@@ -84,6 +84,7 @@ def test_cctbx_reads_every_file(by_cctbx, symbol):
         ("deposition.cif", "pdbx_I_plus", hands(merged)),
         ("deposition.cif", "F_meas_au", amplitudes),
         ("deposition.cif", "pdbx_F_plus", hands(merged, "amplitude", "amplitude_sigma")),
+        ("deposition.cif", "intensity_net", fulls),
         ("merged.sca", "I(+)", hands(merged)),
         ("unmerged.sca", "I", fulls),
         ("shelx.hkl", "obs", fulls),
@@ -100,6 +101,10 @@ def test_cctbx_reads_every_file(by_cctbx, symbol):
         else:
             row = positions(hkl, array["hkl"])
         assert_allclose(np.array(array["values"])[row], values, 5e-5, 5e-5, err_msg=where)
+        if label == "intensity_net":
+            # cctbx does not pair the columns of unmerged mmCIF.
+            (apart,) = (x for x in files[name] if "_diffrn_refln.intensity_sigma" in x["labels"])
+            array = array | {"sigmas": apart["values"]}
         assert_allclose(np.array(array["sigmas"])[row], sigmas, 5e-6, err_msg=where)
 
 
