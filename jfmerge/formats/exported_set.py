@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import gemmi
 import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.formats.mtz_symmetry import inverse_rotations, measured_indices
 from jfmerge.records.arrays import I32, I64
@@ -39,7 +41,8 @@ class ExportedSet:
     @cached_property
     def order(self) -> I64:
         """Of the fulls by index, operator and frame, which does not depend on the job's blocks."""
-        return np.lexsort([self.fulls.frame, self.fulls.isym, *self.fulls.hkl.T[::-1]])
+        keys: list[NDArray[Any]] = [*self.fulls.hkl.T, self.fulls.isym, self.fulls.frame]
+        return np.lexsort(keys[::-1])
 
     @cached_property
     def measured_hkl(self) -> I32:

@@ -46,7 +46,8 @@ def read_mmcif(path: Path) -> Reading:
     tables = [block for block in blocks if cif_file.has(block, f"{_TABLE}.index_h")]
     if not tables:
         raise UnusableError(_what_instead(blocks))
-    parts, rejected = [], 0
+    parts: list[_Part] = []
+    rejected = 0
     for block in tables:
         rows = _rows(block)
         good = np.isfinite(rows["intensity"]) & (rows["sigma"] >= 0)

@@ -23,12 +23,17 @@ Column = tuple[Callable[[NDArray[Any]], U8], NDArray[Any]]
 """How to write the values, and the values."""
 
 
-def write_deposition(path: Path, sets: Sequence[ExportedSet]) -> None:
-    """The merged blocks come first, since the archive takes the first for the refined data."""
+def write_deposition(
+    path: Path, sets: Sequence[ExportedSet], wilson_b: float | None = None
+) -> None:
+    """The merged blocks come first, since the archive takes the first for the refined data.
+
+    `wilson_b` is that of the first set, in Å².
+    """
     with path.open("wb") as file:
         for number, data in enumerate(sets, 1):
             _write_head(file, "merged", number, data)
-            _write_statistics(file, data)
+            _write_statistics(file, data, wilson_b if number == 1 else None)
             _write_loop(file, "_refln", _merged_columns(number, data), None)
         for number, data in enumerate(sets, 1):
             _write_head(file, "unmerged", number, data)
@@ -61,9 +66,11 @@ def _write_head(file: BinaryIO, kind: str, number: int, data: ExportedSet) -> No
         _write_category(file, category, rows)
 
 
-def _write_statistics(file: BinaryIO, data: ExportedSet) -> None:
+def _write_statistics(file: BinaryIO, data: ExportedSet, wilson_b: float | None) -> None:
     sweeps = {"pdbx_diffrn_id": ",".join(str(index + 1) for index in data.own_sweeps)}
     overall = {"entry_id": _ENTRY, "pdbx_ordinal": 1, **sweeps, **overall_row(data.overall)}
+    if wilson_b is not None:
+        overall["B_iso_Wilson_estimate"] = f"{wilson_b:.2f}"
     shells = [
         {"pdbx_ordinal": n, **sweeps, **row} for n, row in enumerate(shell_rows(data.shells), 1)
     ]

@@ -62,13 +62,15 @@ def plan_exports(names: Sequence[str], outcome: Outcome) -> Summary:
     return {"formats": formats, "factor": factor, "warnings": list(map(asdict, notices))}
 
 
-def write_exports(folder: OutputFolder, plan: Summary, outcome: Outcome, command: str) -> None:
+def write_exports(folder: OutputFolder, summary: Summary, outcome: Outcome, command: str) -> None:
+    plan = summary["exports"]
     formats, factor, staging = plan["formats"], plan["factor"], folder.staging
     if not formats:
         return
     sets = _sets(outcome)
     if "mmcif" in formats:
-        write_deposition(staging / "deposition.cif", sets)
+        wilson = summary["diagnoses"].get("wilson")
+        write_deposition(staging / "deposition.cif", sets, wilson["b"] if wilson else None)
     for number, data in enumerate(sets, 1):
         suffix = f"_w{number}" if number > 1 else ""
         if "scalepack" in formats:

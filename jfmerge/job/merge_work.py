@@ -88,7 +88,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             files = earlier.files
         else:
             with context.clock.stage("write"):
-                write_exports(folder, exports, outcome, context.command)
+                write_exports(folder, summary, outcome, context.command)
                 files = stage_files(folder, outcome, source)
         add_results(folder, outcome, source)
         if shadow is not None:

@@ -143,7 +143,7 @@ def test_gemmi_takes_the_mtz_pair_for_deposition(tmp_path, symbol):
 
 def test_the_mmcif_obeys_the_dictionary(tmp_path):
     usual, huge = exported()[0], exported("R 3:H", size=1e9, first_frames=(-5, 0))[0]
-    write_deposition(tmp_path / "usual.cif", [usual, usual])
+    write_deposition(tmp_path / "usual.cif", [usual, usual], wilson_b=20.0)
     write_deposition(tmp_path / "huge.cif", [huge])
     finished = gemmi_program("validate", "-p", "-d", pdbx_dictionary(), *tmp_path.iterdir())
     assert (finished.returncode, finished.stdout) == (0, "")

@@ -131,7 +131,10 @@ def test_a_rerun_restores_exports_and_removes_those_no_longer_wanted(tmp_path):
 
 def test_a_real_pair_is_fit_for_deposition(data, tmp_path):
     """The cells of its batches differ from the file's by 0.3 Å."""
-    merge(data / "reflections" / "hypf.mtz", tmp_path, space_group="H32", d_min=4)
+    result = merge(data / "reflections" / "hypf.mtz", tmp_path, space_group="H32", export="mmcif")
+    block = gemmi.cif.read(str(tmp_path / "deposition.cif"))[0]
+    wilson_b = result.summary["diagnoses"]["wilson"]["b"]
+    assert block.find_value("_reflns.B_iso_Wilson_estimate") == f"{wilson_b:.2f}"
     names = "merged.mtz", "unmerged.mtz", "a.cif"
     finished = gemmi_program("mtz2cif", "--depo", *(tmp_path / name for name in names))
     assert finished.returncode == 0, finished.stdout
