@@ -32,7 +32,7 @@ def sweep(**changes):
 def test_heavy_decay_does_not_condemn_the_first_frames(as_fulls):
     simulation = sweep(damage_b=20.0, oscillation=0.5, d_min=1.8, photons=20000.0, wilson_b=15.0)
     result = merge(simulation.summed_fulls() if as_fulls else simulation.reflections)
-    assert result.summary["warnings"] == []
+    assert warning_codes(result) == {"radiation_damage"}
     assert result.summary["error_model"]["isa"] == pytest.approx(simulation.truth.isa, rel=0.1)
 
 

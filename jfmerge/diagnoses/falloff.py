@@ -17,8 +17,8 @@ _PER_SHELL, _MOST_SHELLS = 100, 40
 _MOST_STEPS = 25
 # Both are changes of the logarithm of an expected intensity.
 _LARGEST_STEP, _SETTLED = 1.5, 0.02
-# Å². It holds a direction that was not measured at zero, and no other.
-_PRIOR = 100.0
+# Å². They hold at zero what the data say nothing of, such as a direction not measured.
+_PRIOR, _SLOPE_PRIOR = 100.0, 1000.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +28,10 @@ class Falloff:
     level: F64
     """Its mean intensity without anisotropy, but no less than `level_error`."""
     level_error: F64
+    slope: float
+    """Å²: the B within the shells, which carries the curve past the first and the last."""
+    b_error: float
+    """Å²: what the tensor's error adds to that of a B through the levels."""
     noise: F64
     """Its typical sigma."""
     tensor: F64
@@ -36,7 +40,9 @@ class Falloff:
     """Of the tensor against none."""
 
     def isotropic(self, data: Intensities) -> F64:
-        return np.exp(np.interp(data.inverse_d2, self.inverse_d2, np.log(self.level)))
+        flat = np.log(self.level) + self.slope * self.inverse_d2 / 2
+        fall = self.slope * data.inverse_d2 / 2
+        return np.exp(np.interp(data.inverse_d2, self.inverse_d2, flat) - fall)
 
     def expected(self, data: Intensities) -> F64:
         exponent = _quadratic_terms(data, self.tensor[None])[0]
@@ -60,9 +66,11 @@ def fit_falloff(data: Intensities) -> Falloff | None:
         return np.bincount(shell, values).astype(np.float64, copy=False)
 
     count = np.bincount(shell)
-    basis = _allowed_tensors(data)
-    terms = _quadratic_terms(data, basis)
-    parameters, normal = np.zeros(len(basis)), np.eye(len(basis))
+    basis, middle = _allowed_tensors(data), sums(data.inverse_d2) / count
+    # The first is the slope within the shells, which a lopsided sample would take for anisotropy.
+    terms = np.vstack([(middle[shell] - data.inverse_d2) / 2, _quadratic_terms(data, basis)])
+    prior = np.array([_SLOPE_PRIOR, *[_PRIOR] * len(basis)]) ** -2
+    parameters = np.zeros(len(terms))
     spread, variance = np.where(data.centric, 2.0, 1.0), data.sigma**2
     level = sums(np.abs(data.value)) / count
     for number in range(_MOST_STEPS):
@@ -74,22 +82,26 @@ def fit_falloff(data: Intensities) -> Falloff | None:
         weight = expected / (spread * expected**2 + variance)
         information = weight * expected
         # The shells' levels follow the tensor, so only the variation within a shell counts.
-        means = np.array([sums(information * term) for term in terms]).reshape(-1, len(count))
-        centred = terms - (means / sums(information))[:, shell]
-        normal = (centred * information) @ centred.T + np.eye(len(basis)) / _PRIOR**2
-        gradient = centred @ (weight * (data.value - expected)) - parameters / _PRIOR**2
+        means = np.array([sums(information * term) for term in terms]) / sums(information)
+        centred = terms - means[:, shell]
+        normal = (centred * information) @ centred.T + np.diag(prior)
+        gradient = centred @ (weight * (data.value - expected)) - prior * parameters
         step = np.linalg.solve(normal, gradient)
         change = np.abs(step @ terms).max()
         if number and change < _SETTLED:
             break
         parameters += step * _LARGEST_STEP / max(change, _LARGEST_STEP)
+    covariance = np.linalg.inv(normal)[1:, 1:]
+    lopsided = 2 * means[1:].sum(axis=1) / middle.sum()
     return Falloff(
-        inverse_d2=sums(data.inverse_d2) / count,
+        inverse_d2=middle,
+        slope=float(parameters[0]),
+        b_error=float(np.sqrt(lopsided @ covariance @ lopsided)),
         level=level,
         level_error=level_error,
         noise=np.exp(sums(np.log(data.sigma)) / count),
-        tensor=np.tensordot(parameters, basis, 1),
-        chi_squared=float(parameters @ normal @ parameters),
+        tensor=np.tensordot(parameters[1:], basis, 1),
+        chi_squared=float(parameters[1:] @ np.linalg.solve(covariance, parameters[1:])),
     )
 
 

@@ -24,7 +24,7 @@ _HIGH_POINTS, _CANDIDATES = 2000, 8
 _EXTREME_SCALE, _EXTREME_POWER = 0.06789, 3.5628
 _MOST_P_VALUE = 0.01
 # The p-value knows nothing of the number of reflections, and a few give high peaks by chance.
-_LEAST_SIGMAS = 4.5
+_LEAST_SIGMAS = 6.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,7 @@ _INFORMS = frozenset(
 )
 # The merged intensities themselves may be wrong.
 _SPOILS = {
-    "indexing_ambiguity": "sweeps that may be indexed differently",
+    "indexing_ambiguity": "an indexing that may be inconsistent",
     "low_cc_half": "a low CC1/2",
     "low_isa": "strong equivalents that disagree",
     "not_scaled": "a sweep that could not be scaled",

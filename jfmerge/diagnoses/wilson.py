@@ -58,7 +58,7 @@ def wilson_plot(falloff: Falloff, d_min: float) -> Wilson:
         solver, at_rest = covariance @ (design / errors**2), _protein_at_rest(x[used])
         line = solver @ (y[used] - at_rest)
         fitted[used] = line @ design + at_rest
-        b, b_error = float(line[1]), float(np.sqrt(covariance[1, 1]))
+        b, b_error = float(line[1]), float(np.sqrt(covariance[1, 1] + falloff.b_error**2))
         slope_b = float(solver[1] @ y[used])
         margin = _SIGNIFICANCE * b_error
         found = slope_b < -margin or b - margin > 2 * _MOST_LOG_FALL * d_min**2

@@ -15,9 +15,12 @@ from jfmerge.job.summary import Summary
 from jfmerge.records.source import Notice
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.outcome import DataSet, Outcome
+from jfmerge.reduction.symmetry_report import SymmetryReport
 from jfmerge.scaling import fates
 
 _LEAST_COMPLETENESS = 0.9
+# The correlation of twin mates at a fraction of 7 %, the least that the L test reports.
+_TWIN_AGREEMENT = 0.15
 
 
 def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
@@ -30,7 +33,7 @@ def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
 
 def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
     merged, frames, symmetry = outcome.merged, outcome.frames, outcome.symmetry
-    faults = asdict(examine_crystal(intensities_of(merged), bool(symmetry.alternative_indexings)))
+    faults = asdict(examine_crystal(intensities_of(merged), _has_twin_law(symmetry)))
     if twinning := faults["twinning"]:
         related = {like.operator: like.fraction for like in symmetry.twin_like}
         twinning["operators"] = [
@@ -39,10 +42,6 @@ def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
         ]
     offsets = frame_offsets(outcome.sweeps).tolist()
     damage = find_damage(frames.b, frames.fate == fates.KEPT, offsets, outcome.overall.d_min)
-    # Sweeps that are indexed differently disagree, or merge into what looks like a twin.
-    looks_mixed = bool(twinning and twinning["found"] and not symmetry.twin_like)
-    looks_mixed |= "low_isa" in warned
-    could_be_mixed = len(outcome.sweeps) > 1 and bool(symmetry.alternative_indexings)
     return faults | {
         "ice": {
             "found": bool(len(outcome.ice_rings)),
@@ -54,14 +53,35 @@ def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
             map(_anomalous, outcome.data_sets), key=lambda one: (one["found"], one["slope"] or 0)
         ),
         "completeness": min(map(_completeness, outcome.data_sets), key=lambda one: one["overall"]),
-        "indexing_ambiguity": {
-            "found": could_be_mixed and looks_mixed,
-            "alternatives": symmetry.alternative_indexings,
-        },
+        "indexing_ambiguity": _indexing(outcome, warned),
         "convergence": {
             "found": not outcome.corrections.converged,
             "rounds": outcome.corrections.rounds,
         },
+    }
+
+
+def _has_twin_law(symmetry: SymmetryReport) -> bool:
+    """Whether the lattice has one that the operators' scores do not rule out."""
+    unrelated = [
+        score.agreement is not None and score.agreement + 3 * (score.error or 0) < _TWIN_AGREEMENT
+        for score in symmetry.operators
+        if not score.in_group
+    ]
+    return bool(symmetry.alternative_indexings) and not (unrelated and all(unrelated))
+
+
+def _indexing(outcome: Outcome, warned: set[str]) -> Summary:
+    """That the lattice has another indexing is no fault in itself."""
+    alternatives = outcome.symmetry.alternative_indexings
+    disagree = bool(alternatives and warned & {"low_isa", "many_outliers"})
+    reindexed, undetermined = "sweeps_reindexed" in warned, "indexing_undetermined" in warned
+    return {
+        "found": disagree or reindexed or undetermined,
+        "alternatives": alternatives,
+        "reindexed": reindexed,
+        "undetermined": undetermined,
+        "disagree": disagree,
     }
 
 
@@ -84,7 +104,7 @@ def _completeness(data_set: DataSet) -> Summary:
 
 
 def _notices(diagnoses: Summary) -> Iterator[Notice]:
-    """Those of ice and convergence are among the merge's own."""
+    """Those of ice, convergence and reindexing are among the merge's own."""
     found = {name: figures for name, figures in diagnoses.items() if figures and figures["found"]}
     if twinning := found.get("twinning"):
         yield Notice("twinning", _twinning_text(twinning))
@@ -112,10 +132,10 @@ def _notices(diagnoses: Summary) -> Iterator[Notice]:
     if completeness := found.get("completeness"):
         message = f"only {completeness['overall']:.1%} of the unique reflections were measured"
         yield Notice("low_completeness", message)
-    if indexing := found.get("indexing_ambiguity"):
+    if (indexing := diagnoses["indexing_ambiguity"])["disagree"]:
         yield Notice(
             "indexing_ambiguity",
-            f"the sweeps disagree or look twinned, and some may need reindexing by "
+            "equivalents disagree, and part of the data may be indexed as "
             f"{' or '.join(indexing['alternatives'])}",
         )
     if anomalous := found.get("anomalous_signal"):

@@ -5,7 +5,7 @@ import numpy as np
 from jfmerge.merging.rejection_map import RejectionMap
 from jfmerge.records.arrays import I64
 
-_MOST_CELLS = 24
+_MOST_CELLS = 32
 # So that a lone outlier is not drawn at full strength.
 _LEAST_DARKEST = 5
 

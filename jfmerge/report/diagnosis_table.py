@@ -6,13 +6,23 @@ from jfmerge.report.result_tables import Figures, Row, Table
 from jfmerge.report.text import number
 
 
+_INDEXING = {
+    "reindexed": "sweeps were reindexed",
+    "undetermined": "it could not be fixed",
+    "disagree": "equivalents disagree",
+}
+
+
 def diagnosis_table(diagnoses: Figures) -> Table:
     rows = []
     for key, (name, describe) in _LINES.items():
         if (figures := diagnoses[key]) is None:
             rows.append(Row([name, "the data cannot say"], "unknown"))
         else:
-            alarm = "remark" if key == "anomalous_signal" else "alarm"
+            mended = key == "indexing_ambiguity" and not (
+                figures["undetermined"] or figures["disagree"]
+            )
+            alarm = "remark" if mended or key == "anomalous_signal" else "alarm"
             rows.append(Row([name, describe(figures)], alarm if figures["found"] else "clear"))
     return Table(["Diagnosis", ""], rows, "diagnoses")
 
@@ -45,7 +55,8 @@ def _anomalous(figures: Figures) -> str:
 
 def _indexing(figures: Figures) -> str:
     others = " or ".join(figures["alternatives"])
-    return f"the lattice also allows {others}" if others else "the lattice allows no other"
+    text = f"the lattice also allows {others}" if others else "the lattice allows no other"
+    return "; ".join([text, *(words for key, words in _INDEXING.items() if figures[key])])
 
 
 def _convergence(figures: Figures) -> str:
@@ -58,7 +69,10 @@ _LINES: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "translational_symmetry": ("Translational symmetry", _peak),
     "anisotropy": ("Anisotropy", "B differs by {delta_b:.1f} Å² between directions".format_map),
     "ice": ("Ice", _ice),
-    "radiation_damage": ("Radiation damage", "B changes by {b_rise:+.1f} Å² in a sweep".format_map),
+    "radiation_damage": (
+        "Radiation damage",
+        "B changes by {b_rise:+z.1f} Å² in a sweep".format_map,
+    ),
     "anomalous_signal": ("Anomalous signal", _anomalous),
     "completeness": ("Completeness", "{overall:.1%}".format_map),
     "indexing_ambiguity": ("Indexing", _indexing),

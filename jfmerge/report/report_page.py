@@ -65,5 +65,5 @@ def _shadow_html(mask: U8, picture: bytes | None) -> str:
     return (
         '<div class="plot"><div class="title"><b>Shadow</b></div><img alt="The mask"'
         f' src="data:image/{kind};base64,{b64encode(file.getvalue()).decode()}">'
-        '<div class="dim">Orange is dark; blue lets part of the beam through.</div></div>'
+        '<div class="dim">Orange: shadow. Blue: partly transmitting.</div></div>'
     )

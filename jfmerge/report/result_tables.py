@@ -106,7 +106,7 @@ def sweep_table(sweeps: Sequence[Figures], reindexing: Sequence[str]) -> Table:
                 f"{sweep['frames_used']} of {sweep['frames']}",
                 f"{sweep['wavelength']:.5f}",
                 number(sweep["scale"], "#.3g"),
-                number(sweep["b"], ".2f"),
+                number(sweep["b"], "z.2f"),
                 operator,
             ]
         )

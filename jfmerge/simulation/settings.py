@@ -78,7 +78,7 @@ class Settings:
     """The index of that domain which falls on h, k, l."""
     anisotropy: float = 0.0
     """Å² added to the Wilson B along c*; may be negative."""
-    pseudo_translation: tuple[float, float, float] = (0.5, 0.0, 0.25)
+    pseudo_translation: tuple[float, float, float] = (0.0, 0.0, 0.5)
     """Fractions of the cell between two copies of the molecule."""
     pseudo_translation_strength: float = 0.0
     """The correlation of the two copies' structure factors."""

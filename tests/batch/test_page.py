@@ -59,5 +59,9 @@ def test_the_page_sorts_and_shows_names_as_text(output, browser):
     targets = {Path(unquote(link.path)) for link in links}
     assert {link.scheme for link in links} == {"file"}
     assert {output / name / "merged.mtz" for name in D_MIN} <= targets
+    verdicts = browser.find_elements("css selector", "td.verdict a")
+    assert {each.text for each in verdicts} <= {"good", "caution", "poor"}
+    reports = {Path(unquote(urlsplit(each.get_property("href")).path)) for each in verdicts}
+    assert reports == {output / name / "report.html" for name in D_MIN}
     assert all(target.is_file() for target in targets)
     assert (browser.title, console_errors(browser)) == ("results: jfmerge batch", [])

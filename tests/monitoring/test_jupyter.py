@@ -7,7 +7,7 @@ import jfmerge
 from tests.browser import console_errors
 from tests.cluster.commands import MOST_SECONDS
 from tests.helpers import ROOT, output_of, read_summary
-from tests.monitoring.watched import MARKUP, screenshot, show, texts
+from tests.monitoring.watched import MARKUP, PLOTS, screenshot, show, texts
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
@@ -53,8 +53,8 @@ def test_the_notebook_runs_and_its_outputs_show_in_a_browser(browser, tmp_path):
         assert "Taken from an earlier run: ingest" in watched
         assert "2 ok" in cluster
         assert "/jfmerge" in cluster
-        assert len(texts(browser, ".plot")) == 6
-        assert len(texts(browser, ".plot .shaded")) == 2, "the blank frames, in both plots"
+        assert len(texts(browser, ".readings")) == PLOTS
+        assert len(texts(browser, ".plot .shaded")) == 4, "the blank frames, in each plot"
         label = browser.find_element("css selector", ".plot text")
         assert label.value_of_css_property("fill") == ink
         assert "Trust" not in result
@@ -64,10 +64,10 @@ def test_the_notebook_runs_and_its_outputs_show_in_a_browser(browser, tmp_path):
 
 
 def hover(browser):
-    """What the first plot shows with the pointer in its middle."""
+    """What the first plot by resolution shows with the pointer in its middle."""
     from selenium.webdriver import ActionChains
 
-    area = browser.find_element("css selector", ".readings")
+    area = browser.find_element("css selector", ".section:not(.wide) .readings")
     ActionChains(browser, duration=0).move_to_element(area).perform()
     return browser.execute_script(
         "return getComputedStyle(document.querySelector('.readings :hover'), '::after').content"
@@ -122,7 +122,7 @@ def test_outside_jupyter_watch_draws_a_bar(service, partials, capsys, monkeypatc
     assert "━" in printed.err
     assert re.search(rf"{job.id} +\S+ +ok", printed.out)
     # It came through the scheduler, and not from a folder.
-    assert job.result()._repr_html_().count('class="plot"') == 6
+    assert job.result()._repr_html_().count('class="plot"') == PLOTS
 
 
 def test_watch_shows_a_failure_and_leaves_raising_to_result(service, tmp_path, capsys):

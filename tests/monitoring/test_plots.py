@@ -7,7 +7,7 @@ import pytest
 from jfmerge.report.plot import Plot, Series, plot_html, round_ticks
 from jfmerge.report.result_plots import frame_axis
 from tests.helpers import merge
-from tests.monitoring.watched import MARKUP
+from tests.monitoring.watched import MARKUP, PLOTS
 
 
 def by_frame(values, sweeps=None):
@@ -67,6 +67,6 @@ def test_a_result_without_a_folder_shows_plots_and_keeps_warnings_as_text(partia
     result = merge(partials)
     warned = result.summary | {"warnings": [{"code": "copy", "message": MARKUP}]}
     html = replace(result, summary=warned)._repr_html_()
-    assert html.count('class="plot"') == 6
+    assert html.count('class="plot"') == PLOTS
     assert "&lt;img src=x" in html
     assert "<img" not in html

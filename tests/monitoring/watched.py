@@ -12,6 +12,8 @@ import jfmerge
 from jfmerge.cluster.connection import LOOPBACK
 
 MARKUP = "<img src=x onerror=alert(1)> \"a' & {{ b }}"
+PLOTS = 14
+"""The line plots of a result that lacks nothing."""
 
 
 @contextmanager
