@@ -80,7 +80,7 @@ def describe_decision(
 
 def _operators(decision: Decision, names: list[str]) -> Iterator[OperatorScore]:
     scores = decision.scores
-    for member in sorted([0, *scores.evidence], key=lambda member: scores.lattice.orders[member]):
+    for member in scores.lattice.distinct:
         score = scores.by_rotation[member]
         # Of the means of the repeats, which are what is compared.
         ceiling = 1 / (1 + score.noise / score.repeats)
@@ -91,7 +91,7 @@ def _operators(decision: Decision, names: list[str]) -> Iterator[OperatorScore]:
             correlation=score.agreement * ceiling if score.measured else None,
             expected=scores.level * ceiling if score.measured else None,
             agreement=score.agreement if score.measured else None,
-            error=score.error(score.agreement) if score.measured else None,
+            error=float(score.error(score.agreement)) if score.measured else None,
             in_group=member in decision.subgroup,
         )
 

@@ -13,7 +13,7 @@ from jfmerge.symmetry.basis import centrings
 from jfmerge.symmetry.consistency import pair_sweeps
 from jfmerge.symmetry.indexing import Indexing, Start, axes_of_reference
 from jfmerge.symmetry.lattice import Lattice, Subgroup
-from jfmerge.symmetry.operators import Scores, score_operators
+from jfmerge.symmetry.laue import Scores, score_operators
 from jfmerge.symmetry.reference_match import Match, match_reference
 from jfmerge.symmetry.sample import Normalised
 from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections
@@ -147,13 +147,13 @@ def _named_axes(
     """The axes of the start, unless the named rotations or screws clearly lie along others."""
     best = (given, lattice.given_axes)
     axial = axial_reflections(data, lattice, turns, given)
-    most = scores.support(given) + axial.support(group, best[1]) + _AXES_AS_MEANT
+    most = scores.support[given] + axial.support(group, best[1]) + _AXES_AS_MEANT
     for subgroup in (each for each in lattice.subgroups if len(each) == len(given)):
         axial = axial_reflections(data, lattice, turns, subgroup)
-        if scores.support(subgroup) + np.maximum(axial.evidence, 0).sum() <= most:
+        if scores.support[subgroup] + np.maximum(axial.evidence, 0).sum() <= most:
             continue
         for axes in axes_for_group(lattice, subgroup, group):
-            if (support := scores.support(subgroup) + axial.support(group, axes)) > most + 1e-6:
+            if (support := scores.support[subgroup] + axial.support(group, axes)) > most + 1e-6:
                 best, most = (subgroup, axes), support
     return best
 

@@ -87,6 +87,12 @@ class Lattice:
         return self.product.argmin(axis=1)
 
     @cached_property
+    def distinct(self) -> list[int]:
+        """One of each rotation and its inverse, by order."""
+        members = np.flatnonzero(np.arange(len(self)) <= self.inverse).tolist()
+        return sorted(members, key=lambda member: self.orders[member])
+
+    @cached_property
     def orders(self) -> I64:
         return orders_of(self.rotations)
 

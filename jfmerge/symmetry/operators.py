@@ -1,33 +1,24 @@
-"""How well each rotation of the lattice relates the intensities, and the Laue group from that.
+"""How well each rotation of the lattice relates the intensities.
 
-After Evans, Acta Cryst. D62 (2006) 72 and D67 (2011) 282. Correlations are corrected for counting
-noise, and judged against what the identity reaches.
+After Evans, Acta Cryst. D62 (2006) 72. Correlations are corrected for counting noise, so that
+symmetry gives 1 on weak data too.
 """
 
 from dataclasses import dataclass
-from math import erf, exp, hypot, log, pi, sqrt
+from math import erf, hypot, sqrt
+from typing import TypeVar
 
 import numpy as np
 
-from jfmerge.records.arrays import I64
-from jfmerge.symmetry.lattice import Lattice, Subgroup
-from jfmerge.symmetry.sample import Normalised
+from jfmerge.records.arrays import F64, I64
+from jfmerge.symmetry.lattice import Lattice
+from jfmerge.symmetry.sample import Normalised, Pooled
+
+Value = TypeVar("Value", float, F64)
 
 _LEAST_PAIRS = 8
-# What a true operator reaches where the identity does not say, and how far it may lie from that.
-_USUAL_LEVEL = 0.97
-_USUAL_SPREAD = 0.04
-_TOLERANCE = 0.025
-# Of the operators that are not symmetry: the share that twinning or pseudo-symmetry correlates,
-# up to which part of the level, and the density beyond.
-_PARTLY_RELATED = 0.15
-_MOST_RELATED = 0.85
-_LEAST_DENSITY = 0.005
-_MOST_EVIDENCE = 10.0
-# Logarithms of odds: against leaving the input's group, and against each operator that differs.
-_LEAVING = 2.0
-_EACH_CHANGE = 0.5
-DECISIVE = 3.0
+# The variance of E² is 1, or 0.5 in a perfect twin.
+_TWINNED_VARIANCE = 0.8
 
 
 @dataclass(frozen=True)
@@ -44,49 +35,14 @@ class Score:
     def measured(self) -> bool:
         return self.effective_pairs > 0
 
-    def error(self, agreement: float) -> float:
+    def error(self, agreement: Value) -> Value:
         """The standard error, if this were the true agreement."""
-        unrelated = 1 - min(agreement**2, 1)
+        unrelated = 1 - np.minimum(agreement**2, 1)
         return (unrelated + 2 * self.noise / sqrt(self.repeats)) / sqrt(self.effective_pairs)
 
 
-@dataclass(frozen=True, eq=False)
-class Scores:
-    lattice: Lattice
-    by_rotation: list[Score]
-    level: float
-    """The agreement of a true operator on these data."""
-    evidence: dict[int, float]
-    """Log-likelihood ratios for symmetry; one of each rotation and its inverse."""
-
-    def support(self, group: Subgroup) -> float:
-        return sum(self.evidence.get(member, 0.0) for member in group)
-
-    def best(self, among: list[Subgroup], given: Subgroup) -> Subgroup:
-        def odds(group: Subgroup) -> float:
-            changes = len((set(group) ^ set(given)) & self.evidence.keys())
-            return self.support(group) - _EACH_CHANGE * changes - _LEAVING * (changes > 0)
-
-        return max(among, key=odds)
-
-    def rivals(self, group: Subgroup) -> list[Subgroup]:
-        least = self.support(group) - DECISIVE
-        subgroups = self.lattice.subgroups
-        return [other for other in subgroups if other != group and self.support(other) > least]
-
-    def relative(self, members: I64) -> tuple[float, float] | None:
-        """The mean agreement of some rotations as a part of the level, and its error."""
-        scores = [score for member in members if (score := self.by_rotation[member]).measured]
-        if not scores:
-            return None
-        weights = [score.error(0) ** -2 for score in scores]
-        mean = float(np.average([score.agreement for score in scores], weights=weights))
-        # They share their reflections, so the best is all that can be counted on.
-        return mean / self.level, max(weights) ** -0.5 / self.level
-
-
-def score_operators(data: Normalised, lattice: Lattice, turns: I64) -> Scores:
-    """With each sweep reindexed by the rotation that `turns` names."""
+def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[list[Score], float]:
+    """By rotation, and the chance of a twin. `turns` names the rotation of each sweep."""
     size = len(lattice)
     cells = data.pooled(data.orbit * size + lattice.product[data.place, turns[data.sweep]])
     row = np.full(len(data.orbit_keys) * size, -1)
@@ -115,49 +71,15 @@ def score_operators(data: Normalised, lattice: Lattice, turns: I64) -> Scores:
         effective = total**2 / float(weight @ weight)
         return Score(len(one), effective, float(weight @ product) / signal, noise / signal, repeats)
 
-    found = {member: score(member) for member in range(size) if member <= lattice.inverse[member]}
-    level, spread = _level(list(found.values()))
-    return Scores(
-        lattice,
-        [found[min(member, int(lattice.inverse[member]))] for member in range(size)],
-        level,
-        {member: _evidence(own, level, spread) for member, own in found.items() if member},
-    )
+    found = {member: score(member) for member in lattice.distinct}
+    scores = [found[min(member, int(lattice.inverse[member]))] for member in range(size)]
+    return scores, _chance_of_twin(cells, np.count_nonzero(np.bincount(orbit)))
 
 
-def _level(scores: list[Score]) -> tuple[float, float]:
-    """The identity is first. A wedge may have no repeats; then a good operator sets the level."""
-    measured = [score for score in scores if score.measured]
-    level = _USUAL_LEVEL
-    spread = _USUAL_SPREAD + 0.5 * min((score.noise for score in measured), default=0)
-    if (identity := scores[0]).measured:
-        error = identity.error(identity.agreement) + 0.5 / identity.effective_pairs
-        share = spread**2 / (spread**2 + error**2)
-        level, spread = level + share * (identity.agreement - level), error * sqrt(share)
-    for score in measured:
-        error = score.error(score.agreement) + 0.5 / score.effective_pairs
-        if score.agreement - 2 * error > level - 2 * spread and score.agreement > level:
-            level, spread = score.agreement, error
-    return max(level, 0.3), spread
-
-
-def _evidence(score: Score, level: float, spread: float) -> float:
-    if not score.measured:
+def _chance_of_twin(cells: Pooled, orbits: int) -> float:
+    if orbits == 0:
         return 0.0
-    tolerance = _TOLERANCE + 0.25 * max(1 - level, 0)
-    width, shortfall = hypot(score.error(level), spread, tolerance), max(level - score.agreement, 0)
-    if_true = 0.98 * _normal(shortfall, width) + 0.02 * _normal(shortfall, 3 * width)
-
-    top = _MOST_RELATED * level
-    seen = min(score.agreement, level)
-    blur = sqrt(2) * hypot(score.error(min(max(seen, 0), top)), spread, _TOLERANCE)
-    partly = (erf(seen / blur) - erf((seen - top) / blur)) / (2 * top)
-    unrelated = _normal(seen, hypot(score.error(0), 0.1))
-    if_false = _PARTLY_RELATED * partly + (1 - _PARTLY_RELATED) * unrelated
-    # The floor stands for perfect twins, and must not speak where the data cannot.
-    if_false += _LEAST_DENSITY * min(if_true, 1)
-    return min(max(log((if_true + 1e-30) / (if_false + 1e-30)), -_MOST_EVIDENCE), _MOST_EVIDENCE)
-
-
-def _normal(deviation: float, width: float) -> float:
-    return exp(-0.5 * (deviation / width) ** 2) / (width * sqrt(2 * pi))
+    variance, noise = (np.average(own, weights=cells.weight) for own in (cells.square, cells.noise))
+    # Each orbit holds at least one independent reflection; sigmas may be too large by half.
+    error = hypot((0.5 + noise) * sqrt(8 / orbits), 0.5 * noise)
+    return (1 + erf((_TWINNED_VARIANCE - variance) / (error * sqrt(2)))) / 2

@@ -1,0 +1,131 @@
+"""How likely each subgroup of the lattice is, given the scores of its rotations.
+
+Under a true group, its members and the identity reach one level of agreement, near 1. Each double
+coset outside it has one level too: mostly 0, but higher for a twin law or pseudo-symmetry. The
+levels, and the scatter of operators about them, are unknown and integrated out. So the data say
+how far a true operator may fall short of the identity, and a wedge needs no repeats.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from math import log2
+
+import numpy as np
+
+from jfmerge.records.arrays import F64, I64
+from jfmerge.symmetry.lattice import Lattice, Subgroup
+from jfmerge.symmetry.operators import Score, score_rotations
+from jfmerge.symmetry.sample import Normalised
+
+_LEVELS = np.concatenate(
+    [np.arange(-0.3, 0.7, 0.02), np.arange(0.7, 1.1, 0.005), np.arange(1.1, 1.6, 0.02)]
+)
+_STEPS = np.gradient(_LEVELS)
+_SCATTERS = np.array([0.005, 0.01, 0.02, 0.04, 0.08, 0.16])[:, None]
+_SCATTER_SHARES = np.array([0.3, 0.3, 0.2, 0.12, 0.06, 0.02])
+# What anisotropy and the like do to operators that relate nothing.
+_STRAY = 0.05
+# As parts of the group's level: where weak twinning ends, and where nothing can be told from it.
+_PARTLY, _NEARLY = 0.85, 0.97
+# Prior densities of an outside level below each of those and above, without and with signs of a twin.
+_DENSITIES = ((0.15, 0.03, 0.003), (0.4, 1.0, 0.01))
+# Logarithms of odds: against leaving the input's group, and against each factor of 2 in the order.
+_LEAVING = 1.5
+_EACH_STEP = 0.5
+_DECISIVE = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    lattice: Lattice
+    by_rotation: list[Score]
+    level: float
+    """The agreement of a true operator on these data."""
+    support: dict[Subgroup, float]
+    """Log-likelihoods."""
+
+    def best(self, among: list[Subgroup], given: Subgroup) -> Subgroup:
+        def odds(group: Subgroup) -> float:
+            steps = log2(len(group) * len(given) / len(set(group) & set(given)) ** 2)
+            return self.support[group] - _EACH_STEP * steps - _LEAVING * (group != given)
+
+        return max(among, key=odds)
+
+    def rivals(self, group: Subgroup) -> list[Subgroup]:
+        least = self.support[group] - _DECISIVE
+        return [other for other, own in self.support.items() if other != group and own > least]
+
+    def relative(self, members: I64) -> tuple[float, float] | None:
+        """The mean agreement of some rotations as a part of the level, and its error."""
+        scores = [score for member in members if (score := self.by_rotation[member]).measured]
+        if not scores:
+            return None
+        weights = [score.error(0.0) ** -2 for score in scores]
+        mean = float(np.average([score.agreement for score in scores], weights=weights))
+        # They share their reflections, so the best is all that can be counted on.
+        return mean / self.level, float(max(weights) ** -0.5 / self.level)
+
+
+def score_operators(data: Normalised, lattice: Lattice, turns: I64) -> Scores:
+    """With each sweep reindexed by the rotation that `turns` names."""
+    scores, twinned = score_rotations(data, lattice, turns)
+    measured = {m: _likelihood(scores[m]) for m in lattice.distinct if scores[m].measured}
+    prior = _own_prior(min((scores[member].noise for member in measured), default=0))
+    outside = (1 - twinned) * _outside_prior(_DENSITIES[0]) + twinned * _outside_prior(
+        _DENSITIES[1]
+    )
+
+    def joint(members: Subgroup) -> F64:
+        found = [measured[member] for member in members if member in measured]
+        return np.prod([np.ones((len(_SCATTERS), len(_LEVELS))), *found], axis=0)
+
+    @cache
+    def as_outsiders(members: Subgroup) -> F64:
+        return joint(members) @ outside
+
+    by_level = {}
+    for group in lattice.subgroups:
+        others = [as_outsiders(members) for members in _double_cosets(lattice, group)]
+        by_level[group] = (
+            _SCATTER_SHARES @ np.prod([joint(group), *others], axis=0) * prior + 1e-300
+        )
+    level = np.average(_LEVELS, weights=sum(by_level.values()))
+    support = {group: float(np.log(own.sum())) for group, own in by_level.items()}
+    return Scores(lattice, scores, float(level), support)
+
+
+def _double_cosets(lattice: Lattice, group: Subgroup) -> list[Subgroup]:
+    """Those outside the group, each joined with its inverses."""
+    label = lattice.product[lattice.product[list(group)]][..., group].min(axis=(0, 2))
+    label = np.minimum(label, label[lattice.inverse])
+    return [tuple(np.flatnonzero(label == own).tolist()) for own in np.unique(label)[1:]]
+
+
+def _likelihood(score: Score) -> F64:
+    """(scatters, levels), with wide tails."""
+    stray = _STRAY * (1 - np.minimum(_LEVELS**2, 1))
+    width = np.sqrt(score.error(_LEVELS) ** 2 + stray**2 + _SCATTERS**2)
+    deviation = score.agreement - _LEVELS
+    return 0.98 * _normal(deviation, width) + 0.02 * _normal(deviation, 3 * width) + 1e-9
+
+
+def _own_prior(noise: float) -> F64:
+    """Sigmas that are wrong move the level as much as the noise is large."""
+    usual, poor = (_normal(_LEVELS - 1, width + 0.4 * noise) for width in (0.03, 0.15))
+    prior = (0.85 * usual + 0.12 * poor + 0.03) * (_LEVELS > 0.2) * _STEPS
+    return prior / prior.sum()
+
+
+@cache
+def _outside_prior(densities: tuple[float, float, float]) -> F64:
+    """(outside level, the group's level)."""
+    ratio = _LEVELS[:, None] / np.maximum(_LEVELS, 0.2)
+    related = np.select(
+        [ratio < 0, ratio < _PARTLY, ratio < _NEARLY, ratio < 1.03], [0, *densities]
+    )
+    prior = (related + (1 - densities[0]) * _normal(ratio, 0.1)) * _STEPS[:, None]
+    return prior / prior.sum(axis=0)
+
+
+def _normal(deviation: F64, width: F64 | float) -> F64:
+    return np.exp(-0.5 * (deviation / width) ** 2) / (width * np.sqrt(2 * np.pi))
