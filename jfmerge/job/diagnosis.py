@@ -149,6 +149,8 @@ def _twinning_text(twinning: Summary) -> str:
     operators = twinning["operators"]
     if not operators:
         return f"{test}, but the lattice has no twin law: the space group may be too high"
-    likely = [one for one in operators if one["fraction"] is not None] or operators
-    laws = " or ".join(one["operator"] for one in likely)
-    return f"{test}, as for a twin fraction of {twinning['fraction']:.2f} with the law {laws}"
+    text = f"{test}, as for a twin fraction of {twinning['fraction']:.2f}"
+    if related := [one for one in operators if one["fraction"] is not None]:
+        law = max(related, key=lambda one: one["fraction"])
+        return f"{text}; the mates under the law {law['operator']} give {law['fraction']:.2f}"
+    return f"{text}; the law may be {' or '.join(one['operator'] for one in operators)}"

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from jfmerge.report.result_tables import Figures, Row, Table
 from jfmerge.report.text import number
 
-
 _INDEXING = {
     "reindexed": "sweeps were reindexed",
     "undetermined": "it could not be fixed",

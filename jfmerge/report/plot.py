@@ -1,8 +1,7 @@
 """Line plots as inline SVG, which shows the values under the pointer.
 
 They need no script and no network, so they work in a saved notebook and in a file. Text and axes
-take the colour of the page, so they suit any theme. The page includes templates/style.css. Every
-job draws a dozen, so they are not made by a template, which would take longer to compile.
+take the colour of the page, so they suit any theme. The page includes templates/style.css.
 """
 
 from collections.abc import Callable, Iterator, Sequence

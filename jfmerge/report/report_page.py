@@ -13,6 +13,7 @@ from jfmerge.records.arrays import U8
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.report.findings import findings_of
 from jfmerge.report.mask_picture import COLOURS
+from jfmerge.report.result_html import result_html
 
 _LONGEST_SIDE = 700
 _CLEAR_GREY = 190
@@ -39,8 +40,6 @@ def write_report(
     mask_picture: bytes | None = None,
 ) -> None:
     """`mask_picture` is a PNG of the mask over the frames. Without it the mask is shown alone."""
-    from jfmerge.report.result_html import result_html
-
     shadow = None if mask is None else _shadow_html(mask, mask_picture)
     title = f"{summary['sweeps'][0]['name']}: {summary['verdict']['word']}: jfmerge"
     page = _OPENING.format(title=escape(title)) + result_html(summary, findings_of(outcome), shadow)

@@ -1,17 +1,16 @@
 """A result as a piece of HTML: its verdict, tables and plots."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 from jfmerge.report.detector_map import rejections_html
 from jfmerge.report.diagnosis_plots import error_plots, intensity_plots, limit_plots
 from jfmerge.report.diagnosis_table import diagnosis_table
 from jfmerge.report.findings import Findings
 from jfmerge.report.plot import Plot, plot_html
+from jfmerge.report.result_layout import Section, laid_out
 from jfmerge.report.result_plots import frame_plots, resolution_plots
 from jfmerge.report.result_tables import (
     Figures,
-    Table,
     correction_table,
     limit_table,
     row_table,
@@ -20,26 +19,14 @@ from jfmerge.report.result_tables import (
     symmetry_tables,
     table_one,
 )
-from jfmerge.report.templating import render
 from jfmerge.report.text import error_model_text, shadow_text
 
 _MOST_DATA_SETS = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Section:
-    title: str
-    lines: Sequence[str] = ()
-    pictures: Sequence[str] = ()
-    """HTML."""
-    look: str = ""
-    tables: Sequence[Table] = ()
-
-
 def result_html(summary: Figures, findings: Findings, shadow_picture: str | None = None) -> str:
     """`shadow_picture` is HTML."""
-    sections = list(_sections(summary, findings, shadow_picture))
-    return render("result.html", summary=summary, sections=sections)
+    return laid_out(summary, _sections(summary, findings, shadow_picture))
 
 
 def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Iterator[Section]:
@@ -75,11 +62,12 @@ def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Itera
         tables=[correction_table(summary["corrections"])],
     )
     rejections = findings.rejections
+    pictures = [rejections_html(rejections)] if rejections else []
     lines = [] if rejections else ["The input has no detector positions."]
     yield Section(
         title="Rejections and shadow" if summary["shadow"] else "Rejections",
         lines=[*lines, shadow_text(summary["shadow"])] if summary["shadow"] else lines,
-        pictures=list(filter(None, [rejections and rejections_html(rejections), shadow])),
+        pictures=[*pictures, shadow] if shadow else pictures,
         look="beside",
         tables=[row_table(summary)],
     )

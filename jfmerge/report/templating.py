@@ -1,16 +1,12 @@
 """HTML from the files in templates/. Every value is escaped, so users' text stays text."""
 
-import re
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup, escape
 
 from jfmerge.records.checks import size_text
 from jfmerge.report.text import number
-
-_SUBSCRIPT = re.compile(r"^(R|CC)_(merge|meas|pim|anom)\b")
 
 
 def render(template: str, *folders: Path, **values: object) -> str:
@@ -29,12 +25,7 @@ def _environment(folders: tuple[Path, ...]) -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"size": size_text, "number": number, "duration": _duration}
-    environment.filters["subscripts"] = _subscripts
     return environment
-
-
-def _subscripts(text: str) -> Markup:
-    return Markup(_SUBSCRIPT.sub(r"\1<sub>\2</sub>", escape(text)))
 
 
 def _duration(seconds: float) -> str:
