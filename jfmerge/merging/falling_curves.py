@@ -4,15 +4,15 @@ from math import inf, log
 
 import numpy as np
 
-from jfmerge.merging.thin_shells import without_spikes
+from jfmerge.merging.thin_shells import running_median, without_spikes
 from jfmerge.records.arrays import F64, I64
 
 # How far CC½ strays from any smooth curve, however many reflections a shell has.
 _CURVE_ERROR = 0.03
 # Beyond so many errors a shell is taken for ice, and loses its say.
 _ROBUST_ERRORS = 2.5
-_GRID = np.linspace(-1, 1, 15)
-_ZOOMS = 4
+_GRID = np.linspace(-1, 1, 11)
+_ZOOMS = 5
 
 
 def fit_cc_half(x: F64, cc: F64, count: I64, threshold: float) -> tuple[F64, float]:
@@ -23,17 +23,16 @@ def fit_cc_half(x: F64, cc: F64, count: I64, threshold: float) -> tuple[F64, flo
     """
     # The error at the threshold serves all shells: those near 1 must not decide the fit.
     precision = 1 / ((1 - threshold**2) ** 2 / count + _CURVE_ERROR**2) / _ROBUST_ERRORS**2
-    smooth = without_spikes(cc)
-    top = float(smooth.max().clip(0, 1))
-    span = x[-1]
+    # The top is a linear fit, which a dip would pull down.
+    filled = np.maximum(cc, running_median(cc, 2))
+    span, weighted_cc = x[-1], filled * precision
     middle, log_width, middle_reach, width_reach = span, log(span / 10), span, log(8)
     for _ in range(_ZOOMS):
         middles = (middle + middle_reach * _GRID)[:, None, None]
         log_widths = (log_width + width_reach * _GRID)[:, None]
         shapes = 0.5 - 0.5 * np.tanh((x - middles) / (2 * np.exp(log_widths)))
-        weighted = shapes * precision
-        tops = ((weighted @ smooth) / ((weighted * shapes).sum(axis=2) + 1e-300)).clip(0, 1)
-        loss = np.log1p((cc - tops[..., None] * shapes) ** 2 * precision).sum(axis=2)
+        tops = (shapes @ weighted_cc / ((shapes * shapes) @ precision + 1e-300)).clip(0, 1)
+        loss = np.log(1 + (cc - tops[..., None] * shapes) ** 2 * precision).sum(axis=2)
         i, j = np.unravel_index(loss.argmin(), loss.shape)
         middle, log_width = float(middles[i, 0, 0]), float(log_widths[j, 0])
         top, fitted = float(tops[i, j]), tops[i, j] * shapes[i, j]

@@ -19,6 +19,8 @@ _LEAST_PER_SHELL = 40
 _LEAST_IN_CONE = 20
 # One more than the curve has parameters.
 _LEAST_SHELLS = 4
+# In standard errors: below it, CC½ inside the limit could be chance.
+_SIGNIFICANCE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,8 +99,11 @@ def _cc_half_limit(table: MergedTable, chosen: Mask, least: int, edge: float) ->
     known = np.isfinite(cc)
     if known.sum() < _LEAST_SHELLS:
         return _UNKNOWN
-    x, cc = shells.middle[known], cc[known]
-    fitted, crossing = fit_cc_half(x, cc, shells.count[known], CC_HALF_LIMIT)
+    x, cc, count = shells.middle[known], cc[known], shells.count[known]
+    fitted, crossing = fit_cc_half(x, cc, count, CC_HALF_LIMIT)
+    inside = x <= crossing
+    if cc[inside] @ count[inside] <= _SIGNIFICANCE * np.sqrt(count[inside].sum()):
+        return Limit(None, False, x, cc, fitted)
     # Nothing is thrown away on an extrapolation that the last shell does not bear out.
     last = inverse_d2.max() if cc[-1] < CC_HALF_LIMIT else x[-1]
     return _limit(x, cc, fitted, crossing, float(last), edge)

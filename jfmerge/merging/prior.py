@@ -6,6 +6,7 @@ are negative (Wedderburn, Biometrika 61 (1974) 439).
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,16 @@ from jfmerge.symmetry.crystal import Crystal
 _LEAST_PER_SHELL = 100
 _MOST_SHELLS = 60
 _MOST_ROUNDS = 20
-# The change of the prior's logarithm in a round: at most, and once it has converged.
+# So many reflections bring the fit near enough for one round on all of them to finish it.
+_SAMPLE = 5000
+# Changes of the prior's logarithm in a round. B's step is limited to the first, and is the last
+# below the second. A level's step is nearly exact, so it is the last below the third.
 _LARGEST_STEP = 2.0
-_CONVERGED = 0.05
-# No reflection pulls harder than one so many standard deviations away.
+_TENSOR_SETTLED = 0.2
+_LEVEL_SETTLED = 0.5
+# No reflection pulls harder than one so many standard deviations above the prior, or σ below 0.
 _LARGEST_PULL = 8.0
+_MOST_NEGATIVE = 4.0
 # A σ grows with its own intensity, so it lowers the weight only beyond this many typical ones.
 _UNUSUAL_SIGMA = 3.0
 # Å²: the spread of B among crystals, which holds the fit where there is no signal.
@@ -33,6 +39,29 @@ class Prior:
     """Positive, for each reflection."""
     anisotropy: F64
     """(3, 3) B in Å², in the orthogonal frame of the crystal."""
+
+
+class _Data(NamedTuple):
+    """The last axis runs over reflections. Intensities and their errors are divided by ε."""
+
+    inverse_d2: F64
+    design: F64
+    value: F64
+    error: F64
+    centric: Mask
+
+    def only(self, chosen: Mask | slice) -> "_Data":
+        columns: list[Any] = [np.ascontiguousarray(column[..., chosen]) for column in self]
+        return _Data(*columns)
+
+
+class _Fit(NamedTuple):
+    """Logarithms at the shells' middles, and B in the basis of the allowed tensors."""
+
+    middle: F64
+    level: F64
+    least: F64
+    b: F64
 
 
 def allowed_tensors(crystal: Crystal) -> F64:
@@ -51,43 +80,60 @@ def fit_prior(
     crystal: Crystal, hkl: I16, intensity: F64, sigma: F64, epsilon: U8, centric: Mask, on_ice: Mask
 ) -> Prior:
     """Reflections on ice rings get the prior of their neighbours."""
-    vectors = crystal.symmetry.reciprocal_axes.T @ hkl.T.astype(np.float64)
-    inverse_d2 = np.einsum("ij,ij->j", vectors, vectors)
     tensors = allowed_tensors(crystal)
-    design = np.array([-0.5 * np.einsum("ij,ij->j", t @ vectors, vectors) for t in tensors])
-    design = design.reshape(len(tensors), len(hkl))
-    used = ~on_ice if on_ice.any() and (~on_ice).sum() >= _LEAST_PER_SHELL else slice(None)
-    shells = thin_shells(inverse_d2[used], _LEAST_PER_SHELL, _MOST_SHELLS)
-    value, error = (intensity / epsilon)[used], (sigma / epsilon)[used]
-    typical = np.exp(shells.mean(np.log(error)))
-    noise = np.maximum(typical[shells.shell], error / _UNUSUAL_SIGMA) ** 2
-    spread = 1.0 + centric[used]
-    place = _Place(shells.middle, inverse_d2)
-    # A mean of logarithms, which one wild value cannot move.
-    level = without_spikes(shells.mean(np.log(np.abs(value) + error)))
-    b = np.zeros(len(tensors))
+    forms = _quadratic_forms(crystal, hkl, np.concatenate([np.eye(3)[None], -0.5 * tensors]))
+    data = _Data(forms[0], forms[1:], intensity / epsilon, sigma / epsilon, centric)
+    clear = data.only(~on_ice) if on_ice.any() and (~on_ice).sum() >= _LEAST_PER_SHELL else data
+    stride = len(clear.value) // _SAMPLE
+    fit = _fit(clear, _fit(clear.only(slice(0, None, stride)), None) if stride > 1 else None)
+    place = _Place(fit.middle, data.inverse_d2)
+    logarithm = np.maximum(
+        place.on_curve(fit.level) + fit.b @ data.design, place.on_curve(fit.least)
+    )
+    return Prior(np.exp(logarithm) * epsilon, np.tensordot(fit.b, tensors, 1))
 
-    def expected() -> F64:
-        return np.exp(place.on_curve(level) + b @ design)
+
+def _fit(data: _Data, start: _Fit | None) -> _Fit:
+    shells = thin_shells(data.inverse_d2, _LEAST_PER_SHELL, _MOST_SHELLS)
+    place = _Place(shells.middle, data.inverse_d2)
+    typical = np.exp(shells.mean(np.log(data.error)))
+    noise = np.maximum(typical[shells.shell], data.error / _UNUSUAL_SIGMA) ** 2
+    value = np.maximum(data.value, -_MOST_NEGATIVE * np.sqrt(noise))
+    if start is None:
+        # A mean of logarithms, which one wild value cannot move.
+        level = without_spikes(shells.mean(np.log(np.abs(value) + data.error)))
+        b = np.zeros(len(data.design))
+    else:
+        level, b = np.interp(shells.middle, start.middle, start.level), start.b
 
     for _ in range(_MOST_ROUNDS):
-        mean = expected()[used]
-        weight = 1 / (spread + noise / mean**2)
-        reach = _LARGEST_PULL * np.sqrt(weight)
-        pull = np.minimum(np.maximum(weight * (value / mean - 1), -reach), reach)
+        mean = np.exp(place.on_curve(level) + b @ data.design)
+        weight = 1 / (noise / mean**2 + 1 + data.centric)
+        pull = np.minimum(weight * (value / mean - 1), _LARGEST_PULL * np.sqrt(weight))
         information = shells.sum(weight)
         shift = shells.sum(pull) / information
-        step, drift = _tensor_step(shells, design[:, used], weight, pull, information, shift, b)
+        step, drift = _tensor_step(shells, data.design, weight, pull, information, shift, b)
         # A shell's mean is known no better than its standard error, and that is above zero.
-        factor = np.maximum(1 + shift, information**-0.5)
-        moved = without_spikes(level + np.log(factor) - drift)
-        change = max(np.abs(moved - level).max(), np.linalg.norm(step) * shells.middle[-1] / 2)
+        error = information**-0.5
+        moved = without_spikes(level + np.log(np.maximum(1 + shift, error)) - drift)
+        change = np.abs(moved - level)[error < _LEVEL_SETTLED / 2].max(initial=0)
         level, b = moved, b + step
-        if change < _CONVERGED:
+        if change < _LEVEL_SETTLED and _reach_of(step, shells) < _TENSOR_SETTLED:
             break
     # Nor can a weak direction be known to lie further below the noise than a whole shell can.
-    least = np.exp(place.on_curve(np.log(typical / np.sqrt(shells.count))))
-    return Prior(np.maximum(expected(), least) * epsilon, np.tensordot(b, tensors, 1))
+    return _Fit(shells.middle, level, np.log(typical / np.sqrt(shells.count)), b)
+
+
+def _quadratic_forms(crystal: Crystal, hkl: I16, tensors: F64) -> F64:
+    """(tensors, reflections) sᵀ T s."""
+    axes = crystal.symmetry.reciprocal_axes
+    rows, columns = np.triu_indices(3)
+    by_index = (axes @ tensors @ axes.T)[:, rows, columns] * np.where(rows == columns, 1, 2)
+    indices = hkl.T.astype(np.float64, order="C")
+    products = np.empty((len(rows), len(hkl)))
+    for row, column, product in zip(rows, columns, products, strict=True):
+        np.multiply(indices[row], indices[column], out=product)
+    return by_index @ products
 
 
 class _Place:
@@ -111,5 +157,10 @@ def _tensor_step(
     sums = np.array([shells.sum(row) for row in weighted]).reshape(len(b), len(information))
     normal = weighted @ design.T - (sums / information) @ sums.T + np.eye(len(b)) / _USUAL_B**2
     step = np.linalg.solve(normal, design @ pull - sums @ shift - b / _USUAL_B**2)
-    step /= max(1.0, float(np.linalg.norm(step)) * shells.middle[-1] / 2 / _LARGEST_STEP)
+    step /= max(1.0, _reach_of(step, shells) / _LARGEST_STEP)
     return step, step @ sums / information
+
+
+def _reach_of(step: F64, shells: ThinShells) -> float:
+    """The most that a step of B changes the prior's logarithm."""
+    return float(np.linalg.norm(step) * shells.middle[-1] / 2)

@@ -1,16 +1,16 @@
 """Shells for fitting curves against resolution: as thin as their counts allow."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from jfmerge.records.arrays import F64, I64
 
 _STEPS = 2048
 
 
-class ThinShells(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ThinShells:
     shell: I64
     """Of each reflection."""
     count: I64
@@ -44,7 +44,17 @@ def thin_shells(inverse_d2: F64, least: int, most: int) -> ThinShells:
 
 
 def without_spikes(values: F64) -> F64:
-    """A running median, which takes out ice rings and leaves a falling curve as it is."""
+    """A running median, which takes out ice rings.
+
+    It is taken about the local slope, since on a steep curve a spike would shift its neighbours.
+    """
+    if len(values) < 3:
+        return values
     reach = 2 if len(values) >= 20 else 1
-    padded = np.pad(values, reach, mode="edge")
-    return np.sort(sliding_window_view(padded, 2 * reach + 1))[:, reach]
+    trend = np.append(0, np.cumsum(running_median(np.diff(values), 2 * reach)))
+    return trend + running_median(values - trend, reach)
+
+
+def running_median(values: F64, reach: int) -> F64:
+    window = np.arange(len(values))[:, None] + np.arange(-reach, reach + 1)
+    return np.sort(values.take(window, mode="clip"))[:, reach]

@@ -1,6 +1,5 @@
 """One wavelength's fulls as a merged data set: its limits, amplitudes, flags and statistics."""
 
-
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks

@@ -38,21 +38,17 @@ def number(value: float | None, style: str) -> str:
 
 
 def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
-    rows = [
-        [number(shell[key], style) for _, key, style in _COLUMNS]
-        for shell in (*summary["shells"], summary["overall"])
-    ]
-    *shells, overall = table_text([heading for heading, _, _ in _COLUMNS], rows).splitlines()
     cell = " ".join(f"{value:.2f}" for value in summary["cell"])
+    reason = summary["symmetry"]["reason"]
     lines = [
         f"Space group {summary['space_group']}, cell {cell}",
+        *([reason] if reason else []),
         f"Device: {summary['hardware']}",
-        "",
-        *shells,
-        "-" * len(overall),
-        overall,
-        "",
-        error_model_text(summary["error_model"]),
+    ]
+    for data_set in summary["data_sets"]:
+        lines += _data_set(data_set, named=len(summary["data_sets"]) > 1)
+    lines += [
+        _free_set(summary["free_set"]),
         _corrections(summary["corrections"]["terms"]),
         f"Rows: {summary['rows']['input']} read, {summary['rows']['merged']} merged"
         + (f"; dropped: {_counts(summary['dropped'])}" if summary["dropped"] else ""),
@@ -61,13 +57,54 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
         lines.append(shadow_text(summary["shadow"]))
     if details:
         lines += _details(summary)
-    return "\n".join([*lines, *_warnings(summary)])
+    verdict = f"Verdict ({summary['verdict']['word']}): {summary['verdict']['sentence']}"
+    return "\n".join([*lines, *_warnings(summary), verdict])
 
 
 def mask_text(summary: Mapping[str, Any]) -> str:
     return "\n".join(
         [f"Device: {summary['hardware']}", shadow_text(summary["shadow"]), *_warnings(summary)]
     )
+
+
+def _data_set(data_set: Mapping[str, Any], named: bool) -> list[str]:
+    rows = [
+        [number(shell[key], style) for _, key, style in _COLUMNS]
+        for shell in (*data_set["shells"], data_set["overall"])
+    ]
+    *shells, overall = table_text([heading for heading, _, _ in _COLUMNS], rows).splitlines()
+    name = f"{data_set['file']}: wavelength {data_set['wavelength']:.5f} Å"
+    return [
+        "",
+        *([name] if named else []),
+        *shells,
+        "-" * len(overall),
+        overall,
+        "",
+        *_resolution(data_set["resolution"]),
+        error_model_text(data_set["error_model"]),
+    ]
+
+
+def _resolution(limits: Mapping[str, Any]) -> list[str]:
+    def reach(limit: Mapping[str, Any]) -> str:
+        if limit["d"] is None:
+            return "undetermined"
+        return f"{'at' if limit['reached'] else 'beyond'} {limit['d']:.2f} Å"
+
+    cut = "not cut" if limits["cut"] is None else f"cut at {limits['cut']:.2f} Å"
+    directions = ", ".join(f"{one['name']} {reach(one)}" for one in limits["directions"])
+    return [
+        f"Resolution: measured to {limits['measured']:.2f} Å, {cut}; "
+        f"CC1/2 = 0.3 {reach(limits['cc_half'])}, I/sig = 2 {reach(limits['i_over_sigma'])}",
+        f"CC1/2 = 0.3 by direction: {directions}",
+    ]
+
+
+def _free_set(free: Mapping[str, Any]) -> str:
+    inherited = free["inherited_flags"]
+    origin = f"; {inherited} flags are the reference's" if inherited else ""
+    return f"Free set: {free['reflections']} reflections ({free['fraction']:.1%}){origin}"
 
 
 def _warnings(summary: Mapping[str, Any]) -> list[str]:

@@ -67,16 +67,20 @@ def test_merged_file_as_gemmi_reads_it(tmp_path, symbol, cell):
     group, unit_cell = gemmi.SpaceGroup(symbol), gemmi.UnitCell(*cell)
     hkl = gemmi.make_miller_array(unit_cell, group, 4.0).astype(np.int16)
     hkl = hkl[np.lexsort(hkl.T[::-1])]
-    values = np.random.default_rng(0).uniform(1, 100, (6, len(hkl)))
-    values[4:, ::3] = np.nan
-    names = ["intensity", "sigma", "intensity_plus", "sigma_plus", "intensity_minus", "sigma_minus"]
+    values = np.random.default_rng(0).uniform(1, 100, (12, len(hkl)))
+    values[[4, 5, 10, 11], ::3] = np.nan
+    hands = ("", "_plus", "_minus")
+    kinds = (("intensity", "sigma"), ("amplitude", "amplitude_sigma"))
+    names = [name + hand for kind in kinds for hand in hands for name in kind]
     merged = MergedReflections(
         space_group=symbol,
         cell=cell,
         wavelength=0.9791,
         hkl=hkl,
         d=unit_cell.calculate_d_array(hkl),
+        free_flag=(np.arange(len(hkl)) % 20).astype(np.uint8),
         observations=np.arange(len(hkl), dtype=np.int32),
+        epsilon=np.ones(len(hkl), np.uint8),
         centric=np.zeros(len(hkl), bool),
         on_ice_ring=np.zeros(len(hkl), bool),
         **dict(zip(names, values, strict=True)),
@@ -85,13 +89,17 @@ def test_merged_file_as_gemmi_reads_it(tmp_path, symbol, cell):
 
     mtz = gemmi.read_mtz_file(str(tmp_path / "merged.mtz"))
     labels = " ".join(mtz.column_labels())
-    assert labels == "H K L IMEAN SIGIMEAN I(+) SIGI(+) I(-) SIGI(-) N"
-    assert "".join(column.type for column in mtz.columns) == "HHHJQKMKMI"
+    assert labels == (
+        "H K L FreeR_flag IMEAN SIGIMEAN I(+) SIGI(+) I(-) SIGI(-) "
+        "F SIGF F(+) SIGF(+) F(-) SIGF(-) DANO SIGDANO N"
+    )
+    assert "".join(column.type for column in mtz.columns) == "HHHIJQKMKMFQGLGLDQI"
     assert mtz.spacegroup.xhm() == symbol
     assert mtz.cell.parameters == pytest.approx(cell)
     assert mtz.column_with_label("IMEAN").dataset.wavelength == pytest.approx(0.9791)
-    expected = np.column_stack([hkl, values.T, merged.observations]).astype(np.float32)
-    assert_array_equal(mtz.array, expected)
+    differences = [values[8] - values[10], np.hypot(values[9], values[11])]
+    expected = np.column_stack([hkl, merged.free_flag, values.T, *differences, merged.observations])
+    assert_array_equal(mtz.array, expected.astype(np.float32))
     assert_allclose(mtz.make_d_array(), merged.d, rtol=1e-6)
 
 

@@ -29,7 +29,8 @@ def result(partials, tmp_path_factory):
 
 def test_the_folder_holds_the_outputs_and_nothing_else(result):
     names = {path.name for path in result.output.iterdir()}
-    assert names == {"merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log", "store.zarr"}
+    results = {"merged.mtz", "unmerged.mtz", "summary.json", "report.html", "store.zarr"}
+    assert names == results | {"jfmerge.log", "job.json", ".jfmerge"}
 
 
 def test_the_summary_has_the_documented_keys(result):
@@ -68,11 +69,28 @@ def test_merged_mtz_holds_the_merged_arrays(result):
         ("SIGI(+)", "M", merged.sigma_plus),
         ("I(-)", "K", merged.intensity_minus),
         ("SIGI(-)", "M", merged.sigma_minus),
+        ("FreeR_flag", "I", merged.free_flag),
+        ("F", "F", merged.amplitude),
+        ("SIGF(-)", "L", merged.amplitude_sigma_minus),
         ("N", "I", merged.observations),
     ):
         column = mtz.column_with_label(label)
         assert column.type == kind
         assert_array_equal(column.array, values.astype(np.float32), label)
+    for label in ("DANO", "SIGDANO"):
+        assert (mtz.column_with_label(label).array[merged.centric] == 0).all()
+
+
+def test_amplitudes_are_missing_only_with_their_intensities(result):
+    merged = result.merged
+    for intensity, amplitude in (
+        (merged.intensity, merged.amplitude),
+        (merged.intensity_plus, merged.amplitude_plus),
+        (merged.intensity_minus, merged.amplitude_minus),
+    ):
+        assert_array_equal(amplitude > 0, np.isfinite(intensity))
+        strong = intensity > 30 * merged.sigma
+        assert amplitude[strong] == pytest.approx(np.sqrt(intensity[strong]), rel=0.01)
 
 
 def test_unmerged_mtz_has_the_usual_columns_and_a_header_for_each_batch(result):

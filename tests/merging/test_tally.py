@@ -1,0 +1,33 @@
+"""R_meas by frame and the map of outliers, against the rows that were spoiled and the file."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jfmerge.job.output_folder import OutputFolder
+from jfmerge.job.result_files import FINISHED, Finished
+from tests.helpers import altered, clean, merge, mtz_columns, positions, read_unmerged
+
+
+@pytest.mark.parametrize("block_rows", [100_000, 5000])
+def test_outliers_are_mapped_and_frames_get_their_r_meas(device, tmp_path, block_rows):
+    fulls = clean(frames=90, oscillation=1.0).summed_fulls()
+    rows = fulls.rows
+    spoiled = (rows["x"] // 256 == 10) & (rows["y"] // 256 == 4)
+    fulls = altered(fulls, intensity=rows["intensity"] + 1e5 * spoiled)
+    result = merge(fulls, tmp_path, device, block_rows=block_rows)
+    outcome = OutputFolder(tmp_path).shelf.latest(FINISHED, Finished).outcome
+    found, unmerged, merged = outcome.rejections, read_unmerged(result), result.merged
+    columns = mtz_columns(unmerged)
+
+    assert found.cell_pixels == 128
+    assert found.outliers[8:10, 20:22].sum() == found.outliers.sum() > 0.9 * spoiled.sum()
+    edges = [128 * np.arange(side + 1) for side in found.fulls.shape]
+    kept = np.histogram2d(columns["YDET"], columns["XDET"], edges)[0]
+    assert_array_equal(found.fulls - found.outliers, kept)
+
+    unique = positions(unmerged.make_miller_array(), merged.hkl)
+    n, frame = merged.observations[unique], columns["BATCH"].astype(int) - 1
+    deviation = np.abs(columns["I"] - merged.intensity[unique]) * np.sqrt(n / np.maximum(n - 1, 1))
+    r_meas = np.bincount(frame, deviation * (n > 1)) / np.bincount(frame, columns["I"] * (n > 1))
+    assert_allclose(outcome.frames.r_meas, r_meas, rtol=1e-5)
