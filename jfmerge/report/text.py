@@ -48,6 +48,7 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
     for data_set in summary["data_sets"]:
         lines += _data_set(data_set, named=len(summary["data_sets"]) > 1)
     lines += [
+        *([""] if len(summary["data_sets"]) > 1 else []),
         _free_set(summary["free_set"]),
         _corrections(summary["corrections"]["terms"]),
         f"Rows: {summary['rows']['input']} read, {summary['rows']['merged']} merged"
