@@ -55,8 +55,8 @@ def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Itera
     if plots := [*limit_plots(findings.limits), *intensity_plots(summary["diagnoses"])]:
         yield Section(title=f"Limits, Wilson plot and twinning{of_first}", pictures=_drawn(plots))
     yield Section(
-        title=f"Error model{of_first} and corrections",
-        lines=[error_model_text(summary["error_model"])],
+        title="Error model and corrections",
+        lines=[error_model_text(summary["error_model"]) + (f"; of {names[0]}" if several else "")],
         pictures=_drawn(error_plots(findings.errors)),
         look="beside",
         tables=[correction_table(summary["corrections"])],
@@ -72,10 +72,8 @@ def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Itera
         tables=[row_table(summary)],
     )
     symmetry = summary["symmetry"]
-    lines = [symmetry["reason"]]
-    if len(symmetry["candidates"]) > 1:
-        lines.append(f"These data cannot tell apart: {', '.join(symmetry['candidates'])}.")
-    yield Section(title="Symmetry", lines=lines, tables=list(symmetry_tables(symmetry)))
+    tables = list(symmetry_tables(symmetry))
+    yield Section(title="Symmetry", lines=[symmetry["reason"]], tables=tables)
 
 
 def _drawn(plots: Iterable[Plot]) -> list[str]:
