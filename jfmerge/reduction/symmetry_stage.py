@@ -12,7 +12,6 @@ from jfmerge.reduction.symmetry_sample import draw_sample
 from jfmerge.symmetry.centring import on_primitive_axes, true_lattice
 from jfmerge.symmetry.decision import ChosenBy, decide
 from jfmerge.symmetry.indexing import Indexing, Start
-from jfmerge.symmetry.lattice import Lattice
 from jfmerge.symmetry.sample import normalise
 
 _MOST_LOOKS = 4
@@ -35,8 +34,7 @@ def settle_symmetry(
     clock: StageClock,
 ) -> tuple[Settled, Scaling | None]:
     """Also hands back the last scaling, if it is the one that is needed."""
-    chosen_by, crystal = _chosen_by(options), start.indexing.crystal
-    lattice, tried = Lattice.of(crystal.cell, crystal.group), [start.indexing]
+    chosen_by, lattice, tried = _chosen_by(options), start.lattice(), [start.indexing]
     while True:
         frames, refinement = scale(tried[-1])
         with clock.stage("symmetry"):

@@ -19,6 +19,8 @@ _MOST_PASSES = 20
 _SURE = 2.5
 # In the choice of a group, the part of the best agreement at which pairs count for it.
 _WORTH_MERGING = 0.8
+# A sweep that surely reaches less than this part of the best one's agreement is another crystal.
+_STRANGER = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,8 @@ class SweepPairs:
             turns = np.zeros_like(turns)
         return turns, doubtful & (self.reflections > 0)
 
-    def search(self, groups: list[Subgroup]) -> I64:
-        """The rotations under which the most pairs agree, in whichever of the groups."""
+    def search(self, groups: list[Subgroup]) -> tuple[I64, Mask]:
+        """The rotations under which the most pairs agree, in any group, and the strangers."""
         unchanged = np.zeros(len(self.reflections), np.int64)
         found = [self._align(group, unchanged) for group in groups]
         product, signal, variance = (
@@ -56,7 +58,17 @@ class SweepPairs:
         )
         level = ((product - 2 * np.sqrt(variance)) / np.maximum(signal, 1e-9)).max()
         best = int((product - _WORTH_MERGING * np.clip(level, 0.5, 1) * signal).argmax())
-        return self._fewest_changes(found[best], groups[best], np.arange(len(self.lattice)))
+        turns = self._fewest_changes(found[best], groups[best], np.arange(len(self.lattice)))
+        return turns, self.strangers(groups[best], found[best])
+
+    def strangers(self, group: Subgroup, turns: I64) -> Mask:
+        """The sweeps that agree with the others far less than most do."""
+        product, signal, variance = (
+            sums[np.arange(len(turns)), self._option_of(group, turns)]
+            for sums in self._against_others(group, turns)
+        )
+        least, most = (product + [[-2], [2]] * np.sqrt(variance)) / np.maximum(signal, 1e-9)
+        return (signal > 0) & (most < _STRANGER * min(least.max(), 1))
 
     def _relations(self, group: Subgroup, ours: I64, theirs: I64) -> I64:
         """[a, b, member]: the rotations that become the group's once two sweeps are turned."""
@@ -118,8 +130,8 @@ class SweepPairs:
         best = max(range(len(allowed)), key=lambda n: (kept[n].sum(), *kept[n]))
         return np.where(kept[best] | (self.reflections == 0), 0, product[turns, allowed[best]])
 
-    def _margins(self, group: Subgroup, turns: I64) -> F64:
-        """By how many standard errors each sweep fits the others better than any other way."""
+    def _against_others(self, group: Subgroup, turns: I64) -> tuple[F64, F64, F64]:
+        """Product, signal and variance as [sweep, option], while the other sweeps stay."""
         options, sweeps = self.lattice.cosets(group), np.arange(len(turns))
         relations = self._relations(group, options, turns)
 
@@ -133,8 +145,13 @@ class SweepPairs:
         )
         # One reflection meets its mates in many sweeps, and brings the same chance to each.
         variance *= np.maximum(count / np.maximum(self.reflections, 1)[:, None], 1)
+        return product, signal, variance
+
+    def _margins(self, group: Subgroup, turns: I64) -> F64:
+        """By how many standard errors each sweep fits the others better than any other way."""
+        product, signal, variance = self._against_others(group, turns)
         agreement = np.clip(product / np.maximum(signal, 1e-9), 0, 1)
-        own = (sweeps, self._option_of(group, turns))
+        own = (np.arange(len(turns)), self._option_of(group, turns))
         between = (agreement + agreement[own][:, None]) / 2
         lead = product[own][:, None] - product - between * (signal[own][:, None] - signal)
         margins = lead / np.sqrt(variance + variance[own][:, None] + 1e-9)

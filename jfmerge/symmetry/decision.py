@@ -1,7 +1,7 @@
 """From a sample of scaled fulls to the space group and each sweep's indexing."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import gemmi
 import numpy as np
@@ -49,6 +49,16 @@ class Decision:
     """A higher group in which to scale before believing this."""
 
 
+class _Alike(NamedTuple):
+    """The sweeps, indexed alike under a group."""
+
+    turns: I64
+    doubtful: Mask
+    strangers: Mask
+    group: Subgroup
+    scores: Scores
+
+
 def decide(
     start: Start,
     lattice: Lattice,
@@ -65,19 +75,20 @@ def decide(
         for each in lattice.subgroups
         if chosen_by == "data" or may_move or set(given) <= set(each)
     ]
-    turns, doubtful, found, scores = _consistent(data, lattice, len(start.sweeps), given, among)
+    alike = _consistent(data, lattice, len(start.sweeps), given, among)
     if may_move:
-        subgroup, axes = _named_axes(data, lattice, scores, turns, group, given)
-        if not set(subgroup) <= set(found):
+        subgroup, axes = _named_axes(data, lattice, alike.scores, alike.turns, group, given)
+        if not set(subgroup) <= set(alike.group):
             among = [each for each in among if set(subgroup) <= set(each)]
-            turns, doubtful, found, scores = _consistent(data, lattice, len(turns), subgroup, among)
+            alike = _consistent(data, lattice, len(start.sweeps), subgroup, among)
+    turns, doubtful, strangers, found, scores = alike
 
     match = None
     if reference is not None:
         to_start = np.linalg.inv(axes_of_reference(crystal.cell, group, reference))
         match = match_reference(data, lattice, reference, to_start, given, turns, doubtful)
         turns, doubtful = match.turns, match.doubtful
-        scores = score_operators(data, lattice, turns)
+        scores = score_operators(data.without(strangers), lattice, turns)
         found = scores.best(among, given)
 
     def indexing(group: gemmi.SpaceGroup, axes: F64) -> Indexing:
@@ -115,25 +126,40 @@ def decide(
 
 def _consistent(
     data: Normalised, lattice: Lattice, sweeps: int, given: Subgroup, among: list[Subgroup]
-) -> tuple[I64, Mask, Subgroup, Scores]:
-    """Each sweep's rotation, whether that is in doubt, and the group that they then have."""
-    turns, doubtful = np.zeros(sweeps, np.int64), np.zeros(sweeps, bool)
-    if sweeps == 1 or len(among) == 1:
+) -> _Alike:
+    turns, nobody = np.zeros(sweeps, np.int64), np.zeros(sweeps, bool)
+    if sweeps == 1 or len(given) == len(lattice):
         scores = score_operators(data, lattice, turns)
-        return turns, doubtful, scores.best(among, given), scores
-    pairs = None
-    if len(given) < len(lattice):
-        pairs = pair_sweeps(data, lattice, sweeps)
-        turns, doubtful = pairs.settle(given, turns)
-    scores = score_operators(data, lattice, turns)
-    found = scores.best(among, given)
-    if found != given or scores.level < _SOUND_LEVEL or doubtful.any():
-        pairs = pairs or pair_sweeps(data, lattice, sweeps)
-        guess = pairs.search(among)
-        found = score_operators(data, lattice, guess).best(among, given)
-        turns, doubtful = pairs.settle(found, guess)
-        scores = score_operators(data, lattice, turns)
-    return turns, doubtful, found, scores
+        found = scores.best(among, given)
+        if sweeps == 1 or len(among) == 1 or (found == given and scores.level >= _SOUND_LEVEL):
+            return _Alike(turns, nobody, nobody, found, scores)
+    pairs = pair_sweeps(data, lattice, sweeps)
+
+    def under(group: Subgroup, guess: I64) -> _Alike:
+        turns, doubtful = pairs.settle(group, guess)
+        strangers = pairs.strangers(group, turns)
+        scores = score_operators(data.without(strangers), lattice, turns)
+        return _Alike(turns, doubtful, strangers, group, scores)
+
+    first = under(given, turns)
+    confirmed = first.scores.best(among, given) == given
+    if confirmed and first.scores.level >= _SOUND_LEVEL and not first.doubtful.any():
+        return first
+    guess, strangers = pairs.search(among)
+    other = under(
+        score_operators(data.without(strangers), lattice, guess).best(among, given), guess
+    )
+    if (found := other.scores.best(among, given)) != other.group:
+        other = under(found, other.turns)
+    lower, sound = not set(other.group) >= set(given), other.scores.level >= _SOUND_LEVEL
+    if lower or not sound:
+        # Crystals that differ look like lower symmetry, but not within one sweep.
+        within = score_operators(data.sweeps_apart(), lattice, other.turns)
+        if not within.rivals(found := within.best(among, given)):
+            return first if found == given else under(found, other.turns)
+    # With more freedom some indexing always fits a little better.
+    better = 1 - other.scores.level < (1 - first.scores.level) / 2
+    return first if lower and not (sound and (better or not confirmed)) else other
 
 
 def _named_axes(

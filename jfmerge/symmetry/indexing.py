@@ -12,7 +12,14 @@ from jfmerge.records.reference import Reference
 from jfmerge.records.sweep import Cell, Sweep
 from jfmerge.records.sweep_check import is_cell
 from jfmerge.symmetry.axes import axes_for_cell, axes_for_group
-from jfmerge.symmetry.basis import as_cell, in_24ths, is_identity, reindexed_cell, reindexed_sweep
+from jfmerge.symmetry.basis import (
+    as_cell,
+    in_24ths,
+    is_identity,
+    metric_of,
+    reindexed_cell,
+    reindexed_sweep,
+)
 from jfmerge.symmetry.crystal import (
     ANGLE_TOLERANCE,
     LENGTH_TOLERANCE,
@@ -61,6 +68,13 @@ class Start:
     indexing: Indexing
     sweeps: tuple[Sweep, ...]
     """On the axes of `indexing`, with the cells that count."""
+
+    def lattice(self) -> Lattice:
+        """With the cell as measured, since a group that is too high hides which β is obtuse."""
+        crystal = self.indexing.crystal
+        lattice = Lattice.of(crystal.cell, crystal.group)
+        axes = lattice.to_primitive
+        return replace(lattice, metric=axes.T @ metric_of(mean_cell(self.sweeps)) @ axes)
 
     def moved(self, matrices: F64, group: gemmi.SpaceGroup) -> Indexing:
         """`matrices` lead on from the axes of the start."""
@@ -121,10 +135,12 @@ def axes_of_reference(cell: Cell, group: gemmi.SpaceGroup, reference: Reference)
 
 def _axes_of_name(cell: Cell, given: gemmi.SpaceGroup, name: str) -> tuple[gemmi.SpaceGroup, F64]:
     group = find_group(name, cell)
+    # Hexagonal axes for a rhombohedral group, unless the name or, for R3, the cell says otherwise.
+    usual = gemmi.SpaceGroup(name)
+    group = usual if name.upper().startswith("H") else group
     if fits(cell, group) and group.centring_type() == given.centring_type():
         return group, np.eye(3)
-    # Hexagonal axes for a rhombohedral group, unless the name says otherwise.
-    usual, lattice = gemmi.SpaceGroup(name), Lattice.of(cell, given)
+    lattice = Lattice.of(cell, given)
     for subgroup in lattice.subgroups:
         for axes in axes_for_group(lattice, subgroup, usual):
             return usual, lattice.to_primitive @ axes

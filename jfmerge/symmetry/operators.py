@@ -30,6 +30,8 @@ class Score:
     noise: float = 0.0
     """Variance of a full's noise over that of the signal."""
     repeats: float = 1.0
+    scatter: float = 0.0
+    """The standard error that the pairs themselves show, which knows of outliers."""
 
     @property
     def measured(self) -> bool:
@@ -38,7 +40,8 @@ class Score:
     def error(self, agreement: Value) -> Value:
         """The standard error, if this were the true agreement."""
         unrelated = 1 - np.minimum(agreement**2, 1)
-        return (unrelated + 2 * self.noise / sqrt(self.repeats)) / sqrt(self.effective_pairs)
+        expected = (unrelated + 2 * self.noise / sqrt(self.repeats)) / sqrt(self.effective_pairs)
+        return np.maximum(expected, self.scatter)
 
 
 def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[list[Score], float]:
@@ -69,7 +72,10 @@ def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[lis
         total = float(weight.sum())
         repeats = count / total / (2 if rotation == 0 else 1)
         effective = total**2 / float(weight @ weight)
-        return Score(len(one), effective, float(weight @ product) / signal, noise / signal, repeats)
+        agreement = float(weight @ product) / signal
+        residual = weight * (product - agreement * (cells.square[one] + cells.square[other]) / 2)
+        scatter = float(np.linalg.norm(residual)) / signal
+        return Score(len(one), effective, agreement, noise / signal, repeats, scatter)
 
     found = {member: score(member) for member in lattice.distinct}
     scores = [found[min(member, int(lattice.inverse[member]))] for member in range(size)]

@@ -3,7 +3,7 @@
 Whatever normalises them has the full symmetry of the lattice, so it favours no operator.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +72,18 @@ class Normalised:
     orbit_keys: F64
     special: Sample
     """The others, in units of the intensity expected of a general reflection."""
+
+    def without(self, sweeps: Mask) -> "Normalised":
+        kept = ~sweeps[self.sweep]
+        columns = ("sweep", "orbit", "place", "value", "noise")
+        special = self.special.where(~sweeps[self.special.sweep])
+        return replace(self, special=special, **{name: vars(self)[name][kept] for name in columns})
+
+    def sweeps_apart(self) -> "Normalised":
+        """As if no two sweeps had a reflection in common."""
+        keys = self.sweep * len(self.orbit_keys) + self.orbit
+        _, first, orbit = np.unique(keys, return_index=True, return_inverse=True)
+        return replace(self, orbit=orbit, orbit_keys=self.orbit_keys[self.orbit[first]])
 
     def pooled(self, keys: I64) -> Pooled:
         key, row = np.unique(keys, return_inverse=True)

@@ -52,7 +52,9 @@ def test_jobs_in_threads_give_their_usual_bits(device, partials):
 
 @pytest.mark.parametrize("kind", ["partials", "fulls", "two kinds of intensity", "sweeps"])
 def test_no_step_takes_more_than_it_declares(device, kind):
-    simulation = small(d_min=1.9, frames=720)
+    # One job must scale again in a higher group, and one only adds the screw axes.
+    header = {"fulls": "P 4", "two kinds of intensity": "P 4 2 2"}.get(kind)
+    simulation = small(d_min=1.9, frames=720, header_space_group=header)
     inputs, options = simulation.reflections, {"device": device.name}
     if kind == "partials":
         options |= {"block_rows": len(inputs) // 2 + 1, "flux_from_background": True}
@@ -67,6 +69,7 @@ def test_no_step_takes_more_than_it_declares(device, kind):
         )
     found = measure_memory(inputs, options)
     assert len(found) > 20
+    assert ("with_screws" in str(found)) == (header == "P 4 2 2")
     assert [step for step in found if step["least_ratio"] < 1] == []
 
 

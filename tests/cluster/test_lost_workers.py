@@ -73,7 +73,7 @@ def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partia
             hold.close()
         result = job.result()
         assert job.status()["attempts"] == 1
-    assert with_blocks[:8] == list(STAGES[2:-1])
+    assert with_blocks[:9] == list(STAGES[2:-1])
     assert_same_files(result, merge(partials, tmp_path / "undisturbed", device, **IN_BLOCKS))
 
 

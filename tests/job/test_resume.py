@@ -13,6 +13,7 @@ from jfmerge.job.record import read_record
 from jfmerge.reduction.stages import STAGES
 from tests.helpers import altered, assert_identical, clean, merge, read_summary
 from tests.simulation.sweeps import small
+from tests.symmetry.scenes import matrix_of, reindexed
 
 UP_TO_FULLS = ["ingest", "prepare", "frame_scales", "fulls"]
 
@@ -58,8 +59,9 @@ def interrupt_at(stage, monkeypatch, skip=0):
         ("fulls", ["ingest", "frame_scales"]),
         ("corrections", UP_TO_FULLS),
         ("error_model", [*UP_TO_FULLS, "corrections"]),
-        ("poor_parts", [*UP_TO_FULLS, "corrections", "error_model"]),
-        ("write", [*UP_TO_FULLS, "corrections", "error_model", "poor_parts"]),
+        ("symmetry", [*UP_TO_FULLS, "corrections", "error_model"]),
+        ("poor_parts", [*UP_TO_FULLS, "corrections", "error_model", "symmetry"]),
+        ("write", [*UP_TO_FULLS, "corrections", "error_model", "symmetry", "poor_parts"]),
     ],
 )
 def test_an_interrupted_job_resumes(device, source, tmp_path, monkeypatch, stage, resumed):
@@ -71,6 +73,20 @@ def test_an_interrupted_job_resumes(device, source, tmp_path, monkeypatch, stage
     result = merge(source, tmp_path / "out", **options)
     assert result.summary["resumed"] == resumed
     assert_as_fresh(result, source, tmp_path, **options)
+
+
+@pytest.mark.parametrize(("stage", "skip"), [("corrections", 1), ("merge", 0)])
+def test_a_job_that_changes_its_group_resumes(device, tmp_path, monkeypatch, stage, skip):
+    fulls = small(d_min=3.3, frames=90, oscillation=2.0).summed_fulls()
+    given = reindexed(fulls, matrix_of("l,h,k"), "P 1")
+    options = {"device": device, "space_group": "auto", "corrections": "scale"}
+    interrupt_at(stage, monkeypatch, skip)
+    with pytest.raises(KeyboardInterrupt):
+        merge(given, tmp_path / "out", **options)
+    result = merge(given, tmp_path / "out", **options)
+    assert result.summary["symmetry"]["laue_group"] == "4/mmm"
+    assert ("symmetry" in result.summary["resumed"]) == (stage == "merge")
+    assert_as_fresh(result, given, tmp_path, **options)
 
 
 def test_a_job_with_blended_intensities_and_poor_parts_resumes(device, tmp_path, monkeypatch):
@@ -179,7 +195,8 @@ def test_damaged_stages_and_missing_results_are_made_again(source, tmp_path, dam
         (path,) = (tmp_path / "out" / ".jfmerge" / "stages").glob(pattern)
         damage(path)
     result = merge(source, tmp_path / "out")
-    assert result.summary["resumed"] == ["ingest", "frame_scales", "corrections", "poor_parts"]
+    resumed = ["ingest", "frame_scales", "corrections", "symmetry", "poor_parts"]
+    assert result.summary["resumed"] == resumed
     assert_as_fresh(result, source, tmp_path)
 
 

@@ -6,7 +6,7 @@ import gemmi
 import numpy as np
 
 from jfmerge.simulation.comparison import compare_with_truth
-from tests.helpers import altered
+from tests.helpers import altered, merge, warning_codes
 from tests.simulation.sweeps import indices, small
 
 HEXAGONAL = (45.0, 45.0, 60.0, 90.0, 90.0, 120.0)
@@ -83,3 +83,15 @@ def inconsistent(result, matrices, space_group):
         return np.isclose(one @ np.linalg.inv(other), rotations).all(axis=(1, 2)).any()
 
     return len(total) - max(sum(alike(one, other) for other in total) for one in total)
+
+
+def automatic(inputs, output=None, device=None, **options):
+    """Without the corrections that take the time; they are not what is being tested."""
+    options = {"space_group": "auto", "corrections": "scale"} | options
+    return merge(inputs, output, device, **options)
+
+
+def notices(result):
+    """The warnings about symmetry."""
+    ours = ("space_group_changed", "symmetry_undetermined", "indexing_undetermined")
+    return {code for code in warning_codes(result) if code in ours or "reindexed" in code}

@@ -1,0 +1,147 @@
+"""Sweeps that are indexed alike, among themselves and with a reference."""
+
+import gemmi
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jfmerge import InputError
+from jfmerge.simulation.comparison import compare_with_truth
+from tests.helpers import altered, assert_identical, warning_codes
+from tests.symmetry.scenes import (
+    CUBIC,
+    HEXAGONAL,
+    TETRAGONAL,
+    automatic,
+    inconsistent,
+    matrix_of,
+    notices,
+    r_to_truth,
+    random_wedges,
+    reindexed,
+    to_reduced_cell,
+    wedge,
+)
+
+OF_P3 = ["h,k,l", "-h,-k,l", "k,h,-l", "-k,-h,-l"]
+
+
+@pytest.mark.parametrize(
+    ("symbol", "cell", "operators", "header"),
+    [
+        ("P 3", HEXAGONAL, OF_P3, "P 3"),
+        ("P 3", HEXAGONAL, OF_P3, "P 6 2 2"),
+        ("I 2 3", CUBIC, ["h,k,l", "k,h,-l"], "I 2 3"),
+    ],
+)
+def test_thirty_wedges_indexed_at_random_merge_consistently(
+    device, symbol, cell, operators, header
+):
+    crystals, matrices, sweeps = random_wedges(symbol, cell, operators, 30, 1, frames=3, d_min=3.3)
+    sweeps = [altered(sweep, sweep={"space_group": header}) for sweep in sweeps]
+    result = automatic(sweeps, device=device)
+    assert (result.summary["space_group"], inconsistent(result, matrices, symbol)) == (symbol, 0)
+    assert notices(result) - {"space_group_changed"} == {"sweeps_reindexed"}
+    assert r_to_truth(crystals[0], result, matrices[0]) < 0.04
+
+
+@pytest.fixture(scope="module")
+def cubic():
+    return [wedge("I 2 3", CUBIC, seed=seed, frames=15, d_min=3.5) for seed in range(2)]
+
+
+@pytest.mark.parametrize("space_group", ["auto", "input", "I213"])
+def test_the_second_of_two_i23_sweeps_is_reindexed_and_that_is_said(device, cubic, space_group):
+    first, second = (simulation.summed_fulls() for simulation in cubic)
+    matrices = [np.eye(3), matrix_of("k,h,-l")]
+    result = automatic(
+        [first, reindexed(second, matrices[1])], None, device, space_group=space_group
+    )
+    assert result.summary["symmetry"]["reindexing"][0] == "h,k,l"
+    assert (inconsistent(result, matrices, "I 2 3"), notices(result)) == (0, {"sweeps_reindexed"})
+    assert r_to_truth(cubic[0], result) < 0.03
+
+
+def test_sweeps_that_agree_are_left_alone_and_a_stranger_is_named(device, cubic):
+    sweeps = [simulation.summed_fulls() for simulation in cubic]
+    stranger = wedge("I 2 3", CUBIC, structure_seed=1, frames=3, d_min=3.5).summed_fulls()
+    result = automatic([*sweeps, stranger], device=device)
+    assert result.summary["symmetry"]["reindexing"] == ["h,k,l"] * 3
+    (warning,) = (w for w in result.summary["warnings"] if w["code"] == "indexing_undetermined")
+    assert warning["message"].startswith("sweep 3:")
+
+
+def test_two_crystals_that_differ_do_not_lower_the_symmetry(device):
+    options = {"frames": 20, "d_min": 3.5}
+    sweeps = [wedge("P 4 2 2", TETRAGONAL, structure_seed=n, **options) for n in range(2)]
+    result = automatic([sweep.summed_fulls() for sweep in sweeps], device=device)
+    assert result.summary["symmetry"]["laue_group"] == "4/mmm"
+    assert "low_cc_half" in warning_codes(result)
+
+
+def test_sweeps_in_different_settings_of_one_lattice(device, cubic):
+    first, second = (simulation.summed_fulls() for simulation in cubic)
+    matrices = [np.eye(3), matrix_of("k,h,-l") @ to_reduced_cell(second.sweep)]
+    result = automatic([first, reindexed(second, matrices[1], "P 1")], device=device)
+    assert (result.summary["space_group"], inconsistent(result, matrices, "I 2 3")) == ("I 2 3", 0)
+    assert_allclose(result.merged.cell, CUBIC)
+
+
+def write_reference(path, simulation, cell=None):
+    mtz, truth = gemmi.Mtz(with_base=True), simulation.truth
+    mtz.spacegroup = gemmi.SpaceGroup(simulation.settings.space_group)
+    mtz.set_cell_for_all(gemmi.UnitCell(*cell or simulation.settings.cell))
+    mtz.add_column("IMEAN", "J")
+    mtz.add_column("SIGIMEAN", "Q")
+    mtz.set_data(np.column_stack([truth.hkl, truth.intensity, np.ones(len(truth.hkl))]))
+    mtz.write_to_file(str(path))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("symbol", "cell", "operator", "primitive"),
+    [
+        ("P 31", HEXAGONAL, "h,k,l", False),
+        ("P 31", HEXAGONAL, "k,h,-l", False),
+        ("I 21 3", CUBIC, "k,h,-l", True),
+        ("P 21 21 2", (50.0, 62.0, 50.5, 90.0, 90.0, 90.0), "k,l,h", True),
+    ],
+)
+def test_the_data_take_the_reference_s_indexing(
+    device, tmp_path, symbol, cell, operator, primitive
+):
+    relative = wedge(symbol, cell, frames=1, d_min=4.0, structure_change=0.2)
+    reference = write_reference(tmp_path / "reference.mtz", relative)
+    simulation = wedge(symbol, cell, frames=30, d_min=3.3)
+    given = simulation.summed_fulls()
+    given = reindexed(given, to_reduced_cell(given.sweep) if primitive else np.eye(3), "P 1")
+    if primitive:
+        given = reindexed(given, matrix_of(operator))
+    else:
+        given = reindexed(given, matrix_of(operator), "P 3")
+    result = automatic(given, device=device, reference=reference)
+    merged = result.merged
+    assert merged.space_group == symbol
+    assert_allclose(merged.cell, cell, atol=1e-3)
+    assert compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma).r < 0.06
+    assert notices(result) == ({"reindexed_to_reference"} if operator != "h,k,l" else set())
+
+
+def test_a_reference_of_another_structure_or_another_cell(device, cubic, tmp_path):
+    other = wedge("I 2 3", CUBIC, structure_seed=1, frames=1, d_min=3.5)
+    fulls, path = cubic[0].summed_fulls(), tmp_path / "other.mtz"
+    result = automatic(fulls, device=device, reference=write_reference(path, other))
+    assert result.summary["symmetry"]["reindexing"] == ["h,k,l"]
+    assert notices(result) == {"indexing_undetermined"}
+    with pytest.raises(InputError, match=r"other\.mtz: no choice of axes"):
+        automatic(fulls, reference=write_reference(path, other, (90, 90, 90, 90, 90, 90)))
+
+
+def test_a_memory_limit_changes_no_bit(device, cubic):
+    first, second = (simulation.summed_fulls() for simulation in cubic)
+    sweeps = [first, reindexed(second, matrix_of("k,h,-l"))]
+    one = automatic(sweeps, device=device, block_rows=1000)
+    other = automatic(sweeps, device=device, block_rows=1000, memory_limit="4MiB")
+    assert one.summary["blocks"] > 2
+    assert one.summary["symmetry"] == other.summary["symmetry"]
+    assert_identical(one, other)
