@@ -116,7 +116,7 @@ def _choice(decision: Decision, start: Start, chosen_by: ChosenBy) -> str:
         return f"The space group {group.xhm()} is {why[chosen_by]}."
     given = f"the input's {start.input_space_group}"
     if not decision.confirmed:
-        return f"The intensities have Laue group {group.laue_str()}, and {group.xhm()} replaces {given}."
+        return f"The Laue group is {group.laue_str()}, so {group.xhm()} replaces {given}."
     if decision.scores.rivals(decision.subgroup):
         return f"The intensities cannot settle the Laue group, so that of {given} is kept."
     return f"The intensities confirm the Laue group {group.laue_str()} of {given}."
@@ -133,7 +133,7 @@ def _agreements(operators: list[OperatorScore]) -> str:
         if values := sorted(each.agreement for each in own if each.agreement is not None):
             ends = dict.fromkeys(f"{value:.2f}" for value in (values[0], values[-1]))
             parts.append(f"{' to '.join(ends)} under {name}")
-    return f"Their agreement is {', '.join(parts)}." if parts else ""
+    return f"The agreement of intensities is {', '.join(parts)}." if parts else ""
 
 
 def _screws(axes: list[ScrewAxis]) -> str:

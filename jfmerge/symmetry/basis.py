@@ -33,6 +33,10 @@ def as_cell(values: F64) -> Cell:
     return a, b, c, alpha, beta, gamma
 
 
+def inverted(matrix: F64) -> F64:
+    return np.asarray(np.linalg.inv(matrix), np.float64)
+
+
 def is_identity(matrix: F64 | I64) -> bool:
     return bool(np.abs(matrix - np.eye(3)).max() < 1e-6)
 

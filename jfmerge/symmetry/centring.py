@@ -29,7 +29,7 @@ def true_lattice(sample: Sample, lattice: Lattice) -> Lattice:
         axes = np.eye(3)
         axes[:, np.flatnonzero(shift)[0]] = shift
         smaller = lattice.on_smaller_cell(axes)
-        # A third of that is left for the input's own change of axes.
+        # Reindexing is in 24ths, and the input's own change of axes may need a half.
         if not is_whole(smaller.to_primitive * DENOMINATOR / 2):
             break
         lattice = smaller

@@ -46,7 +46,8 @@ class SweepPairs:
         doubtful = self._margins(group, turns) < _SURE
         if (doubtful | (turns == 0)).all():
             turns = np.zeros_like(turns)
-        return turns, doubtful & (self.reflections > 0)
+        used = self.reflections > 0
+        return turns, doubtful & used & (used.sum() > 1)
 
     def search(self, groups: list[Subgroup]) -> tuple[I64, Mask]:
         """The rotations under which the most pairs agree, in any group, and the strangers."""
@@ -179,7 +180,7 @@ def pair_sweeps(data: Normalised, lattice: Lattice, sweeps: int) -> SweepPairs:
         return found
 
     value, ones = cells.weight * cells.mean, np.ones(len(sweep))
-    scatter = cells.weight**2 * (1 + cells.noise / cells.count)
+    scatter = cells.weight**2 * (1 + cells.noise / cells.fulls)
     signal = sums(cells.weight * cells.square, cells.weight)
     return SweepPairs(
         lattice,

@@ -9,7 +9,7 @@ import numpy as np
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.reference import Reference
 from jfmerge.symmetry.axes import axes_for_group
-from jfmerge.symmetry.basis import centrings
+from jfmerge.symmetry.basis import centrings, inverted
 from jfmerge.symmetry.consistency import pair_sweeps
 from jfmerge.symmetry.indexing import Indexing, Start, axes_of_reference
 from jfmerge.symmetry.lattice import Lattice, Subgroup
@@ -85,7 +85,7 @@ def decide(
 
     match = None
     if reference is not None:
-        to_start = np.linalg.inv(axes_of_reference(crystal.cell, group, reference))
+        to_start = inverted(axes_of_reference(crystal.cell, group, reference))
         match = match_reference(data, lattice, reference, to_start, given, turns, doubtful)
         turns, doubtful = match.turns, match.doubtful
         scores = score_operators(data.without(strangers), lattice, turns)

@@ -27,7 +27,7 @@ _SCATTER_SHARES = np.array([0.3, 0.3, 0.2, 0.12, 0.06, 0.02])
 _STRAY = 0.05
 # As parts of the group's level: where weak twinning ends, and where nothing can be told from it.
 _PARTLY, _NEARLY = 0.85, 0.97
-# Prior densities of an outside level below each of those and above, without and with signs of a twin.
+# Prior densities of an outside level below, between and above those: untwinned, and twinned.
 _DENSITIES = ((0.15, 0.03, 0.003), (0.4, 1.0, 0.01))
 # Logarithms of odds: against leaving the input's group, and against each factor of 2 in the order.
 _LEAVING = 1.5

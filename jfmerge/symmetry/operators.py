@@ -54,7 +54,7 @@ def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[lis
 
     def score(rotation: int) -> Score:
         if rotation == 0:
-            one = other = np.flatnonzero(cells.count > 1)
+            one = other = np.flatnonzero(cells.fulls > 1)
             product = cells.product[one]
         else:
             mate = row[orbit * size + lattice.product[place, rotation]]
@@ -65,7 +65,7 @@ def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[lis
         weight = cells.weight[one] * cells.weight[other]
         signal, noise, count = (
             float(weight @ (column[one] + column[other])) / 2
-            for column in (cells.square, cells.noise, cells.count)
+            for column in (cells.square, cells.noise, cells.fulls)
         )
         if len(one) < _LEAST_PAIRS or signal <= 0:
             return Score(len(one))
@@ -79,7 +79,7 @@ def score_rotations(data: Normalised, lattice: Lattice, turns: I64) -> tuple[lis
 
     found = {member: score(member) for member in lattice.distinct}
     scores = [found[min(member, int(lattice.inverse[member]))] for member in range(size)]
-    return scores, _chance_of_twin(cells, np.count_nonzero(np.bincount(orbit)))
+    return scores, _chance_of_twin(cells, int(np.count_nonzero(np.bincount(orbit))))
 
 
 def _chance_of_twin(cells: Pooled, orbits: int) -> float:

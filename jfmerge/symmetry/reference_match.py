@@ -6,6 +6,7 @@ import numpy as np
 
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.reference import Reference
+from jfmerge.symmetry.basis import inverted
 from jfmerge.symmetry.centring import on_primitive_axes
 from jfmerge.symmetry.crystal import find_group
 from jfmerge.symmetry.lattice import Lattice, Subgroup
@@ -79,7 +80,7 @@ def _reference_table(
         sample.where(np.isin(lattice.locate(sample.hkl)[0], data.orbit_keys)), lattice
     )
     orbit = np.searchsorted(data.orbit_keys, theirs.orbit_keys)[theirs.orbit]
-    axes = np.linalg.inv(to_given_axes @ lattice.to_primitive)
+    axes = inverted(to_given_axes @ lattice.to_primitive)
     group = lattice.subgroup_of(find_group(reference.space_group, reference.cell), axes)
     table = np.full((max(len(data.orbit_keys), 1), len(lattice)), np.nan)
     table[orbit[:, None], lattice.product[theirs.place][:, group]] = theirs.value[:, None]

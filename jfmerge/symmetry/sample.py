@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     v1: F64
 
     def where(self, chosen: Mask | I64) -> "Sample":
-        return Sample(*(column[chosen] for column in self))
+        return Sample._make(column[chosen] for column in self)
 
     def over(self, expected: F64) -> tuple[F64, F64]:
         """The intensities as parts of those expected, within bounds, and the variances of that."""
@@ -48,7 +48,7 @@ class Pooled(NamedTuple):
     """One row for the fulls of each key."""
 
     key: I64
-    count: F64
+    fulls: F64
     mean: F64
     square: F64
     """Mean square of single fulls, less their noise."""
@@ -90,14 +90,14 @@ class Normalised:
         weight = 1 / (1 + _DISTRUST * self.noise)
 
         def total(terms: F64) -> F64:
-            return np.bincount(row, weight * terms, len(key))
+            return np.bincount(row, weight * terms, len(key)).astype(np.float64)
 
         weights, count = total(np.ones(len(row))), np.bincount(row).astype(np.float64)
         first, noise = total(self.value), total(self.noise) / weights
         pairs = np.where(count > 1, weights**2 - total(weight), np.inf)
         return Pooled(
             key=key,
-            count=count,
+            fulls=count,
             mean=first / weights,
             square=total(self.value**2) / weights - noise,
             noise=noise,

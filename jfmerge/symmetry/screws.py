@@ -113,7 +113,8 @@ def _periods(group: gemmi.SpaceGroup) -> I64:
 @cache
 def _family(symbol: str) -> list[gemmi.SpaceGroup]:
     """The groups without mirrors that differ from this one only in their screw axes."""
-    group, found = gemmi.SpaceGroup(symbol), {}
+    found: dict[tuple[int, ...], gemmi.SpaceGroup] = {}
+    group = gemmi.SpaceGroup(symbol)
     own = group.operations()
     for other in gemmi.spacegroup_table():
         if other.is_sohncke() and other.point_group_hm() == group.point_group_hm():
