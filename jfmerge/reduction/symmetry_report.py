@@ -33,7 +33,7 @@ class SymmetryReport:
     laue_group: str = ""
     lattice_laue_group: str = ""
     operators: list[OperatorScore] = field(default_factory=list)
-    """Empty where nothing was scored; otherwise the identity is first."""
+    """The identity is first."""
     screw_axes: list[ScrewAxis] = field(default_factory=list)
     candidates: list[str] = field(default_factory=list)
     reindexing: list[str] = field(default_factory=list)
