@@ -99,7 +99,7 @@ class Cluster:
     def _submit(self, request: JobRequest) -> tuple[Job, bool]:
         """Also tells whether the job is a new one."""
         request = request.absolute()
-        paths = [*request.paths, *request.settings.shadow.paths]
+        paths = [*request.paths, *request.settings.side_files]
         self._check_fit(paths, request.output, request.settings.placement.device)
         record = replace(JobRecord.of(request), scheduler=self.address)
         if request.output is not None and record.output != str(request.output):
@@ -219,8 +219,8 @@ def _signature(request: JobRequest) -> str | None:
                 inputs = [Store.open(paths[0]).digest]
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
-            shadow = settings.shadow, [stamp_of(path) for path in settings.shadow.paths]
+            beside = settings.shadow, settings.exports, list(map(stamp_of, settings.side_files))
             terms = settings.placement.device, settings.placement.priority, settings.limits
-            facts = (inputs, shadow, settings.reduction, settings.resume, terms)
+            facts = (inputs, beside, settings.reduction, settings.resume, terms)
             return hashlib.sha256(repr(facts).encode()).hexdigest()
     return None

@@ -55,7 +55,7 @@ class Attempt:
             try:
                 if (output := self._request.output) is not None:
                     patience = _RETRY_PATIENCE if self.record.attempts else 0
-                    inputs = [*self._request.paths, *self._settings.shadow.paths]
+                    inputs = [*self._request.paths, *self._settings.side_files]
                     self._folder = stack.enter_context(open_output(output, patience, inputs))
                     self._log = JobLog(output / LOG)
                 self._begin()
@@ -86,6 +86,7 @@ class Attempt:
             origin = Checkpoint(folder.shelf).then("", versions())
         context = Context(
             job=self.record.id,
+            command=self._request.command,
             settings=settings,
             folder=folder,
             log=self._log,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from jfmerge.merging.wavelengths import sweeps_by_wavelength
 from jfmerge.records.arrays import Mask
 from jfmerge.records.source import Notice, RowSource
 from jfmerge.records.sweep import Sweep, frame_offsets
@@ -14,7 +15,6 @@ from jfmerge.scaling.frames import frame_ranges
 _WEAK = 0.6
 _NOISY = 0.03
 _MOST_NAMED = 20
-_WAVELENGTH_TOLERANCE = 1e-4
 _MANY_OUTLIERS = 0.02
 _MANY_DROPPED = 0.25
 _STRONG_ABSENCES = 0.3
@@ -53,15 +53,19 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
     apart = np.flatnonzero(used)[families != np.bincount(families).argmax()]
     if len(apart):
         message = "no strong reflection in common with the other sweeps, so not on their scale"
-        yield Notice("sweeps_not_connected", f"sweep {_listed(apart + 1)}: {message}")
+        yield Notice("sweeps_not_connected", f"sweep {listed(apart + 1)}: {message}")
     if not outcome.corrections.converged:
         message = f"the corrections were still changing after {outcome.corrections.rounds} rounds"
         yield Notice("not_converged", message)
     if len(outcome.ice_rings):
         rings = ", ".join(f"{d:.2f}" for d in outcome.ice_rings)
         yield Notice("ice_rings", f"ice rings at {rings} Å are merged, but kept out of the scaling")
-    known = [sweep.wavelength for sweep in sweeps if sweep.wavelength > 0]
-    if known and max(known) > min(known) * (1 + _WAVELENGTH_TOLERANCE):
+    if len(outcome.data_sets) > 1:
+        apart_at = listed(f"{one.merged.wavelength:.5f}" for one in outcome.data_sets)
+        message = "merged.mtz holds the first; --average-wavelengths would make them one"
+        yield Notice("several_wavelengths", f"{apart_at} Å are merged apart, and {message}")
+    elif len(sweeps_by_wavelength(own := [sweeps[n] for n in outcome.data_sets[0].sweeps])) > 1:
+        known = [sweep.wavelength for sweep in own if sweep.wavelength > 0]
         message = f"sweeps at {min(known):.5f} to {max(known):.5f} Å are merged into one data set"
         yield Notice("mixed_wavelengths", message)
 
@@ -84,7 +88,7 @@ def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
         reason = max(lost, key=lost.__getitem__)
         yield Notice("many_dropped", f"{share:.0%} of the rows were dropped, most as {reason}")
     outliers = outcome.rejected_fulls.get(fates.reason(fates.OUTLIER), 0)
-    if outliers > _MANY_OUTLIERS * outcome.overall.observations:
+    if outliers > _MANY_OUTLIERS * sum(one.overall.observations for one in outcome.data_sets):
         yield Notice("many_outliers", f"{outliers} fulls are outliers; {_CHECK_SYMMETRY}")
     absent = outcome.rejected_fulls.get(fates.reason(fates.SYSTEMATICALLY_ABSENT), 0)
     if outcome.strong_absences > max(_STRONG_ABSENCES * absent, 2):
@@ -112,7 +116,7 @@ def _agreement_notices(outcome: Outcome) -> Iterator[Notice]:
         yield Notice("uneven_weights", message)
 
 
-def _listed(items: Iterable[object]) -> str:
+def listed(items: Iterable[object]) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
@@ -120,7 +124,7 @@ def _listed(items: Iterable[object]) -> str:
 
 def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
     def named(chosen: Mask) -> str:
-        return f"frame{'s' * (int(chosen.sum()) > 1)} {_listed(frame_ranges(sweeps, chosen))}"
+        return f"frame{'s' * (int(chosen.sum()) > 1)} {listed(frame_ranges(sweeps, chosen))}"
 
     for fate, (code, finding) in _DROPPED_FRAMES.items():
         if (frames.fate == fate).any():
@@ -135,7 +139,7 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
     alone = np.add.reduceat(frames.compared, starts) == 0
     alone &= np.logical_or.reduceat(frames.fate == fates.KEPT, starts)
     if alone.any():
-        numbers = _listed(np.flatnonzero(alone) + 1)
+        numbers = listed(np.flatnonzero(alone) + 1)
         yield Notice(
             "not_scaled", f"sweep {numbers}: no full has a strong mate to be scaled against"
         )

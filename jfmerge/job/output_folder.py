@@ -48,7 +48,7 @@ class OutputFolder:
         ready = self._stage_summary(summary)
         for name in (SUMMARY, PREVIOUS_SUMMARY):
             (self.path / name).unlink(missing_ok=True)
-        for item in stale:
+        for item in (path for path in stale if path.resolve() not in inputs):
             item.replace(self.staging / f"{item.name}.stale")
         for item in staged:
             replace_path(item, self.path / item.name)

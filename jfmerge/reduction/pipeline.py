@@ -1,39 +1,28 @@
 """A job from its rows to merged intensities and their statistics."""
 
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, add_all
-from jfmerge.compute.device import DeviceName, get_device
-from jfmerge.compute.steps import declares
+from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.device import DeviceName
 from jfmerge.compute.threads import serial_blas
-from jfmerge.errors import InputError
-from jfmerge.merging.completeness import counting_bytes, possible_reflections
 from jfmerge.merging.delta_cc_half import PoorPart
-from jfmerge.merging.merge import (
-    join_scaled_fulls,
-    join_tables,
-    merge_block,
-    merged_reflections,
-    scaled_fulls,
-)
-from jfmerge.merging.statistics import merging_statistics, shell_edges
-from jfmerge.records.arrays import F64, I64, U8
+from jfmerge.records.arrays import F64, U8
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
+from jfmerge.reduction.merge_stages import Scaled, merge_scaled, nothing_left
 from jfmerge.reduction.options import ReductionOptions
-from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
+from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.refinement import Refined, Refinement
 from jfmerge.reduction.stages import StageClock
-from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF, by_reason
+from jfmerge.reduction.symmetry_stage import Scaling, Settled, settle_symmetry
+from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
-from jfmerge.symmetry.crystal import Crystal, choose_crystal
+from jfmerge.symmetry.indexing import Indexing, choose_start
 
 _MOST_REMOVALS = 3
 
@@ -67,15 +56,30 @@ def reduce_rows(
     The key of `start` must stand for the source and the device.
     """
     sweeps = source.sweeps
-    crystal = choose_crystal(sweeps, options.space_group, options.cell)
-    of_removals = start.then("poor_parts", options)
+    trust_header = not options.find_space_group
+    given = choose_start(sweeps, options.space_group, options.cell, options.reference, trust_header)
+    rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
+    untouched = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
+
+    def scale(indexing: Indexing, removals: _Removals = untouched) -> Scaling:
+        return _scale(spans, source, indexing, options, device, clock, removals, start)
+
+    of_symmetry, scaling = start.then("symmetry", options), None
+    if settled := of_symmetry.recall(Settled):
+        clock.recalled("symmetry")
+    else:
+        settled, scaling = settle_symmetry(given, options, scale, clock)
+        of_symmetry.keep(settled)
+
+    of_removals = of_symmetry.then("poor_parts")
     if removals := of_removals.recall(_Removals):
         clock.recalled("poor_parts")
-    else:
-        rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
-        removals = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
+    removals = removals or untouched
+    if removals.poor:
+        scaling = None
     while True:
-        frames, refinement = _scale(spans, source, crystal, options, device, clock, removals, start)
+        frames, refinement = scaling or scale(settled.scaled_in, removals)
+        scaling = None
         if not removals.rounds_left:
             break
         with clock.stage("poor_parts"):
@@ -87,65 +91,43 @@ def reduce_rows(
         # From the rows again, since the poor parts have had their say in every scale so far.
         del refinement
 
-    with clock.stage("merge"):
-        weighed = refinement.weighed()
-        tables, tallies = zip(*weighed.collect(merge_block), strict=True)
-        table, tally = join_tables(list(tables)), add_all(tallies)
-        rows_by_fate = frames.rows_by_fate + tally.rows_by_fate
-        rows_by_fate[KEPT] = tally.rows_by_fate[KEPT]
-        if len(table.groups.key) == 0:
-            raise _nothing_left(source, rows_by_fate)
-        unmerged = join_scaled_fulls(weighed.collect(scaled_fulls)) if with_fulls else None
-
-    with clock.stage("statistics"):
-        edges = shell_edges(table.groups.inverse_d2)
-        (possible,) = spans.first().collect(_possible, device, crystal, edges)
-        overall, shells = merging_statistics(table, edges, possible)
-        wavelength = float(np.median([s.wavelength for s in sweeps if s.wavelength > 0] or [0]))
-        return Outcome(
-            merged=merged_reflections(table, crystal, wavelength),
-            unmerged=unmerged,
-            overall=overall,
-            shells=shells,
-            errors=refinement.errors,
-            frames=describe_frames(frames, refinement),
-            corrections=describe_corrections(refinement),
-            scale_families=refinement.scale_families(),
-            strong_absences=tally.strong_absences,
-            poor_parts=removals.poor,
-            rows_merged=int(rows_by_fate[KEPT]),
-            dropped=_dropped(source, rows_by_fate),
-            rejected_fulls=by_reason(tally.fulls_by_fate),
-            clipped_fulls=tally.clipped_fulls,
-            discordant_pairs=int(table.means.discordant.sum()),
-            event_lengths=frames.event_lengths,
-            ice_rings=frames.ice_rings,
-            gains=frames.noise.gain,
-            blocks=len(spans),
-        )
+    crystal = settled.merged_in.crystal
+    if crystal != settled.scaled_in.crystal:
+        refinement.change_screws(crystal.symmetry)
+    scaled = Scaled(
+        crystal=crystal,
+        sweeps=settled.merged_in.applied_to(sweeps),
+        symmetry=settled.report,
+        frames=frames,
+        refinement=refinement,
+        poor=removals.poor,
+    )
+    return merge_scaled(spans, source, scaled, options, device, clock, with_fulls)
 
 
 def _scale(
     spans: Blocks[FrameSpan],
     source: RowSource,
-    crystal: Crystal,
+    indexing: Indexing,
     options: ReductionOptions,
     device: DeviceName,
     clock: StageClock,
     removals: _Removals,
     start: Checkpoint,
-) -> tuple[FrameFindings, Refinement]:
-    poor, left_out = removals.poor, removals.left_out
-    fulls, frames = make_fulls(spans, source, crystal, options, device, clock, left_out, start)
+) -> Scaling:
+    poor, left_out, crystal = removals.poor, removals.left_out, indexing.crystal
+    start = start.then("", crystal, indexing.matrices)
+    fulls, frames = make_fulls(spans, source, indexing, options, device, clock, left_out, start)
     if not any(frames.fulls):
-        raise _nothing_left(source, frames.rows_by_fate)
+        raise nothing_left(source, frames.rows_by_fate)
 
     with clock.stage("shuffle"):
         parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
         del fulls
         groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
         del parts
-        refinement = Refinement(groups, source.sweeps, options.corrections, options.merge, poor)
+        sweeps = indexing.applied_to(source.sweeps)
+        refinement = Refinement(groups, sweeps, options.corrections, options.merge, poor)
         del groups
 
     of_corrections = start.then("corrections", options, poor, left_out)
@@ -176,18 +158,3 @@ def _rough_scales(frames: FrameFindings) -> tuple[F64, F64]:
     usable = frames.fate == KEPT
     ratio = np.divide(frames.scales.scale, frames.applied, np.ones(len(usable)), where=usable)
     return np.log(ratio), np.where(usable, 100 * np.minimum(frames.scales.partials, 100), 0)
-
-
-@declares(lambda _, __, crystal, edges: counting_bytes(crystal, edges))
-def _possible(_: FrameSpan, device: DeviceName, crystal: Crystal, edges: F64) -> F64:
-    return possible_reflections(get_device(device), crystal, edges)
-
-
-def _dropped(source: RowSource, rows_by_fate: I64) -> Mapping[str, int]:
-    return dict((Counter(source.dropped) + Counter(by_reason(rows_by_fate))).most_common())
-
-
-def _nothing_left(source: RowSource, rows_by_fate: I64) -> InputError:
-    dropped = _dropped(source, rows_by_fate)
-    reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-    return InputError(f"none of the {sum(dropped.values())} rows can be merged: {reasons}")
