@@ -24,7 +24,7 @@ from jfmerge.symmetry.indices import (
 )
 from jfmerge.symmetry.sample import Sample
 
-_FULLS = 40_000
+_FULLS = 20_000
 _FULLS_PER_SWEEP = 2_000
 
 

@@ -113,8 +113,8 @@ def with_signal(sample: Sample, lattice: Lattice) -> tuple[Sample, F64]:
     shells = min(max(len(order) // _FULLS_PER_SHELL, 1), _MOST_SHELLS)
     middles, means, limit = [], [], 0.0
     for rows in np.array_split(order, shells) if len(order) else ():
-        own = sample.intensity[rows]
-        own = np.clip(own, *np.quantile(own, [0.01, 0.99]))
+        own, ends = np.sort(sample.intensity[rows]), len(rows) // 100
+        own = np.clip(own, own[ends], own[-1 - ends])
         weak = np.median(sample.v0[rows]) > _MOST_NOISE * own.mean() ** 2
         if weak or own.mean() <= 3 * own.std() / np.sqrt(len(rows)):
             break
