@@ -43,7 +43,8 @@ def test_too_high_a_symmetry_is_warned_of():
 def test_sweeps_that_are_indexed_differently_are_warned_of():
     first, second = (sweep(**P4, seed=seed).reflections for seed in (1, 2))
     h, k, l = (second.rows[name] for name in "hkl")
-    assert "low_isa" in warning_codes(merge([first, altered(second, h=k, k=h, l=-l)]))
+    codes = warning_codes(merge([first, altered(second, h=k, k=h, l=-l)]))
+    assert codes & {"sweeps_reindexed", "low_isa"} == {"sweeps_reindexed"}
 
 
 @pytest.mark.parametrize(("good", "frames", "foreign_frames"), [(2, 360, 360), (8, 40, 200)])
