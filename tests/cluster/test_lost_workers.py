@@ -126,13 +126,14 @@ def test_a_rerun_finishes_after_the_client_and_then_the_scheduler_is_killed(part
         client.wait_for_workers(1)
         client.run(exec, HOOKS, {})
         command = ("run", partials, "-o", out, "--scheduler", ours.address)
+        command += ("--space-group=input", "--d-min=all")
         with holding(tmp_path, "corrections") as reached:
             with running(tmp_path / "first", *command) as first:
                 reached()
                 first.stop(signal.SIGKILL)
             assert_nothing_half_written(out, earlier)
             with jfmerge.connect(ours.address) as cluster:
-                job = cluster.submit(partials, out)
+                job = cluster.submit(partials, out, space_group="input", d_min="all")
                 assert [record["id"] for record in cluster.jobs()] == [job.id]
         with jfmerge.connect(ours.address) as cluster:
             assert_identical(cluster.job(job.id).result(), merge(partials))

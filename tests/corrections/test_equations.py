@@ -28,8 +28,8 @@ from jfmerge.reduction.stages import StageClock
 from jfmerge.scaling.frame_blocks import plan_spans
 from jfmerge.scaling.groups import NO_FOLD, gather_groups
 from jfmerge.simulation.simulate import simulate
-from jfmerge.symmetry.crystal import choose_crystal
 from jfmerge.symmetry.directions import cube_directions
+from jfmerge.symmetry.indexing import choose_start
 from tests.simulation.sweeps import SMALL
 
 BIJVOET = 0.5
@@ -39,12 +39,13 @@ def linearised(device, bijvoet=BIJVOET):
     """Two short sweeps at the start of the fit, and the same problem as dense host arrays."""
     settings = replace(SMALL, d_min=4.5, frames=80)
     source = MemorySource.of([simulate(replace(settings, seed=n)).reflections for n in (1, 2)])
-    crystal, options = choose_crystal(source.sweeps, None, None), ReductionOptions()
+    indexing = choose_start(source.sweeps, None, None, None, True).indexing
+    crystal, options = indexing.crystal, ReductionOptions()
     spans = LocalBlocks(plan_spans(source, options.block_rows))
     fulls, _ = make_fulls(
         spans,
         source,
-        crystal,
+        indexing,
         options,
         device.name,
         StageClock(),

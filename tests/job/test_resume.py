@@ -212,7 +212,8 @@ def test_the_record_of_a_job(source, tmp_path):
     summary = merge(source, tmp_path / "out", d_min=4).summary
     record = read_record(tmp_path / "out")
     assert (record.format_version, record.id, record.state) == (1, summary["job"], "ok")
-    assert (record.inputs, record.options) == ([str(source)], {"d_min": 4, "device": "cpu"})
+    assert record.inputs == [str(source)]
+    assert record.options == {"d_min": 4, "device": "cpu", "space_group": "input"}
     assert record.submitted <= record.started < record.ended
     path = tmp_path / "out" / "job.json"
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
