@@ -76,6 +76,13 @@ class Cells:
         with self._lock:
             return list(self._cells)
 
+    def forget(self, job: str) -> None:
+        """For a job that has ended. Dask's old messages can hold its blocks for long after."""
+        with self._lock:
+            for cell in [cell for cell in self._cells if cell.job == job and not cell.pins]:
+                cell.array = cell.aside = None
+                self._cells.discard(cell)
+
 
 @cache
 def cells_on(device: DeviceName) -> Cells:

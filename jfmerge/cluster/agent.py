@@ -19,6 +19,7 @@ from distributed.protocol.serialize import to_serialize
 from distributed.threadpoolexecutor import ThreadPoolExecutor
 
 from jfmerge.admission.controller import Controller, controller_of, existing_controllers
+from jfmerge.admission.residents import cells_on
 from jfmerge.cluster.matching import Sight, cluster_versions, resource_name, unseen
 from jfmerge.cluster.on_worker import OnWorker
 from jfmerge.compute.device import DeviceName, gpu_problem
@@ -66,6 +67,7 @@ class Agent(WorkerPlugin):
             "jfmerge_cancel": self._cancel,
             "jfmerge_unseen": self._unseen,
         }
+        worker.stream_handlers["jfmerge-forget"] = _forget
         worker.metrics = {**worker.metrics, "jfmerge": self._memory}
         kinds = () if problem else (self.device, "any")
         # The scheduler no longer knows a worker that was retired as it joined.
@@ -160,6 +162,11 @@ class Agent(WorkerPlugin):
                 lambda: self._worker.close(nanny=False, reason="jfmerge-lost-context"),
             )
         return bool(reason)
+
+
+def _forget(job: str, **_: Any) -> None:
+    for device in existing_controllers():
+        cells_on(device).forget(job)
 
 
 def _why_no_gpu(worker: Worker) -> str | None:

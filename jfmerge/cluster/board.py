@@ -343,6 +343,8 @@ class Board(SchedulerPlugin):
         self._open.pop(record.id, None)
         self._ended[record.id] = entry
         self.totals[record.state] += 1
+        for worker in self._roster.facts if record.attempts else ():
+            self._scheduler.worker_send(worker, {"op": "jfmerge-forget", "job": record.id})
         entry.request = None
         if entry.cancelled and entry.owner not in self._scheduler.clients:
             entry.result = None
