@@ -20,6 +20,7 @@ def speed(
         typer.Option("--set", metavar="NAME=VALUE", help="Change a setting of the simulation."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 5,
+    space_group: Annotated[str | None, flag("Default auto.", "auto|input|NAME")] = None,
     device: Device = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -35,6 +36,7 @@ def speed(
     from jfmerge.simulation.simulate import simulate
 
     options = {
+        "space_group": space_group,
         "device": device,
         "workers": workers,
         "scheduler": scheduler,
