@@ -43,9 +43,11 @@ _SPOILS = {
     "low_isa": "strong equivalents that disagree",
     "not_scaled": "a sweep that could not be scaled",
     "sweeps_not_connected": "sweeps on unrelated scales",
+    "wrong_centring": "a centring that the data break",
 }
 # A code that is in none of the three lists harms too.
 _HARMS = {
+    "cell_forced": "a cell that the symmetry bends",
     "error_model_not_fitted": "unchecked sigmas",
     "indexing_undetermined": "an undetermined indexing",
     "low_completeness": "low completeness",
@@ -54,6 +56,7 @@ _HARMS = {
     "mask_empty": "a mask that is empty",
     "mask_not_applied": "sweeps without a mask",
     "not_converged": "a fit that did not converge",
+    "reference_disagrees": "a reference that does not agree",
     "shadow_large": "a shadow that may be false",
     "shadow_not_at_beam": "a stop that was not found",
     "shadow_undecided": "a shadow that could not be found",

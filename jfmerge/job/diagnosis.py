@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
+import gemmi
 import numpy as np
 
 from jfmerge.diagnoses.anomalous import find_anomalous_signal
@@ -17,6 +18,7 @@ from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.outcome import DataSet, Outcome
 from jfmerge.reduction.symmetry_report import SymmetryReport
 from jfmerge.scaling import fates
+from jfmerge.symmetry.crystal import rotations_and_centring
 
 _LEAST_COMPLETENESS = 0.9
 # The correlation of twin mates at a fraction of 7 %, the least that the L test reports.
@@ -28,7 +30,25 @@ def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
     diagnoses = _diagnoses(outcome, {warning["code"] for warning in summary["warnings"]})
     warnings = [*summary["warnings"], *map(asdict, _notices(diagnoses))]
     verdict = weigh_warnings(warning["code"] for warning in warnings)
+    peak = diagnoses["translational_symmetry"]
+    if peak and peak["found"] and outcome.symmetry.chosen_by == "data":
+        candidates = _with_any_screws(outcome.symmetry.candidates)
+        summary = summary | {"symmetry": summary["symmetry"] | {"candidates": candidates}}
     return summary | {"diagnoses": diagnoses, "warnings": warnings, "verdict": asdict(verdict)}
+
+
+def _with_any_screws(candidates: list[str]) -> list[str]:
+    """A translation weakens axial reflections as a screw axis does, so they prove none."""
+    kind = rotations_and_centring(first := gemmi.SpaceGroup(candidates[0]))
+    alike = [
+        group.xhm()
+        for group in gemmi.spacegroup_table()
+        if group.point_group_hm() == first.point_group_hm()
+        and group.is_sohncke()
+        and group.ccp4
+        and rotations_and_centring(group) == kind
+    ]
+    return list(dict.fromkeys([*candidates, *alike]))
 
 
 def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:

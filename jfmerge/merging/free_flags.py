@@ -10,9 +10,11 @@ import gemmi
 import numpy as np
 
 from jfmerge.compute.kernel import mix_hash
-from jfmerge.records.arrays import I16, I32, I64, U8, Mask
+from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
 from jfmerge.records.reference import Reference
-from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.basis import inverted
+from jfmerge.symmetry.crystal import Crystal, rotations_and_centring
+from jfmerge.symmetry.indexing import axes_of_reference
 from jfmerge.symmetry.indices import DENOMINATOR, hash_index
 
 FREE = 0
@@ -34,11 +36,16 @@ def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple
     if old is None:
         return flags.astype(np.uint8), 0
 
-    operations = gemmi.SpaceGroup(reference.space_group).operations().sym_ops
-    rotations = np.array([op.rot for op in operations], np.int32)
+    group = gemmi.SpaceGroup(reference.space_group)
+    rotations = np.array([op.rot for op in group.operations().sym_ops], np.int32)
+    axes = np.eye(3)
+    if rotations_and_centring(group) != rotations_and_centring(crystal.group):
+        # A group that was named has its own axes. These are those by which the data were matched.
+        axes = axes_of_reference(crystal.cell, crystal.group, reference)
+    theirs_here, ours_there = old_hkl @ inverted(axes), hkl @ axes
     # The reflection's own flag comes last, since an old set need not respect twin laws.
-    of_mate, has_mate = _look_up(orbit, _orbits(old_hkl, lattice), old)
-    own, known = _look_up(_orbits(hkl, rotations), _orbits(old_hkl, rotations), old)
+    of_mate, has_mate = _look_up(orbit, _orbits(theirs_here, lattice), old)
+    own, known = _look_up(_orbits(ours_there, rotations), _orbits(old_hkl, rotations), old)
     flags = np.where(known, own, np.where(has_mate, of_mate, flags))
     flags = np.where(flags < _FLAGS, flags, 1 + lot % (_FLAGS - 1))
     return flags.astype(np.uint8), int((known | has_mate).sum())
@@ -58,14 +65,14 @@ def _in_ccp4_convention(flags: I32) -> I64 | None:
     return np.where(flags == free, FREE, flags.astype(np.int64) if keeps_numbers else _FLAGS)
 
 
-def _orbits(hkl: I16 | I32, rotations: I32) -> I64:
+def _orbits(hkl: I16 | I32 | F64, rotations: I32) -> I64:
     """One number for all indices that the rotations, in 24ths, and Friedel's law relate."""
     # Packing is linear, so it folds into the rotations. Doubles hold the products exactly.
     packers = rotations.reshape(-1, 3, 3) @ np.array([2.0**32, 2.0**16, 1.0])
     indices, largest = hkl.T.astype(np.float64, order="C"), np.zeros(len(hkl))
     for packer in packers:
         np.maximum(largest, np.abs(packer @ indices), out=largest)
-    return largest.astype(np.int64) // DENOMINATOR
+    return np.rint(largest).astype(np.int64) // DENOMINATOR
 
 
 def _look_up(wanted: I64, keys: I64, values: I64) -> tuple[I64, Mask]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jfmerge.records.reference import Reference
 from jfmerge.records.source import Notice
-from jfmerge.symmetry.basis import operator_text
+from jfmerge.symmetry.basis import cells_of, operator_text
 from jfmerge.symmetry.decision import ChosenBy, Decision
 from jfmerge.symmetry.findings import OperatorScore, ScrewAxis, TwinLike
 from jfmerge.symmetry.indexing import Start
@@ -20,6 +20,9 @@ _UNCHANGED = "h,k,l"
 _TWIN_LIKE = 0.15
 _TWIN_ERRORS = 4.0
 _MOST_NAMED = 20
+# Degrees. Integration leaves a true right angle within a few tenths.
+_FORCED_ANGLE = 0.7
+_LEAST_CORRELATION = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,9 +154,15 @@ def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
     if not decision.confirmed:
         message = f"the input says {start.input_space_group}, but the data are {group.xhm()}"
         yield Notice("space_group_changed", message)
+    measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
+    if (
+        bent := np.abs(np.subtract(measured, decision.indexing.crystal.cell))[3:].max()
+    ) > _FORCED_ANGLE:
+        message = f"{group.xhm()} changes an angle of the measured cell by {bent:.1f}°"
+        yield Notice("cell_forced", f"{message}; the symmetry may be only pseudo-symmetry")
     if rivals := decision.scores.rivals(decision.subgroup):
         names = _listed(dict.fromkeys(map(lattice.laue_group, rivals)))
-        message = f"merged in {group.xhm()}, but too few strong reflections are related to rule out"
+        message = f"merged in {group.xhm()}, but the intensities do not rule out"
         yield Notice("symmetry_undetermined", f"{message} Laue group {names}")
 
 
@@ -173,6 +182,11 @@ def _indexing_notices(
         return
     if usual != _UNCHANGED:
         yield Notice("reindexed_to_reference", f"reindexed as {usual} to match {reference.name}")
+    if np.isfinite(reference.intensity).any() and decision.match.correlation < _LEAST_CORRELATION:
+        message = f"the correlation with {reference.name} is only {decision.match.correlation:.2f}"
+        yield Notice(
+            "reference_disagrees", f"{message}; it may be another crystal form or indexing"
+        )
     # Where the data have more symmetry than the group, no indexing is better than another.
     if not decision.match.sure and decision.found == decision.subgroup:
         message = f"no indexing agrees with {reference.name} clearly better than the others"

@@ -21,6 +21,7 @@ ERRATIC_FRAME = 15
 LOWERS_CC_HALF = 16
 DUPLICATE = 17
 SHADOWED = 18
+STRONG_OFF_LATTICE = 19
 
 _REASONS = {
     INVALID: "invalid",
@@ -41,6 +42,7 @@ _REASONS = {
     LOWERS_CC_HALF: "lowers_cc_half",
     DUPLICATE: "duplicate",
     SHADOWED: "shadowed",
+    STRONG_OFF_LATTICE: "strong_off_lattice",
 }
 
 FATES = len(_REASONS) + 1

@@ -31,6 +31,7 @@ from jfmerge.scaling.fates import (
     REJECTED_BY_INTEGRATOR,
     SHADOWED,
     SMALL_ZETA,
+    STRONG_OFF_LATTICE,
     SYSTEMATICALLY_ABSENT,
 )
 from jfmerge.scaling.frame_blocks import FrameSpan, read_span
@@ -55,6 +56,7 @@ _BLEND_STRENGTH = {"auto": 30.0, "profile": inf, "sum": 0.0}
 _WHOLE_FRACTION = 0.95
 _LEAST_NUMBERED_FRACTION = 0.5
 _MOST_FRACTION = 1.5
+_STRONG = 6.0
 # Its square must fit single precision.
 _MOST_INTENSITY = 1e16
 # No diffraction experiment reaches further, whatever its wavelength.
@@ -151,6 +153,9 @@ def _prepare_events(
         fate = OUTSIDE_RESOLUTION
     elif not on_lattice or breaks_centring(symmetry, h, k, l):
         fate = SYSTEMATICALLY_ABSENT
+        counts = float(partials.counts[largest])
+        if counts > 0.0 and counts * counts > _STRONG * _STRONG * partials.variance[largest]:
+            fate = STRONG_OFF_LATTICE
     elif _touches_shadow(rows, order.rows, first, stop, int(frames.sweep[frame]), shadow):
         fate = SHADOWED
     elif (flags & OVERLOADED) != 0:

@@ -145,3 +145,39 @@ def test_a_memory_limit_changes_no_bit(device, cubic):
     assert one.summary["blocks"] > 1
     assert one.summary["symmetry"] == other.summary["symmetry"]
     assert_identical(one, other)
+
+
+@pytest.mark.parametrize("name", ["I 1 2 1", "P 1"])
+def test_free_flags_follow_a_reference_onto_the_axes_of_a_named_group(tmp_path, name):
+    fulls = wedge("C 1 2 1", (80.0, 40.0, 45.0, 90.0, 112.0, 90.0), frames=180).summed_fulls()
+    old = automatic(fulls, tmp_path)
+    new = automatic(fulls, reference=tmp_path / "merged.mtz", space_group=name).merged
+    # Whatever the axes, a reflection keeps its spacing, and nearly all spacings here are unique.
+    spacings = np.sort(old.merged.d[old.merged.free_flag == 0])
+    is_old = np.abs(new.d[:, None] / spacings - 1).min(axis=1) < 1e-5
+    assert len(spacings) > 50
+    assert is_old[new.free_flag == 0].mean() > 0.95
+    assert np.count_nonzero(new.free_flag == 0) >= 0.95 * len(spacings)
+
+
+def test_a_reference_of_another_structure_is_warned_of(tmp_path):
+    cell = (40.0, 50.0, 60.0, 90.0, 90.0, 90.0)
+    ours, other = (wedge("P 2 2 2", cell, structure_seed=n).summed_fulls() for n in (0, 1))
+    reference = automatic(ours, tmp_path).output / "merged.mtz"
+    assert "reference_disagrees" not in warning_codes(automatic(ours, reference=reference))
+    assert "reference_disagrees" in warning_codes(automatic(other, reference=reference))
+
+
+def test_a_centring_that_the_data_break_spoils_the_verdict(device):
+    cell = (40.0, 50.0, 60.0, 90.0, 90.0, 90.0)
+    result = automatic(wedge("P 2 2 2", cell).summed_fulls(), device=device, space_group="I222")
+    assert "wrong_centring" in warning_codes(result)
+    assert result.summary["verdict"]["word"] == "poor"
+
+
+def test_with_a_translation_no_choice_of_screws_is_ruled_out():
+    cell, shift = (50.0, 60.0, 70.0, 90.0, 90.0, 90.0), (0.0, 0.0, 0.5)
+    crystal = wedge("P 21 21 2", cell, pseudo_translation=shift, pseudo_translation_strength=0.9)
+    result = automatic(crystal.summed_fulls())
+    assert "translational_symmetry" in warning_codes(result)
+    assert {"P 21 21 2", "P 21 21 21"} <= set(result.summary["symmetry"]["candidates"])
