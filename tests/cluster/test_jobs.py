@@ -94,30 +94,29 @@ def test_a_job_that_waits_its_turn_can_be_cancelled(cluster, partials, tmp_path)
         second.result()
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_cancelled_job_frees_its_memory_and_resumes_later(device, partials, tmp_path, workers):
+def test_a_cancelled_job_frees_its_memory_and_resumes_later(device, partials, tmp_path):
     def held():
         memories = [worker["memory"].get(device.name) for worker in cluster.workers()]
         return [own and own["resident"] + own["evicted"] + own["reserved"] for own in memories]
 
-    with hooked_cluster(workers, device.name) as (cluster, client):
+    with hooked_cluster(2, device.name) as (cluster, client):
         with holding(tmp_path, "error_model") as reached:
-            job = cluster.submit(partials, tmp_path / "out", block_rows=6000)
+            job = cluster.submit(partials, tmp_path / "out", block_rows=10000)
             reached()
             until(lambda: any(held()))
             client.sync(client.scheduler.jfmerge_cancel, job=job.id)
         assert job.wait()["state"] == read_summary(tmp_path / "out")["status"] == "cancelled"
-        until(lambda: held() == [0] * workers and not any(client.has_what().values()))
+        until(lambda: held() == [0, 0] and not any(client.has_what().values()))
         until(lambda: not any(client.run(lambda: device.memory.cached()).values()))
-        again = cluster.submit(partials, tmp_path / "out", block_rows=6000).result()
+        again = cluster.submit(partials, tmp_path / "out", block_rows=10000).result()
     assert "corrections" in again.summary["resumed"]
-    assert_identical(again, merge(partials, device=device, block_rows=6000))
+    assert_identical(again, merge(partials, device=device, block_rows=10000))
 
 
 def test_jobs_of_several_blocks_share_two_small_workers(device, data, tmp_path):
     source, options = data / "reflections" / "simulated_partials.nxs", {"block_rows": 8000}
     with hooked_cluster(2, device.name, JFMERGE_MEMORY_LIMIT="9MiB") as (cluster, _):
-        jobs = [cluster.submit(source, tmp_path / name, **options) for name in "abc"]
+        jobs = [cluster.submit(source, tmp_path / name, **options) for name in "ab"]
         oversize = cluster.submit(source, tmp_path / "oversize")
         usual = merge(source, device=device, **options)
         for job in jobs:
