@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from jfmerge.errors import InputError, ResourceError
 from jfmerge.job.output_folder import writing_to
+from jfmerge.records.checks import check_format_version
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
@@ -18,11 +19,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         return {}
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    if (version := content["format_version"]) > newest:
-        raise InputError(
-            f"{path}: it has format version {version} and needs a newer jfmerge, as this one "
-            f"reads up to version {newest}"
-        )
+    check_format_version(path, content["format_version"], newest)
     return content
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jfmerge.batch.tree import STATE_FOLDER, Place
 from jfmerge.errors import InputError
-from jfmerge.job.record import read_record
+from jfmerge.job.record import as_utf8, read_record
 from jfmerge.report.batch_columns import CSV, PAGE
 
 _MOST_BYTES = 200
@@ -47,6 +47,6 @@ def _is_free(folder: Path, place: Place) -> bool:
     with suppress(OSError, InputError):
         if not os.path.lexists(folder) or not any(folder.iterdir()):
             return True
-        own = str(place.path).encode(errors="backslashreplace").decode()
+        own = as_utf8(str(place.path))
         return all(Path(name).is_relative_to(own) for name in read_record(folder).inputs)
     return False

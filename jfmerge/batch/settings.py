@@ -1,7 +1,6 @@
 """The settings of a batch, from its TOML file and the flags, and those of one data set."""
 
-import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import read_options_file
 from jfmerge.job.placement import Placement
-from jfmerge.job.settings import OPTION_NAMES, make_settings
+from jfmerge.job.settings import OPTION_NAMES, check_names, make_settings
 from jfmerge.records.checks import check_range
 
 WHERE = ("scheduler", "workers", "tls", "device")
@@ -56,7 +55,7 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> BatchSettings:
     if path is not None:
         values = read_options_file(path)
         with _in_file(path):
-            _check_keys(values, (*_BATCH_KEYS, *OPTION_NAMES))
+            check_names(values, (*_BATCH_KEYS, *OPTION_NAMES), "key")
             _settings_of(values)
     given = {name: value for name, value in flags.items() if value is not None}
     # A place named by a flag replaces the file's, instead of contradicting it.
@@ -70,7 +69,7 @@ def read_override(path: Path, settings: BatchSettings) -> Override:
     with _in_file(path):
         if shared := [name for name in options if name in (*WHERE, *_BATCH_KEYS)]:
             raise InputError(f"{shared[0]} is for the whole batch, and belongs in its settings")
-        _check_keys(options, ("inputs", *OPTION_NAMES))
+        check_names(options, ("inputs", *OPTION_NAMES), "key")
         inputs = _patterns("inputs", options.pop("inputs", []))
         make_settings({**settings.job, **options})
     return Override(inputs, options)
@@ -81,13 +80,6 @@ def _settings_of(values: Mapping[str, Any]) -> BatchSettings:
     for name in own.keys() & {"include_paths", "exclude_paths"}:
         own[name] = _patterns(name, own[name])
     return BatchSettings(**own, job={k: v for k, v in values.items() if k not in own})
-
-
-def _check_keys(values: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in values:
-        if name not in known:
-            (nearest,) = difflib.get_close_matches(name, known, 1, 0)
-            raise InputError(f"unknown key {name!r}; the nearest is {nearest!r}")
 
 
 def _patterns(name: str, value: Any) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jfmerge.diagnoses.intensities import Intensities
+from jfmerge.merging.prior import allowed_tensors
 from jfmerge.records.arrays import F64, I64
 
 LEAST_REFLECTIONS = 200
@@ -66,7 +67,7 @@ def fit_falloff(data: Intensities) -> Falloff | None:
         return np.bincount(shell, values).astype(np.float64, copy=False)
 
     count = np.bincount(shell)
-    basis, middle = _allowed_tensors(data), sums(data.inverse_d2) / count
+    basis, middle = allowed_tensors(data.crystal), sums(data.inverse_d2) / count
     # The first is the slope within the shells, which a lopsided sample would take for anisotropy.
     terms = np.vstack([(middle[shell] - data.inverse_d2) / 2, _quadratic_terms(data, basis)])
     prior = np.array([_SLOPE_PRIOR, *[_PRIOR] * len(basis)]) ** -2
@@ -103,18 +104,6 @@ def fit_falloff(data: Intensities) -> Falloff | None:
         tensor=np.tensordot(parameters[1:], basis, 1),
         chi_squared=float(parameters[1:] @ np.linalg.solve(covariance, parameters[1:])),
     )
-
-
-def _allowed_tensors(data: Intensities) -> F64:
-    """(0 to 5, 3, 3): an orthonormal basis of the traceless tensors that symmetry leaves alone."""
-    axes = data.axes
-    turns = np.linalg.inv(axes) @ data.rotations @ axes
-    units = np.eye(9).reshape(9, 3, 3)
-    units = (units + units.transpose(0, 2, 1)) / 2
-    units -= np.trace(units, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
-    averaged = (turns @ units[:, None] @ turns.transpose(0, 2, 1)).mean(axis=1)
-    _, sizes, basis = np.linalg.svd(averaged.reshape(9, 9))
-    return basis[sizes > 0.5].reshape(-1, 3, 3)
 
 
 def _quadratic_terms(data: Intensities, tensors: F64) -> F64:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import gemmi
 import numpy as np
 
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.merged import MergedReflections
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import DENOMINATOR
@@ -45,21 +44,17 @@ class Intensities:
     @property
     def axes(self) -> F64:
         """Rows a*, b* and c* in 1/Å, with x along a and z along c*."""
-        return np.array(gemmi.UnitCell(*self.crystal.cell).frac.mat.tolist())
+        return self.crystal.symmetry.reciprocal_axes
 
     @property
-    def rotations(self) -> I64:
+    def rotations(self) -> I32:
         """(n, 3, 3), which multiply an index from the right."""
-        return np.array([op.rot for op in self._operations.sym_ops]) // DENOMINATOR
+        return self.crystal.symmetry.rotations
 
     @property
     def centrings(self) -> F64:
         """(n, 3) fractions of the cell, with 0 0 0."""
-        return np.array(self._operations.cen_ops) / DENOMINATOR
-
-    @property
-    def _operations(self) -> gemmi.GroupOps:
-        return gemmi.SpaceGroup(self.crystal.space_group).operations()
+        return self.crystal.symmetry.centrings / DENOMINATOR
 
 
 def intensities_of(merged: MergedReflections) -> Intensities:

@@ -47,6 +47,14 @@ def blamed_on(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: the file is damaged or truncated ({cause})") from error
 
 
+@contextmanager
+def written_to(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error}") from error
+
+
 def open_stream(path: Path) -> BinaryIO:
     """The decompressed content, to be read from start to end."""
     decompressor = _decompressor(path)

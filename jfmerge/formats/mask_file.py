@@ -6,8 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from jfmerge.errors import InputError
-from jfmerge.formats.file_content import SeekableContent, UnusableError, blamed_on
+from jfmerge.formats.file_content import SeekableContent, UnusableError, blamed_on, written_to
 from jfmerge.formats.frame_header import detector_of, shape_text
 from jfmerge.formats.frame_options import FrameOptions
 from jfmerge.formats.nexus_values import new_group
@@ -28,17 +27,14 @@ class MaskFile:
 
 
 def write_mask(path: Path, mask: U8, detector: Detector) -> None:
-    try:
-        with h5py.File(path, "w") as file:
-            entry = new_group(file, "entry", "NXentry")
-            # Gzip, which every HDF5 reader has.
-            stored = entry.create_dataset(
-                "mask", data=mask, dtype=np.uint8, compression="gzip", compression_opts=1
-            )
-            stored.attrs["description"] = _MEANING
-            write_instrument(entry, detector)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
+    with written_to(path), h5py.File(path, "w") as file:
+        entry = new_group(file, "entry", "NXentry")
+        # Gzip, which every HDF5 reader has.
+        stored = entry.create_dataset(
+            "mask", data=mask, dtype=np.uint8, compression="gzip", compression_opts=1
+        )
+        stored.attrs["description"] = _MEANING
+        write_instrument(entry, detector)
 
 
 def read_mask(path: Path) -> MaskFile:

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jfmerge.errors import InputError
-from jfmerge.formats.file_content import UnusableError, blamed_on
+from jfmerge.formats.file_content import UnusableError, blamed_on, written_to
 from jfmerge.formats.frame_header import shape_text
 from jfmerge.records.arrays import U8, Mask
 from jfmerge.records.detector import CLEAR
@@ -16,10 +15,8 @@ def write_pyfai_mask(path: Path, mask: U8, unusable: Mask | None = None) -> None
     from fabio.edfimage import EdfImage
 
     masked = mask != CLEAR if unusable is None else (mask != CLEAR) | unusable
-    try:
+    with written_to(path):
         EdfImage(data=masked.view(np.uint8)).write(str(path))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
 
 
 def read_mask_image(path: Path, shape: tuple[int, int]) -> Mask:

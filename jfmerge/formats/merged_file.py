@@ -10,9 +10,9 @@ import gemmi
 import numpy as np
 
 from jfmerge.formats import cif_file
-from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.mtz_file import MtzFile
-from jfmerge.formats.recognition import is_cif
+from jfmerge.formats.recognition import first_bytes, is_cif
 from jfmerge.formats.row_building import whole_numbers
 from jfmerge.formats.sweep_checks import checked_cell
 from jfmerge.records.arrays import F64, I32, I64
@@ -87,10 +87,7 @@ def head_of(path: Path) -> bytes:
     """Enough of the start to tell the format."""
     if path.is_dir():
         raise UnusableError("this is a folder, not a file")
-    if path.exists() and not path.is_file():
-        raise UnusableError("this is a pipe or a device; give a regular file")
-    with open_stream(path) as stream:
-        head = stream.read(8192)
+    head = first_bytes(path)
     if not head.strip():
         raise UnusableError("the file is empty")
     return head

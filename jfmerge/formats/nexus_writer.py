@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.formats.nexus_values import new_group
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.rows import CLIPPED, ON_ICE_RING, OVERLOADED, Rows, absent_value
@@ -35,13 +36,10 @@ def write_nexus(path: str | Path, reflections: Reflections) -> None:
     """Write one sweep, uncompressed. The whole known correction goes into `lp`."""
     if reflections.sweep.recording is not Recording.PARTIALS:
         raise InputError(f"{path}: NeXus holds partials, not {reflections.sweep.recording}")
-    try:
-        with h5py.File(path, "w") as file:
-            entry = new_group(file, "entry", "NXentry")
-            _write_sweep(entry, reflections.sweep)
-            _write_rows(new_group(entry, "reflections", "NXreflections"), reflections.rows)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
+    with written_to(path), h5py.File(path, "w") as file:
+        entry = new_group(file, "entry", "NXentry")
+        _write_sweep(entry, reflections.sweep)
+        _write_rows(new_group(entry, "reflections", "NXreflections"), reflections.rows)
 
 
 def _write_sweep(entry: h5py.Group, sweep: Sweep) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.formats.frame_header import shape_text
 from jfmerge.formats.nexus_values import new_group
 from jfmerge.formats.nxmx_geometry import TO_XDS
@@ -22,38 +23,35 @@ def write_nxmx(
     """One file, written a frame at a time in the integer type of the first."""
     import hdf5plugin
 
-    try:
-        with h5py.File(path, "w") as file:
-            entry = new_group(file, "entry", "NXentry")
-            entry["definition"] = "NXmx"
-            group = write_instrument(entry, detector)
-            if pixel_mask is not None:
-                # Bit 0: a pixel without a sensor.
-                group.create_dataset(
-                    "pixel_mask", data=pixel_mask.astype(np.uint32), compression="gzip"
+    with written_to(path), h5py.File(path, "w") as file:
+        entry = new_group(file, "entry", "NXentry")
+        entry["definition"] = "NXmx"
+        group = write_instrument(entry, detector)
+        if pixel_mask is not None:
+            # Bit 0: a pixel without a sensor.
+            group.create_dataset(
+                "pixel_mask", data=pixel_mask.astype(np.uint32), compression="gzip"
+            )
+        data = new_group(entry, "data", "NXdata")
+        data.attrs["signal"] = "data"
+        for index, frame in enumerate(frames):
+            if index == 0:
+                stack = data.create_dataset(
+                    "data",
+                    (0, *detector.shape),
+                    frame.dtype,
+                    maxshape=(None, *detector.shape),
+                    chunks=(1, *detector.shape),
+                    **hdf5plugin.Bitshuffle(cname="lz4"),
                 )
-            data = new_group(entry, "data", "NXdata")
-            data.attrs["signal"] = "data"
-            for index, frame in enumerate(frames):
-                if index == 0:
-                    stack = data.create_dataset(
-                        "data",
-                        (0, *detector.shape),
-                        frame.dtype,
-                        maxshape=(None, *detector.shape),
-                        chunks=(1, *detector.shape),
-                        **hdf5plugin.Bitshuffle(cname="lz4"),
-                    )
-                fits = frame.dtype.kind in "iu" and np.can_cast(frame.dtype, stack.dtype)
-                if frame.shape != detector.shape or not fits:
-                    raise InputError(
-                        f"{path}: frame {index + 1} is {shape_text(frame.shape)} of {frame.dtype}; "
-                        f"all must be {shape_text(detector.shape)} integers of one type"
-                    )
-                stack.resize(index + 1, axis=0)
-                stack[index] = frame
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
+            fits = frame.dtype.kind in "iu" and np.can_cast(frame.dtype, stack.dtype)
+            if frame.shape != detector.shape or not fits:
+                raise InputError(
+                    f"{path}: frame {index + 1} is {shape_text(frame.shape)} of {frame.dtype}; "
+                    f"all must be {shape_text(detector.shape)} integers of one type"
+                )
+            stack.resize(index + 1, axis=0)
+            stack[index] = frame
 
 
 def write_instrument(entry: Any, detector: Detector) -> Any:

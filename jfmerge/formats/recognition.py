@@ -24,10 +24,7 @@ class FileKind(Enum):
 def recognise(path: Path) -> FileKind:
     """The kind of a file that can be read; for any other, an InputError that says what it is."""
     with blamed_on(path):
-        if path.exists() and not path.is_file() and not path.is_dir():
-            raise UnusableError("this is a pipe or a device; give a regular file")
-        with open_stream(path) as stream:
-            head = stream.read(_HEAD_BYTES)
+        head = first_bytes(path)
         text = head.removeprefix(codecs.BOM_UTF8).lstrip()
         if head.startswith(b"MTZ "):
             return FileKind.MTZ
@@ -44,6 +41,13 @@ def recognise(path: Path) -> FileKind:
         if is_cif(head):
             return FileKind.MMCIF
         raise UnusableError(_why_not(text))
+
+
+def first_bytes(path: Path) -> bytes:
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise UnusableError("this is a pipe or a device; give a regular file")
+    with open_stream(path) as stream:
+        return stream.read(_HEAD_BYTES)
 
 
 def is_cif(head: bytes) -> bool:

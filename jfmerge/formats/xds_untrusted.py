@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.records.arrays import I64, U8, Mask
 from jfmerge.records.detector import CLEAR
 
@@ -36,10 +36,8 @@ class _Piece:
 
 def write_untrusted(path: Path, mask: U8) -> None:
     lines = ["! The beam-stop shadow, from jfmerge. Add these lines to XDS.INP."]
-    try:
+    with written_to(path):
         path.write_text("\n".join([*lines, *untrusted_lines(mask), ""]), encoding="ascii")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
 
 
 def untrusted_lines(mask: U8) -> list[str]:

@@ -11,18 +11,15 @@ from jfmerge.diagnoses.crystal_faults import examine_crystal
 from jfmerge.diagnoses.damage import find_damage
 from jfmerge.diagnoses.intensities import intensities_of
 from jfmerge.diagnoses.verdict import weigh_warnings
-from jfmerge.job.notices import listed
 from jfmerge.job.summary import Summary
-from jfmerge.records.source import Notice
+from jfmerge.records.source import Notice, listed
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.outcome import DataSet, Outcome
-from jfmerge.reduction.symmetry_report import SymmetryReport
+from jfmerge.reduction.symmetry_report import TWIN_LIKE, SymmetryReport
 from jfmerge.scaling import fates
 from jfmerge.symmetry.crystal import rotations_and_centring
 
 _LEAST_COMPLETENESS = 0.9
-# The correlation of twin mates at a fraction of 7 %, the least that the L test reports.
-_TWIN_AGREEMENT = 0.15
 
 
 def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
@@ -84,7 +81,7 @@ def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
 def _has_twin_law(symmetry: SymmetryReport) -> bool:
     """Whether the lattice has one that the operators' scores do not rule out."""
     unrelated = [
-        score.agreement is not None and score.agreement + 3 * (score.error or 0) < _TWIN_AGREEMENT
+        score.agreement is not None and score.agreement + 3 * (score.error or 0) < TWIN_LIKE
         for score in symmetry.operators
         if not score.in_group
     ]

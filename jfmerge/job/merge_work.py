@@ -89,7 +89,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         else:
             with context.clock.stage("write"):
                 write_exports(folder, summary, outcome, context.command)
-                files = stage_files(folder, outcome, source)
+                files = stage_files(folder, outcome)
         add_results(folder, outcome, source)
         if shadow is not None:
             shadow.write_files(folder.staging)

@@ -1,12 +1,12 @@
 """What a crystallographer should be told about a finished merge."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from jfmerge.merging.wavelengths import sweeps_by_wavelength
 from jfmerge.records.arrays import Mask
-from jfmerge.records.source import Notice, RowSource
+from jfmerge.records.source import Notice, RowSource, listed
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.outcome import FrameReport, Outcome
 from jfmerge.scaling import fates
@@ -14,7 +14,6 @@ from jfmerge.scaling.frames import frame_ranges
 
 _WEAK = 0.6
 _NOISY = 0.03
-_MOST_NAMED = 20
 _MANY_OUTLIERS = 0.02
 _MANY_DROPPED = 0.25
 _STRONG_ABSENCES = 0.3
@@ -121,12 +120,6 @@ def _agreement_notices(outcome: Outcome) -> Iterator[Notice]:
     if plain and weighted and plain > _INFLATED_R * weighted:
         message = f"fulls of little weight inflate the R factors; weighted R_meas is {weighted:.3f}"
         yield Notice("uneven_weights", message)
-
-
-def listed(items: Iterable[object]) -> str:
-    names = [str(item) for item in items]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Notice]:

@@ -15,6 +15,7 @@ from jfmerge.errors import FolderInUseError, InputError, JfmergeError, LostWorke
 from jfmerge.job.output_folder import RECORD, is_held, open_output, staged_file
 from jfmerge.job.request import JobRequest
 from jfmerge.job.summary import summarise_failure
+from jfmerge.records.checks import check_format_version
 
 FORMAT_VERSION = 1
 VOUCH_SECONDS = 30
@@ -59,9 +60,9 @@ class JobRecord:
             kind=request.kind,
             stages=list(request.stages),
             id=uuid.uuid4().hex[:10],
-            name=_printable((output or Path(inputs[0])).name),
-            inputs=list(map(_printable, inputs)),
-            output=None if output is None else _printable(str(output)),
+            name=as_utf8((output or Path(inputs[0])).name),
+            inputs=list(map(as_utf8, inputs)),
+            output=None if output is None else as_utf8(str(output)),
             options=json.loads(json.dumps(request.settings.given, default=_plain)),
             priority=placement.priority,
             scheduler=placement.scheduler,
@@ -91,7 +92,7 @@ class JobRecord:
         elif isinstance(error, JfmergeError):
             fault, message = error.fault, str(error)
         state = "cancelled" if fault == "cancelled" else "failed"
-        ended = replace(self, state=state, fault=fault, error=_printable(message))
+        ended = replace(self, state=state, fault=fault, error=as_utf8(message))
         return replace(ended, waiting=None, ended=time.time())
 
 
@@ -142,11 +143,7 @@ def read_record(folder: Path) -> JobRecord:
 def _read(path: Path) -> JobRecord:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        if (version := content["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: it has format version {version} and needs a newer jfmerge, as this one "
-                f"reads up to version {FORMAT_VERSION}"
-            )
+        check_format_version(path, content["format_version"], FORMAT_VERSION)
         return JobRecord.from_dict(content)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
@@ -158,6 +155,6 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _printable(text: str) -> str:
+def as_utf8(text: str) -> str:
     """File names need not be UTF-8, but messages between processes must."""
     return text.encode(errors="backslashreplace").decode()

@@ -37,7 +37,7 @@ def earlier_finish(folder: OutputFolder, checkpoint: Checkpoint) -> Finished | N
     return finished if finished and finished.files == _stamps(folder.path, finished.files) else None
 
 
-def stage_files(folder: OutputFolder, outcome: Outcome, store: Store) -> Stamps:
+def stage_files(folder: OutputFolder, outcome: Outcome) -> Stamps:
     """Writes the MTZ files. The stamps are of every file that is staged by now."""
     assert outcome.unmerged is not None
     for number, data_set in enumerate(outcome.data_sets):

@@ -68,11 +68,11 @@ class Settings:
         return [*self.shadow.paths, *filter(None, [self.reference])]
 
 
-def check_names(options: Iterable[str], known: Collection[str]) -> None:
+def check_names(options: Iterable[str], known: Collection[str], kind: str = "option") -> None:
     for name in options:
         if name not in known:
             (nearest,) = difflib.get_close_matches(name, known, 1, 0)
-            raise InputError(f"unknown option {name!r}; the nearest is {nearest!r}")
+            raise InputError(f"unknown {kind} {name!r}; the nearest is {nearest!r}")
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:

@@ -34,10 +34,6 @@ class ShadowSettings:
             )
 
     @property
-    def is_wanted(self) -> bool:
-        return bool(self.frames or self.mask)
-
-    @property
     def paths(self) -> list[Path]:
         """Those that were named; for a pattern, the folder in which it begins."""
         named = [

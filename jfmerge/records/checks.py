@@ -1,6 +1,7 @@
-"""Checks of one option's value."""
+"""Checks of one value, of an option or in a file."""
 
 import re
+from pathlib import Path
 
 from jfmerge.errors import InputError
 
@@ -19,6 +20,14 @@ def check_range(name: str, value: object, low: float, high: float) -> None:
 def check_switch(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}")
+
+
+def check_format_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(
+            f"{path}: it has format version {version} and needs a newer jfmerge, as this one "
+            f"reads up to version {newest}"
+        )
 
 
 def parse_size(name: str, value: object) -> int:

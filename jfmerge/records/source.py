@@ -1,6 +1,6 @@
 """How observations travel: from a reader as pieces, and to the science as a source of rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from jfmerge.records.sweep import Sweep
 
 PIECE_ROWS = 1 << 21
 """The most rows that a reader puts into one piece."""
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,13 @@ class Notice:
 
     code: str
     message: str
+
+
+def listed(items: Iterable[object], separator: str = ", ") -> str:
+    """For a notice's message, which must stay short however many there are."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return separator.join(names[:_MOST_NAMED]) + more
 
 
 @dataclass(frozen=True, eq=False)

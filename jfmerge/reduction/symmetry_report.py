@@ -1,14 +1,14 @@
 """How the space group and the indexing were decided."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import sqrt
 
 import numpy as np
 
 from jfmerge.records.reference import Reference
-from jfmerge.records.source import Notice
+from jfmerge.records.source import Notice, listed
 from jfmerge.symmetry.basis import cells_of, operator_text
 from jfmerge.symmetry.decision import ChosenBy, Decision
 from jfmerge.symmetry.findings import OperatorScore, ScrewAxis, TwinLike
@@ -16,10 +16,10 @@ from jfmerge.symmetry.indexing import Start
 from jfmerge.symmetry.indices import DENOMINATOR
 
 _UNCHANGED = "h,k,l"
-# An agreement is twin-like from this value, a fraction of 7 %, and from this many standard errors.
-_TWIN_LIKE = 0.15
+# An agreement is twin-like from this value and from this many standard errors. The value is that of
+# a fraction of 7 %, the least that the L test reports.
+TWIN_LIKE = 0.15
 _TWIN_ERRORS = 4.0
-_MOST_NAMED = 20
 # Degrees. Integration leaves a true right angle within a few tenths.
 _FORCED_ANGLE = 0.7
 _LEAST_CORRELATION = 0.15
@@ -106,7 +106,7 @@ def _twin_like(decision: Decision, names: list[str]) -> Iterator[TwinLike]:
             0,
             0,
         )
-        if agreement > max(_TWIN_LIKE, _TWIN_ERRORS * error):
+        if agreement > max(TWIN_LIKE, _TWIN_ERRORS * error):
             # A twin's correlation is 2α(1 − α) / (α² + (1 − α)²).
             fraction = (1 - sqrt(max(1 - agreement, 0) / (1 + agreement))) / 2
             yield TwinLike(operator=names[turn], agreement=agreement, fraction=fraction)
@@ -146,7 +146,7 @@ def _screws(axes: list[ScrewAxis]) -> str:
 
 def _others(decision: Decision) -> str:
     first, *others = (each.xhm() for each in decision.candidates)
-    return f"The data cannot tell {first} from {_listed(others)}." if others else ""
+    return f"The data cannot tell {first} from {listed(others)}." if others else ""
 
 
 def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
@@ -161,7 +161,7 @@ def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
         message = f"{group.xhm()} changes an angle of the measured cell by {bent:.1f}°"
         yield Notice("cell_forced", f"{message}; the symmetry may be only pseudo-symmetry")
     if rivals := decision.scores.rivals(decision.subgroup):
-        names = _listed(dict.fromkeys(map(lattice.laue_group, rivals)))
+        names = listed(dict.fromkeys(map(lattice.laue_group, rivals)))
         message = f"merged in {group.xhm()}, but the intensities do not rule out"
         yield Notice("symmetry_undetermined", f"{message} Laue group {names}")
 
@@ -172,10 +172,10 @@ def _indexing_notices(
     usual = Counter(reindexing).most_common(1)[0][0]
     if moved := [f"{n} as {own}" for n, own in enumerate(reindexing, 1) if own != usual]:
         rest = "" if usual == _UNCHANGED else f", which are reindexed as {usual}"
-        message = f"reindexed to agree with the others{rest}: sweep {_listed(moved, '; ')}"
+        message = f"reindexed to agree with the others{rest}: sweep {listed(moved, '; ')}"
         yield Notice("sweeps_reindexed", message)
     if decision.doubtful.any():
-        numbers = _listed(np.flatnonzero(decision.doubtful) + 1)
+        numbers = listed(np.flatnonzero(decision.doubtful) + 1)
         message = "too little in common with the others to fix the indexing; it may be a false twin"
         yield Notice("indexing_undetermined", f"sweep {numbers}: {message}")
     if reference is None or decision.match is None:
@@ -192,9 +192,3 @@ def _indexing_notices(
         message = f"no indexing agrees with {reference.name} clearly better than the others"
         correlation = f"the correlation is {decision.match.correlation:.2f}"
         yield Notice("indexing_undetermined", f"{message}; {correlation}")
-
-
-def _listed(items: Iterable[object], separator: str = ", ") -> str:
-    names = [str(item) for item in items]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return separator.join(names[:_MOST_NAMED]) + more

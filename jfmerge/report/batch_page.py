@@ -3,18 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cache
-from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-import jinja2
-
 from jfmerge.report.batch_columns import COLUMNS, CSV, REPORT, Column, Row, printable
+from jfmerge.report.templating import render
 
 
 def batch_page(title: str, rows: Sequence[Row]) -> str:
-    return _template().render(
+    return render(
+        "batch_page.html",
         title=title,
         rows=rows,
         columns=[column for column in COLUMNS if column.heading],
@@ -25,13 +23,6 @@ def batch_page(title: str, rows: Sequence[Row]) -> str:
         shown=_shown,
         link=_link,
     )
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["printable"] = printable
-    return environment.from_string((files(__package__) / "batch_page.html").read_text("utf-8"))
 
 
 def _shown(column: Column, value: Any) -> str:

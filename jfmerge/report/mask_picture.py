@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.records.arrays import U8, Mask
 from jfmerge.records.detector import SHADOW, TRANSMITTING
 
@@ -33,10 +33,8 @@ def write_mask_picture(path: Path, mean: NDArray[np.floating[Any]], mask: U8) ->
         marked = _block_sums(mask == value, step) > 0
         picture[marked] += _TINT * (np.array(colour, np.float32) - picture[marked])
         picture[_outline(marked)] = colour
-    try:
+    with written_to(path):
         Image.fromarray(picture.astype(np.uint8)).save(path, "PNG", compress_level=3)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
 
 
 def _block_sums(image: NDArray[Any], step: int) -> NDArray[np.float32]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from jfmerge.records.checks import size_text
+from jfmerge.report.batch_columns import printable
 from jfmerge.report.text import number
 
 
@@ -24,7 +25,12 @@ def _environment(folders: tuple[Path, ...]) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": size_text, "number": number, "duration": _duration}
+    environment.filters |= {
+        "size": size_text,
+        "number": number,
+        "duration": _duration,
+        "printable": printable,
+    }
     return environment
 
 
