@@ -15,7 +15,7 @@ LAYERS = [
     {"job"},
     {"report"},
     {"admission"},
-    {"reduction"},
+    {"reduction", "mr"},
     {"diagnoses"},
     {"corrections"},
     {"merging"},
@@ -47,7 +47,16 @@ OWNERS = {
     "msgpack": "formats",
     "typer": "cli",
 }
-SCIENCE = {"reduction", "diagnoses", "corrections", "merging", "scaling", "symmetry", "beamstop"}
+SCIENCE = {
+    "mr",
+    "reduction",
+    "diagnoses",
+    "corrections",
+    "merging",
+    "scaling",
+    "symmetry",
+    "beamstop",
+}
 
 
 def imported_by(package):

@@ -1,0 +1,1 @@
+"""Molecular replacement: from merged intensities and rigid models to their places."""
