@@ -8,6 +8,7 @@ from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.partials import EventBlock, Events, Partials
+from jfmerge.symmetry.indices import hash_index
 
 ICE_SPACINGS = np.array(
     [3.897, 3.669, 3.441, 2.671, 2.249, 2.072, 1.948, 1.918, 1.883, 1.721, 1.524]
@@ -20,21 +21,25 @@ _SIGNIFICANCE = 5.0
 _LEAST_SIGMA_EXCESS = 0.08
 _LEAST_AMPLITUDE_EXCESS = 0.3
 _LEAST_EVENTS = 30
+# Mates share one intensity, so they are no independent samples. They are dealt into one lot, and
+# the error of a mean comes from the scatter of the lots.
+_LOTS = 32
 
 
 def ice_sums(block: EventBlock) -> F64:
-    """(terms, rings, 2): on each ring, then on its flanks."""
+    """(terms, rings, 2, lots): on each ring, then on its flanks."""
     device, events = block.device, block.events
     zones = device.empty(len(events.largest), np.int32)
     _zones(device, len(zones), events, block.partials, device.upload(1 / ICE_SPACINGS), zones)
-    grouping = device.group_by(zones, 2 * len(ICE_SPACINGS))
-    return _ice_terms(grouping, events.largest, block.partials).reshape(-1, len(ICE_SPACINGS), 2)
+    grouping = device.group_by(zones, len(ICE_SPACINGS) * 2 * _LOTS)
+    sums = _ice_terms(grouping, events.largest, block.partials)
+    return sums.reshape(-1, len(ICE_SPACINGS), 2, _LOTS)
 
 
 def find_ice_rings(sums: F64) -> Mask:
     """A smooth ring raises the background; a spotty one raises the intensities."""
-    return _stands_out(sums[:3], _LEAST_SIGMA_EXCESS) | _stands_out(
-        sums[3:], _LEAST_AMPLITUDE_EXCESS
+    return _stands_out(sums[:2], _LEAST_SIGMA_EXCESS) | _stands_out(
+        sums[2:], _LEAST_AMPLITUDE_EXCESS
     )
 
 
@@ -50,11 +55,17 @@ def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
     return nearest, distance / _HALF_WIDTH
 
 
-def _stands_out(moments: F64, least_excess: float) -> Mask:
-    count = np.where(moments[0] >= _LEAST_EVENTS, moments[0], np.nan)
-    mean = moments[1] / count
-    variance = np.maximum(moments[2] / count - mean**2, 0) / count
-    chance = _SIGNIFICANCE * np.sqrt(variance.sum(axis=1))
+def _stands_out(sums: F64, least_excess: float) -> Mask:
+    counts, totals = sums
+    count = counts.sum(axis=2)
+    count = np.where((count >= _LEAST_EVENTS) & (counts.max(axis=2) < count), count, np.nan)
+    mean = totals.sum(axis=2) / count
+    lots = 1 / ((counts / count[..., None]) ** 2).sum(axis=2)
+    squares = ((totals - mean[..., None] * counts) ** 2).sum(axis=2)
+    variance = squares / count**2 * lots / (lots - 1)
+    # Student's quantile to first order, since few lots can be alike by chance.
+    quantile = _SIGNIFICANCE * (1 + (_SIGNIFICANCE**2 + 1) / (4 * (lots - 1).sum(axis=1)))
+    chance = quantile * np.sqrt(variance.sum(axis=1))
     return mean[:, 0] - mean[:, 1] > np.maximum(chance, least_excess * mean[:, 1])
 
 
@@ -65,13 +76,12 @@ def _zones(event: int, events: Events, partials: Partials, rings: F64, zones: I3
     usable = partials.fate[at] == KEPT and partials.partiality[at] > 0.0
     zones[event] = -1
     if usable and partials.variance[at] > 0.0 and distance < 3.0:
-        zones[event] = 2 * ring + (0 if distance < 1.0 else 1)
+        zone = 2 * ring + (0 if distance < 1.0 else 1)
+        zones[event] = zone * _LOTS + hash_index(int(events.unique_key[event])) % _LOTS
 
 
 @SumKernel
-def _ice_terms(
-    event: int, largest: I32, partials: Partials
-) -> tuple[float, float, float, float, float, float]:
+def _ice_terms(event: int, largest: I32, partials: Partials) -> tuple[float, float, float, float]:
     at = int(largest[event])
     counts = max(float(partials.counts[at]), 0.0)
     # The background where the file gives it. Otherwise only the σ of a weak spot can tell of it.
@@ -82,4 +92,4 @@ def _ice_terms(
         telling = 1.0 if counts * counts < 9.0 * noise else 0.0
     noise = telling * max(noise, 0.0)
     full = counts * partials.correction[at] / partials.partiality[at]
-    return telling, sqrt(noise), noise, 1.0, sqrt(full), full
+    return telling, sqrt(noise), 1.0, sqrt(full)

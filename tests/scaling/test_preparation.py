@@ -122,3 +122,14 @@ def test_no_ice_is_found_where_there_is_none(seed, photons):
     result = merge(small(seed=seed, structure_seed=seed, photons=photons).reflections)
     assert result.summary["ice_rings"] == []
     assert not result.merged.on_ice_ring.any()
+
+
+@pytest.mark.parametrize("background", [{}, {"background": None, "background_variance": None}])
+def test_a_few_strong_reflections_with_many_mates_are_no_ice(background):
+    cubic = {"space_group": "F 4 3 2", "cell": (62.0, 62.0, 62.0, 90.0, 90.0, 90.0)}
+    for seed in range(4):
+        crystal = small(
+            **cubic, structure_seed=seed, oscillation=1.0, photons=30.0, background=0.05
+        )
+        result = merge(altered(crystal.summed_fulls(), **background), corrections="scale")
+        assert result.summary["ice_rings"] == []
