@@ -89,13 +89,14 @@ def _has_twin_law(symmetry: SymmetryReport) -> bool:
 
 
 def _indexing(outcome: Outcome, warned: set[str]) -> Summary:
-    """That the lattice has another indexing is no fault in itself."""
-    alternatives = outcome.symmetry.alternative_indexings
-    disagree = bool(alternatives and warned & {"low_isa", "many_outliers"})
+    """Mixed indexing relates intensities under another one; crystals that merely differ do not."""
+    suspects = [like.operator for like in outcome.symmetry.twin_like]
+    disagree = bool(suspects and warned & {"low_isa", "many_outliers"})
     reindexed, undetermined = "sweeps_reindexed" in warned, "indexing_undetermined" in warned
     return {
         "found": disagree or reindexed or undetermined,
-        "alternatives": alternatives,
+        "alternatives": outcome.symmetry.alternative_indexings,
+        "suspects": suspects if disagree else [],
         "reindexed": reindexed,
         "undetermined": undetermined,
         "disagree": disagree,
@@ -153,7 +154,7 @@ def _notices(diagnoses: Summary) -> Iterator[Notice]:
         yield Notice(
             "indexing_ambiguity",
             "equivalents disagree, and part of the data may be indexed as "
-            f"{' or '.join(indexing['alternatives'])}",
+            f"{' or '.join(indexing['suspects'])}",
         )
     if anomalous := found.get("anomalous_signal"):
         reach = f", and at least 0.3 to {anomalous['d_min']:.2f} Å" if anomalous["d_min"] else ""

@@ -76,7 +76,18 @@ def test_an_indexing_that_changes_within_a_sweep_is_doubted():
     h, k, sign = fulls.rows["h"], fulls.rows["k"], np.where(fulls.rows["frame"] < 180, 1, -1)
     result = merge(altered(fulls, h=sign * h, k=sign * k, sweep={"geometry": None}))
     assert "indexing_ambiguity" in warning_codes(result)
+    assert result.summary["diagnoses"]["indexing_ambiguity"]["suspects"] == ["-h,-k,l"]
     assert result.summary["verdict"]["word"] == "poor"
+
+
+def test_crystals_that_differ_are_not_blamed_on_their_indexing():
+    wedges = [
+        clean(**SHORT | TRIGONAL | {"frames": 20}, seed=n, variant_seed=n, structure_change=0.05)
+        for n in range(6)
+    ]
+    codes = warning_codes(merge([one.summed_fulls() for one in wedges], corrections="scale"))
+    assert "low_isa" in codes
+    assert "indexing_ambiguity" not in codes
 
 
 def test_a_fit_that_runs_out_of_rounds_says_so(monkeypatch):
