@@ -1,5 +1,10 @@
 """The failures that a user can act on. Each carries one message that names the cause."""
 
+import errno
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The numbers of the OSErrors that are the machine's fault, and so worth another try."""
+
 
 class JfmergeError(Exception):
     """Base of every error that jfmerge raises on purpose."""

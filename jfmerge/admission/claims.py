@@ -8,6 +8,7 @@ from jfmerge.errors import InputError
 from jfmerge.records.checks import check_range, parse_size
 
 DEFAULT_BUSY_TIMEOUT = 600.0
+MOST_BUSY_TIMEOUT = 1e7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class Limits:
     busy_timeout: float | None = None
 
     def __post_init__(self) -> None:
-        check_range("busy_timeout", self.busy_timeout, 0, 1e7)
+        check_range("busy_timeout", self.busy_timeout, 0, MOST_BUSY_TIMEOUT)
 
     @classmethod
     def of_this_process(cls) -> "Limits":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jfmerge.errors import InputError, ResourceError
-from jfmerge.job.output_folder import writing_to
+from jfmerge.formats.file_content import written_to
 from jfmerge.records.checks import check_format_version
 
 
@@ -25,7 +25,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 def replace_text(path: Path, text: str, scratch: Path) -> None:
     """For the holder of a lock. With one name for `scratch`, kills leave no growing litter."""
-    with writing_to(path):
+    with written_to(path):
         with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             file.write(text)
             file.flush()
@@ -35,7 +35,7 @@ def replace_text(path: Path, text: str, scratch: Path) -> None:
 
 def lock(path: Path) -> IO[str] | None:
     """Held until the file is closed. None if another process has it."""
-    with writing_to(path):
+    with written_to(path):
         file = path.open("a")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,7 +12,7 @@ from jfmerge.batch.disk import lock, read_versioned, replace_text
 from jfmerge.batch.entry import Entry
 from jfmerge.batch.tree import STATE_FOLDER
 from jfmerge.errors import InputError, ResourceError
-from jfmerge.job.output_folder import writing_to
+from jfmerge.formats.file_content import written_to
 
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 120
@@ -47,7 +47,7 @@ class StateFolder:
 
     @contextmanager
     def locked(self) -> Iterator[State]:
-        with writing_to(self.path.parent):
+        with written_to(self.path.parent):
             self.path.mkdir(parents=True, exist_ok=True)
         path, deadline = self.path / "state.lock", time.monotonic() + _LOCK_SECONDS
         while (held := lock(path)) is None:

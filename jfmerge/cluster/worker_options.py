@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from jfmerge.admission.claims import MOST_BUSY_TIMEOUT
 from jfmerge.compute.threads import available_cores
 from jfmerge.records.checks import check_range, parse_size
 
@@ -22,7 +23,7 @@ class WorkerOptions:
     def __post_init__(self) -> None:
         if self.memory_limit is not None:
             parse_size("--memory-limit", self.memory_limit)
-        check_range("--busy-timeout", self.busy_timeout, 0, MOST_SECONDS)
+        check_range("--busy-timeout", self.busy_timeout, 0, MOST_BUSY_TIMEOUT)
         check_range("--jobs-per-worker", self.jobs_per_worker, 1, 1000)
         check_range("--threads", self.threads, 1, 1000)
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jfmerge.errors import InputError, JfmergeError, ResourceError
+from jfmerge.errors import NO_ROOM, InputError, JfmergeError, ResourceError
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -52,7 +52,9 @@ def written_to(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error}") from error
+        kind: type[JfmergeError] = ResourceError if error.errno in NO_ROOM else InputError
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
+        raise kind(f"cannot write to {path}: {reason}") from error
 
 
 def open_stream(path: Path) -> BinaryIO:

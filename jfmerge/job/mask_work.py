@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
-from jfmerge.job.output_folder import SUMMARY, writing_to
+from jfmerge.job.output_folder import SUMMARY
 from jfmerge.job.result import MaskResult
 from jfmerge.job.shadow import MASK
 from jfmerge.job.shadow_branch import shadow_branch
@@ -26,7 +27,7 @@ def mask_work(context: Context) -> MaskResult:
     }
     if folder is None:
         return MaskResult(shadow.mask, summary | context.closing_facts(), None)
-    with writing_to(folder.path):
+    with written_to(folder.path):
         with context.clock.stage("write"):
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()

@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from jfmerge.errors import FolderInUseError, InputError, JfmergeError, ResourceError
+from jfmerge.errors import FolderInUseError, InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.store.shelf import Shelf
 
 STORE = "store.zarr"
@@ -24,6 +25,7 @@ _WORK = ".jfmerge"
 _LOCK = ".jfmerge-lock"
 # Whoever only looks whether a job is running holds the lock for a moment.
 _LEAST_PATIENCE = 1.0
+writing_to = written_to
 
 
 class OutputFolder:
@@ -76,7 +78,7 @@ def open_output(
     """Holds the folder against other jobs, and clears up after one that was killed."""
     folder = OutputFolder(path, inputs)
     with ExitStack() as stack:
-        with writing_to(path):
+        with written_to(path):
             path.mkdir(parents=True, exist_ok=True)
             _lock(stack.enter_context((path / _LOCK).open("a")).fileno(), path, patience)
             shutil.rmtree(folder.staging, ignore_errors=True)
@@ -101,7 +103,7 @@ def staged_file(path: Path) -> Iterator[Path]:
     """A name to write a file or folder to, which becomes `path` if all goes well."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with writing_to(path):
+        with written_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             replace_path(scratch, path)
@@ -122,17 +124,6 @@ def replace_path(new: Path, target: Path) -> None:
     target.replace(old)
     new.replace(target)
     shutil.rmtree(old)
-
-
-@contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        kind: type[JfmergeError] = ResourceError if no_room else InputError
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
-        raise kind(f"cannot write to {path}: {reason}") from error
 
 
 def _lock(descriptor: int, path: Path, patience: float) -> None:

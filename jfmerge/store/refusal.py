@@ -1,11 +1,10 @@
 """How a store that cannot be trusted, or cannot be written, is reported."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jfmerge.errors import InputError, ResourceError
+from jfmerge.errors import NO_ROOM, InputError, ResourceError
 
 
 class UnusableError(Exception):
@@ -30,6 +29,6 @@ def reporting_full_disk(store: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         raise ResourceError(f"no room to write the store {store}: {error.strerror}") from error

@@ -146,6 +146,7 @@ def test_http_servers_stay_on_loopback_when_the_cluster_does_not():
         (lambda: Network(dashboard="localhost"), "--dashboard"),
         (lambda: WorkerOptions(memory_limit="much"), "--memory-limit"),
         (lambda: WorkerOptions(busy_timeout=float("nan")), "--busy-timeout"),
+        (lambda: WorkerOptions(busy_timeout=1e8), "--busy-timeout"),
         (lambda: WorkerOptions(threads=0), "--threads"),
         (lambda: crew_for("tpu", None), "--device"),
         (lambda: crew_for("cpu", -1), "--workers"),

@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import fabio
 import h5py
 import numpy as np
@@ -5,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from jfmerge.errors import InputError
+from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.mask_file import read_mask, write_mask
 from jfmerge.formats.mask_image import write_pyfai_mask
 from jfmerge.formats.xds_untrusted import MOST_SHAPES, untrusted_lines, write_untrusted
@@ -132,3 +136,15 @@ def test_a_picture_of_no_counts(tmp_path, value, colour):
     write_mask_picture(tmp_path / "a.png", np.full(SHAPE, value, float), np.zeros(SHAPE, np.uint8))
     with Image.open(tmp_path / "a.png") as image:
         assert (np.asarray(image) == colour).all()
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(errno.ENOSPC, ResourceError), (errno.EACCES, InputError)]
+)
+def test_a_full_disk_is_no_fault_of_the_input(tmp_path, monkeypatch, number, kind):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Path, "write_text", fail)
+    with pytest.raises(kind, match=f"cannot write to .*: {os.strerror(number)}"):
+        write_untrusted(tmp_path / "untrusted.txt", stop_and_arm())
