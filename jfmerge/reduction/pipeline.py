@@ -1,6 +1,7 @@
 """A job from its rows to merged intensities and their statistics."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.refinement import Refined, Refinement
 from jfmerge.reduction.stages import StageClock
+from jfmerge.reduction.strong_indices import strong_indices
 from jfmerge.reduction.symmetry_stage import Scaling, Settled, settle_symmetry
 from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.frame_blocks import FrameSpan
@@ -57,7 +59,10 @@ def reduce_rows(
     """
     sweeps = source.sweeps
     trust_header = not options.find_space_group
-    given = choose_start(sweeps, options.space_group, options.cell, options.reference, trust_header)
+    strong = cache(partial(strong_indices, source))
+    given = choose_start(
+        sweeps, options.space_group, options.cell, options.reference, trust_header, strong
+    )
     rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
     untouched = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
 

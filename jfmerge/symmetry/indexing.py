@@ -1,7 +1,8 @@
 """The axes that each sweep is merged on, and those that a job starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import gemmi
 import numpy as np
@@ -14,12 +15,14 @@ from jfmerge.records.sweep_check import is_cell
 from jfmerge.symmetry.axes import axes_for_cell, axes_for_group
 from jfmerge.symmetry.basis import (
     as_cell,
+    centrings,
     in_24ths,
     is_identity,
     metric_of,
     reindexed_cell,
     reindexed_sweep,
 )
+from jfmerge.symmetry.centring import obeyed_lattices
 from jfmerge.symmetry.crystal import (
     ANGLE_TOLERANCE,
     LENGTH_TOLERANCE,
@@ -89,7 +92,9 @@ def choose_start(
     cell: Cell | None,
     reference: Reference | None,
     trust_header: bool,
+    strong: Callable[[], list[F64]],
 ) -> Start:
+    """`strong` gives each sweep's strong indices, and is asked only for a centring to be added."""
     base = typical_sweep(sweeps)
     matrices = np.array([_onto(sweep, base) for sweep in sweeps])
     sweeps = _reindexed(sweeps, matrices)
@@ -100,13 +105,24 @@ def choose_start(
         sweeps = tuple(replace(sweep, cell=cell) for sweep in sweeps)
 
     group = header or gemmi.SpaceGroup("P 1")
+
+    def strong_so_far() -> list[F64]:
+        return [hkl @ matrix for hkl, matrix in zip(strong(), matrices, strict=True)]
+
     if reference is not None:
-        matrix = axes_of_reference(as_cell(mean_cell(sweeps)), group, reference)
-        group = find_group(reference.space_group, reference.cell)
-        sweeps, matrices = _reindexed(sweeps, [matrix] * len(sweeps)), matrices @ matrix
+        mean, wanted = as_cell(mean_cell(sweeps)), find_group(reference.space_group, reference.cell)
+        onto = partial(_onto_reference, reference=reference)
+        moves = _obeyed_axes(mean, group, wanted, onto, strong_so_far)
+        moves = moves or [axes_of_reference(mean, group, reference)] * len(sweeps)
+        group, sweeps, matrices = wanted, _reindexed(sweeps, moves), matrices @ np.array(moves)
     if name is not None:
-        group, matrix = _axes_of_name(as_cell(mean_cell(sweeps)), group, name)
-        sweeps, matrices = _reindexed(sweeps, [matrix] * len(sweeps)), matrices @ matrix
+        mean = as_cell(mean_cell(sweeps))
+        wanted = _named_group(name, mean)
+        moves = _obeyed_axes(mean, group, wanted, partial(_onto_group, group=wanted), strong_so_far)
+        if not moves:
+            wanted, matrix = _axes_of_name(mean, group, name)
+            moves = [matrix] * len(sweeps)
+        group, sweeps, matrices = wanted, _reindexed(sweeps, moves), matrices @ np.array(moves)
     if name is None and reference is None:
         group = find_group(base.space_group, as_cell(mean_cell(sweeps)))
         if trust_header:
@@ -120,13 +136,12 @@ def choose_start(
 
 def axes_of_reference(cell: Cell, group: gemmi.SpaceGroup, reference: Reference) -> F64:
     """The matrix from a cell with the group's centring to the reference's cell."""
-    lattice, wanted = Lattice.of(cell, group), find_group(reference.space_group, reference.cell)
-    axes = axes_for_cell(lattice, reference.cell, wanted, *_REFERENCE_TOLERANCES)
-    if axes is not None:
-        return lattice.to_primitive @ axes
+    if (matrix := _onto_reference(Lattice.of(cell, group), reference)) is not None:
+        return matrix
     # The right cell, integrated with another centring.
     if cells_are_similar(reference.cell, cell):
         return np.eye(3)
+    wanted = find_group(reference.space_group, reference.cell)
     raise InputError(
         f"{reference.name}: no choice of axes turns the cell of the data, {cell_text(cell)} in "
         f"{group.xhm()}, into the reference's, {cell_text(reference.cell)} in {wanted.xhm()}"
@@ -134,17 +149,59 @@ def axes_of_reference(cell: Cell, group: gemmi.SpaceGroup, reference: Reference)
 
 
 def _axes_of_name(cell: Cell, given: gemmi.SpaceGroup, name: str) -> tuple[gemmi.SpaceGroup, F64]:
-    group = find_group(name, cell)
-    # Hexagonal axes for a rhombohedral group, unless the name or, for R3, the cell says otherwise.
-    usual = gemmi.SpaceGroup(name)
-    group = usual if name.upper().startswith("H") else group
+    group, usual = _named_group(name, cell), gemmi.SpaceGroup(name)
     if fits(cell, group) and group.centring_type() == given.centring_type():
         return group, np.eye(3)
+    matrix = _onto_group(Lattice.of(cell, given), usual)
+    return (group, np.eye(3)) if matrix is None else (usual, matrix)
+
+
+def _named_group(name: str, cell: Cell) -> gemmi.SpaceGroup:
+    """On hexagonal axes if rhombohedral, unless the name or, for R3, the cell says otherwise."""
+    group = find_group(name, cell)
+    return gemmi.SpaceGroup(name) if name.upper().startswith("H") else group
+
+
+def _obeyed_axes(
+    cell: Cell,
+    given: gemmi.SpaceGroup,
+    wanted: gemmi.SpaceGroup,
+    onto: Callable[[Lattice], F64 | None],
+    strong: Callable[[], list[F64]],
+) -> list[F64]:
+    """By sweep, where the input's cell holds a centring that its header lacks; otherwise empty.
+
+    The cell cannot tell obverse from reverse, or which face is centred, but the absences can.
+    """
+    points, rest = divmod(len(centrings(wanted)), len(centrings(given)))
+    if points < 2 or rest:
+        return []
     lattice = Lattice.of(cell, given)
+
+    def axes(hkl: F64) -> F64 | None:
+        found = [m for m in map(onto, obeyed_lattices(hkl, lattice, points)) if m is not None]
+        return next(filter(is_identity, found), found[0] if found else None)
+
+    each = list(map(axes, strong()))
+    known = [matrix for matrix in each if matrix is not None]
+    return [known[0] if matrix is None else matrix for matrix in each] if known else []
+
+
+def _onto_group(lattice: Lattice, group: gemmi.SpaceGroup) -> F64 | None:
+    """The given axes where they suit it."""
+    first = None
     for subgroup in lattice.subgroups:
-        for axes in axes_for_group(lattice, subgroup, usual):
-            return usual, lattice.to_primitive @ axes
-    return group, np.eye(3)
+        for axes in axes_for_group(lattice, subgroup, group):
+            if is_identity(matrix := lattice.to_primitive @ axes):
+                return matrix
+            first = matrix if first is None else first
+    return first
+
+
+def _onto_reference(lattice: Lattice, reference: Reference) -> F64 | None:
+    group = find_group(reference.space_group, reference.cell)
+    axes = axes_for_cell(lattice, reference.cell, group, *_REFERENCE_TOLERANCES)
+    return None if axes is None else lattice.to_primitive @ axes
 
 
 def _onto(sweep: Sweep, base: Sweep) -> F64:

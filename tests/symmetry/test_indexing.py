@@ -175,6 +175,29 @@ def test_a_centring_that_the_data_break_spoils_the_verdict(device):
     assert result.summary["verdict"]["word"] == "poor"
 
 
+@pytest.mark.parametrize("by", ["name", "reference"])
+@pytest.mark.parametrize(
+    ("group", "header", "cell", "operators"),
+    [
+        ("R 3:H", "P 3", (70.0, 70.0, 60.0, 90.0, 90.0, 120.0), ["-h,-k,l", "h,k,l"]),
+        ("C 2 2 2", "P 2 2 2", (40.0, 60.0, 75.0, 90.0, 90.0, 90.0), ["l,h,k"]),
+        ("C 1 2 1", "P 1", (70.0, 40.0, 50.0, 90.0, 105.0, 90.0), ["l,-k,h"]),
+    ],
+)
+def test_a_centring_is_put_where_the_data_have_it(tmp_path, by, group, header, cell, operators):
+    crystals = [wedge(group, cell, header_space_group=header, seed=n) for n in (0, 1)]
+    matrices = list(map(matrix_of, operators))
+    sweeps = [reindexed(c.summed_fulls(), m) for c, m in zip(crystals, matrices, strict=False)]
+    options = {"space_group": group}
+    if by == "reference":
+        automatic(crystals[1].summed_fulls(), tmp_path, space_group=group)
+        options = {"space_group": "auto", "reference": tmp_path / "merged.mtz"}
+    result = automatic(sweeps, **options)
+    assert result.merged.space_group == group
+    assert not warning_codes(result) & {"wrong_centring", "low_isa"}
+    assert r_to_truth(crystals[0], result, matrices[0]) < 0.06
+
+
 def test_with_a_translation_no_choice_of_screws_is_ruled_out():
     cell, shift = (50.0, 60.0, 70.0, 90.0, 90.0, 90.0), (0.0, 0.0, 0.5)
     crystal = wedge("P 21 21 2", cell, pseudo_translation=shift, pseudo_translation_strength=0.9)
