@@ -32,6 +32,8 @@ class PattersonPeak:
     found: bool
     height: float
     """As a fraction of the origin's."""
+    strength: float
+    """The correlation of the two copies' structure factors that would give this height."""
     position: list[float]
     """Fractions of the cell."""
     distance: float
@@ -74,6 +76,7 @@ def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     return PattersonPeak(
         found=p_value < _MOST_P_VALUE and sigmas > _LEAST_SIGMAS,
         height=height,
+        strength=float(np.clip(height * weight.sum() / (weight @ waves[best] ** 2), 0, 1)),
         position=(positions[far[best]].round(3) % 1).tolist(),
         distance=float(distances[far[best]]),
         p_value=p_value,

@@ -3,21 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-import gemmi
 import numpy as np
 
 from jfmerge.diagnoses.anomalous import find_anomalous_signal
-from jfmerge.diagnoses.crystal_faults import examine_crystal
 from jfmerge.diagnoses.damage import find_damage
-from jfmerge.diagnoses.intensities import intensities_of
 from jfmerge.diagnoses.verdict import weigh_warnings
 from jfmerge.job.summary import Summary
 from jfmerge.records.source import Notice, listed
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.outcome import DataSet, Outcome
-from jfmerge.reduction.symmetry_report import TWIN_LIKE, SymmetryReport
 from jfmerge.scaling import fates
-from jfmerge.symmetry.crystal import rotations_and_centring
 
 _LEAST_COMPLETENESS = 0.9
 
@@ -27,30 +22,12 @@ def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
     diagnoses = _diagnoses(outcome, {warning["code"] for warning in summary["warnings"]})
     warnings = [*summary["warnings"], *map(asdict, _notices(diagnoses))]
     verdict = weigh_warnings(warning["code"] for warning in warnings)
-    peak = diagnoses["translational_symmetry"]
-    if peak and peak["found"] and outcome.symmetry.chosen_by == "data":
-        candidates = _with_any_screws(outcome.symmetry.candidates)
-        summary = summary | {"symmetry": summary["symmetry"] | {"candidates": candidates}}
     return summary | {"diagnoses": diagnoses, "warnings": warnings, "verdict": asdict(verdict)}
-
-
-def _with_any_screws(candidates: list[str]) -> list[str]:
-    """A translation weakens axial reflections as a screw axis does, so they prove none."""
-    kind = rotations_and_centring(first := gemmi.SpaceGroup(candidates[0]))
-    alike = [
-        group.xhm()
-        for group in gemmi.spacegroup_table()
-        if group.point_group_hm() == first.point_group_hm()
-        and group.is_sohncke()
-        and group.ccp4
-        and rotations_and_centring(group) == kind
-    ]
-    return list(dict.fromkeys([*candidates, *alike]))
 
 
 def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
     merged, frames, symmetry = outcome.merged, outcome.frames, outcome.symmetry
-    faults = asdict(examine_crystal(intensities_of(merged), _has_twin_law(symmetry)))
+    faults = asdict(outcome.faults)
     if twinning := faults["twinning"]:
         related = {like.operator: like.fraction for like in symmetry.twin_like}
         twinning["operators"] = [
@@ -76,16 +53,6 @@ def _diagnoses(outcome: Outcome, warned: set[str]) -> Summary:
             "rounds": outcome.corrections.rounds,
         },
     }
-
-
-def _has_twin_law(symmetry: SymmetryReport) -> bool:
-    """Whether the lattice has one that the operators' scores do not rule out."""
-    unrelated = [
-        score.agreement is not None and score.agreement + 3 * (score.error or 0) < TWIN_LIKE
-        for score in symmetry.operators
-        if not score.in_group
-    ]
-    return bool(symmetry.alternative_indexings) and not (unrelated and all(unrelated))
 
 
 def _indexing(outcome: Outcome, warned: set[str]) -> Summary:

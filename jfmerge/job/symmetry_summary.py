@@ -9,4 +9,5 @@ from jfmerge.reduction.symmetry_report import SymmetryReport
 def symmetry_summary(report: SymmetryReport) -> tuple[dict[str, object], list[Notice]]:
     summary = asdict(report)
     del summary["notices"]
+    summary["reason"] = f"{summary.pop('laue_reason')} {summary.pop('screw_reason')}".strip()
     return summary, report.notices

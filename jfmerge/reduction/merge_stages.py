@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from jfmerge.compute.blocks import Blocks, add_all
 from jfmerge.compute.device import DeviceName
+from jfmerge.diagnoses.crystal_faults import examine_crystal
+from jfmerge.diagnoses.intensities import intensities_of
 from jfmerge.errors import InputError
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.merge import (
@@ -73,11 +75,13 @@ def merge_scaled(
             raise nothing_left(source, rows_by_fate)
         rejected = by_reason(tally.fulls_by_fate)
         rejected.pop(reason(OUTSIDE_RESOLUTION), None)
+        first, has_twin_law = data_sets[0], scaled.symmetry.has_twin_law()
         return Outcome(
             data_sets=data_sets,
             unmerged=join_scaled_fulls(fulls) if with_fulls else None,
             sweeps=scaled.sweeps,
             symmetry=scaled.symmetry,
+            faults=examine_crystal(intensities_of(first.merged), has_twin_law),
             frames=describe_frames(frames, refinement, tally.frame_r_meas()),
             rejections=join_maps(maps),
             corrections=describe_corrections(refinement),

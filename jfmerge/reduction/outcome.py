@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jfmerge.corrections.validation import Verdict
+from jfmerge.diagnoses.crystal_faults import CrystalFaults
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.limits import Limits
@@ -61,6 +62,8 @@ class DataSet:
     shells: list[ShellStatistics]
     errors: ErrorModel
     limits: Limits
+    anisotropy: F64
+    """(3, 3) traceless B of the amplitudes' prior."""
     inherited_flags: int
     """How many of its free flags come from the reference."""
 
@@ -76,6 +79,8 @@ class Outcome:
     sweeps: tuple[Sweep, ...]
     """In the indexing of the merged data."""
     symmetry: SymmetryReport
+    faults: CrystalFaults
+    """Of the first data set."""
     frames: FrameReport
     rejections: RejectionMap | None
     """None where the input has no detector positions."""

@@ -1,6 +1,6 @@
 """A job from its rows to merged intensities and their statistics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -96,18 +96,29 @@ def reduce_rows(
         # From the rows again, since the poor parts have had their say in every scale so far.
         del refinement
 
-    crystal = settled.merged_in.crystal
-    if crystal != settled.scaled_in.crystal:
-        refinement.change_screws(crystal.symmetry)
-    scaled = Scaled(
-        crystal=crystal,
-        sweeps=settled.merged_in.applied_to(sweeps),
-        symmetry=settled.report,
-        frames=frames,
-        refinement=refinement,
-        poor=removals.poor,
-    )
-    return merge_scaled(spans, source, scaled, options, device, clock, with_fulls)
+    def merge(settled: Settled, before: Indexing) -> Outcome:
+        if (crystal := settled.merged_in.crystal) != before.crystal:
+            refinement.change_screws(crystal.symmetry)
+        scaled = Scaled(
+            crystal=crystal,
+            sweeps=settled.merged_in.applied_to(sweeps),
+            symmetry=settled.report,
+            frames=frames,
+            refinement=refinement,
+            poor=removals.poor,
+        )
+        return merge_scaled(spans, source, scaled, options, device, clock, with_fulls)
+
+    def revised(outcome: Outcome, before: Settled, after: Settled) -> Outcome:
+        if after.merged_in.crystal == before.merged_in.crystal:
+            return replace(outcome, symmetry=after.report)
+        return merge(after, before.merged_in)
+
+    outcome = merge(settled, settled.scaled_in)
+    if (peak := outcome.faults.translational_symmetry) and peak.found:
+        before, settled = settled, settled.given_translation(peak)
+        outcome = revised(outcome, before, settled)
+    return outcome
 
 
 def _scale(

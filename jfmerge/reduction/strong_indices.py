@@ -13,7 +13,7 @@ _STRONG = 5.0
 
 
 def strong_indices(source: RowSource) -> list[F64]:
-    """By sweep, (n, 3) on the input's axes: the rows about its middle that are surely not absent."""
+    """By sweep, (n, 3) on the input's axes: the strong rows about its middle."""
     found, per_frame = [], source.rows_per_frame()
     for first, stop in pairwise(frame_offsets(source.sweeps).tolist()):
         up_to = np.cumsum(per_frame[first:stop])

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import sqrt
 
+import gemmi
 import numpy as np
 
 from jfmerge.records.reference import Reference
@@ -18,7 +19,7 @@ from jfmerge.symmetry.indices import DENOMINATOR
 _UNCHANGED = "h,k,l"
 # An agreement is twin-like from this value and from this many standard errors. The value is that of
 # a fraction of 7 %, the least that the L test reports.
-TWIN_LIKE = 0.15
+_TWIN_LIKE = 0.15
 _TWIN_ERRORS = 4.0
 # Degrees. Integration leaves a true right angle within a few tenths.
 _FORCED_ANGLE = 0.7
@@ -43,8 +44,19 @@ class SymmetryReport:
     """By sweep, the merged indices in terms of the input's."""
     alternative_indexings: list[str] = field(default_factory=list)
     twin_like: list[TwinLike] = field(default_factory=list)
-    reason: str = ""
+    laue_reason: str = ""
+    screw_reason: str = ""
+    """The summary's `reason` is these two. Later evidence replaces the second."""
     notices: list[Notice] = field(default_factory=list)
+
+    def has_twin_law(self) -> bool:
+        """Whether the lattice has one that the operators' scores do not rule out."""
+        unrelated = [
+            score.agreement is not None and score.agreement + 3 * (score.error or 0) < _TWIN_LIKE
+            for score in self.operators
+            if not score.in_group
+        ]
+        return bool(self.alternative_indexings) and not (unrelated and all(unrelated))
 
 
 def describe_decision(
@@ -59,9 +71,10 @@ def describe_decision(
     screw_axes = decision.axial.screw_axes(group, decision.axes)
     notices = list(_indexing_notices(decision, reindexing, reference))
     sentences = [_choice(decision, start, chosen_by), _agreements(operators)]
+    screws = []
     if chosen_by == "data":
         notices = [*_group_notices(decision, start), *notices]
-        sentences += [_screws(screw_axes), _others(decision)]
+        screws = [_screws(screw_axes), _others(decision)]
     if (usual := Counter(reindexing).most_common(1)[0][0]) != _UNCHANGED:
         sentences.append(f"The data are reindexed as {usual}.")
     return SymmetryReport(
@@ -76,8 +89,29 @@ def describe_decision(
         reindexing=reindexing,
         alternative_indexings=[names[turn] for turn in lattice.cosets(decision.subgroup)[1:]],
         twin_like=list(_twin_like(decision, names)),
-        reason=" ".join(filter(None, sentences)),
+        laue_reason=" ".join(filter(None, sentences)),
+        screw_reason=" ".join(filter(None, screws)),
         notices=notices,
+    )
+
+
+def with_translation(
+    report: SymmetryReport, candidates: list[gemmi.SpaceGroup], screw_axes: list[ScrewAxis]
+) -> SymmetryReport:
+    first, *others = (each.xhm() for each in candidates)
+    doubt = (
+        "Translational symmetry weakens axial reflections as a screw axis does, so every choice "
+        f"of screws stays a candidate: {first}, which is merged, and {listed(others)}."
+    )
+    screws = " ".join(filter(None, [_screws(screw_axes), doubt if others else ""]))
+    changed = _changed(report.input_space_group, first)
+    return replace(
+        report,
+        space_group=first,
+        candidates=[first, *others],
+        screw_axes=screw_axes,
+        screw_reason=screws,
+        notices=[changed if each.code == changed.code else each for each in report.notices],
     )
 
 
@@ -106,7 +140,7 @@ def _twin_like(decision: Decision, names: list[str]) -> Iterator[TwinLike]:
             0,
             0,
         )
-        if agreement > max(TWIN_LIKE, _TWIN_ERRORS * error):
+        if agreement > max(_TWIN_LIKE, _TWIN_ERRORS * error):
             # A twin's correlation is 2α(1 − α) / (α² + (1 − α)²).
             fraction = (1 - sqrt(max(1 - agreement, 0) / (1 + agreement))) / 2
             yield TwinLike(operator=names[turn], agreement=agreement, fraction=fraction)
@@ -119,7 +153,8 @@ def _choice(decision: Decision, start: Start, chosen_by: ChosenBy) -> str:
         return f"The space group {group.xhm()} is {why[chosen_by]}."
     given = f"the input's {start.input_space_group}"
     if not decision.confirmed:
-        return f"The Laue group is {group.laue_str()}, so {group.xhm()} replaces {given}."
+        centring = group.centring_type()
+        return f"The Laue group is {group.laue_str()}, with lattice {centring}, unlike {given}."
     if decision.scores.rivals(decision.subgroup):
         return f"The intensities cannot settle the Laue group, so that of {given} is kept."
     return f"The intensities confirm the Laue group {group.laue_str()} of {given}."
@@ -149,21 +184,24 @@ def _others(decision: Decision) -> str:
     return f"The data cannot tell {first} from {listed(others)}." if others else ""
 
 
+def _changed(given: str, found: str) -> Notice:
+    return Notice("space_group_changed", f"the input says {given}, but the data are {found}")
+
+
 def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
     group, lattice = decision.indexing.crystal.group, decision.scores.lattice
     if not decision.confirmed:
-        message = f"the input says {start.input_space_group}, but the data are {group.xhm()}"
-        yield Notice("space_group_changed", message)
+        yield _changed(start.input_space_group, group.xhm())
     measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
     if (
         bent := np.abs(np.subtract(measured, decision.indexing.crystal.cell))[3:].max()
     ) > _FORCED_ANGLE:
-        message = f"{group.xhm()} changes an angle of the measured cell by {bent:.1f}°"
+        message = f"Laue group {group.laue_str()} changes a measured cell angle by {bent:.1f}°"
         yield Notice("cell_forced", f"{message}; the symmetry may be only pseudo-symmetry")
     if rivals := decision.scores.rivals(decision.subgroup):
         names = listed(dict.fromkeys(map(lattice.laue_group, rivals)))
-        message = f"merged in {group.xhm()}, but the intensities do not rule out"
-        yield Notice("symmetry_undetermined", f"{message} Laue group {names}")
+        message = f"merged in Laue group {group.laue_str()}, but the intensities do not rule out"
+        yield Notice("symmetry_undetermined", f"{message} {names}")
 
 
 def _indexing_notices(

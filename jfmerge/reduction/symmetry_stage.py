@@ -1,18 +1,22 @@
 """The stage `symmetry`: scale, judge, and scale again if the group or the indexing has changed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from jfmerge.diagnoses.patterson import PattersonPeak
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
-from jfmerge.reduction.symmetry_report import SymmetryReport, describe_decision
+from jfmerge.reduction.symmetry_report import SymmetryReport, describe_decision, with_translation
 from jfmerge.reduction.symmetry_sample import draw_sample
 from jfmerge.symmetry.centring import on_primitive_axes, true_lattice
 from jfmerge.symmetry.decision import ChosenBy, decide
 from jfmerge.symmetry.indexing import Indexing, Start
 from jfmerge.symmetry.sample import normalise
+from jfmerge.symmetry.screws import Axial, every_choice
 
 _MOST_LOOKS = 4
 
@@ -25,6 +29,21 @@ class Settled:
     merged_in: Indexing
     """These differ at most in screw axes, which are not worth scaling again for."""
     report: SymmetryReport
+    axial: Axial
+    """On the merged axes."""
+
+    def given_translation(self, peak: PattersonPeak) -> "Settled":
+        """Only the merged data show a translation, so the screws are judged again after them."""
+        if self.report.chosen_by != "data":
+            return self
+        crystal = self.merged_in.crystal
+        axial = self.axial.given_translation(crystal.group, np.array(peak.position), peak.strength)
+        candidates = every_choice(axial, crystal.group, self.report.input_space_group)
+        report = with_translation(
+            self.report, candidates, axial.screw_axes(candidates[0], np.eye(3))
+        )
+        crystal = replace(crystal, space_group=report.space_group)
+        return replace(self, merged_in=replace(self.merged_in, crystal=crystal), report=report)
 
 
 def settle_symmetry(
@@ -54,7 +73,8 @@ def settle_symmetry(
 
     merged_in = decision.indexing
     scaled_in = next(filter(merged_in.scales_like, tried), merged_in)
-    settled = Settled(scaled_in=scaled_in, merged_in=merged_in, report=report)
+    axial = decision.axial.on(decision.axes)
+    settled = Settled(scaled_in=scaled_in, merged_in=merged_in, report=report, axial=axial)
     return settled, (frames, refinement) if scaled_in is tried[-1] else None
 
 

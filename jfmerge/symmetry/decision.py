@@ -16,7 +16,7 @@ from jfmerge.symmetry.lattice import Lattice, Subgroup
 from jfmerge.symmetry.laue import Scores, score_operators
 from jfmerge.symmetry.reference_match import Match, match_reference
 from jfmerge.symmetry.sample import Normalised
-from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections
+from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections, with_given_first
 
 ChosenBy = Literal["data", "input", "name", "reference"]
 
@@ -101,7 +101,7 @@ def decide(
     candidates, trial = [group], None
     if chosen_by == "data":
         if confirmed:
-            candidates = _with_given_first(axial, group, axes)
+            candidates = with_given_first(axial, group, axes)
         else:
             candidates, axes = _conventional(lattice, subgroup, axial)
         if higher := _worth_a_trial(scores, subgroup):
@@ -182,17 +182,6 @@ def _named_axes(
             if (support := scores.support[subgroup] + axial.support(group, axes)) > most + 1e-6:
                 best, most = (subgroup, axes), support
     return best
-
-
-def _with_given_first(axial: Axial, group: gemmi.SpaceGroup, axes: F64) -> list[gemmi.SpaceGroup]:
-    """Glide planes are not tested, so a group with mirrors is taken as given."""
-    if not group.is_sohncke():
-        return [group]
-    candidates = axial.candidates(group, axes)
-    best = max(axial.support(each, axes) for each in candidates)
-    if axial.support(group, axes) <= best - EXCLUDED:
-        return candidates
-    return [group, *(each for each in candidates if each.xhm() != group.xhm())]
 
 
 def _conventional(

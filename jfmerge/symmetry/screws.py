@@ -1,13 +1,13 @@
 """Screw axes, from the reflections along the rotation axes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import log
 
 import gemmi
 import numpy as np
 
-from jfmerge.records.arrays import F64, I32, I64
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.symmetry.basis import proper_rotations
 from jfmerge.symmetry.findings import ScrewAxis
 from jfmerge.symmetry.lattice import Lattice, Subgroup
@@ -26,6 +26,8 @@ _BLUR = 0.2
 _GRID = np.exp(np.arange(-14, 3.5, _BLUR))
 _GRID_SHARES = np.sqrt(_GRID) * np.exp(-_GRID / 2) * _BLUR / np.sqrt(2 * np.pi)
 _LEAST_VARIANCE = 0.002**2
+# The least that two copies leave of an intensity that they cancel.
+_LEAST_LEFT = 0.01
 _NAMES = ("h00", "0k0", "00l")
 
 
@@ -34,28 +36,48 @@ class Axial:
     """The unique reflections on the rotation axes of one Laue group."""
 
     hkl: F64
-    """On the primitive axes."""
+    """On the primitive axes, unless moved by `on`."""
+    value: F64
+    """As parts of the usual intensity."""
+    variance: F64
     evidence: F64
     """Log-likelihood ratios for being absent."""
 
+    def on(self, axes: F64) -> "Axial":
+        return replace(self, hkl=self.hkl @ axes)
+
+    def given_translation(
+        self, group: gemmi.SpaceGroup, translation: F64, strength: float
+    ) -> "Axial":
+        """Two copies so far apart weaken some reflections, as a screw axis does."""
+        waves = np.cos(2 * np.pi * proper_rotations(group) @ translation @ self.hkl.T).mean(axis=0)
+        # Copies cancel better at the low resolution of the strongest axial reflections.
+        left = 1 + (1 - max((1 - strength) ** 2, _LEAST_LEFT)) * np.minimum(waves, 0)
+        evidence = _evidence(self.value, self.variance, left)
+        # The copies need not cancel, so a reflection that is there still counts in full.
+        return replace(self, evidence=np.minimum(evidence, self.evidence))
+
+    def absences(self, group: gemmi.SpaceGroup, axes: F64) -> Mask:
+        return group.operations().systematic_absences(self._on(axes))
+
     def support(self, group: gemmi.SpaceGroup, axes: F64) -> float:
-        return float(self.evidence @ group.operations().systematic_absences(self._on(axes)))
+        return float(self.evidence @ self.absences(group, axes))
 
     def candidates(self, group: gemmi.SpaceGroup, axes: F64) -> list[gemmi.SpaceGroup]:
         """Of the groups with this one's rotations and centring; the most probable first."""
-        family = _family(group.xhm())
-        support = {each.xhm(): self.support(each, axes) for each in family}
+        kin = family(group.xhm())
+        support = {each.xhm(): self.support(each, axes) for each in kin}
         least = max(support.values(), default=0) - EXCLUDED
-        plain = np.min([_periods(each) for each in family or [group]], axis=0)
+        plain = np.min([_periods(each) for each in kin or [group]], axis=0)
 
         def odds(each: gemmi.SpaceGroup) -> float:
             return support[each.xhm()] + _PRIOR_OF_SCREW * int((_periods(each) > plain).sum())
 
-        return sorted((e for e in family if support[e.xhm()] > least), key=odds, reverse=True)
+        return sorted((e for e in kin if support[e.xhm()] > least), key=odds, reverse=True)
 
     def screw_axes(self, group: gemmi.SpaceGroup, axes: F64) -> list[ScrewAxis]:
         """Those that absences could show; centring hides the others."""
-        possible = np.array([_periods(each) for each in _family(group.xhm()) or [group]])
+        possible = np.array([_periods(each) for each in family(group.xhm()) or [group]])
         likely = np.array([_periods(each) for each in self.candidates(group, axes) or [group]])
         rotations, hkl, found = proper_rotations(group), self._on(axes), []
         for axis, name in enumerate(_NAMES):
@@ -93,14 +115,46 @@ def axial_reflections(data: Normalised, lattice: Lattice, turns: I64, group: Sub
     mean = np.bincount(row, weight * fulls.intensity) / weights
     # Twice the counting variance, since sigmas that are too small would make absences strong.
     counting = 2 * np.bincount(row, weight**2 * (fulls.v0 + fulls.v1 * np.maximum(mean, 0)[row]))
-    variance = counting / (weights * epsilon[first]) ** 2 + _LEAST_VARIANCE
-    # A negative intensity is no more absent than zero, nor a huge one more present than a large.
-    value = np.clip(mean / epsilon[first], 0, 10)
+    return axial_of(hkl[first], mean / epsilon[first], counting / (weights * epsilon[first]) ** 2)
 
-    true = (_LEAKS[:, None] * _GRID)[..., None]
-    spread = variance + (_BLUR * true) ** 2
-    density = _GRID_SHARES @ (np.exp(-0.5 * (value - true) ** 2 / spread) / np.sqrt(spread))
-    return Axial(hkl[first], np.log(_LEAK_SHARES @ density / density[-1]))
+
+def axial_of(hkl: F64, value: F64, variance: F64) -> Axial:
+    # A negative intensity is no more absent than zero, nor a huge one more present than a large.
+    value, variance = np.clip(value, 0, 10), variance + _LEAST_VARIANCE
+    return Axial(hkl, value, variance, _evidence(value, variance, 1.0))
+
+
+def with_given_first(axial: Axial, group: gemmi.SpaceGroup, axes: F64) -> list[gemmi.SpaceGroup]:
+    """Glide planes are not tested, so a group with mirrors is taken as given."""
+    if not group.is_sohncke():
+        return [group]
+    candidates = axial.candidates(group, axes)
+    best = max(axial.support(each, axes) for each in candidates)
+    if axial.support(group, axes) <= best - EXCLUDED:
+        return candidates
+    return [group, *(each for each in candidates if each.xhm() != group.xhm())]
+
+
+def every_choice(axial: Axial, group: gemmi.SpaceGroup, given: str) -> list[gemmi.SpaceGroup]:
+    """For a crystal with a translation. `axial` is on the group's axes.
+
+    First is the input's if it is likely, or else the likely one that leaves out the least.
+    """
+    axes = np.eye(3)
+    likely = with_given_first(axial, group, axes)
+    first = min(likely, key=lambda each: (each.xhm() != given, axial.absences(each, axes).sum()))
+    others = sorted(family(group.xhm()), key=lambda each: -axial.support(each, axes))
+    return list({each.xhm(): each for each in (first, *likely, *others)}.values())
+
+
+def _evidence(value: F64, variance: F64, if_present: F64 | float) -> F64:
+    def density(mean: F64 | float) -> F64:
+        true = _GRID[:, None] * mean
+        spread = variance + (_BLUR * true) ** 2
+        return _GRID_SHARES @ (np.exp(-0.5 * (value - true) ** 2 / spread) / np.sqrt(spread))
+
+    absent = _LEAK_SHARES @ np.array([density(leak) for leak in _LEAKS])
+    return np.log(absent / (density(if_present) + 1e-300))
 
 
 def _periods(group: gemmi.SpaceGroup) -> I64:
@@ -111,7 +165,7 @@ def _periods(group: gemmi.SpaceGroup) -> I64:
 
 
 @cache
-def _family(symbol: str) -> list[gemmi.SpaceGroup]:
+def family(symbol: str) -> list[gemmi.SpaceGroup]:
     """The groups without mirrors that differ from this one only in their screw axes."""
     found: dict[tuple[int, ...], gemmi.SpaceGroup] = {}
     group = gemmi.SpaceGroup(symbol)

@@ -196,11 +196,3 @@ def test_a_centring_is_put_where_the_data_have_it(tmp_path, by, group, header, c
     assert result.merged.space_group == group
     assert not warning_codes(result) & {"wrong_centring", "low_isa"}
     assert r_to_truth(crystals[0], result, matrices[0]) < 0.06
-
-
-def test_with_a_translation_no_choice_of_screws_is_ruled_out():
-    cell, shift = (50.0, 60.0, 70.0, 90.0, 90.0, 90.0), (0.0, 0.0, 0.5)
-    crystal = wedge("P 21 21 2", cell, pseudo_translation=shift, pseudo_translation_strength=0.9)
-    result = automatic(crystal.summed_fulls())
-    assert "translational_symmetry" in warning_codes(result)
-    assert {"P 21 21 2", "P 21 21 21"} <= set(result.summary["symmetry"]["candidates"])

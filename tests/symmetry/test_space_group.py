@@ -215,3 +215,37 @@ def test_a_confirmed_group_keeps_its_setting_and_every_bit(device):
     )
     assert (result.summary["space_group"], result.merged.cell) == ("I 1 2 1", fulls.sweep.cell)
     assert np.array_equal(result.merged.intensity, trusted.merged.intensity)
+
+
+@pytest.mark.parametrize(
+    ("true", "header", "strength", "merged"),
+    [
+        ("P 21 21 2", "P 1", 0.99, "P 21 21 2"),
+        ("P 21 21 21", "P 1", 0.6, "P 21 21 21"),
+        ("P 21 21 21", "P 21 21 21", 0.99, "P 21 21 21"),
+    ],
+)
+def test_a_translation_is_not_taken_for_a_screw_and_rules_out_none(true, header, strength, merged):
+    shift = {"pseudo_translation": (0.1, 0.0, 0.5), "pseudo_translation_strength": strength}
+    cell = (50.0, 60.0, 70.0, 90.0, 90.0, 90.0)
+    crystal = wedge(true, cell, header_space_group=header, frames=180, **shift)
+    result = automatic(crystal.summed_fulls())
+    symmetry = result.summary["symmetry"]
+    assert "translational_symmetry" in warning_codes(result)
+    assert result.merged.space_group == symmetry["space_group"] == symmetry["candidates"][0]
+    assert result.merged.space_group == merged
+    assert len(set(symmetry["candidates"])) == len(symmetry["candidates"]) == 8
+    assert "Translational symmetry" in symmetry["reason"]
+    h, k, l = result.merged.hkl.T
+    assert ((h == 0) & (k == 0) & (l % 2 == 1)).any() == (merged == "P 21 21 2")
+
+
+@pytest.mark.parametrize(("beta", "forced"), [(90.3, False), (91.5, True)])
+def test_a_group_that_bends_the_measured_cell_says_so(beta, forced):
+    fulls = wedge("P 21 21 21", ORTHORHOMBIC, frames=180).summed_fulls()
+    measured = {"space_group": "P 1", "cell": (*ORTHORHOMBIC[:4], beta, 90.0), "geometry": None}
+    result = automatic(altered(fulls, sweep=measured))
+    assert result.summary["symmetry"]["laue_group"] == "mmm"
+    assert result.merged.cell[3:] == (90, 90, 90)
+    assert ("cell_forced" in warning_codes(result)) == forced
+    assert (result.summary["verdict"]["word"] == "caution") == forced
