@@ -17,7 +17,6 @@ from jfmerge.compute.source import KernelSource
 from jfmerge.compute.threads import in_threads, serial_blas, thread_count
 from jfmerge.records.arrays import F64, I32, I64
 
-_ITEMS_PER_TASK = 1 << 12
 _ROWS_PER_SUM = 1 << 16
 _MOST_SUMS = 32
 _GRAM_ROWS = 1 << 11
@@ -92,7 +91,7 @@ class Cpu(Device):
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         loop = self._loop(source)
-        tasks = min(items // _ITEMS_PER_TASK + 1, 2 * thread_count())
+        tasks = min(items // source.items_per_task + 1, 2 * thread_count())
         in_threads(lambda span: loop(*span, *args), _spans(items, tasks))
 
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:

@@ -36,6 +36,14 @@ class ItemKernel(Generic[P]):
             device.run_items(self.source, int(items), self.source.checked(args, device))
 
 
+class LongItemKernel(ItemKernel[P]):
+    """For items that each run a long loop, so that a few are worth a thread."""
+
+    def __init__(self, body: Callable[Concatenate[int, P], None]) -> None:
+        super().__init__(body)
+        self.source.items_per_task = 16
+
+
 class SumKernel(Generic[P]):
     """Adds the floats that `body(i, ...)` returns over the rows of each key, in a fixed order."""
 

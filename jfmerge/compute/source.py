@@ -47,6 +47,8 @@ ArgumentType = ScalarType | ArrayType | RecordType
 class KernelSource:
     """A kernel's body. With `terms` above 0 it returns that many floats to be summed."""
 
+    items_per_task = 1 << 12
+
     def __init__(self, body: Callable[..., Any]) -> None:
         assert isinstance(body, FunctionType)
         self.body = body

@@ -1,0 +1,41 @@
+"""Fourier transforms and products of large matrices, in single precision on either device."""
+
+from importlib import import_module
+
+import numpy as np
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.threads import in_threads, serial_blas, thread_count
+from jfmerge.records.arrays import C64, F32
+
+
+def synthesis(device: Device, halves: C64, shape: tuple[int, ...]) -> F32:
+    """Σ c exp(2πi p·x) on a grid, for each of (maps, *shape) with the last axis halved."""
+    axes = tuple(range(1, len(shape) + 1))
+    if device.name == "gpu":
+        fft = import_module("cupyx.scipy.fft")
+        maps = fft.irfftn(halves, shape, axes, norm="forward", overwrite_x=True)
+        # A plan keeps its work area, which admission would not know of.
+        device.xp.fft.config.get_plan_cache().clear()
+        return device.xp.ascontiguousarray(maps)
+    fft = import_module("scipy.fft")
+    return fft.irfftn(halves, shape, axes, "forward", overwrite_x=True, workers=thread_count())
+
+
+def add_triple_product(device: Device, total: C64, first: C64, second: C64, third: C64) -> None:
+    """total[i, j, k] += Σₐ first[i, a] second[j, a] third[k, a]"""
+    if device.name == "gpu":
+        pairs = (first[:, None] * second).reshape(-1, first.shape[1])
+        total += (pairs @ third.T).reshape(total.shape)
+        return
+
+    def add_plane(i: int) -> None:
+        np.add(total[i], (second * first[i]) @ third.T, out=total[i])
+
+    with serial_blas():
+        in_threads(add_plane, range(len(first)))
+
+
+def fast_size(least: float) -> int:
+    """The next size without a prime factor above 5."""
+    return int(import_module("scipy.fft").next_fast_len(max(int(np.ceil(least)), 1), real=True))

@@ -1,0 +1,84 @@
+"""A body on its own principal axes, and what it weighs in the cell."""
+
+from dataclasses import dataclass
+
+import gemmi
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.records.arrays import F64
+from jfmerge.records.search import Body
+
+PROTEIN_VOLUME = 1.23
+"""Å³ per dalton, after Matthews, J. Mol. Biol. 33 (1968) 491."""
+_NUCLEIC_VOLUME = 0.83
+_WITH_HYDROGEN = 1.07
+_PHOSPHORUS = 15
+# sin²θ / λ² at 3 Å, where one Gaussian stands in for an element's form factor.
+_FITTED_AT = 1 / 36
+# Å². Only differences in B matter, and an atom far below the rest would outshine them.
+_MOST_BELOW_TYPICAL = 30.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Molecule:
+    """An atom at x here lies at `axes @ x + centre` in the file."""
+
+    axes: F64
+    centre: F64
+    xyz: F64
+    electrons: F64
+    b_factor: F64
+    """With the fall of the form factor, and less that of a typical atom."""
+    trace: F64
+    """(residues, 3)"""
+    spread: F64
+    """Å² of mean square coordinate along each axis."""
+    mass: float
+    volume: float
+    """Å³"""
+
+    @property
+    def radius(self) -> float:
+        """Of gyration."""
+        return float(np.sqrt(self.spread.sum()))
+
+
+def molecule_of(body: Body) -> Molecule:
+    kinds, kind = np.unique(body.element, return_inverse=True)
+    elements = [gemmi.Element(int(number)) for number in kinds]
+    electrons = body.occupancy * kinds[kind]
+    if not (np.isfinite(body.xyz).all() and np.isfinite(body.b_factor).all()):
+        raise InputError(f"{body.name}: some coordinates or B factors are not numbers")
+    if not electrons.sum() > 0:
+        raise InputError(f"{body.name}: the model has no atoms that scatter")
+    falls = np.array([_form_factor_b(element) for element in elements])
+    b_factor = np.maximum(body.b_factor - np.median(body.b_factor), -_MOST_BELOW_TYPICAL)
+
+    centre = np.average(body.xyz, axis=0, weights=electrons)
+    offsets = body.xyz - centre
+    spread, axes = np.linalg.eigh((offsets.T * electrons) @ offsets / electrons.sum())
+    axes[:, 0] *= np.sign(np.linalg.det(axes))
+    xyz = offsets @ axes
+
+    mass = _WITH_HYDROGEN * float(body.occupancy @ np.array([e.weight for e in elements])[kind])
+    # A nucleotide weighs three times as much as an amino acid.
+    nucleotides = 3 * np.count_nonzero(body.element[body.trace] == _PHOSPHORUS)
+    nucleic = nucleotides / max(body.trace.sum() + 2 * nucleotides / 3, 1)
+    return Molecule(
+        axes=axes,
+        centre=centre,
+        xyz=xyz,
+        electrons=electrons,
+        b_factor=b_factor + falls[kind] - np.median(falls[kind]),
+        trace=xyz[body.trace] if body.trace.any() else xyz[::8],
+        # An atom has a size of its own, which a rod or a single one must not lose.
+        spread=np.maximum(spread, 1.0),
+        mass=mass,
+        volume=mass * float(PROTEIN_VOLUME + nucleic * (_NUCLEIC_VOLUME - PROTEIN_VOLUME)),
+    )
+
+
+def _form_factor_b(element: gemmi.Element) -> float:
+    form = element.it92 or gemmi.Element("C").it92
+    return float(np.log(form.calculate_sf(0) / form.calculate_sf(_FITTED_AT)) / _FITTED_AT)

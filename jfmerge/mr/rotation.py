@@ -1,0 +1,153 @@
+"""The rotation function: the body's intensities against what is still unexplained.
+
+Both are rounded to integers, whose sums are exact in any order. So the loop runs on vector
+registers, and its bits do not depend on how orientations are shared out.
+"""
+
+from math import pi
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel
+from jfmerge.mr.transform import Transform, unsigned
+from jfmerge.records.arrays import F32, F64, I32, I64
+
+_POWER_STEPS = 256
+_MOST_POWER = 100.0
+_WEIGHT_STEPS = 30000
+# The spiral of Alexa, "Super-Fibonacci spirals", CVPR 2022.
+_PHI, _PSI = 2**0.5, 1.533751168755204288118041
+
+
+class Probe(NamedTuple):
+    """Every symmetry mate of every reflection, and the body's intensity on its grid."""
+
+    x: F32
+    y: F32
+    z: F32
+    weight: I32
+    power: I32
+    unit: float
+
+
+def grid_step(radius: float, d_min: float) -> float:
+    """Radians. Half way to the next orientation, three quarters of the signal are left."""
+    return min(d_min / (2 * radius), 0.25)
+
+
+def spiral_size(step: float) -> int:
+    return int(8 * pi**2 / step**3)
+
+
+def unique_orientations(symmetry: F64, size: int, part: int, parts: int) -> F64:
+    """(n, 4) quaternions of one part of a uniform spiral: those nearer to no mate of the identity.
+
+    `symmetry` holds the quaternions of the point group.
+    """
+    place = np.arange(size * part // parts, size * (part + 1) // parts) + 0.5
+    inner, outer = np.sqrt(place / size), np.sqrt(1 - place / size)
+    # Single precision makes the sines several times faster.
+    alpha, beta = ((2 * pi * (place / turn % 1)).astype(np.float32) for turn in (_PHI, _PSI))
+    spiral = np.array(
+        [inner * np.sin(alpha), inner * np.cos(alpha), outer * np.sin(beta), outer * np.cos(beta)]
+    )
+    for mate in symmetry[np.abs(symmetry[:, 3]) < 0.99]:
+        spiral = spiral[:, np.abs(spiral[3]) >= np.abs(np.einsum("i,in->n", mate, spiral))]
+    return spiral.T
+
+
+@ItemKernel
+def _tabulate_power(i: int, transform: Transform, out: I32) -> None:
+    re, im = float(transform.values[2 * i]), float(transform.values[2 * i + 1])
+    out[i] = int(min(re * re + im * im, _MOST_POWER) * _POWER_STEPS + 0.5) - _POWER_STEPS
+
+
+@LongItemKernel
+def _overlap(i: int, transform: Transform, probe: Probe, rotations: F64, out: I64) -> None:
+    at = 9 * i
+    xx, xy, xz = (
+        rotations[at] * transform.box_x,
+        rotations[at + 3] * transform.box_x,
+        rotations[at + 6] * transform.box_x,
+    )
+    yx, yy, yz = (
+        rotations[at + 1] * transform.box_y,
+        rotations[at + 4] * transform.box_y,
+        rotations[at + 7] * transform.box_y,
+    )
+    zx, zy, zz = (
+        rotations[at + 2] * transform.box_z,
+        rotations[at + 5] * transform.box_z,
+        rotations[at + 8] * transform.box_z,
+    )
+    x0, y0, total = transform.x0 + 0.5, transform.y0 + 0.5, 0
+    for m in range(probe.x.size):
+        x, y, z = float(probe.x[m]), float(probe.y[m]), float(probe.z[m])
+        height = zx * x + zy * y + zz * z
+        sign = 1.0 if height >= 0 else -1.0
+        row = int(sign * (xx * x + xy * y + xz * z) + x0) * transform.ny
+        row += int(sign * (yx * x + yy * y + yz * z) + y0)
+        point = unsigned(row * transform.nz + int(sign * height + 0.5))
+        total += int(probe.weight[m]) * int(probe.power[point])
+    out[i] = total
+
+
+def make_probe(device: Device, transform: Transform, s: F32, weights: F64, operators: int) -> Probe:
+    """`s` is on the device, and has all mates of at least as many reflections as `weights`."""
+    xp, unit = device.xp, max(float(np.abs(weights).max()), 1e-30) / _WEIGHT_STEPS
+    mates = s[: 3 * operators * len(weights)].reshape(-1, 3)
+    whole = xp.repeat(device.upload(np.rint(weights / unit).astype(np.int32)), operators)
+    # Neighbours in reciprocal space then look up neighbours in the table.
+    side = xp.where(mates[:, 2:] < 0, np.float32(-1), np.float32(1))
+    cubes = ((mates * side + np.float32(1)) * np.float32(32)).astype(np.int64)
+    order = device.sort_order((cubes[:, 0] << 12) + (cubes[:, 1] << 6) + cubes[:, 2])
+    x, y, z = (mates[:, axis].take(order) for axis in range(3))
+    power = device.empty(transform.values.size // 2, np.int32)
+    _tabulate_power(device, len(power), transform, power)
+    return Probe(x, y, z, whole.take(order), power, unit / _POWER_STEPS)
+
+
+def rotation_function(device: Device, transform: Transform, probe: Probe, quaternions: F64) -> F64:
+    """Σ weight (|E|² − 1) over all mates, for each orientation."""
+    if len(quaternions) == 0:
+        return np.zeros(0)
+    rotations = device.upload(Rotation.from_quat(quaternions).as_matrix())
+    out = device.empty(len(quaternions), np.int64)
+    _overlap(device, len(out), transform, probe, rotations, out)
+    return device.download(out) * probe.unit
+
+
+def nearness(quaternions: F64, others: F64, symmetry: F64) -> F64:
+    """The cosine of half the least angle from each orientation to each of the others."""
+    x, y, z, w = symmetry.T
+    left = np.array([[w, -z, y, x], [z, w, -x, y], [-y, x, w, z], [-x, -y, -z, w]])
+    mates = np.einsum("ijs,nj->sin", left, others)
+    return np.abs(quaternions @ mates).max(axis=0)
+
+
+def peaks_among(quaternions: F64, symmetry: F64, angle: float, most: int) -> I64:
+    """Of orientations in falling order: the first that have no earlier peak within `angle`."""
+    free, peaks = np.ones(len(quaternions), bool), []
+    while free.any() and len(peaks) < most:
+        peaks.append(int(free.argmax()))
+        free &= nearness(quaternions, quaternions[peaks[-1:]], symmetry)[:, 0] < np.cos(angle / 2)
+    return np.array(peaks, np.int64)
+
+
+def climb(
+    device: Device, transform: Transform, probe: Probe, quaternions: F64, step: float
+) -> tuple[F64, F64]:
+    """Each orientation moved to the best of its surroundings, with its value."""
+    corners = np.array(np.meshgrid(*[(-1, 1)] * 3)).reshape(3, -1).T / 3**0.5
+    around = np.concatenate([np.zeros((1, 3)), np.eye(3), -np.eye(3), corners])
+    rows, values = np.arange(len(quaternions)), np.zeros(0)
+    for reach in (0.45 * step, 0.25 * step):
+        turns = Rotation.from_rotvec(np.tile(reach * around, (len(rows), 1)))
+        near = (Rotation.from_quat(np.repeat(quaternions, len(around), axis=0)) * turns).as_quat()
+        scores = rotation_function(device, transform, probe, near).reshape(len(rows), -1)
+        best = scores.argmax(axis=1)
+        quaternions, values = near.reshape(len(rows), -1, 4)[rows, best], scores[rows, best]
+    return quaternions, values

@@ -1,0 +1,150 @@
+"""The molecular transform: a body's structure factor on a fine grid, for any orientation.
+
+Gaussian atoms separate along the three axes, so the grid is a product of three matrices: exact,
+with no density to sample. It is divided by its r.m.s. at each resolution, and so holds E.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.spectra import add_triple_product
+from jfmerge.mr.molecule import Molecule
+from jfmerge.records.arrays import C64, F32, F64
+
+# The box over the body's reach from its middle. Interpolation is then good to about 2 %.
+_OVERSAMPLING = 5.0
+_LEAST_REACH = 6.0
+_ATOMS_AT_ONCE = 512
+# 1/Å. Finer shells would follow the ripples of the body's own shape.
+_SHELL_WIDTH = 0.0125
+_SAMPLES = 60000
+
+
+class Transform(NamedTuple):
+    """Point (i, j, k) is at q = ((i − x0) / box_x, (j − y0) / box_y, k / box_z)."""
+
+    values: F32
+    """Real and imaginary parts. The half with negative k follows from Friedel's law."""
+    box_x: float
+    box_y: float
+    box_z: float
+    x0: int
+    y0: int
+    ny: int
+    nz: int
+
+
+def box_of(molecule: Molecule) -> F64:
+    return _OVERSAMPLING * np.maximum(np.abs(molecule.xyz).max(axis=0), _LEAST_REACH)
+
+
+def grid_shape(molecule: Molecule, d_min: float) -> tuple[int, int, int]:
+    x, y, z = (np.ceil(box_of(molecule) / d_min).astype(int) + 1).tolist()
+    return 2 * x + 1, 2 * y + 1, z + 1
+
+
+def building_bytes(device: Device, molecule: Molecule, d_min: float) -> int:
+    """Beyond the grid itself."""
+    nx, ny, nz = grid_shape(molecule, d_min)
+    atoms = min(len(molecule.xyz), _ATOMS_AT_ONCE)
+    products = nx * ny * (atoms + nz) if device.name == "gpu" else 0
+    return max(8 * (products + 6 * atoms * (nx + ny + nz)), 28 * nx * ny * nz)
+
+
+def make_transform(device: Device, molecule: Molecule, d_min: float) -> Transform:
+    grid = unscaled_grid(device, molecule, d_min)
+    xp, box, (nx, ny, nz) = device.xp, box_of(molecule), grid.shape
+    x, y, z = (xp.asarray(q, np.float32) ** 2 for q in _frequencies(box, grid.shape))
+    radius = xp.sqrt(x[:, None, None] + y[:, None] + z)
+    grid /= _root_mean_square(device, grid, radius, 1 / d_min)
+    return Transform(grid.reshape(-1).view(np.float32), *box, nx // 2, ny // 2, ny, nz)
+
+
+def unscaled_grid(device: Device, molecule: Molecule, d_min: float) -> C64:
+    xp, box, shape = device.xp, box_of(molecule), grid_shape(molecule, d_min)
+    # Linear interpolation would damp an atom by this much.
+    weights = molecule.electrons / (np.sinc(molecule.xyz / box) ** 2).prod(axis=1)
+    atoms = xp.asarray(np.column_stack([molecule.xyz, molecule.b_factor, weights]).T)
+    frequencies = [xp.asarray(q)[:, None] for q in _frequencies(box, shape)]
+    grid = xp.zeros(shape, np.complex64)
+    for start in range(0, len(weights), _ATOMS_AT_ONCE):
+        *xyz, b_factor, weight = atoms[:, start : start + _ATOMS_AT_ONCE]
+        first, second, third = (
+            xp.exp(2j * np.pi * q * x - q * q / 4 * b_factor).astype(np.complex64)
+            for q, x in zip(frequencies, xyz, strict=True)
+        )
+        add_triple_product(device, grid, first * weight.astype(np.float32), second, third)
+    return grid
+
+
+def _frequencies(box: F64, shape: tuple[int, ...]) -> list[F64]:
+    firsts = (shape[0] // 2, shape[1] // 2, 0)
+    return [(np.arange(n) - i) / edge for n, i, edge in zip(shape, firsts, box, strict=True)]
+
+
+def _root_mean_square(device: Device, grid: C64, radius: F32, s_max: float) -> F32:
+    """Averaged on the host, where the order of the sum is fixed."""
+    xp, stride = device.xp, max(grid.size // _SAMPLES, 1)
+    while any(np.gcd(stride, n) > 1 for n in grid.shape):
+        stride += 1
+    s, power = (device.download(a.reshape(-1)[::stride]) for a in (radius, grid))
+    power = np.abs(power.astype(np.complex128)) ** 2
+    shell = (s / _SHELL_WIDTH).astype(np.int64)
+    count = np.bincount(shell)
+    filled = np.flatnonzero(count[: int(s_max / _SHELL_WIDTH) + 2])
+    middle, level = (np.bincount(shell, each)[filled] / count[filled] for each in (s, power))
+    fine = np.arange(int(s.max() * 1100) + 100) / 1000
+    table = np.exp(np.interp(fine, middle, np.log(level)) / 2).astype(np.float32)
+    return xp.asarray(table)[(radius * np.float32(1000) + np.float32(0.5)).astype(np.int32)]
+
+
+def interpolate(
+    transform: Transform, qx: float, qy: float, qz: float
+) -> tuple[float, float, float, float, float, float, float, float]:
+    """For kernels: E at q, and its derivatives along x, y and z; each real, then imaginary."""
+    sign = 1.0 if qz >= 0 else -1.0
+    x = sign * qx * transform.box_x + transform.x0
+    y = sign * qy * transform.box_y + transform.y0
+    z = sign * qz * transform.box_z
+    i, j, k = int(x), int(y), int(z)
+    at = 2 * ((i * transform.ny + j) * transform.nz + k)
+    re, re_x, re_y, re_z = _trilinear(transform, at, x - i, y - j, z - k)
+    im, im_x, im_y, im_z = _trilinear(transform, at + 1, x - i, y - j, z - k)
+    return (
+        re,
+        sign * im,
+        sign * re_x * transform.box_x,
+        im_x * transform.box_x,
+        sign * re_y * transform.box_y,
+        im_y * transform.box_y,
+        sign * re_z * transform.box_z,
+        im_z * transform.box_z,
+    )
+
+
+def _trilinear(
+    transform: Transform, at: int, x: float, y: float, z: float
+) -> tuple[float, float, float, float]:
+    row = 2 * transform.nz
+    plane = row * transform.ny
+    a, a_z = _along_z(transform.values, at, z)
+    b, b_z = _along_z(transform.values, at + row, z)
+    c, c_z = _along_z(transform.values, at + plane, z)
+    d, d_z = _along_z(transform.values, at + plane + row, z)
+    near, far = a + y * (b - a), c + y * (d - c)
+    near_z, far_z = a_z + y * (b_z - a_z), c_z + y * (d_z - c_z)
+    by_y = b - a + x * (d - c - b + a)
+    return near + x * (far - near), far - near, by_y, near_z + x * (far_z - near_z)
+
+
+def _along_z(values: F32, at: int, z: float) -> tuple[float, float]:
+    low = float(values[unsigned(at)])
+    rise = float(values[unsigned(at + 2)]) - low
+    return low + z * rise, rise
+
+
+def unsigned(index: int) -> int:
+    """For kernels: spares an index the test for counting from the end."""
+    return index & 0x7FFFFFFFFFFF

@@ -1,0 +1,244 @@
+"""The translation function: the first-order gain at every position, from one FFT.
+
+With gⱼ the share of symmetry copy j at the origin, the gain at x is
+
+    Σ_h W Σ_{j≠k} gⱼ conj(gₖ) exp(2πi h (Rⱼ − Rₖ) x) + 2 Re Σ_h conj(G) Σⱼ gⱼ exp(2πi h Rⱼ x),
+
+for W and G of `likelihood.Response`. The placed part acts as one more copy, which stands still.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel
+from jfmerge.compute.spectra import fast_size, synthesis
+from jfmerge.mr.factors import POSE, Mates, one_mate, poses_of
+from jfmerge.mr.transform import Transform, unsigned
+from jfmerge.records.arrays import C128, F32, F64, I32, I64
+
+PEAKS = 3
+"""Of each orientation."""
+_POINTS_PER_SPACING = 3.0
+# The placed part alone gives frequencies half as high, and more of the signal.
+_POINTS_BESIDE_PLACED = 2.6
+_POINTS_PER_RUN = 1024
+_BATCH_BYTES = {"cpu": 24 << 20, "gpu": 768 << 20}
+
+
+@dataclass(frozen=True)
+class MapGrid:
+    """The part of the cell, 1 / `repeats` along each axis, after which the function repeats."""
+
+    shape: tuple[int, int, int]
+    repeats: tuple[int, int, int]
+
+    @property
+    def points(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+    @property
+    def coefficients(self) -> int:
+        return self.shape[0] * self.shape[1] * (self.shape[2] // 2 + 1)
+
+
+class Plan(NamedTuple):
+    """For each Fourier coefficient that is not zero, the products that add up to it."""
+
+    cells: I32
+    starts: I32
+    first: I32
+    second: I32
+    weight: F32
+    placed: F32
+    """G; empty if nothing is placed."""
+    width: int
+    """The copies of a reflection, with the placed part."""
+
+
+class Peaks(NamedTuple):
+    """(orientations, PEAKS). A missing peak has a height of −∞."""
+
+    position: F64
+    """Fractions of the cell."""
+    height: F64
+    z: F64
+
+
+def map_grid(rotations: I32, lengths: F64, d_min: float, beside_placed: bool) -> MapGrid:
+    """Without a placed part the origin is free along polar axes, and by halves along others."""
+    differences = (rotations[:, None] - rotations).reshape(-1, 3)
+    repeats = np.ones(3, int) if beside_placed else np.gcd.reduce(differences)
+    per_cell = (_POINTS_BESIDE_PLACED if beside_placed else _POINTS_PER_SPACING) * lengths / d_min
+    x, y, z = (fast_size(n / k) if k else 1 for n, k in zip(per_cell, repeats, strict=True))
+    a, b, c = np.maximum(repeats, 1).tolist()
+    return MapGrid((x, y, z), (a, b, c))
+
+
+def product_count(reflections: int, operators: int, beside_placed: bool) -> int:
+    width = operators + beside_placed
+    return reflections * width * (width - 1)
+
+
+def orientation_bytes(grid: MapGrid, mates: int) -> int:
+    """Its shares, its coefficients twice, as the FFT needs room, and its map."""
+    return 8 * mates + 16 * grid.coefficients + 4 * grid.points
+
+
+def batch_size(device: Device, grid: MapGrid, mates: int) -> int:
+    return max(_BATCH_BYTES[device.name] // orientation_bytes(grid, mates), 2)
+
+
+@ItemKernel
+def _find_cells(
+    i: int, hkl: I32, rotations: I32, width: int, grid: I64, rows: int, out: I64
+) -> None:
+    """Where product i goes among the coefficients; past their end if its conjugate is kept."""
+    h, pair = i // (width * (width - 1)), i % (width * (width - 1))
+    j, k = pair // (width - 1), pair % (width - 1)
+    k += 1 if k >= j else 0
+    cell, moves = 0, False
+    for axis in range(3):
+        frequency = 0
+        for row in range(3):
+            at = 3 * row + axis
+            frequency += int(hkl[3 * h + row]) * int(rotations[9 * j + at] - rotations[9 * k + at])
+        moves = moves or frequency != 0
+        size = int(grid[axis])
+        index = frequency // grid[3 + axis] % size
+        if axis == 2:
+            size = size // 2 + 1
+            moves = moves and index < size
+        cell = cell * size + index
+    out[i] = cell if moves else rows
+
+
+def make_plan(
+    device: Device, hkl: I32, rotations: I32, grid: MapGrid, weights: F64, placed: C128 | None
+) -> Plan:
+    xp, width = device.xp, len(rotations) + (placed is not None)
+    pairs = width * (width - 1)
+    still = np.concatenate([rotations, np.zeros((1, 3, 3), np.int32)])
+    keys = device.empty(len(hkl) * pairs, np.int64)
+    sizes = device.upload(np.array([*grid.shape, *grid.repeats]))
+    indices, turns = device.upload(hkl), device.upload(still)
+    _find_cells(device, len(keys), indices, turns, width, sizes, grid.coefficients, keys)
+    products = device.where(keys < grid.coefficients)
+    keys = keys.take(products)
+    order = device.sort_order(keys)
+    products, keys = products.take(order), keys.take(order)
+    starts = device.run_starts(keys)
+    h, pair = xp.divmod(products, np.int32(pairs))
+    j, k = xp.divmod(pair, np.int32(width - 1))
+    k += k >= j
+    weight = device.upload(weights.astype(np.float32)).take(h)
+    weight = xp.where(xp.maximum(j, k) == len(rotations), np.float32(1), weight)
+    pulls = np.zeros(0, np.complex64) if placed is None else placed.astype(np.complex64)
+    h *= width
+    cells = keys.take(starts[:-1]).astype(np.int32)
+    return Plan(cells, starts, h + j, h + k, weight, device.upload(pulls.view(np.float32)), width)
+
+
+@ItemKernel
+def _fill_shares(
+    i: int, transform: Transform, mates: Mates, plan: Plan, poses: F64, out: F32
+) -> None:
+    pose, h = i // mates.reflections, i % mates.reflections
+    at = unsigned(2 * i * plan.width)
+    for j in range(mates.operators):
+        re, im = one_mate(transform, mates, h * mates.operators + j, poses, unsigned(POSE * pose))
+        out[at + 2 * j] = re
+        out[at + 2 * j + 1] = im
+    if plan.width > mates.operators:
+        out[at + 2 * mates.operators] = plan.placed[2 * h]
+        out[at + 2 * mates.operators + 1] = plan.placed[2 * h + 1]
+
+
+@ItemKernel
+def _gather(i: int, plan: Plan, shares: F32, length: int, coefficients: int, out: F32) -> None:
+    pose, n = i // plan.cells.size, i % plan.cells.size
+    base = 2 * pose * length
+    re, im = 0.0, 0.0
+    for term in range(int(plan.starts[n]), int(plan.starts[n + 1])):
+        j = unsigned(base + 2 * int(plan.first[unsigned(term)]))
+        k = unsigned(base + 2 * int(plan.second[unsigned(term)]))
+        a, b, c, d = float(shares[j]), float(shares[j + 1]), float(shares[k]), float(shares[k + 1])
+        weight = float(plan.weight[unsigned(term)])
+        re += weight * (a * c + b * d)
+        im += weight * (b * c - a * d)
+    at = 2 * (pose * coefficients + int(plan.cells[n]))
+    out[at] = re
+    out[at + 1] = im
+
+
+def _around(maps: F32, at: int, point: int, stride: int, size: int) -> tuple[float, float]:
+    """The neighbours along one axis, which wraps."""
+    index = point // stride % size
+    before = float(maps[at + stride * ((index + size - 1) % size - index)])
+    return before, float(maps[at + stride * ((index + 1) % size - index)])
+
+
+def _is_peak(maps: F32, at: int, point: int, stride: int, size: int) -> bool:
+    before, after = _around(maps, at, point, stride, size)
+    return size == 1 or (maps[at] > before and maps[at] >= after)
+
+
+def _vertex(maps: F32, at: int, point: int, stride: int, size: int) -> tuple[float, float]:
+    """The parabola's top along one axis: its fraction of the grid, and its rise."""
+    before, after = _around(maps, at, point, stride, size)
+    shift = (after - before) / max(2 * (2 * float(maps[at]) - before - after), 1e-30)
+    return (point // stride % size + shift) / size, (after - before) * shift / 4
+
+
+@LongItemKernel
+def _scan_run(i: int, maps: F32, nx: int, ny: int, nz: int, runs: int, out: F64) -> None:
+    """The highest peak among a run of points, and the sum of their squares."""
+    points = nx * ny * nz
+    base, run = i // runs * points, i % runs
+    start, stop = points * run // runs, points * (run + 1) // runs
+    best, where, squares = 0.0, (-1), 0.0
+    for point in range(start, stop):
+        at = unsigned(base + point)
+        value = float(maps[at])
+        squares += value * value
+        if value > best and _is_peak(maps, at, point, 1, nz):  # noqa: SIM102
+            if _is_peak(maps, at, point, nz, ny) and _is_peak(maps, at, point, ny * nz, nx):
+                best, where = value, point
+    out[5 * i] = squares
+    out[5 * i + 1] = -1.0
+    if where >= 0:
+        x, rise_x = _vertex(maps, base + where, where, ny * nz, nx)
+        y, rise_y = _vertex(maps, base + where, where, nz, ny)
+        z, rise_z = _vertex(maps, base + where, where, 1, nz)
+        out[5 * i + 1] = best + rise_x + rise_y + rise_z
+        out[5 * i + 2] = x
+        out[5 * i + 3] = y
+        out[5 * i + 4] = z
+
+
+def translation_maps(
+    device: Device, transform: Transform, mates: Mates, plan: Plan, grid: MapGrid, rotations: F64
+) -> F32:
+    """(orientations, *grid.shape) on the device, each with a mean of zero."""
+    count, length = len(rotations), mates.reflections * plan.width
+    poses = device.upload(poses_of(rotations, np.zeros((count, 3))))
+    shares = device.empty(2 * count * length, np.float32)
+    _fill_shares(device, count * mates.reflections, transform, mates, plan, poses, shares)
+    halves = device.zeros(2 * count * grid.coefficients, np.float32)
+    _gather(device, count * len(plan.cells), plan, shares, length, grid.coefficients, halves)
+    nx, ny, _ = grid.shape
+    return synthesis(device, halves.view(np.complex64).reshape(count, nx, ny, -1), grid.shape)
+
+
+def highest_peaks(device: Device, maps: F32, grid: MapGrid) -> Peaks:
+    count, runs = len(maps), max(grid.points // _POINTS_PER_RUN, min(PEAKS * 4, grid.points), PEAKS)
+    out = device.zeros(5 * count * runs, np.float64)
+    _scan_run(device, count * runs, maps.reshape(-1), *grid.shape, runs, out)
+    found = device.download(out).reshape(count, runs, 5)
+    deviation = np.sqrt(found[..., 0].sum(axis=1) / grid.points)[:, None]
+    order = np.argsort(-found[..., 1], axis=1, kind="stable")[:, :PEAKS]
+    best = np.take_along_axis(found, order[..., None], axis=1)
+    height = np.where(best[..., 1] > 0, best[..., 1], -np.inf)
+    return Peaks(best[..., 2:] / grid.repeats, height, height / np.maximum(deviation, 1e-30))
