@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
 
 if TYPE_CHECKING:
-    from jfmerge.api.run import ingest, mask, run
+    from jfmerge.api.run import ingest, mask, place, run
     from jfmerge.cluster.client import Cluster, connect
     from jfmerge.cluster.job import Job
-    from jfmerge.job.result import MaskResult, Result
+    from jfmerge.job.result import MaskResult, Result, SearchResult
     from jfmerge.records.reflections import Reflections
     from jfmerge.records.sweep import Geometry, Sweep
 
@@ -26,10 +26,12 @@ __all__ = [
     "Reflections",
     "ResourceError",
     "Result",
+    "SearchResult",
     "Sweep",
     "connect",
     "ingest",
     "mask",
+    "place",
     "run",
 ]
 
@@ -41,10 +43,12 @@ _MODULES = {
     "MaskResult": "job.result",
     "Reflections": "records.reflections",
     "Result": "job.result",
+    "SearchResult": "job.result",
     "Sweep": "records.sweep",
     "connect": "cluster.client",
     "ingest": "api.run",
     "mask": "api.run",
+    "place": "api.run",
     "run": "api.run",
 }
 

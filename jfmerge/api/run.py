@@ -1,4 +1,4 @@
-"""`jfmerge.run`, `mask` and `ingest`. Dask is imported only where a cluster is used."""
+"""`jfmerge.run`, `mask`, `place` and `ingest`. Dask is imported only where a cluster is used."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,12 +20,13 @@ from jfmerge.job.request import (
     listed_inputs,
     make_mask_request,
     make_request,
+    make_search_request,
 )
-from jfmerge.job.result import MaskResult, Result
+from jfmerge.job.result import AnyResult, MaskResult, Result, SearchResult
 from jfmerge.job.settings import make_settings
 from jfmerge.store.reading import Store
 
-Runner = Callable[[JobRequest, Callable[[JobRecord], None]], Result | MaskResult]
+Runner = Callable[[JobRequest, Callable[[JobRecord], None]], AnyResult]
 
 
 def run(
@@ -48,6 +49,21 @@ def mask(
 ) -> MaskResult:
     """Finds the beam stop's shadow in detector frames: files, a folder or a pattern."""
     return cast(MaskResult, _run(make_mask_request(frames, output, options), progress))
+
+
+def place(
+    data: PathName,
+    models: PathName | Iterable[PathName],
+    output: PathName | None = None,
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> SearchResult:
+    """Molecular replacement in a merged MTZ or mmCIF file, with the options of `jfmerge mr`.
+
+    A search that finds nothing is a result too: see `summary["mr"]["verdict"]`.
+    """
+    return cast(SearchResult, _run(make_search_request(data, models, output, options), progress))
 
 
 def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
@@ -82,7 +98,7 @@ def open_runner(placement: Placement) -> Iterator[Runner]:
         yield lambda request, on_change: run_on(cluster, request, on_change)
 
 
-def _run(request: JobRequest, progress: bool) -> Result | MaskResult:
+def _run(request: JobRequest, progress: bool) -> AnyResult:
     with ExitStack() as stack:
         runner = stack.enter_context(open_runner(request.settings.placement))
         if not progress:
@@ -93,7 +109,7 @@ def _run(request: JobRequest, progress: bool) -> Result | MaskResult:
         return runner(request, lambda record: show(record.as_dict()))
 
 
-def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result | MaskResult:
+def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> AnyResult:
     choice = request.settings.placement.device
     host = Host(
         executor=lambda claimant: InProcess(local_device(choice), claimant), on_change=on_change

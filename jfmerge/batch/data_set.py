@@ -19,6 +19,7 @@ from jfmerge.formats.frame_paths import natural_order
 from jfmerge.job.placement import Placement
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import make_request
+from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import make_settings
 
 # These decide where and whether a job runs, but not what comes out.
@@ -82,7 +83,7 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
             advice = f"say which to merge in {settings.override_file or 'an override file'}"
             chosen = choose(candidates, contents, f'{advice}, as in inputs = ["sweep*.mtz"]')
             inputs = [each.path for each in chosen]
-        options = {**settings.job, **override.options}
+        options = over_models(settings.job, override.options)
         job = make_settings(options)
         beside = filter(None, (job.shadow.mask, job.shadow.reading.pixel_mask, job.reference))
         companions = (path for each in chosen for path in each.companions)
@@ -90,7 +91,7 @@ def look_at(listing: Listing, settings: BatchSettings, contents: Contents) -> Da
             place=place,
             inputs=inputs,
             passed_over=[each.path for each in candidates if each not in chosen],
-            read=list(dict.fromkeys([*inputs, *companions, *beside])),
+            read=list(dict.fromkeys([*inputs, *companions, *beside, *job.search.paths])),
             options=options,
         )
     except InputError as error:

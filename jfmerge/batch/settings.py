@@ -9,6 +9,7 @@ from typing import Any
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import read_options_file
 from jfmerge.job.placement import Placement
+from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import OPTION_NAMES, check_names, make_settings
 from jfmerge.records.checks import check_range
 
@@ -71,7 +72,7 @@ def read_override(path: Path, settings: BatchSettings) -> Override:
             raise InputError(f"{shared[0]} is for the whole batch, and belongs in its settings")
         check_names(options, ("inputs", *OPTION_NAMES), "key")
         inputs = _patterns("inputs", options.pop("inputs", []))
-        make_settings({**settings.job, **options})
+        make_settings(over_models(settings.job, options))
     return Override(inputs, options)
 
 

@@ -91,6 +91,26 @@ def mask(
 
 
 @app.command()
+def mr(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DATA MODEL... | FOLDER]", help="Real data instead of simulated."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    space_group: Annotated[
+        str | None, flag("Default: that of a case's answer, or else input.", "auto|input|NAME")
+    ] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time molecular replacement, with one copy and with six: the whole job and its search."""
+    from jfmerge.bench.search import measure_searches, searches_text
+
+    found = measure_searches(files or [], repeats, space_group, device)
+    print(json.dumps(found, indent=2) if as_json else searches_text(found))
+
+
+@app.command()
 def quality(
     files: Annotated[
         list[Path] | None,

@@ -1,4 +1,4 @@
-"""The groups of flags that `run`, `submit` and `mask` share, as signatures."""
+"""The groups of flags that `run`, `submit`, `mask` and `mr` share, as signatures."""
 
 from pathlib import Path
 from typing import Annotated
@@ -130,6 +130,26 @@ def frame_flags(
     pedestal: Annotated[int | None, flag("What an SMV frame reads without X-rays.", "N")] = None,
     pixel_mask: Annotated[
         Path | None, flag("An image that is not 0 at bad pixels.", "FILE")
+    ] = None,
+) -> None:
+    pass
+
+
+def model_flags(
+    model: Annotated[
+        list[Path] | None,
+        flag("Place this PDB or mmCIF model; repeat it for each component.", "FILE"),
+    ] = None,
+    copies: Annotated[
+        list[str] | None,
+        flag("In the asymmetric unit; once for all models, or for each.", "auto|N"),
+    ] = None,
+    pae: Annotated[
+        list[Path] | None, flag("Split a predicted model into domains; may be repeated.", "FILE")
+    ] = None,
+    predicted: Annotated[
+        list[str] | None,
+        flag("Whether the B column holds pLDDT; once for all models, or for each.", "auto|yes|no"),
     ] = None,
 ) -> None:
     pass

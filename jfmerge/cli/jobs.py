@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jfmerge
-from jfmerge.cli.job_options import frame_flags, merge_flags, placement_flags, require_output
+from jfmerge.cli.job_options import (
+    frame_flags,
+    merge_flags,
+    model_flags,
+    placement_flags,
+    require_output,
+)
 from jfmerge.cli.options import AsJson, Tls, flag
 from jfmerge.cli.signatures import takes
 from jfmerge.errors import InputError, ResourceError, error_of
@@ -25,7 +31,7 @@ Names = Annotated[list[str], typer.Argument(metavar="JOB...", help=_HELP)]
 Scheduler = Annotated[str | None, flag("The cluster. Default $JFMERGE_SCHEDULER.", "ADDRESS")]
 
 
-@takes(merge_flags, frame_flags, placement_flags, without=("workers",))
+@takes(merge_flags, model_flags, frame_flags, placement_flags, without=("workers",))
 def submit(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """As run, on a cluster, but print the job's id and return."""
     from jfmerge.job.request import make_request

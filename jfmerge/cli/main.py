@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import batch, bench, cluster, doctor, jobs, mask, merge, simulate
+from jfmerge.cli import batch, bench, cluster, doctor, jobs, mask, merge, search, simulate
 from jfmerge.cli.signatures import ManyFrames
 from jfmerge.errors import JfmergeError
 
 app = typer.Typer(
-    help="Scale and merge X-ray reflections from rotation experiments.",
+    help="Scale and merge X-ray reflections from rotation experiments, and place models in them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (
-    *(merge.run, merge.ingest, mask.mask),
+    *(merge.run, merge.ingest, mask.mask, search.mr),
     *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
     batch.batch,
     *(cluster.cluster, cluster.worker, cluster.certificates),

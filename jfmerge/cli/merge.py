@@ -7,12 +7,18 @@ from typing import Annotated, Any
 import typer
 
 import jfmerge
-from jfmerge.cli.job_options import frame_flags, merge_flags, placement_flags, require_output
+from jfmerge.cli.job_options import (
+    frame_flags,
+    merge_flags,
+    model_flags,
+    placement_flags,
+    require_output,
+)
 from jfmerge.cli.options import Polarisation, Scheduler, Tls, Workers
 from jfmerge.cli.signatures import takes
 
 
-@takes(merge_flags, frame_flags, placement_flags)
+@takes(merge_flags, model_flags, frame_flags, placement_flags)
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
     require_output(inputs, output)

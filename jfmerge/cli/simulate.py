@@ -10,6 +10,7 @@ from jfmerge.cli.options import Device, Workers, flag
 from jfmerge.errors import InputError
 
 _DEMO_FRAMES = 24
+_DEMO_RESIDUES, _DEMO_RMSD = 70, 0.6
 
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
 
@@ -54,20 +55,30 @@ def simulate(
 
 
 def demo(output: Output = Path("demo"), device: Device = None, workers: Workers = None) -> None:
-    """Simulate a sweep with known faults, merge it, and compare the result with the truth."""
-    from jfmerge.job.simulated_files import write_frames, write_partials, write_truth
+    """Simulate a sweep with known faults, merge it, place a model, and compare with the truth."""
+    from jfmerge.job.simulated_files import (
+        write_frames,
+        write_partials,
+        write_search_model,
+        write_truth,
+    )
     from jfmerge.simulation.comparison import compare_with_truth
+    from jfmerge.simulation.crystal_data import make_crystal
+    from jfmerge.simulation.molecules import make_molecule, turned, with_errors
     from jfmerge.simulation.presets import PRESETS
     from jfmerge.simulation.simulate import simulate as simulate_sweep
 
     print("Simulating a sweep with a beam stop, ice rings, six blank frames and a weak one.")
     print("A first run also compiles the kernels, which takes about a minute.\n", flush=True)
-    simulation = simulate_sweep(PRESETS["shadowed"])
+    settings, molecule = PRESETS["shadowed"], make_molecule(_DEMO_RESIDUES)
+    crystal = make_crystal([molecule], settings.space_group, cell=settings.cell)
+    simulation = simulate_sweep(settings, crystal)
+    model = write_search_model(turned(with_errors(molecule, _DEMO_RMSD)), output / "input")
     partials = write_partials(simulation, output / "input")
     write_truth(simulation, output / "input")
     frames = write_frames(simulation, output / "input", _DEMO_FRAMES)
     result = jfmerge.run(
-        partials, output, frames=frames, progress=True, device=device, workers=workers
+        partials, output, frames=frames, model=model, progress=True, device=device, workers=workers
     )
     merged = result.merged
     found = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)

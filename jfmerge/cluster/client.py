@@ -215,12 +215,14 @@ def _signature(request: JobRequest) -> str | None:
     settings, paths = request.settings, request.paths
     with suppress(InputError, OSError):
         if len(paths) == len(request.inputs):
-            if paths and is_store(paths[0]):
+            if request.kind == "mr":
+                inputs = [repr(stamp_of(paths[0]))]
+            elif paths and is_store(paths[0]):
                 inputs = [Store.open(paths[0]).digest]
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
             beside = settings.shadow, settings.exports, list(map(stamp_of, settings.side_files))
             terms = settings.placement.device, settings.placement.priority, settings.limits
-            facts = (inputs, beside, settings.reduction, settings.resume, terms)
+            facts = (inputs, beside, settings.search, settings.reduction, settings.resume, terms)
             return hashlib.sha256(repr(facts).encode()).hexdigest()
     return None

@@ -13,7 +13,7 @@ from jfmerge.job.mask_work import read_mask_result
 from jfmerge.job.output_folder import LOG
 from jfmerge.job.record import JobRecord
 from jfmerge.job.result import Result
-from jfmerge.job.result_files import read_result
+from jfmerge.job.result_files import read_result, read_search_result
 from jfmerge.report import live
 
 Ask = Callable[..., Any]
@@ -21,6 +21,7 @@ Ask = Callable[..., Any]
 
 _WATCH_SECONDS = 5.0
 _CANCEL_SECONDS = 60.0
+_READERS = {"merge": read_result, "mask": read_mask_result, "mr": read_search_result}
 
 
 class Job:
@@ -48,13 +49,12 @@ class Job:
         live.watch(self.status(), map(JobRecord.as_dict, self._changes(None)))
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits, and raises the job's error if it has one. A mask's job gives a MaskResult."""
+        """Waits, and raises the job's error if it has one. `mask` and `place` have their kinds."""
         record = JobRecord.from_dict(self.wait(timeout))
         if record.state != "ok":
             raise error_of(record.fault, str(record.error))
         if self._result is None and record.output is not None:
-            read = read_mask_result if record.kind == "mask" else read_result
-            self._result = read(Path(record.output), record.id)
+            self._result = _READERS[record.kind](Path(record.output), record.id)
         self._result = self._result or self._ask("result", job=record.id)
         if self._result is None:
             raise InputError(f"job {record.id} has no folder, and its result went to its submitter")

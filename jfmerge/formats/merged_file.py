@@ -9,17 +9,18 @@ from typing import NamedTuple
 import gemmi
 import numpy as np
 
+from jfmerge.errors import InputError
 from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.mtz_file import MtzFile
-from jfmerge.formats.recognition import first_bytes, is_cif
+from jfmerge.formats.recognition import first_bytes, is_cif, recognise
 from jfmerge.formats.row_building import whole_numbers
 from jfmerge.formats.sweep_checks import checked_cell
 from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.records.sweep import Cell
 from jfmerge.records.sweep_check import is_cell
 
-_UNMERGED = "this file holds unmerged data; merged data are needed"
+_UNMERGED = "this file holds unmerged data; merged data are needed, which jfmerge run makes"
 _FREE_LABEL = re.compile(r"free|^test|^flag$|^cross", re.IGNORECASE)
 _MAP_LABEL = re.compile(r"WT|FO-?FC|^DEL|^FAN|ANOM", re.IGNORECASE)
 # In order of preference: (type of the values, type of their sigmas, columns, amplitudes).
@@ -72,15 +73,28 @@ class _Column(NamedTuple):
     sigmas: F64
 
 
-def read_merged(path: Path) -> MergedData:
-    """Intensities rather than amplitudes, and means rather than hands; the first of their kind."""
+def read_merged(path: Path, labels: Sequence[str] = ()) -> MergedData:
+    """Intensities rather than amplitudes, and means rather than hands; the first of their kind.
+
+    `labels` names the values instead, a mean or two hands, with or without their sigmas.
+    """
     with blamed_on(path), np.errstate(all="ignore"):
         head = head_of(path)
         if head.startswith(b"MTZ "):
-            return merged_from_mtz(path)
+            return merged_from_mtz(path, labels)
         if is_cif(head):
-            return merged_from_cif(cif_file.read_blocks(path))
+            return merged_from_cif(cif_file.read_blocks(path), labels)
+        if _is_unmerged(path, head):
+            raise UnusableError(_UNMERGED)
         raise UnusableError("this is not a merged MTZ or mmCIF file")
+
+
+def _is_unmerged(path: Path, head: bytes) -> bool:
+    try:
+        recognise(path)
+    except InputError:
+        return False
+    return not re.search(rb"MERGE=\s*TRUE", head)
 
 
 def head_of(path: Path) -> bytes:
@@ -93,7 +107,7 @@ def head_of(path: Path) -> bytes:
     return head
 
 
-def merged_from_mtz(path: Path) -> MergedData:
+def merged_from_mtz(path: Path, labels: Sequence[str] = ()) -> MergedData:
     mtz = MtzFile(path)
     if mtz.types[:3] != ["H"] * 3:
         raise UnusableError("the first three columns are not H, K and L")
@@ -108,7 +122,9 @@ def merged_from_mtz(path: Path) -> MergedData:
         raise UnusableError("the file gives no unit cell")
     mtz.cell = cell
     table = next(mtz.tables(mtz.rows)).T.astype(np.float64)
-    columns, are_amplitudes = _mtz_columns(mtz, table)
+    columns, are_amplitudes = (
+        _named_in_mtz(mtz, table, labels) if labels else _mtz_columns(mtz, table)
+    )
     flags = [
         table[at]
         for at, label in enumerate(mtz.labels)
@@ -139,7 +155,49 @@ def _mtz_columns(mtz: MtzFile, table: F64) -> tuple[list[_Column], bool]:
     return [], False
 
 
-def merged_from_cif(blocks: Sequence[gemmi.cif.Block]) -> MergedData:
+def _named_in_mtz(mtz: MtzFile, table: F64, labels: Sequence[str]) -> tuple[list[_Column], bool]:
+    _check_labels(labels, mtz.labels[3:])
+    named, types = [mtz.labels.index(label) for label in labels], [*mtz.types, ""]
+    sigmas = [at for at in named if types[at] in "QML"]
+    values = [at for at in named if at not in sigmas]
+    for kind, sigma_kind, count, are_amplitudes in _MTZ_KINDS:
+        alike = {types[at] for at in values} == {kind}
+        if alike and len(values) <= count and len(sigmas) in (0, len(values)):
+            columns = []
+            for n, at in enumerate(values):
+                beside = table[at + 1] if types[at + 1] == sigma_kind else table[at] * np.nan
+                sigma = table[sigmas[n]] if sigmas else beside
+                columns.append(_Column(mtz.labels[at], table[at], sigma))
+            return columns, are_amplitudes
+    raise _not_values(labels)
+
+
+def _named_in_cif(block: gemmi.cif.Block, labels: Sequence[str]) -> tuple[list[_Column], bool]:
+    named = [label.removeprefix("_refln.") for label in labels]
+    _check_labels(
+        named, [t.removeprefix("_refln.") for t in block.find_mmcif_category("_refln").tags]
+    )
+    for pairs, are_amplitudes in _CIF_KINDS:
+        chosen = [pair for pair in pairs if pair[0] in named]
+        if chosen and set(named) <= {label for pair in chosen for label in pair}:
+            return _cif_pairs(block, chosen), are_amplitudes
+    raise _not_values(labels)
+
+
+def _check_labels(labels: Sequence[str], present: Sequence[str]) -> None:
+    for label in labels:
+        if label not in present:
+            raise UnusableError(f"there is no column {label!r}, only {', '.join(present)}")
+
+
+def _not_values(labels: Sequence[str]) -> UnusableError:
+    return UnusableError(
+        f"{', '.join(labels)}: the labels must name intensities or amplitudes, as a mean or as two "
+        "hands, with or without their sigmas"
+    )
+
+
+def merged_from_cif(blocks: Sequence[gemmi.cif.Block], labels: Sequence[str] = ()) -> MergedData:
     """The first block with `_refln`: in a deposition, the data that the model was refined to."""
     block = next((block for block in blocks if cif_file.has(block, "_refln.index_h")), None)
     if block is None:
@@ -148,20 +206,25 @@ def merged_from_cif(blocks: Sequence[gemmi.cif.Block]) -> MergedData:
         raise UnusableError("this CIF file holds no merged reflections (_refln.index_h)")
     group, cell = cif_file.crystal_of([block, *blocks])
     hkl = cif_file.indices(block, "_refln")
-    return _unique(group, cell, hkl, *_cif_columns(block), _cif_flags(block))
+    columns = _named_in_cif(block, labels) if labels else _cif_columns(block)
+    return _unique(group, cell, hkl, *columns, _cif_flags(block))
 
 
 def _cif_columns(block: gemmi.cif.Block) -> tuple[list[_Column], bool]:
     for pairs, are_amplitudes in _CIF_KINDS:
-        columns = []
-        for label, sigma_label in pairs:
-            values = cif_file.numbers(block, f"_refln.{label}")
-            if np.isfinite(values).any():
-                sigmas = cif_file.numbers(block, f"_refln.{sigma_label}")
-                columns.append(_Column(label, values, sigmas if len(sigmas) else values * np.nan))
-        if columns:
+        if columns := _cif_pairs(block, pairs):
             return columns, are_amplitudes
     return [], False
+
+
+def _cif_pairs(block: gemmi.cif.Block, pairs: Sequence[tuple[str, str]]) -> list[_Column]:
+    columns = []
+    for label, sigma_label in pairs:
+        values = cif_file.numbers(block, f"_refln.{label}")
+        if np.isfinite(values).any():
+            sigmas = cif_file.numbers(block, f"_refln.{sigma_label}")
+            columns.append(_Column(label, values, sigmas if len(sigmas) else values * np.nan))
+    return columns
 
 
 def _cif_flags(block: gemmi.cif.Block) -> F64 | None:

@@ -1,4 +1,4 @@
-"""merged.mtz and unmerged.mtz."""
+"""merged.mtz, unmerged.mtz and phased.mtz."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,8 +12,10 @@ from jfmerge import __version__
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_batches as layout
 from jfmerge.formats.sweep_checks import cell_of_axes, unit
-from jfmerge.records.arrays import F64, I16, I64
+from jfmerge.records.arrays import F64, I16, I32, I64
 from jfmerge.records.merged import MergedReflections, ScaledFulls
+from jfmerge.records.phases import Phased
+from jfmerge.records.search import Measured
 from jfmerge.records.sweep import Cell, Geometry, Sweep, frame_offsets
 
 # The header lists batch numbers in fields of six digits.
@@ -45,7 +47,37 @@ def write_merged_mtz(path: Path, merged: MergedReflections) -> None:
         ("N", "I", merged.observations),
     ]
     mtz = _empty_mtz("Merged by jfmerge", merged.space_group, merged.cell, [merged.wavelength])
-    _fill(mtz, merged.hkl, columns, _sorting_order(merged.hkl))
+    _write_unique(path, mtz, merged.hkl, columns)
+
+
+def write_phased_mtz(path: Path, phased: Phased) -> None:
+    """With the labels that Coot opens by itself."""
+    observed = phased.observed
+    columns: list[Column] = [
+        ("FreeR_flag", "I", observed.free_flag),
+        ("F", "F", observed.amplitude),
+        ("SIGF", "Q", observed.sigma),
+        ("FC", "F", np.abs(phased.calculated)),
+        ("PHIC", "P", np.angle(phased.calculated, deg=True)),
+        ("FWT", "F", np.abs(phased.best_map)),
+        ("PHWT", "P", np.angle(phased.best_map, deg=True)),
+        ("DELFWT", "F", np.abs(phased.difference_map)),
+        ("PHDELWT", "P", np.angle(phased.difference_map, deg=True)),
+        ("FOM", "W", phased.figure_of_merit),
+    ]
+    title = "Phased by jfmerge"
+    mtz = _empty_mtz(title, observed.space_group, observed.cell, [observed.wavelength])
+    _write_unique(path, mtz, observed.hkl, columns)
+
+
+def write_measured_mtz(path: Path, data: Measured) -> None:
+    columns: list[Column] = [("IMEAN", "J", data.intensity), ("SIGIMEAN", "Q", data.sigma)]
+    mtz = _empty_mtz("Simulated by jfmerge", data.space_group, data.cell, [0.0])
+    _write_unique(path, mtz, data.hkl, columns)
+
+
+def _write_unique(path: Path, mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column]) -> None:
+    _fill(mtz, hkl, columns, _sorting_order(hkl))
     mtz.sort_order = [1, 2, 3, 0, 0]
     _write(path, mtz)
 
@@ -127,7 +159,7 @@ def _empty_mtz(title: str, space_group: str, cell: Cell, wavelengths: list[float
     return mtz
 
 
-def _sorting_order(hkl: I16, *further: NDArray[Any]) -> I64:
+def _sorting_order(hkl: I16 | I32, *further: NDArray[Any]) -> I64:
     keys = [key.astype(np.int64) for key in (*hkl.T, *further)]
     keys = [key - key.min(initial=0) for key in keys]
     spans = [int(key.max(initial=0)) + 1 for key in keys]
@@ -137,7 +169,7 @@ def _sorting_order(hkl: I16, *further: NDArray[Any]) -> I64:
     return np.argsort(np.ravel_multi_index(keys, spans), kind="stable")
 
 
-def _fill(mtz: gemmi.Mtz, hkl: I16, columns: list[Column], order: I64) -> None:
+def _fill(mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column], order: I64) -> None:
     table = np.empty((len(hkl), 3 + len(columns)), np.float32)
     table[:, :3] = hkl
     for position, (label, kind, values) in enumerate(columns, 3):

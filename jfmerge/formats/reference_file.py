@@ -1,7 +1,6 @@
 """The file behind --reference: merged data or a model, recognised by its content."""
 
 import hashlib
-import re
 from pathlib import Path
 
 import gemmi
@@ -10,12 +9,12 @@ import numpy as np
 from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
 from jfmerge.formats.merged_file import MergedData, head_of, merged_from_cif, merged_from_mtz
+from jfmerge.formats.model_file import PDB_RECORD
 from jfmerge.formats.model_intensities import model_crystal, model_intensities
 from jfmerge.formats.recognition import is_cif
 from jfmerge.records.reference import Reference
 
 _REFLECTIONS = ("_refln.index_h", "_diffrn_refln.index_h")
-_PDB_RECORD = re.compile(rb"^(HEADER|REMARK|CRYST1|ATOM  |HETATM|MODEL )", re.MULTILINE)
 
 
 def read_reference(path: Path) -> Reference:
@@ -53,7 +52,7 @@ def _content(path: Path) -> MergedData | gemmi.Structure:
             if cif_file.has(block, "_atom_site.Cartn_x"):
                 return gemmi.make_structure_from_block(block)
         raise UnusableError("this CIF file holds neither mmCIF reflections nor mmCIF atoms")
-    if _PDB_RECORD.search(head):
+    if PDB_RECORD.search(head):
         with open_stream(path) as stream:
             return gemmi.read_pdb_string(stream.read())
     raise UnusableError(

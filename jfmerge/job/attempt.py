@@ -18,7 +18,7 @@ from jfmerge.job.merge_work import merge_work
 from jfmerge.job.output_folder import LOG, OutputFolder, open_output
 from jfmerge.job.record import JobRecord, write_record
 from jfmerge.job.request import JobRequest
-from jfmerge.job.result import MaskResult, Result
+from jfmerge.job.result import AnyResult
 from jfmerge.job.summary import summarise_failure
 from jfmerge.job.versions import versions
 from jfmerge.reduction.checkpoints import Checkpoint
@@ -49,7 +49,7 @@ class Attempt:
         self._clock = StageClock(self._on_stage)
         self._noting = threading.Lock()
 
-    def run(self) -> Result | MaskResult:
+    def run(self) -> AnyResult:
         """However it ends, `record` says so."""
         with ExitStack() as stack:
             try:
@@ -73,7 +73,7 @@ class Attempt:
         started = record.started or time.time()
         self._note(state="running", waiting=None, started=started, attempts=record.attempts + 1)
 
-    def _work(self) -> Result | MaskResult:
+    def _work(self) -> AnyResult:
         folder, settings = self._folder, self._settings
         claimant = Claimant(self.record.id, settings.limits, self._host.check, self._on_wait)
         executor = self._host.executor(claimant)
@@ -98,6 +98,10 @@ class Attempt:
         with closing(executor):
             if self._request.kind == "mask":
                 return mask_work(context)
+            if self._request.kind == "mr":
+                from jfmerge.job.search_work import search_work
+
+                return search_work(context, self._request.paths[0])
             return merge_work(context, self._request.inputs)
 
     def _note(self, **changes: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jfmerge.errors import InputError
 
-_PATH_OPTIONS = {"tls", "frames", "mask", "pixel_mask", "reference"}
+_PATH_OPTIONS = {"tls", "frames", "mask", "pixel_mask", "reference", "model", "pae"}
 
 
 @dataclass(frozen=True)

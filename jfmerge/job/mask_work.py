@@ -1,14 +1,12 @@
 """The work of `jfmerge mask`."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 
-from jfmerge.errors import InputError
 from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
-from jfmerge.job.output_folder import SUMMARY
 from jfmerge.job.result import MaskResult
+from jfmerge.job.result_files import read_summary_of
 from jfmerge.job.shadow import MASK
 from jfmerge.job.shadow_branch import shadow_branch
 from jfmerge.job.summary import heading
@@ -39,10 +37,5 @@ def mask_work(context: Context) -> MaskResult:
 def read_mask_result(path: Path, job: str) -> MaskResult:
     from jfmerge.formats.mask_file import read_mask
 
-    try:
-        summary = json.loads((path / SUMMARY).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: the results of job {job} cannot be read from here") from error
-    if summary["job"] != job:
-        raise InputError(f"{path}: job {summary['job']} has replaced the results of job {job}")
+    summary = read_summary_of(path, job)
     return MaskResult(read_mask(path / MASK).mask, summary, path)

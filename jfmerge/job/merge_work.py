@@ -1,16 +1,16 @@
-"""The work of `jfmerge run`: the ingest and the shadow side by side, the reduction, the files."""
+"""The work of `jfmerge run`: ingest and shadow side by side, reduction, search and files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from jfmerge.errors import TooLargeError
+from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
 from jfmerge.job.diagnosis import diagnosed
 from jfmerge.job.exports import plan_exports, write_exports
 from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.notices import ignored_options
-from jfmerge.job.output_folder import writing_to
 from jfmerge.job.result import Result
 from jfmerge.job.result_files import (
     FINISHED,
@@ -20,6 +20,7 @@ from jfmerge.job.result_files import (
     publish,
     stage_files,
 )
+from jfmerge.job.search_files import placed_in
 from jfmerge.job.shadow import SearchedShadow
 from jfmerge.job.shadow_branch import shadow_branch
 from jfmerge.job.shadow_fit import check_fit
@@ -31,7 +32,7 @@ from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.pipeline import reduce_rows
-from jfmerge.reduction.stages import STAGES
+from jfmerge.reduction.stages import LAST_STAGES, STAGES
 from jfmerge.report.findings import findings_of
 from jfmerge.report.report_page import write_report
 from jfmerge.report.text import summary_text
@@ -52,6 +53,11 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         from jfmerge.formats.reference_file import read_reference
 
         options = replace(options, reference=read_reference(settings.reference))
+    last = None
+    if settings.search.models:
+        from jfmerge.job.last_stage import LastStage
+
+        last = LastStage(context)
     with shadow_branch(context) as branch:
         with context.clock.stage("ingest"):
             source = _ingest(context, inputs)
@@ -66,9 +72,13 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     origin = context.origin
     if isinstance(source, Store):
         origin = origin.then("", source.digest, executor.device)
-    of_finish = origin.then(FINISHED, options, settings.exports)
+    of_finish = origin.then(FINISHED, options, settings.exports, *(last.facts() if last else ()))
     earlier = earlier_finish(folder, of_finish) if folder else None
-    outcome = earlier.outcome if earlier else _reduce(context, source, options, origin)
+
+    def search(merge: Outcome) -> str | None:
+        return last.search(merge.merged, merge.symmetry.candidates) if last else None
+
+    outcome = earlier.outcome if earlier else _reduce(context, source, options, origin, search)
     summary = summarise(outcome, source, executor.device, executor.description)
     summary["symmetry"], of_symmetry = symmetry_summary(outcome.symmetry)
     notices += of_symmetry
@@ -77,18 +87,25 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     summary["warnings"] += map(asdict, [*ignored_options(settings.given, source, stored), *notices])
     exports = earlier.summary["exports"] if earlier else plan_exports(settings.exports, outcome)
     summary |= {"exports": exports, "warnings": summary["warnings"] + exports["warnings"]}
-    summary = diagnosed(summary, outcome)
+    summary = diagnosed(summary, outcome) | {"mr": None}
+    if last is not None:
+        summary = last.added_to(summary, outcome.merged, earlier.summary if earlier else None)
+    solution = last.found if last else None
+    placed = solution.placed if solution else None
     if folder is None:
-        return Result(outcome.merged, summary | context.closing_facts(), None, findings_of(outcome))
+        summary |= context.closing_facts()
+        return Result(outcome.merged, summary, None, findings_of(outcome), placed)
 
     assert isinstance(source, Store)
-    with writing_to(folder.path):
+    with written_to(folder.path):
         if earlier:
-            context.clock.recalled(*STAGES[1:])
-            files = earlier.files
+            context.clock.recalled(*STAGES[1:], *(LAST_STAGES if last else ()))
+            files, placed = earlier.files, placed_in(folder.path, summary["mr"])
         else:
             with context.clock.stage("write"):
                 write_exports(folder, summary, outcome, context.command)
+                if solution is not None:
+                    solution.write_files(folder.staging)
                 files = stage_files(folder, outcome)
         add_results(folder, outcome, source)
         if shadow is not None:
@@ -99,7 +116,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         write_report(folder.staging / "report.html", summary, outcome, mask, picture)
         context.log.block(summary_text(summary, details=True) + "\n")
         publish(folder, Finished(outcome, summary, files), source, of_finish)
-    return Result(outcome.merged, summary, folder.path, findings_of(outcome))
+    return Result(outcome.merged, summary, folder.path, findings_of(outcome), placed)
 
 
 def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:
@@ -117,13 +134,17 @@ def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:
 
 
 def _reduce(
-    context: Context, source: RowSource, options: ReductionOptions, origin: Checkpoint
+    context: Context,
+    source: RowSource,
+    options: ReductionOptions,
+    origin: Checkpoint,
+    search: Callable[[Outcome], str | None],
 ) -> Outcome:
     executor, with_fulls = context.executor, context.folder is not None
     spans = executor.blocks(plan_spans(source, options.block_rows), source)
     try:
         return reduce_rows(
-            spans, source, options, executor.device, context.clock, with_fulls, origin
+            spans, source, options, executor.device, context.clock, with_fulls, origin, search
         )
     except TooLargeError as error:
         rows = int(_ADVISED_SHARE * source.rows / len(spans) / error.excess)

@@ -10,14 +10,29 @@ from typing import Any, Literal
 
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import is_job_file, read_job_file
-from jfmerge.job.settings import MASK_OPTION_NAMES, Settings, check_names, make_settings
-from jfmerge.job.shadow_settings import ONLY_OF_FRAMES
+from jfmerge.job.search_settings import over_models
+from jfmerge.job.settings import (
+    MASK_OPTION_NAMES,
+    SEARCH_OPTION_NAMES,
+    Settings,
+    check_names,
+    make_settings,
+)
+from jfmerge.job.shadow_settings import ONLY_OF_FRAMES, as_list
 from jfmerge.records.reflections import Reflections
-from jfmerge.reduction.stages import SHADOW_STAGE, STAGES, STAGES_WITH_SHADOW
+from jfmerge.reduction.stages import (
+    LAST_STAGES,
+    READING_STAGE,
+    SHADOW_STAGE,
+    STAGES,
+    STAGES_WITH_SHADOW,
+)
 from jfmerge.store.reading import is_store
 
 PathName = str | os.PathLike[str]
 Inputs = PathName | Reflections | Iterable[PathName | Reflections]
+
+_OF_A_MERGE = ("merged.mtz", "unmerged.mtz", "summary.json")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +41,7 @@ class JobRequest:
     output: Path | None
     settings: Settings
     command: str
-    kind: Literal["merge", "mask"] = "merge"
+    kind: Literal["merge", "mask", "mr"] = "merge"
 
     @property
     def paths(self) -> list[Path]:
@@ -36,7 +51,10 @@ class JobRequest:
     def stages(self) -> tuple[str, ...]:
         if self.kind == "mask":
             return SHADOW_STAGE, "write"
-        return STAGES_WITH_SHADOW if self.settings.shadow.frames else STAGES
+        if self.kind == "mr":
+            return READING_STAGE, *LAST_STAGES
+        stages = STAGES_WITH_SHADOW if self.settings.shadow.frames else STAGES
+        return (*stages[:-1], *LAST_STAGES) if self.settings.search.models else stages
 
     def absolute(self) -> "JobRequest":
         """For a process with another working directory."""
@@ -59,7 +77,7 @@ def make_request(inputs: Inputs, output: PathName | None, options: Mapping[str, 
             given = {"frames": None, "mask": None} | given
         if given.get("mask") is not None:
             given = dict.fromkeys(ONLY_OF_FRAMES) | given
-        options = job.options | given
+        options = over_models(job.options, given)
     return JobRequest(tuple(items), _folder(output), make_settings(options), shlex.join(sys.argv))
 
 
@@ -74,6 +92,27 @@ def make_mask_request(
     if folder is not None and (folder / "merged.mtz").exists():
         raise InputError(f"{folder}: it holds a merge, whose summary would be lost; name another")
     return JobRequest((), folder, settings, shlex.join(sys.argv), "mask")
+
+
+def make_search_request(
+    data: PathName,
+    models: PathName | Iterable[PathName],
+    output: PathName | None,
+    options: Mapping[str, Any],
+) -> JobRequest:
+    check_names(options, SEARCH_OPTION_NAMES)
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"the data must be the path of a merged file, not {type(data).__name__}")
+    if not (listed := as_list(models)):
+        raise InputError("no model was given")
+    settings = make_settings({**options, "model": listed}, (*SEARCH_OPTION_NAMES, "model"))
+    folder = _folder(output)
+    if folder is not None and all((folder / name).exists() for name in _OF_A_MERGE):
+        raise InputError(
+            f"{folder}: it holds a merge, whose summary would be lost; name another, or add "
+            "--model to jfmerge run"
+        )
+    return JobRequest((Path(data),), folder, settings, shlex.join(sys.argv), "mr")
 
 
 def _folder(output: PathName | None) -> Path | None:

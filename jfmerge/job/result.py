@@ -1,13 +1,15 @@
-"""What `jfmerge.run` and `jfmerge.mask` return."""
+"""What `jfmerge.run`, `mask` and `place` return."""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+import gemmi
 
 from jfmerge.job.summary import Summary
 from jfmerge.records.arrays import U8
 from jfmerge.records.merged import MergedReflections
 from jfmerge.report.findings import Findings
-from jfmerge.report.text import mask_text, summary_text
+from jfmerge.report.text import mask_text, search_job_text, summary_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,8 @@ class Result:
     output: Path | None
     """The folder that holds the files, if there is one."""
     _findings: Findings
+    placed: gemmi.Structure | None = None
+    """The model, if one was given and the search solved the structure."""
 
     def __str__(self) -> str:
         return summary_text(self.summary)
@@ -44,3 +48,26 @@ class MaskResult:
 
     def __repr__(self) -> str:
         return f"<jfmerge.MaskResult: {int((self.mask > 0).sum())} of {self.mask.size} pixels>"
+
+
+@dataclass(frozen=True, eq=False)
+class SearchResult:
+    placed: gemmi.Structure | None
+    """None unless the search solved the structure."""
+    summary: Summary
+    output: Path | None
+
+    def __str__(self) -> str:
+        return search_job_text(self.summary)
+
+    def __repr__(self) -> str:
+        verdict, group = self.summary["mr"]["verdict"], self.summary["space_group"]
+        return f"<jfmerge.SearchResult: {verdict} in {group}>"
+
+    def _repr_html_(self) -> str:
+        from jfmerge.report.result_html import search_html
+
+        return search_html(self.summary)
+
+
+AnyResult = Result | MaskResult | SearchResult

@@ -9,8 +9,9 @@ import numpy as np
 
 from jfmerge.errors import InputError
 from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
-from jfmerge.job.output_folder import STORE, OutputFolder
-from jfmerge.job.result import Result
+from jfmerge.job.output_folder import STORE, SUMMARY, OutputFolder
+from jfmerge.job.result import Result, SearchResult
+from jfmerge.job.search_files import SEARCH_FILES, placed_in
 from jfmerge.job.summary import Summary, merged_file
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.outcome import Outcome
@@ -34,7 +35,10 @@ class Finished:
 def earlier_finish(folder: OutputFolder, checkpoint: Checkpoint) -> Finished | None:
     """That of an equal job, if its files are still there as it left them."""
     finished = checkpoint.recall(Finished)
-    return finished if finished and finished.files == _stamps(folder.path, finished.files) else None
+    # What stopped a search, such as a lack of memory, may have passed.
+    if finished is None or (finished.summary["mr"] or {}).get("error"):
+        return None
+    return finished if finished.files == _stamps(folder.path, finished.files) else None
 
 
 def stage_files(folder: OutputFolder, outcome: Outcome) -> Stamps:
@@ -50,6 +54,10 @@ def stage_files(folder: OutputFolder, outcome: Outcome) -> Stamps:
         outcome.merged.cell,
         {data_set.merged.wavelength: data_set.sweeps for data_set in outcome.data_sets},
     )
+    return staged_stamps(folder)
+
+
+def staged_stamps(folder: OutputFolder) -> Stamps:
     return _stamps(folder.staging, [path.name for path in folder.staging.iterdir()])
 
 
@@ -66,8 +74,7 @@ def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> None:
 def publish(folder: OutputFolder, finished: Finished, store: Store, checkpoint: Checkpoint) -> None:
     light = replace(finished, outcome=replace(finished.outcome, unmerged=None))
     folder.shelf.put(checkpoint.name, light)
-    stale = _files_left_over(folder, finished.files)
-    _file_list(folder).write_text(json.dumps(finished.files), encoding="utf-8")
+    stale = files_replaced(folder, finished.files, SEARCH_FILES if finished.summary["mr"] else ())
     own, used = folder.path / STORE, store.path.resolve()
     if used == folder.next_store.resolve():
         folder.publish(finished.summary, folder.next_store, stale)
@@ -78,6 +85,25 @@ def publish(folder: OutputFolder, finished: Finished, store: Store, checkpoint: 
         folder.publish(finished.summary, None, stale)
 
 
+def files_replaced(folder: OutputFolder, files: Stamps, own: Iterable[str]) -> list[Path]:
+    """Notes this run's files, and gives those to remove. `own` go even if they were changed."""
+    stale = _files_left_over(folder, files)
+    stale += [folder.path / name for name in _stamps(folder.path, set(own) - set(files))]
+    _file_list(folder).parent.mkdir(exist_ok=True)
+    _file_list(folder).write_text(json.dumps(files), encoding="utf-8")
+    return list(dict.fromkeys(stale))
+
+
+def read_summary_of(path: Path, job: str) -> Summary:
+    try:
+        summary = json.loads((path / SUMMARY).read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: the results of job {job} cannot be read from here") from error
+    if summary["job"] != job:
+        raise InputError(f"{path}: job {summary['job']} has replaced the results of job {job}")
+    return summary
+
+
 def read_result(path: Path, job: str) -> Result:
     finished = OutputFolder(path).shelf.latest(FINISHED, Finished)
     if finished is None:
@@ -85,7 +111,10 @@ def read_result(path: Path, job: str) -> Result:
     if finished.summary["job"] != job:
         later = finished.summary["job"]
         raise InputError(f"{path}: job {later} has replaced the results of job {job}")
-    return Result(finished.outcome.merged, finished.summary, path, findings_of(finished.outcome))
+    outcome, summary = finished.outcome, finished.summary
+    return Result(
+        outcome.merged, summary, path, findings_of(outcome), placed_in(path, summary.get("mr"))
+    )
 
 
 def _file_list(folder: OutputFolder) -> Path:
@@ -106,3 +135,8 @@ def _files_left_over(folder: OutputFolder, files: Stamps) -> list[Path]:
 def _stamps(folder: Path, names: Iterable[str]) -> Stamps:
     found = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
     return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
+
+
+def read_search_result(path: Path, job: str) -> SearchResult:
+    summary = read_summary_of(path, job)
+    return SearchResult(placed_in(path, summary["mr"]), summary, path)

@@ -1,7 +1,7 @@
 """A job's options under the flat names that the command line, Python and job files share."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,17 @@ from jfmerge.errors import InputError
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.job.exports import export_names
 from jfmerge.job.placement import Placement
+from jfmerge.job.search_settings import (
+    ABOUT_MODELS,
+    SEARCH_OPTIONS,
+    SearchSettings,
+    search_settings,
+)
 from jfmerge.job.shadow_settings import (
     FRAME_OPTIONS,
     SHADOW_OPTIONS,
     ShadowSettings,
+    as_list,
     shadow_settings,
 )
 from jfmerge.merging.options import MergeOptions
@@ -45,9 +52,20 @@ OPTION_NAMES = (
     "corrections",
     *_MERGE,
     *SHADOW_OPTIONS,
+    *SEARCH_OPTIONS,
 )
 
 MASK_OPTION_NAMES = (*_PLACEMENT, *_LIMITS, "resume", "mask_frames", *FRAME_OPTIONS)
+SEARCH_OPTION_NAMES = (
+    *_PLACEMENT,
+    *_LIMITS,
+    "resume",
+    "space_group",
+    "d_min",
+    "d_max",
+    "labels",
+    *ABOUT_MODELS,
+)
 
 
 @dataclass(frozen=True)
@@ -61,11 +79,12 @@ class Settings:
     shadow: ShadowSettings
     reference: Path | None
     exports: tuple[str, ...]
+    search: SearchSettings
 
     @property
     def side_files(self) -> list[Path]:
         """What the job reads beside its inputs."""
-        return [*self.shadow.paths, *filter(None, [self.reference])]
+        return [*self.shadow.paths, *filter(None, [self.reference]), *self.search.paths]
 
 
 def check_names(options: Iterable[str], known: Collection[str], kind: str = "option") -> None:
@@ -75,9 +94,9 @@ def check_names(options: Iterable[str], known: Collection[str], kind: str = "opt
             raise InputError(f"unknown {kind} {name!r}; the nearest is {nearest!r}")
 
 
-def make_settings(options: Mapping[str, Any]) -> Settings:
+def make_settings(options: Mapping[str, Any], known: Collection[str] = OPTION_NAMES) -> Settings:
     """An option that is None has its default."""
-    check_names(options, OPTION_NAMES)
+    check_names(options, known)
     given = {name: value for name, value in options.items() if value is not None}
     values = {name: _PARSERS.get(name, _as_given)(value) for name, value in given.items()}
 
@@ -106,6 +125,7 @@ def make_settings(options: Mapping[str, Any]) -> Settings:
         shadow_settings(values),
         values.get("reference"),
         values.get("export", ()),
+        search_settings(values),
     )
 
 
@@ -152,9 +172,7 @@ def _corrections(value: Any) -> tuple[str, ...]:
 
 def _words(value: Any) -> list[str]:
     """A list, or text with commas or spaces between its items."""
-    listed = hasattr(value, "__iter__") and not isinstance(value, str)
-    items: Sequence[Any] = value if listed else [value]
-    return [word for item in items for word in str(item).replace(",", " ").split()]
+    return [word for item in as_list(value) for word in str(item).replace(",", " ").split()]
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -166,5 +184,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory_limit": lambda value: parse_size("memory_limit", value),
     "reference": lambda value: Path(str(value)).expanduser().absolute(),
     "export": lambda value: export_names(_words(value)),
+    "labels": lambda value: tuple(_words(value)),
     "tls": lambda value: Path(str(value)).expanduser(),
 }

@@ -45,24 +45,23 @@ class ShadowSettings:
 
 def shadow_settings(values: Mapping[str, Any]) -> ShadowSettings:
     """From a job's options. Paths become absolute, since workers have other working folders."""
-    given = values.get("frames", ())
-    frames = tuple(_path("frames", each) for each in (given if _is_list(given) else [given]))
+    frames = tuple(as_path("frames", each) for each in as_list(values.get("frames", ())))
     if not frames and (idle := [name for name in ONLY_OF_FRAMES if name in values]):
         raise InputError(f"{idle[0]} is about the frames, and no frames were given")
     return ShadowSettings(
         frames=frames,
-        mask=_path("mask", values["mask"]) if "mask" in values else None,
+        mask=as_path("mask", values["mask"]) if "mask" in values else None,
         margin=values.get("mask_margin", ShadowSettings.margin),
         reading=FrameOptions(**{name: values[name] for name in FRAME_OPTIONS if name in values}),
         search=ShadowOptions(frames=values.get("mask_frames")),
     )
 
 
-def _is_list(value: object) -> bool:
-    return hasattr(value, "__iter__") and not isinstance(value, str)
+def as_list(value: Any) -> list[Any]:
+    return list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
 
 
-def _path(name: str, value: object) -> Path:
+def as_path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must name files, not {value!r}")
     return Path(value).expanduser().absolute()

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import gemmi
+
 from jfmerge.formats.dials_writer import write_dials
 from jfmerge.formats.nexus_writer import write_nexus
 from jfmerge.formats.nxmx_writer import write_nxmx
@@ -46,6 +48,13 @@ def write_truth(simulation: Simulation, folder: Path) -> Path:
             truth.intensity_plus,
             truth.intensity_minus,
         )
+    return path
+
+
+def write_search_model(molecule: gemmi.Structure, folder: Path) -> Path:
+    path = folder / "model.pdb"
+    with staged_file(path) as scratch:
+        scratch.write_text(molecule.make_pdb_string(), "utf-8")
     return path
 
 

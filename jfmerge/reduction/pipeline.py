@@ -1,5 +1,6 @@
 """A job from its rows to merged intensities and their statistics."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -18,6 +19,7 @@ from jfmerge.reduction.merge_stages import Scaled, merge_scaled, nothing_left
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.reduction.refinement import Refined, Refinement
+from jfmerge.reduction.regrouping import given_by_model
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.strong_indices import strong_indices
 from jfmerge.reduction.symmetry_stage import Scaling, Settled, settle_symmetry
@@ -52,10 +54,12 @@ def reduce_rows(
     clock: StageClock,
     with_fulls: bool,
     start: Checkpoint,
+    settle_group: Callable[[Outcome], str | None] = lambda outcome: None,
 ) -> Outcome:
     """`with_fulls` also brings back the scaled fulls, which are twenty times the merged data.
 
-    The key of `start` must stand for the source and the device.
+    The key of `start` must stand for the source and the device. `settle_group` sees the merge, and
+    may name the space group, among those with its rotations, in which it is to be merged instead.
     """
     sweeps = source.sweeps
     trust_header = not options.find_space_group
@@ -118,6 +122,8 @@ def reduce_rows(
     if (peak := outcome.faults.translational_symmetry) and peak.found:
         before, settled = settled, settled.given_translation(peak)
         outcome = revised(outcome, before, settled)
+    if (group := settle_group(outcome)) is not None:
+        outcome = revised(outcome, settled, given_by_model(settled, group))
     return outcome
 
 

@@ -20,6 +20,9 @@ STAGES = (
 )
 SHADOW_STAGE = "shadow"
 STAGES_WITH_SHADOW = (STAGES[0], SHADOW_STAGE, *STAGES[1:])
+READING_STAGE, SEARCH_STAGE, PHASING_STAGE = "read", "search", "phasing"
+LAST_STAGES = (SEARCH_STAGE, PHASING_STAGE, STAGES[-1])
+"""Those of a job with a model."""
 
 Watcher = Callable[[str], None]
 """Is given the name of each stage as it begins."""
@@ -42,7 +45,7 @@ class StageClock:
     def resumed(self) -> list[str]:
         """The stages that were taken from an earlier run, and never done in this one."""
         taken = self._checked | (self._recalled - self.seconds.keys())
-        return [name for name in STAGES_WITH_SHADOW if name in taken]
+        return [name for name in (*STAGES_WITH_SHADOW[:-1], *LAST_STAGES) if name in taken]
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

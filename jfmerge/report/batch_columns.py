@@ -1,6 +1,6 @@
 """The columns of a batch's page, CSV and JSON. A new one needs only its line here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -8,7 +8,16 @@ from typing import Any
 PAGE, CSV = "index.html", "datasets.csv"
 
 REPORT = "report.html"
-FILES = (REPORT, "merged.mtz", "unmerged.mtz", "summary.json", "jfmerge.log")
+FILES = (
+    REPORT,
+    "merged.mtz",
+    "unmerged.mtz",
+    "placed.pdb",
+    "partial.pdb",
+    "phased.mtz",
+    "summary.json",
+    "jfmerge.log",
+)
 """Those that a row links to, where the job has left them."""
 FILES_OF_A_FAILURE = ("summary.json", "jfmerge.log")
 
@@ -70,6 +79,12 @@ COLUMNS = (
     _number("r_meas", "R_meas", "overall.r_meas", "{:.3f}"),
     _number("cc_half", "CC½", "overall.cc_half", "{:.3f}"),
     _number("isa", "ISa", "error_model.isa", "{:.1f}"),
+    Column("search", "Search", "mr.verdict"),
+    Column("search_reason", source="mr.reason"),
+    _number("copies", "Copies", "mr.copies", "{:d}"),
+    _number("llg", "LLG", "mr.llg", "{:.0f}"),
+    _number("tfz", "TFZ", "mr.tfz", "{:.1f}"),
+    _number("r_free", "R_free", "mr.r_free", "{:.3f}"),
     Column("warnings", "Warnings", "warnings", written=_codes),
     Column("ended", "Ended", shown=_minute, written=_time, is_number=True),
     _number("seconds", "Time (s)", None, "{:.1f}"),
@@ -82,6 +97,16 @@ COLUMNS = (
     Column("inputs", written=_listed),
     Column("passed_over", written=_listed),
 )
+
+
+def page_columns(rows: Sequence[Row]) -> list[Column]:
+    """Those of the search only where a data set has had one."""
+    searched = any(row["search"] for row in rows)
+    return [
+        column
+        for column in COLUMNS
+        if column.heading and (searched or not (column.source or "").startswith("mr."))
+    ]
 
 
 def figures_of(summary: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
-from jfmerge.report.batch_columns import COLUMNS, CSV, REPORT, Column, Row, printable
+from jfmerge.report.batch_columns import CSV, REPORT, Column, Row, page_columns, printable
 from jfmerge.report.templating import render
 
 
@@ -15,7 +15,7 @@ def batch_page(title: str, rows: Sequence[Row]) -> str:
         "batch_page.html",
         title=title,
         rows=rows,
-        columns=[column for column in COLUMNS if column.heading],
+        columns=page_columns(rows),
         totals=sorted(Counter(row["state"] for row in rows).items()),
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}",
         csv=CSV,

@@ -17,6 +17,7 @@ def row_text(row: Row) -> str:
         for column in COLUMNS
         if column.key in _FIGURES and column.shown and row[column.key] is not None
     ]
+    figures += [row["search"]] if row["search"] else []
     text = f"{row['name']}: ok: {', '.join([str(row['space_group']), *figures])}"
     return printable(f"{text}; from {_choice(row)}" if row["passed_over"] else text)
 

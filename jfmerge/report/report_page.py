@@ -13,7 +13,7 @@ from jfmerge.records.arrays import U8
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.report.findings import findings_of
 from jfmerge.report.mask_picture import COLOURS
-from jfmerge.report.result_html import result_html
+from jfmerge.report.result_html import result_html, search_html
 
 _LONGEST_SIDE = 700
 _CLEAR_GREY = 190
@@ -42,7 +42,16 @@ def write_report(
     """`mask_picture` is a PNG of the mask over the frames. Without it the mask is shown alone."""
     shadow = None if mask is None else _shadow_html(mask, mask_picture)
     title = f"{summary['sweeps'][0]['name']}: {summary['verdict']['word']}: jfmerge"
-    page = _OPENING.format(title=escape(title)) + result_html(summary, findings_of(outcome), shadow)
+    _write_page(path, title, result_html(summary, findings_of(outcome), shadow))
+
+
+def write_search_report(path: Path, summary: Mapping[str, Any]) -> None:
+    title = f"{summary['data']['name']}: {summary['mr']['verdict']}: jfmerge"
+    _write_page(path, title, search_html(summary))
+
+
+def _write_page(path: Path, title: str, body: str) -> None:
+    page = _OPENING.format(title=escape(title)) + body
     # A file's name need not be UTF-8.
     path.write_text(f"{page}\n</body>\n</html>\n", "utf-8", errors="backslashreplace")
 

@@ -7,7 +7,7 @@ from jfmerge.report.diagnosis_plots import error_plots, intensity_plots, limit_p
 from jfmerge.report.diagnosis_table import diagnosis_table
 from jfmerge.report.findings import Findings
 from jfmerge.report.plot import Plot, plot_html
-from jfmerge.report.result_layout import Section, laid_out
+from jfmerge.report.result_layout import Section, laid_out, search_laid_out
 from jfmerge.report.result_plots import frame_plots, resolution_plots
 from jfmerge.report.result_tables import (
     Figures,
@@ -19,7 +19,8 @@ from jfmerge.report.result_tables import (
     symmetry_tables,
     table_one,
 )
-from jfmerge.report.text import error_model_text, shadow_text
+from jfmerge.report.search_tables import search_tables
+from jfmerge.report.text import error_model_text, searched_text, shadow_text, solution_text
 
 _MOST_DATA_SETS = 5
 
@@ -27,6 +28,18 @@ _MOST_DATA_SETS = 5
 def result_html(summary: Figures, findings: Findings, shadow_picture: str | None = None) -> str:
     """`shadow_picture` is HTML."""
     return laid_out(summary, _sections(summary, findings, shadow_picture))
+
+
+def search_html(summary: Figures) -> str:
+    """For a job that only searches."""
+    return search_laid_out(summary, _search(summary["mr"]))
+
+
+def _search(search: Figures) -> Section:
+    lines = [f"{solution_text(search)}."] if search["copies"] else []
+    lines.append(search["error"] or searched_text(search))
+    lines += [f"Files: {', '.join(search['files'])}."] if search["files"] else []
+    return Section(title="Molecular replacement", lines=lines, tables=list(search_tables(search)))
 
 
 def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Iterator[Section]:
@@ -39,6 +52,8 @@ def _sections(summary: Figures, findings: Findings, shadow: str | None) -> Itera
         lines=[f"summary.json has {more} more data sets."] if more else [],
         tables=[*map(table_one, data_sets, names), diagnosis_table(summary["diagnoses"])],
     )
+    if summary.get("mr"):
+        yield _search(summary["mr"])
     yield Section(
         title="By frame",
         pictures=_drawn(frame_plots(findings.frames, summary["sweeps"])),

@@ -10,9 +10,10 @@ from html import escape
 from pathlib import Path
 
 from jfmerge.report.result_tables import Figures, Row, Table
-from jfmerge.report.text import number
+from jfmerge.report.text import data_text, number
 
-_SUBSCRIPT = re.compile(r"^(R|CC)_(merge|meas|pim|anom)\b")
+_SUBSCRIPT = re.compile(r"^(R|CC)_(merge|meas|pim|anom|free)\b")
+_SEARCH_LOOKS = {"solved": "good", "partial": "caution", "not solved": "poor"}
 # In a notebook that is not trusted, Jupyter removes SVG's tags and leaves their text.
 _UNTRUSTED = '<svg style="display: none"><text>Trust this notebook to see its plots.</text></svg>'
 
@@ -29,8 +30,17 @@ class Section:
 
 
 def laid_out(summary: Figures, sections: Iterable[Section]) -> str:
+    return _styled([*_heading(summary), *_verdict(summary), _UNTRUSTED, *map(_section, sections)])
+
+
+def search_laid_out(summary: Figures, section: Section) -> str:
+    """For a job that only searches."""
+    heading = _titled(summary, [], f"{data_text(summary)}. Searched")
+    return _styled([*heading, _search_verdict(summary["mr"]), _section(section)])
+
+
+def _styled(parts: Iterable[str]) -> str:
     style = (Path(__file__).with_name("templates") / "style.css").read_text("utf-8")
-    parts = [*_heading(summary), *_verdict(summary), _UNTRUSTED, *map(_section, sections)]
     return f"<style>{style}</style>\n" + _div("jfm result", "\n".join(parts))
 
 
@@ -40,16 +50,23 @@ def _div(look: str, html: str) -> str:
 
 def _heading(summary: Figures) -> list[str]:
     facts = [
-        "cell " + " ".join(f"{value:.2f}" for value in summary["cell"]),
         f"λ {summary['wavelength']:.5f} Å",
         f"ISa {number(summary['error_model']['isa'], '.1f')}",
     ]
-    title = escape(f"{summary['space_group']} to {summary['d_min']:.2f} Å")
     (first, *others), rows = summary["sweeps"], summary["rows"]
     origin = (
         f"{first['name'] or 'Arrays'}{' and more' * bool(others)}: {rows['merged']:,} of "
-        f"{rows['input']:,} rows merged by jfmerge {summary['jfmerge']} in "
-        f"{summary['seconds']['total']:.1f} s on {summary['hardware']}."
+        f"{rows['input']:,} rows merged"
+    )
+    return _titled(summary, facts, origin)
+
+
+def _titled(summary: Figures, facts: Sequence[str], origin: str) -> list[str]:
+    title = escape(f"{summary['space_group']} to {summary['d_min']:.2f} Å")
+    facts = ["cell " + " ".join(f"{value:.2f}" for value in summary["cell"]), *facts]
+    origin += (
+        f" by jfmerge {summary['jfmerge']} in {summary['seconds']['total']:.1f} s on "
+        f"{summary['hardware']}."
     )
     if summary["resumed"]:
         origin += f" Taken from an earlier run: {', '.join(summary['resumed']).replace('_', ' ')}."
@@ -63,9 +80,16 @@ def _verdict(summary: Figures) -> Iterable[str]:
     verdict = summary["verdict"]
     word, informs = verdict["word"], verdict["informs"]
     yield _div(f"verdict {word}", f"<b>{escape(word)}</b> {escape(verdict['sentence'])}")
+    if summary.get("mr"):
+        yield _search_verdict(summary["mr"])
     for warning in sorted(summary["warnings"], key=lambda warning: warning["code"] in informs):
         look = "notice informs" if warning["code"] in informs else "notice"
         yield _div(look, f"<b>{escape(warning['code'])}</b>: {escape(warning['message'])}")
+
+
+def _search_verdict(search: Figures) -> str:
+    word = search["verdict"]
+    return _div(f"verdict {_SEARCH_LOOKS[word]}", f"<b>{word}</b> {escape(search['reason'])}")
 
 
 def _section(section: Section) -> str:

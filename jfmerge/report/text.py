@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_SOLUTIONS = 3
 # Heading, key and format.
 _COLUMNS = (
     ("d_max", "d_max", ".2f"),
@@ -59,7 +60,81 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
     if details:
         lines += _details(summary)
     verdict = f"Verdict ({summary['verdict']['word']}): {summary['verdict']['sentence']}"
-    return "\n".join([*lines, *_warnings(summary), verdict])
+    search = _search(summary["mr"], details) if summary.get("mr") else []
+    return "\n".join([*lines, *_warnings(summary), verdict, *search])
+
+
+def search_job_text(summary: Mapping[str, Any], details: bool = False) -> str:
+    lines = [data_text(summary), f"Device: {summary['hardware']}"]
+    lines += [_seconds(summary)] if details else []
+    return "\n".join([*lines, *_search(summary["mr"], details)])
+
+
+def data_text(summary: Mapping[str, Any]) -> str:
+    data = summary["data"]
+    kind = "amplitudes" if data["amplitudes"] else "intensities"
+    flags = "the file's" if data["inherited_flags"] else "new"
+    return (
+        f"{data['name']}: {data['reflections']} {kind} ({', '.join(data['labels'])}) in "
+        f"{data['space_group']} to {summary['d_min']:.2f} Å, with {flags} free flags"
+    )
+
+
+def solution_text(search: Mapping[str, Any]) -> str:
+    """Of a solved or a partial search."""
+    copies = f"{search['copies']} cop{'y' if search['copies'] == 1 else 'ies'}"
+    return (
+        f"{copies} in {search['space_group']}: LLG {number(search['llg'], '.0f')}, "
+        f"TFZ {number(search['tfz'], '.1f')}, R {number(search['r_work'], '.3f')}, "
+        f"R_free {number(search['r_free'], '.3f')}"
+    )
+
+
+def searched_text(search: Mapping[str, Any]) -> str:
+    text = f"Searched in {', '.join(search['space_groups'])}"
+    if search["in_place"]:
+        text = "The model fits in place, without a search"
+    if translation := search["translation"]:
+        text += f"; translational symmetry at ({', '.join(f'{x:.2f}' for x in translation)})"
+    return f"{text}; likelihood to {number(search['d_min'], '.2f')} Å."
+
+
+def _search(search: Mapping[str, Any], details: bool) -> list[str]:
+    lines = [""]
+    for model in search["models"]:
+        notes = [f"{model['residues_used']} of {model['residues']} residues"]
+        notes += ["B from pLDDT"] * model["predicted"]
+        notes += [f"{len(model['domains'])} domains"] * (len(model["domains"]) > 1)
+        lines.append(f"Model {model['name']}: {', '.join(notes)}")
+    lines += [] if search["error"] else [searched_text(search)]
+    if details and search["rounds"]:
+        rounds = [
+            [
+                *(f"{each['copy']} {each['body']}", each["space_group"]),
+                *(number(each[key], ".1f") for key in ("rfz", "tfz", "llg")),
+                "yes" if each["kept"] else "no",
+            ]
+            for each in search["rounds"]
+        ]
+        lines.append(table_text(["copy", "space group", "RFZ", "TFZ", "LLG", "kept"], rounds, True))
+    if solutions := [
+        [
+            f"{rank} {each['space_group']}",
+            str(len(each["bodies"])),
+            *(number(each[key], ".1f") for key in ("llg", "tfz")),
+            number(each["clashes"], ".0%"),
+        ]
+        for rank, each in enumerate(search["solutions"][: None if details else _SOLUTIONS], 1)
+    ]:
+        lines.append(table_text(["solution", "bodies", "LLG", "TFZ", "clashes"], solutions, True))
+    lines += [solution_text(search)] if search["copies"] else []
+    return [*lines, f"Search ({search['verdict']}): {search['reason']}"]
+
+
+def _seconds(summary: Mapping[str, Any]) -> str:
+    return "Seconds: " + ", ".join(
+        f"{name} {time:.3f}" for name, time in summary["seconds"].items()
+    )
 
 
 def mask_text(summary: Mapping[str, Any]) -> str:
@@ -165,6 +240,5 @@ def _details(summary: Mapping[str, Any]) -> list[str]:
         f"I over the scatter of the strongest fulls: {strongest}",
         table_text(["sweep", "rows are", "frames", "gain", "scale", "B"], sweeps, labelled=True),
         table_text(["correction", "prior r.m.s.", "held-out gain"], terms, labelled=True),
-        "Seconds: "
-        + ", ".join(f"{stage} {time:.3f}" for stage, time in summary["seconds"].items()),
+        _seconds(summary),
     ]

@@ -62,7 +62,7 @@ def make_crystal(
         wanted = gemmi.UnitCell(*cell)
     random = stream(seed, "packing")
     shapes = [xyz - xyz.mean(axis=0) for xyz in map(coordinates, units)]
-    scale, placed = np.inf, []
+    scale, placed = np.inf, list[F64]()
     for attempt in range(_ATTEMPTS):
         reached = _compress(shapes, shifts, group, wanted, random)
         scale, placed = min((scale, placed), reached, key=lambda each: each[0])

@@ -43,9 +43,9 @@ _TRUTH_COLUMNS: dict[str, type[np.generic]] = {
 }
 
 
-def simulate(settings: Settings) -> Simulation:
-    """Equal settings give equal results."""
-    experiment = _Experiment(settings)
+def simulate(settings: Settings, crystal: gemmi.Structure | None = None) -> Simulation:
+    """Equal settings give equal results. Without a `crystal` the intensities are random."""
+    experiment = _Experiment(settings, crystal)
     event, frame = _rows_in_frame_order(experiment.events)
     rows: Rows = {}
     true_rows: Rows = {}
@@ -80,9 +80,9 @@ def simulate(settings: Settings) -> Simulation:
 class _Experiment:
     """All that is fixed per frame or per event, from which any row can be recorded."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, crystal: gemmi.Structure | None) -> None:
         self.settings = settings
-        self.structure = make_structure(settings)
+        self.structure = make_structure(settings, crystal)
         self.detector = place_detector(settings)
         orientation = crystal_orientation(settings)
         self.ub = orientation @ reciprocal_axes(settings)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64, I32
+from jfmerge.simulation.crystal_data import structure_factors
 from jfmerge.simulation.defects import modulation, twinned
 from jfmerge.simulation.randomness import normal_by_index
 from jfmerge.simulation.settings import Settings
@@ -34,7 +35,8 @@ class Lattice:
     intensity: F64
 
 
-def make_structure(settings: Settings) -> Structure:
+def make_structure(settings: Settings, crystal: gemmi.Structure | None = None) -> Structure:
+    """The intensities are random, or those of a crystal with the settings' cell and group."""
     cell, group = gemmi.UnitCell(*settings.cell), gemmi.SpaceGroup(settings.space_group)
     hkl = gemmi.make_miller_array(cell, group, settings.d_min)
     if len(hkl) == 0:
@@ -47,6 +49,11 @@ def make_structure(settings: Settings) -> Structure:
     expected *= modulation(settings, hkl, hkl @ reciprocal_axes(settings)[2])
 
     normal = _normalised_factors(settings, hkl, "normal")
+    if crystal is not None:
+        # Over the fall-off that `expected` puts back. Only a centric factor's real part is used.
+        size = np.abs(structure_factors(crystal, hkl)) / np.sqrt(expected)
+        size /= np.sqrt(np.mean(size**2))
+        normal = np.where(centric, size / np.sqrt(2), size * np.exp(1j * np.angle(normal)))
     # |F + A| − |F − A| has an r.m.s. of √2 times that of a small A.
     share = settings.anomalous / np.sqrt(2)
     anomalous = share * _normalised_factors(settings, hkl, "anomalous")

@@ -16,7 +16,7 @@ def command(*args, **options):
 
 def test_help_lists_the_commands_and_the_version_is_shown():
     listed = command("--help").split()
-    assert {"run", "ingest", "simulate", "demo", "bench", "doctor"} <= set(listed)
+    assert {"run", "ingest", "mr", "simulate", "demo", "bench", "doctor"} <= set(listed)
     assert command("--version") == f"jfmerge {jfmerge.__version__}\n"
 
 
@@ -68,6 +68,9 @@ def test_the_demo_finds_its_faults_and_comes_near_the_truth(device, tmp_path):
     assert frames_noted(summary) == {"dropped": {"blank_frame": ["301-306"]}, "weak": ["121"]}
     assert summary["ice_rings"]
     assert float(re.search(r"Against the truth: R ([\d.]+)", printed)[1]) < 0.03
+    assert (summary["mr"]["verdict"], summary["mr"]["copies"]) == ("solved", 1)
+    assert summary["mr"]["space_group"] == summary["space_group"] == "P 43 21 2"
+    assert summary["mr"]["r_free"] < 0.45
 
 
 def test_bench_reports_each_stage(device):

@@ -1,0 +1,138 @@
+"""The time of molecular replacement: of the whole job, from files to files, and of its search."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from jfmerge.api.run import place
+from jfmerge.errors import InputError
+from jfmerge.formats.model_file import read_model
+from jfmerge.formats.mtz_writer import write_measured_mtz
+from jfmerge.job.simulated_files import write_search_model
+from jfmerge.records.atoms import ModelFile
+from jfmerge.report.text import number, table_text
+from jfmerge.simulation.crystal_data import make_crystal, measure
+from jfmerge.simulation.molecules import make_molecule, turned, with_errors
+
+# Name, space group, copies and residues.
+_SIMULATED = (("one copy", "P 21 21 21", 1, 130), ("six copies", "C 1 2 1", 6, 65))
+_D_MIN, _RMSD = 2.0, 0.7
+# Copies of one chain differ in length by less than this factor.
+_OTHER_KIND = 1.15
+
+
+class _Case(NamedTuple):
+    name: str
+    data: Path
+    models: Sequence[Path]
+    space_group: str = "input"
+    copies: int | None = None
+    """In the answer, where that is known. The search is not told."""
+
+
+def measure_searches(
+    paths: Sequence[Path], repeats: int, space_group: str | None, device: str | None
+) -> dict[str, Any]:
+    """Each case runs once to warm the caches; its figures are medians of the other runs."""
+    jobs: list[dict[str, Any]] = []
+    with TemporaryDirectory(prefix="jfmerge-bench-") as name:
+        for case in list(_cases(paths, Path(name))):
+            options: dict[str, Any] = {
+                "space_group": space_group or case.space_group,
+                "device": device,
+            }
+            runs = []
+            for _ in range(repeats + 1):
+                start = time.perf_counter()
+                result = place(case.data, case.models, Path(name, "out"), resume=False, **options)
+                runs.append(result.summary["seconds"] | {"total": time.perf_counter() - start})
+            first, *warm = runs
+            search = result.summary["mr"]
+            jobs.append(
+                {"name": case.name, "true_copies": case.copies}
+                | {key: search[key] for key in ("verdict", "space_group", "copies", "llg", "tfz")}
+                | {"first_run_seconds": first["total"]}
+                | {"seconds": {stage: median(run[stage] for run in warm) for stage in first}}
+            )
+    single = [job["seconds"]["total"] for job in jobs if (job["true_copies"] or job["copies"]) == 1]
+    return {
+        "device": result.summary["device"],
+        "hardware": result.summary["hardware"],
+        "repeats": repeats,
+        "jobs": jobs,
+        "median_one_copy_seconds": median(single) if single else None,
+    }
+
+
+def searches_text(found: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            *(job["name"], job["verdict"], job["space_group"] or "-", str(job["copies"])),
+            *(number(job["llg"], ".0f"), number(job["tfz"], ".1f")),
+            *(f"{job['seconds'][stage]:.2f}" for stage in ("search", "total")),
+            f"{job['first_run_seconds']:.2f}",
+        ]
+        for job in found["jobs"]
+    ]
+    headings = ["job", "verdict", "group", "copies", "LLG", "TFZ", "search s", "job s", "first s"]
+    lines = [
+        f"{found['hardware']}; warm runs: {found['repeats']}",
+        table_text(headings, rows, True),
+    ]
+    if (seconds := found["median_one_copy_seconds"]) is not None:
+        lines.append(f"The median job with one copy takes {seconds:.2f} s")
+    return "\n".join(lines)
+
+
+def _cases(paths: Sequence[Path], scratch: Path) -> Iterator[_Case]:
+    if not paths:
+        yield from (_simulated(scratch / case[0], *case[1:]) for case in _SIMULATED)
+    elif all(path.is_dir() for path in paths):
+        for path in paths:
+            if not (files := sorted([*path.glob("data.*"), *path.glob("*/data.*")])):
+                raise InputError(f"{path}: no data.* here or in the folders below")
+            for data in files:
+                yield from _in_folder(data)
+    else:
+        yield _Case(paths[0].name, paths[0], paths[1:])
+
+
+def _simulated(folder: Path, space_group: str, copies: int, residues: int) -> _Case:
+    molecule = make_molecule(residues)
+    model = write_search_model(turned(with_errors(molecule, _RMSD)), folder)
+    crystal = make_crystal([molecule], space_group, copies=copies)
+    write_measured_mtz(folder / "data.mtz", measure(crystal, _D_MIN))
+    return _Case(folder.name, folder / "data.mtz", [model], space_group, copies)
+
+
+def _in_folder(data: Path) -> Iterator[_Case]:
+    """Each model is a job, unless they are the components of the answer."""
+    folder = data.parent
+    if not (models := sorted(folder.glob("search*"))):
+        raise InputError(f"{folder}: no model, whose name would begin with search")
+    answer = next(map(read_model, sorted(folder.glob("answer.*"))), None)
+    group = answer.crystal[0] if answer and answer.crystal else "input"
+    sizes = {path: _residues(read_model(path)) for path in models}
+    jobs = [[path] for path in models]
+    if answer and len(models) > 1 and _are_components(answer, list(sizes.values())):
+        jobs = [models]
+    for own in jobs:
+        name = folder.name if len(jobs) == 1 else f"{folder.name} {own[0].name}"
+        units = _residues(answer) / sum(sizes[path] for path in own) if answer else None
+        yield _Case(name, data, own, group, max(1, round(units)) * len(own) if units else None)
+
+
+def _residues(model: ModelFile) -> int:
+    return len(model.atoms.trace())
+
+
+def _are_components(answer: ModelFile, sizes: list[int]) -> bool:
+    """Whether each model is nearest in length to another kind of chain of the answer."""
+    lengths = Counter(answer.atoms.chain[answer.atoms.trace()].tolist()).values()
+    nearest = sorted(min(lengths, key=lambda length: abs(length - size)) for size in sizes)
+    return all(longer > _OTHER_KIND * shorter for shorter, longer in pairwise(nearest))

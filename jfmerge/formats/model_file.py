@@ -1,0 +1,140 @@
+"""Search models from PDB and mmCIF files, and placed ones into them."""
+
+import re
+from pathlib import Path
+
+import gemmi
+import numpy as np
+
+from jfmerge.formats import cif_file
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.merged_file import head_of
+from jfmerge.formats.recognition import is_cif
+from jfmerge.records.atoms import Atoms, ModelFile, Origin
+from jfmerge.records.sweep_check import is_cell
+
+PDB_RECORD = re.compile(rb"^(HEADER|TITLE |REMARK|CRYST1|ATOM  |HETATM|MODEL )", re.MULTILINE)
+
+_PREDICTORS = re.compile(
+    rb"alpha-?fold|colabfold|esmfold|openfold|boltz-?\d|plddt|^PARENT |^_ma_model_list",
+    re.IGNORECASE | re.MULTILINE,
+)
+_EXPERIMENTS = re.compile(r"diffraction|microscopy|crystallography|nmr", re.IGNORECASE)
+# The atoms that join a residue to the next, and the longest that such a bond can be, in Å.
+_LINKS = (("C", "N"), ("O3'", "P"))
+_LONGEST_BOND = 2.2
+# Å. Neither a PDB file nor a crystal holds more.
+_FARTHEST = 1e4
+
+
+def read_model(path: Path) -> ModelFile:
+    """The polymers of the first model, in their first conformation and without hydrogen."""
+    with blamed_on(path):
+        structure, marked = _structure(path)
+        if len(structure) == 0 or structure[0].count_atom_sites() == 0:
+            raise UnusableError("the model has no atoms")
+        atoms = _polymer_atoms(structure)
+        if not (np.abs(atoms.xyz) < _FARTHEST).all() or not np.isfinite(atoms.b_factor).all():
+            raise UnusableError("the model has coordinates or B factors that cannot be real")
+        cell, group = structure.cell.parameters, structure.find_spacegroup()
+        # Models that are no crystal structures carry a cube of 1 Å.
+        crystal = (group.xhm(), cell) if group and is_cell(cell) and max(cell[:3]) > 1 else None
+        origin: Origin = "prediction" if marked else "unknown"
+        # A deposited structure may name the prediction that it was solved with.
+        if crystal or _EXPERIMENTS.search(dict(structure.info).get("_exptl.method", "")):
+            origin = "experiment"
+        return ModelFile(name=path.name, atoms=atoms, origin=origin, crystal=crystal)
+
+
+def write_model(stem: Path, structure: gemmi.Structure) -> None:
+    """As .pdb and .cif."""
+    structure = structure.clone()
+    structure.name = stem.name
+    structure.assign_label_seq_id(force=True)
+    stem.with_suffix(".cif").write_text(structure.make_mmcif_document().as_string(), "utf-8")
+    structure.shorten_ccd_codes()
+    stem.with_suffix(".pdb").write_text(structure.make_pdb_string(), "utf-8")
+
+
+def read_placed(path: Path) -> gemmi.Structure:
+    with blamed_on(path):
+        return _structure(path)[0]
+
+
+def _structure(path: Path) -> tuple[gemmi.Structure, bool]:
+    """Also whether the file names a predictor."""
+    head = head_of(path)
+    if not (is_cif(head) or PDB_RECORD.search(head) or head.split()[0] == b"END"):
+        kind = "reflections, not a model" if head.startswith(b"MTZ ") else "no PDB or mmCIF model"
+        raise UnusableError(f"this file holds {kind}")
+    with open_stream(path) as stream:
+        content = stream.read()
+    first_atom = content.find(b"\nATOM ")
+    marked = bool(_PREDICTORS.search(content, 0, first_atom if first_atom >= 0 else len(head)))
+    if not is_cif(head):
+        try:
+            return gemmi.read_pdb_string(content), marked
+        except RuntimeError:
+            # Old entries have their name and a line number where the element now stands.
+            return gemmi.read_pdb_string(content, max_line_length=72), marked
+    for block in cif_file.read_blocks(path):
+        if cif_file.has(block, "_atom_site.Cartn_x"):
+            is_modelcif = cif_file.has(block, "_ma_qa_metric.id")
+            return gemmi.make_structure_from_block(block), marked or is_modelcif
+    raise UnusableError("the model has no atoms: this CIF file lacks _atom_site.Cartn_x")
+
+
+def _polymer_atoms(structure: gemmi.Structure) -> Atoms:
+    structure.remove_hydrogens()
+    structure.remove_waters()
+    labels, values, polymers = [], [], 0
+    for chain in structure[0]:
+        residues = list(chain.first_conformer())
+        for at, residue in enumerate(residues):
+            if not _is_polymer(residues, at):
+                continue
+            polymers += 1
+            own = (chain.name, residue.name, residue.seqid.icode)
+            present = [atom for atom in residue if atom.occ > 0]
+            conformer = next((atom.altloc for atom in present if atom.has_altloc()), None)
+            for atom in present:
+                if atom.altloc in ("\0", conformer) and atom.element.atomic_number > 1:
+                    # The conformer that stays stands for all of them.
+                    occupancy = 1.0 if atom.has_altloc() else min(atom.occ, 1.0)
+                    number, element = residue.seqid.num or 0, atom.element.atomic_number
+                    labels.append((*own, atom.name))
+                    values.append((number, element, atom.b_iso, occupancy, *atom.pos.tolist()))
+    if not polymers:
+        raise UnusableError("the model has no atoms of protein or nucleic acid")
+    if not values:
+        raise UnusableError("the model has no atoms with an element and an occupancy above 0")
+    words, numbers = np.array(labels).T, np.array(values).T
+    return Atoms(
+        chain=words[0],
+        residue_name=words[1],
+        number=numbers[0].astype(np.int32),
+        insertion=words[2],
+        name=words[3],
+        element=numbers[1].astype(np.uint8),
+        xyz=numbers[4:].T.copy(),
+        b_factor=numbers[2].copy(),
+        occupancy=numbers[3].copy(),
+    )
+
+
+def _is_polymer(residues: list[gemmi.Residue], at: int) -> bool:
+    """By its bonds where its name does not tell: a modified residue has them, a ligand none."""
+    residue = residues[at]
+    known = gemmi.find_tabulated_residue(residue.name)
+    if residue.het_flag != "H" and known and (known.is_amino_acid() or known.is_nucleic_acid()):
+        return True
+    pairs = (residues[max(at - 1, 0) : at + 1], residues[at : at + 2])
+    return any(len(pair) == 2 and _are_linked(pair[0], pair[1]) for pair in pairs)
+
+
+def _are_linked(first: gemmi.Residue, second: gemmi.Residue) -> bool:
+    for tail, head in _LINKS:
+        one, other = first.find_atom(tail, "*"), second.find_atom(head, "*")
+        if one and other and one.pos.dist(other.pos) < _LONGEST_BOND:
+            return True
+    return False

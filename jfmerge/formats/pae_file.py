@@ -1,0 +1,61 @@
+"""Predicted aligned errors, as AlphaFold's database, AlphaFold 3 and ColabFold write them."""
+
+import json
+from math import isqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.merged_file import head_of
+from jfmerge.records.arrays import F64
+from jfmerge.records.atoms import AlignedErrors
+
+_MATRICES = ("predicted_aligned_error", "pae")
+
+
+def read_pae(path: Path) -> AlignedErrors:
+    with blamed_on(path):
+        if head_of(path).startswith(b"\x80"):
+            raise UnusableError(
+                "this is a Python pickle, which is not opened because it can run code; "
+                "give the PAE as JSON"
+            )
+        with open_stream(path) as stream:
+            try:
+                content = json.load(stream)
+            except ValueError as error:
+                raise UnusableError(f"a PAE file must be JSON ({error})") from error
+        if isinstance(content, list) and content and isinstance(content[0], dict):
+            content = content[0]
+        if not isinstance(content, dict):
+            content = {}
+        try:
+            matrix = _matrix(content)
+        except (ValueError, TypeError, IndexError) as error:
+            raise UnusableError("the PAE is not a square table of numbers") from error
+        if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
+            shape = " × ".join(map(str, matrix.shape))
+            raise UnusableError(f"the PAE is not a square table: its size is {shape}")
+        if not (np.isfinite(matrix) & (matrix >= 0)).all():
+            raise UnusableError("the PAE has values that are missing or negative")
+        chains, numbers = content.get("token_chain_ids", ()), content.get("token_res_ids", ())
+        labels = None
+        if len(chains) == len(numbers) == len(matrix):
+            labels = tuple(zip(map(str, chains), map(int, numbers), strict=True))
+        return AlignedErrors(name=str(path), matrix=matrix, labels=labels)
+
+
+def _matrix(content: dict[str, Any]) -> F64:
+    for key in _MATRICES:
+        if key in content:
+            return np.array(content[key], np.float64)
+    if not {"residue1", "residue2", "distance"} <= content.keys():
+        raise UnusableError(f"no PAE in this file: it has none of {', '.join(_MATRICES)}, distance")
+    # The database's first form lists every pair, with residues counted from 1.
+    size = isqrt(len(content["distance"]))
+    matrix = np.full((size, size), np.nan)
+    rows, columns = (np.array(content[key], np.int64) - 1 for key in ("residue1", "residue2"))
+    matrix[rows, columns] = content["distance"]
+    return matrix

@@ -1,0 +1,186 @@
+"""A solution's copies as one compact set of chains, each where symmetry allows it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from string import ascii_lowercase, ascii_uppercase, digits
+
+import gemmi
+import numpy as np
+from scipy.spatial import KDTree
+
+from jfmerge.mr.domains import SearchModel
+from jfmerge.records.arrays import F64, I64
+from jfmerge.records.atoms import Atoms
+from jfmerge.records.search import Copy, Solution
+from jfmerge.records.sweep import Cell
+
+# Å between trace atoms: of residues in contact, and what a loose end may add to its link.
+_CONTACT, _SLACK = 10.0, 8.0
+# Å that a residue spans at most.
+_AMINO_ACID, _NUCLEOTIDE = 3.8, 7.0
+_NEAREST_IMAGES = 16
+_LEAST_B = 2.0
+_STEPS = np.array(list(product((-1, 0, 1), repeat=3)))
+_LETTERS = ascii_uppercase + ascii_lowercase + digits
+
+
+@dataclass(eq=False)
+class _Part:
+    """A copy of a body, on its way to its place."""
+
+    model: SearchModel
+    domain: int
+    b_shift: float
+    motion: F64
+    """(4, 4) from the model's file."""
+
+    def at(self, atoms: I64) -> F64:
+        return _moved(self.motion, self.model.atoms.xyz[atoms])
+
+    def trace(self) -> F64:
+        body = self.model.bodies[self.domain]
+        return _moved(self.motion, body.xyz[body.trace])
+
+
+_Molecule = list[_Part]
+
+
+class _Images:
+    def __init__(self, space_group: str, cell: Cell) -> None:
+        self.axes = np.array(gemmi.UnitCell(*cell).orth.mat)
+        self.inverse = np.linalg.inv(self.axes)
+        frame = np.eye(4)
+        frame[:3, :3] = self.axes
+        operations = gemmi.SpaceGroup(space_group).operations()
+        proper = np.array([op.float_seitz() for op in operations if op.det_rot() > 0])
+        self._motions = frame @ proper @ np.linalg.inv(frame)
+
+    def nearest(self, point: F64, target: F64) -> F64:
+        """(n, 4, 4) the crystal's motions that bring the point nearest to the target, in order."""
+        away = (target - _moved(self._motions, point[None])[:, 0]) @ self.inverse.T
+        shifts = (np.rint(away)[:, None] + _STEPS) @ self.axes.T
+        distance = np.linalg.norm(shifts - (away @ self.axes.T)[:, None], axis=2)
+        best = np.argsort(distance.round(6), axis=None, kind="stable")[:_NEAREST_IMAGES]
+        operation, step = np.unravel_index(best, distance.shape)
+        motions = self._motions[operation]
+        motions[:, :3, 3] += shifts[operation, step]
+        return motions
+
+
+def assemble(
+    models: Sequence[SearchModel], solution: Solution, cell: Cell, in_place: bool
+) -> Atoms:
+    """With `in_place` the first copy stays where it is; otherwise it moves into the cell."""
+    images = _Images(solution.space_group, cell)
+    bodies = [(model, domain) for model in models for domain in range(len(model.bodies))]
+    parts = [_Part(*bodies[copy.body], copy.b_shift, _motion(copy)) for copy in solution.copies]
+    if not in_place:
+        centre = images.inverse @ parts[0].trace().mean(axis=0)
+        parts[0].motion[:3, 3] -= images.axes @ np.floor(centre)
+    molecules = _rejoined(parts, images)
+    _gather(molecules, images)
+    molecules.sort(key=lambda molecule: models.index(molecule[0].model))
+    atoms = Atoms.joined(list(_chains(molecules)))
+    # The shifts are relative, and a B near 0 is not physical.
+    return replace(atoms, b_factor=atoms.b_factor + max(0, _LEAST_B - atoms.b_factor.min()))
+
+
+def _motion(copy: Copy) -> F64:
+    motion = np.eye(4)
+    motion[:3, :3], motion[:3, 3] = copy.rotation, copy.translation
+    return motion
+
+
+def _moved(motion: F64, xyz: F64) -> F64:
+    return xyz @ np.swapaxes(motion[..., :3, :3], -1, -2) + motion[..., None, :3, 3]
+
+
+def _move(molecule: _Molecule, motion: F64) -> None:
+    for part in molecule:
+        part.motion = motion @ part.motion
+
+
+def _rejoined(parts: list[_Part], images: _Images) -> list[_Molecule]:
+    """Domains join, the best fit first. The first part stays, and stays first."""
+    fits = [
+        (fit[0], first, second)
+        for first, second in combinations(range(len(parts)), 2)
+        if (fit := _fit(parts[first], parts[second], images))
+    ]
+    molecules = [[part] for part in parts]
+    for _, *pair in sorted(fits):
+        homes = [next(n for n, own in enumerate(molecules) if parts[at] in own) for at in pair]
+        (staying, fixed), (moving, loose) = sorted(zip(homes, pair, strict=True))
+        if {part.domain for part in molecules[staying]} & {p.domain for p in molecules[moving]}:
+            continue
+        if fit := _fit(parts[fixed], parts[loose], images):
+            _move(molecules[moving], fit[1])
+            molecules[staying] += molecules.pop(moving)
+    return molecules
+
+
+def _fit(fixed: _Part, loose: _Part, images: _Images) -> tuple[float, F64] | None:
+    """The mean length of their links, and the motion of `loose` that shortens them most."""
+    if fixed.model is not loose.model or fixed.domain == loose.domain:
+        return None
+    ours, theirs, reach = _links(fixed.model, fixed.domain, loose.domain)
+    if len(reach) == 0:
+        return None
+    here, there = fixed.at(ours), loose.at(theirs)
+    motions = images.nearest(there.mean(axis=0), here.mean(axis=0))
+    lengths = np.linalg.norm(_moved(motions, there) - here, axis=2)
+    best = lengths.mean(axis=1).argmin()
+    fits = (lengths[best] - reach).mean() < _SLACK
+    return (float(lengths[best].mean()), motions[best]) if fits else None
+
+
+def _links(model: SearchModel, one: int, other: int) -> tuple[I64, I64, F64]:
+    """Atoms of each domain where the chain crosses, or else that touch; and how far they reach."""
+    atoms, trace = model.atoms, model.atoms.trace()
+    before, after = trace[:-1], trace[1:]
+    pairs = np.concatenate([[before, after], [after, before]], axis=1)
+    ours, theirs = pairs[:, (model.domain[pairs[0]] == one) & (model.domain[pairs[1]] == other)]
+    joined = atoms.chain[ours] == atoms.chain[theirs]
+    if joined.any():
+        steps = np.maximum(np.abs(atoms.number[ours] - atoms.number[theirs]), 1)
+        reach = steps * np.where(atoms.name[ours] == "CA", _AMINO_ACID, _NUCLEOTIDE)
+        return ours[joined], theirs[joined], reach[joined]
+    ours, theirs = trace[model.domain[trace] == one], trace[model.domain[trace] == other]
+    distance, nearest = KDTree(atoms.xyz[theirs]).query(atoms.xyz[ours])
+    touching = distance < _CONTACT
+    return ours[touching], theirs[nearest[touching]], distance[touching]
+
+
+def _gather(molecules: list[_Molecule], images: _Images) -> None:
+    """Adds one at a time: the image with the most contacts, or else the nearest."""
+    traces = [np.vstack([part.trace() for part in molecule]) for molecule in molecules]
+    placed, waiting = traces[0], list(range(1, len(molecules)))
+    while waiting:
+        tree, centre, offers = KDTree(placed), placed.mean(axis=0), []
+        for at in waiting:
+            motions = images.nearest(traces[at].mean(axis=0), centre)
+            moved = _moved(motions, traces[at])
+            contacts = tree.query_ball_point(moved, _CONTACT, return_length=True).sum(axis=1)
+            offers.append((contacts.max(), at, motions[contacts.argmax()]))
+        _, at, motion = max(offers, key=lambda offer: offer[0])
+        _move(molecules[at], motion)
+        placed = np.vstack([placed, _moved(motion, traces[at])])
+        waiting.remove(at)
+
+
+def _chains(molecules: list[_Molecule]) -> Iterator[Atoms]:
+    """A chain keeps its name unless that is taken, or too long for a PDB file."""
+    unused = dict.fromkeys([*_LETTERS, *map("".join, product(_LETTERS, repeat=2))])
+    for molecule in molecules:
+        model = molecule[0].model
+        xyz, b_factor = model.atoms.xyz.copy(), model.atoms.b_factor.copy()
+        for part in molecule:
+            own = np.flatnonzero(model.domain == part.domain)
+            xyz[own], b_factor[own] = part.at(own), b_factor[own] + part.b_shift
+        present = np.isin(model.domain, [part.domain for part in molecule])
+        atoms = replace(model.atoms, xyz=xyz, b_factor=b_factor).only(present)
+        for old in dict.fromkeys(atoms.chain.tolist()):
+            del unused[name := old if old in unused else next(iter(unused))]
+            chain = atoms.only(atoms.chain == old)
+            yield replace(chain, chain=np.full(len(chain), name))

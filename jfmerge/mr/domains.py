@@ -1,0 +1,123 @@
+"""A model as the rigid bodies that are searched for: whole, or in domains by its PAE."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jfmerge.errors import InputError
+from jfmerge.mr.predicted import LEAST_PLDDT, confident_residues, holds_plddt, with_b_from_plddt
+from jfmerge.records.arrays import F64, I64
+from jfmerge.records.atoms import AlignedErrors, Atoms, ModelFile
+from jfmerge.records.search import Body
+
+# Å of mean PAE. Within a domain it is below 5, and across a hinge above 10.
+_RIGID, _LOOSELY_HELD = 7.5, 12.0
+# Residues. Fewer scatter too little to be found alone.
+_SMALLEST_DOMAIN = 25
+_FEWEST_RESIDUES = 3
+NO_DOMAIN = -1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SearchModel:
+    name: str
+    atoms: Atoms
+    """Those that are searched with."""
+    domain: I64
+    """By atom, its place in `bodies`."""
+    bodies: tuple[Body, ...]
+    has_plddt: bool
+    residues_in_file: int
+
+
+def search_model(
+    file: ModelFile,
+    number: int,
+    copies: int | None,
+    pae: AlignedErrors | None,
+    predicted: bool | None,
+) -> SearchModel:
+    """`number` is its place among the models. `predicted` overrides what the file suggests."""
+    atoms, residue = file.atoms, file.atoms.residues()
+    if predicted is None:
+        predicted = holds_plddt(atoms, file.origin if pae is None else "prediction")
+    domain = np.zeros(residue[-1] + 1, np.int64)
+    if len(domain) < _FEWEST_RESIDUES:
+        raise InputError(f"{file.name}: {len(atoms)} atoms in {len(domain)} residues are too few")
+    if predicted:
+        domain[~confident_residues(atoms)] = NO_DOMAIN
+        if (domain != NO_DOMAIN).sum() < _FEWEST_RESIDUES:
+            raise InputError(
+                f"{file.name}: no atoms are left once residues with a pLDDT below "
+                f"{LEAST_PLDDT:g} are removed; if the column holds B factors, give --predicted no"
+            )
+        atoms = with_b_from_plddt(atoms)
+    if pae is not None:
+        if (rows := rows_of_residues(pae, atoms)) is None:
+            raise wrong_size(pae, [file])
+        rows = rows[domain != NO_DOMAIN]
+        domain[domain != NO_DOMAIN] = find_domains(pae.matrix[np.ix_(rows, rows)])
+
+    atoms, of_atom = atoms.only(domain[residue] != NO_DOMAIN), domain[residue]
+    of_atom, count = of_atom[of_atom != NO_DOMAIN], int(domain.max()) + 1
+    parts = [atoms.only(of_atom == each) for each in range(count)]
+    bodies = tuple(
+        Body(
+            name=file.name if count == 1 else f"{file.name} domain {each}",
+            model=number,
+            xyz=part.xyz,
+            b_factor=part.b_factor,
+            occupancy=part.occupancy,
+            element=part.element,
+            trace=np.isin(np.arange(len(part)), part.trace()),
+            copies=copies,
+            crystal=file.crystal,
+        )
+        for each, part in enumerate(parts, 1)
+    )
+    return SearchModel(
+        name=file.name,
+        atoms=atoms,
+        domain=of_atom,
+        bodies=bodies,
+        has_plddt=predicted,
+        residues_in_file=len(domain),
+    )
+
+
+def rows_of_residues(pae: AlignedErrors, atoms: Atoms) -> I64 | None:
+    """None if the table is not this model's."""
+    trace = atoms.trace()
+    if len(pae.matrix) == len(trace):
+        return np.arange(len(trace))
+    row = {label: at for at, label in enumerate(pae.labels or ())}
+    labels = list(zip(atoms.chain[trace].tolist(), atoms.number[trace].tolist(), strict=True))
+    chains = {chain for chain, _ in labels}
+    # The rows of other chains are those of ligands.
+    own = {label for label in row if label[0] in chains}
+    return np.array([row[label] for label in labels]) if own == set(labels) else None
+
+
+def wrong_size(pae: AlignedErrors, files: list[ModelFile]) -> InputError:
+    sizes = " and ".join(f"{file.name} has {len(file.atoms.trace())}" for file in files)
+    return InputError(
+        f"{pae.name}: the PAE has the wrong size: it is for {len(pae.matrix)} residues, but "
+        f"{sizes}; give the model whole, as it was predicted"
+    )
+
+
+def find_domains(pae: F64) -> I64:
+    """Each residue's domain, in the order of the chain; NO_DOMAIN for a piece that floats free."""
+    from scipy.cluster.hierarchy import fcluster, linkage
+
+    errors = (pae + pae.T) / 2
+    tree = linkage(errors[np.triu_indices(len(errors), 1)], "average")
+    cluster = fcluster(tree, _RIGID, "distance")
+    labels, first, sizes = np.unique(cluster, return_index=True, return_counts=True)
+    large = labels[sizes >= _SMALLEST_DOMAIN][np.argsort(first[sizes >= _SMALLEST_DOMAIN])]
+    if len(large) == 0:
+        return np.zeros(len(errors), np.int64)
+    members = cluster == large[:, None]
+    towards = members @ errors / members.sum(axis=1, keepdims=True)
+    nearest = np.where(towards.min(axis=0) < _LOOSELY_HELD, towards.argmin(axis=0), NO_DOMAIN)
+    return np.where(members.any(axis=0), members.argmax(axis=0), nearest)

@@ -1,0 +1,162 @@
+"""Structure factors of a placed model, their R factors, and σA-weighted map coefficients.
+
+Read, Acta Cryst. A42 (1986) 140.
+"""
+
+import gemmi
+import numpy as np
+from scipy.special import i0e, i1e
+
+from jfmerge.merging.free_flags import FREE
+from jfmerge.merging.french_wilson import amplitudes
+from jfmerge.merging.prior import fit_prior
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.records.phases import Amplitudes, Complex, Phased
+from jfmerge.records.search import Measured
+from jfmerge.symmetry.crystal import Crystal
+
+# Grid points to half of d_min. With the blur that goes with it, F is good to about 0.2 %.
+_OVERSAMPLING = 1.2
+# Å. Beyond it the solvent adds nothing, so its mask can be coarse, though no coarser than the
+# 0.9 Å by which gemmi shrinks it.
+_SOLVENT_D_MIN, _MASK_SPACING = 3.0, 0.85
+_MOST_FITTED = 3000
+_PER_SHELL, _MOST_SHELLS, _SAMPLED_PER_SHELL = 400, 20, 500
+_SIGMA_A = np.sin(np.linspace(0.02, 1.45, 24))
+
+
+def observed_amplitudes(data: Measured, space_group: str, free_flag: U8) -> Amplitudes:
+    """French and Wilson's, where the data are intensities with sigmas."""
+    crystal = Crystal(space_group, data.cell)
+    operations = crystal.group.operations()
+    kept = np.isfinite(data.intensity) & ~operations.systematic_absences(data.hkl)
+    hkl, intensity, sigma = data.hkl[kept], data.intensity[kept], data.sigma[kept]
+    amplitude = np.sqrt(np.maximum(intensity, 0))
+    # The inverse of the spread of a squared Gaussian, σ(I)² = 4F²σ² + 2σ⁴.
+    error = np.sqrt(sigma**2 / (2 * amplitude**2 + np.sqrt(4 * amplitude**4 + 2 * sigma**2)))
+    if not data.from_amplitudes and (known := sigma > 0).any():
+        own, values = hkl[known], (intensity[known], sigma[known])
+        centric = operations.centric_flag_array(own)
+        epsilon = operations.epsilon_factor_without_centering_array(own)
+        prior = fit_prior(crystal, own, *values, epsilon, centric, np.zeros(len(own), bool))
+        amplitude[known], error[known] = amplitudes(*values, prior.expected, centric)
+    return Amplitudes(
+        space_group=space_group,
+        cell=data.cell,
+        wavelength=0.0,
+        hkl=hkl,
+        amplitude=amplitude,
+        sigma=error,
+        free_flag=free_flag[kept],
+    )
+
+
+def phase(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
+    """The free set has no say in the scales or in σA."""
+    hkl, f_obs, work = observed.hkl, observed.amplitude, observed.free_flag != FREE
+    work = work if work.any() else ~work
+    inverse_d2 = structure.cell.calculate_1_d2_array(hkl).astype(np.float64)
+    of_atoms = _atom_factors(structure, hkl, inverse_d2.max() ** -0.5)
+    of_mask = _mask_factors(structure, hkl, inverse_d2)
+    scaling = _fit_scales(observed, of_atoms, of_mask, work)
+    solvent = scaling.k_sol * np.exp(-scaling.b_sol * inverse_d2 / 4)
+    calculated = scaling.get_overall_scale_factor(hkl) * (of_atoms + solvent * of_mask)
+    f_calc = np.abs(calculated)
+
+    operations = gemmi.SpaceGroup(observed.space_group).operations()
+    centric = operations.centric_flag_array(hkl)
+    # The tensor is left out of the normalisation's smooth curve, so it is taken out here.
+    isotropic = np.exp(-scaling.b_overall.trace() / 3 * inverse_d2 / 4)
+    shape = scaling.get_overall_scale_factor(hkl) / isotropic
+    weight = operations.epsilon_factor_without_centering_array(hkl) * shape**2
+    merit, d = _weights(f_obs, f_calc, inverse_d2, weight, centric, work)
+    direction = np.exp(1j * np.angle(calculated))
+    difference = merit * f_obs - d * f_calc
+
+    def r_factor(chosen: Mask) -> float:
+        return float(np.abs(f_obs - f_calc)[chosen].sum() / f_obs[chosen].sum())
+
+    return Phased(
+        observed=observed,
+        calculated=calculated,
+        figure_of_merit=merit,
+        best_map=(merit * f_obs + np.where(centric, 0, difference)) * direction,
+        difference_map=difference * direction,
+        r_work=r_factor(work),
+        r_free=r_factor(~work) if f_obs[~work].any() else None,
+        k_solvent=scaling.k_sol,
+        b_solvent=scaling.b_sol,
+    )
+
+
+def _atom_factors(structure: gemmi.Structure, hkl: I32, d_min: float) -> Complex:
+    density = gemmi.DensityCalculatorX()
+    density.d_min, density.rate, density.cutoff = d_min, _OVERSAMPLING, 1e-4
+    density.set_refmac_compatible_blur(structure[0])
+    density.set_grid_cell_and_spacegroup(structure)
+    density.put_model_density_on_grid(structure[0])
+    transform = gemmi.transform_map_to_f_phi(density.grid, half_l=True)
+    return transform.get_value_by_hkl(hkl, unblur=density.blur).astype(np.complex128)
+
+
+def _mask_factors(structure: gemmi.Structure, hkl: I32, inverse_d2: F64) -> Complex:
+    grid = gemmi.FloatGrid()
+    grid.setup_from(structure, spacing=_MASK_SPACING)
+    gemmi.SolventMasker(gemmi.AtomicRadiiSet.Cctbx).put_mask_on_float_grid(grid, structure[0])
+    low, factors = inverse_d2 < _SOLVENT_D_MIN**-2, np.zeros(len(hkl), np.complex128)
+    factors[low] = gemmi.transform_map_to_f_phi(grid, half_l=True).get_value_by_hkl(hkl[low])
+    return factors
+
+
+def _fit_scales(
+    observed: Amplitudes, of_atoms: Complex, of_mask: Complex, work: Mask
+) -> gemmi.Scaling:
+    cell, group = gemmi.UnitCell(*observed.cell), gemmi.SpaceGroup(observed.space_group)
+    rows = np.flatnonzero(work)
+    rows = rows[:: -(-len(rows) // _MOST_FITTED)]
+    hkl = observed.hkl[rows]
+    atoms, mask = (
+        gemmi.ComplexAsuData(cell, group, hkl, factors[rows].astype(np.complex64))
+        for factors in (of_atoms, of_mask)
+    )
+    values = np.column_stack([observed.amplitude[rows], np.ones(len(rows))]).astype(np.float32)
+    scaling = gemmi.Scaling(cell, group)
+    scaling.use_solvent = bool(of_mask[rows].any())
+    scaling.prepare_points(atoms, gemmi.ValueSigmaAsuData(cell, group, hkl, values), mask)
+    scaling.fit_isotropic_b_approximately()
+    scaling.fit_parameters()
+    return scaling
+
+
+def _weights(
+    f_obs: F64, f_calc: F64, inverse_d2: F64, weight: F64, centric: Mask, work: Mask
+) -> tuple[F64, F64]:
+    """m and D of each reflection. `weight` is its expected intensity relative to its shell's."""
+    rows = np.flatnonzero(work)
+    count = int(np.clip(len(rows) // _PER_SHELL, 1, _MOST_SHELLS))
+    shells: list[I64] = np.array_split(rows[np.argsort(inverse_d2[rows], kind="stable")], count)
+    middles = [inverse_d2[shell].mean() for shell in shells]
+
+    def root_mean_square(amplitude: F64) -> F64:
+        means = [np.mean(amplitude[shell] ** 2 / weight[shell]) for shell in shells]
+        logarithm = np.interp(inverse_d2, middles, np.log(np.maximum(means, 1e-30)))
+        return np.sqrt(weight * np.exp(logarithm))
+
+    unit_obs, unit_calc = root_mean_square(f_obs), root_mean_square(f_calc)
+    e_obs, e_calc = f_obs / unit_obs, f_calc / unit_calc
+    samples = [shell[:: -(-len(shell) // _SAMPLED_PER_SHELL)] for shell in shells]
+    fitted = [_likeliest_sigma_a(e_obs[own], e_calc[own], centric[own]) for own in samples]
+    sigma_a = np.interp(inverse_d2, middles, fitted)
+    x = sigma_a * e_obs * e_calc / (1 - sigma_a**2)
+    return np.where(centric, np.tanh(x), i1e(2 * x) / i0e(2 * x)), sigma_a * unit_obs / unit_calc
+
+
+def _likeliest_sigma_a(e_obs: F64, e_calc: F64, centric: Mask) -> float:
+    """The mean over a grid, weighted by the likelihood: Rice's, or Woolfson's where centric."""
+    sigma_a = _SIGMA_A[:, None]
+    variance = 1 - sigma_a**2
+    x = 2 * sigma_a * e_obs * e_calc / variance
+    common = -np.log(variance) - (e_obs - sigma_a * e_calc) ** 2 / variance
+    acentric = (common[:, ~centric] + np.log(i0e(x[:, ~centric]))).sum(axis=1)
+    total = acentric + (common[:, centric] / 2 + np.log1p(np.exp(-x[:, centric]))).sum(axis=1)
+    return float(np.average(_SIGMA_A, weights=np.exp(total - total.max())))
