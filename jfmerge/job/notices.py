@@ -61,14 +61,7 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
     if len(outcome.ice_rings):
         rings = ", ".join(f"{d:.2f}" for d in outcome.ice_rings)
         yield Notice("ice_rings", f"ice rings at {rings} Å are merged, but kept out of the scaling")
-    if len(outcome.data_sets) > 1:
-        apart_at = listed(f"{one.merged.wavelength:.5f}" for one in outcome.data_sets)
-        message = "merged.mtz holds the first; --average-wavelengths would make them one"
-        yield Notice("several_wavelengths", f"{apart_at} Å are merged apart, and {message}")
-    elif len(sweeps_by_wavelength(own := [sweeps[n] for n in outcome.data_sets[0].sweeps])) > 1:
-        known = [sweep.wavelength for sweep in own if sweep.wavelength > 0]
-        message = f"sweeps at {min(known):.5f} to {max(known):.5f} Å are merged into one data set"
-        yield Notice("mixed_wavelengths", message)
+    yield from _wavelength_notices(outcome, sweeps)
 
 
 def ignored_options(given: Collection[str], source: RowSource, stored: bool) -> Iterator[Notice]:
@@ -80,6 +73,23 @@ def ignored_options(given: Collection[str], source: RowSource, stored: bool) -> 
     for option, (column, what) in _NEEDED_COLUMNS.items():
         if option in given and column not in source.read(0, 0):
             yield Notice("option_ignored", f"{option} has no effect: the input has no {what}")
+
+
+def _wavelength_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
+    if len(outcome.data_sets) > 1:
+        apart_at = listed(f"{one.merged.wavelength:.5f}" for one in outcome.data_sets)
+        counts = [one.overall.observations for one in outcome.data_sets]
+        yield Notice(
+            "several_wavelengths",
+            f"{apart_at} Å are merged apart, and merged.mtz holds the first, with "
+            f"{counts[0] / sum(counts):.0%} of the observations; the others have files of their "
+            "own, and --average-wavelengths would make them one",
+        )
+    for data_set in outcome.data_sets:
+        if len(sweeps_by_wavelength(own := [sweeps[n] for n in data_set.sweeps])) > 1:
+            known = [sweep.wavelength for sweep in own if sweep.wavelength > 0]
+            span = f"{min(known):.5f} to {max(known):.5f} Å"
+            yield Notice("mixed_wavelengths", f"sweeps at {span} are merged into one data set")
 
 
 def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
@@ -105,7 +115,7 @@ def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
 def _agreement_notices(outcome: Outcome) -> Iterator[Notice]:
     errors, overall = outcome.errors, outcome.overall
     if not errors.fitted:
-        message = f"too few fulls have a mate ({errors.samples}), so the input's sigmas are kept"
+        message = f"too few fulls ({errors.samples}) differ from a mate, so their sigmas are kept"
         yield Notice("error_model_not_fitted", message)
         return
     if errors.isa is None:

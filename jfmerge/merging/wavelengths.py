@@ -1,4 +1,4 @@
-"""Which sweeps share a wavelength and so are averaged, and blocks of their fulls alone."""
+"""Which sweeps state one wavelength, and blocks of their fulls alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +43,13 @@ def common_wavelength(sweeps: Sequence[Sweep]) -> float:
 
 def frames_of_sweeps(sweeps: Sequence[Sweep], chosen: Sequence[int]) -> Mask:
     return np.isin(part_of_frames(frame_offsets(sweeps)), chosen)
+
+
+@declares(lambda weighed, _: 32 * len(weighed.block.group))
+def reflections_on_frames(weighed: WeighedBlock, frames: Mask) -> int:
+    block, device = weighed.block, weighed.block.device
+    rows = device.where(device.upload(frames).take(block.fulls.frame))
+    return len(device.run_starts(block.group.take(rows))) - 1
 
 
 def _selection_bytes(weighed: WeighedBlock, _: Mask) -> int:

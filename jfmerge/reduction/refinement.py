@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,12 @@ from jfmerge.corrections.residuals import FitBlock, fit_block, fit_tally
 from jfmerge.corrections.resolution_trend import fit_trend, surface_table, trend_sums
 from jfmerge.corrections.terms import Terms
 from jfmerge.corrections.validation import Verdict
+from jfmerge.merging.close_wavelengths import data_set_sweeps
 from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
-from jfmerge.merging.wavelengths import frames_of_sweeps, sweeps_by_wavelength
+from jfmerge.merging.wavelengths import frames_of_sweeps, reflections_on_frames
 from jfmerge.merging.weighing import Means, WeighedBlock, weigh
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F64, I32, Mask
@@ -182,11 +184,19 @@ class Refinement:
             noise=self.noise,
             errors=self.errors,
         )
-        sets = sweeps_by_wavelength(self._sweeps)
-        if self._averages_wavelengths or len(sets) == 1:
+        if self._averages_wavelengths or len(sets := self._data_set_sweeps) == 1:
             yield every
         else:
             yield from (every.only(own, frames_of_sweeps(self._sweeps, own)) for own in sets)
+
+    @cached_property
+    def _data_set_sweeps(self) -> list[list[int]]:
+        weighed = cache(self.weighed)
+
+        def reflections(own: list[int]) -> int:
+            return total(weighed(), reflections_on_frames, frames_of_sweeps(self._sweeps, own))
+
+        return data_set_sweeps(self._sweeps, reflections)
 
     def poor_parts(self, dropped: Mask) -> list[PoorPart]:
         return [

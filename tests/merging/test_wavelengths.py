@@ -43,6 +43,27 @@ def test_rounding_and_drift_make_no_new_wavelength(wavelengths, sets):
     assert sweeps_by_wavelength([replace(sweep, wavelength=one) for one in wavelengths]) == sets
 
 
+@pytest.mark.parametrize(
+    ("wavelengths", "frames", "sets"),
+    [
+        ([0.9762, 0.9763], [90, 90], [[1, 2]]),
+        ([0.976, 0.97625, 0.95], [10, 90, 90], [[1, 2], [3]]),
+        ([0.9793, 0.9794], [90, 90], [[1], [2]]),
+        ([0.9793, 0.9794, 0.9793], [10, 10, 10], [[1, 2, 3]]),
+        ([0.9795, 0.9792, 0.9794], [10, 90, 90], [[1, 3], [2]]),
+    ],
+)
+def test_close_wavelengths_part_only_as_whole_sets_at_an_edge(device, wavelengths, frames, sets):
+    inputs = [
+        clean(wavelength=wavelength, frames=count, seed=n, oscillation=1.0, d_min=3.0)
+        for n, (wavelength, count) in enumerate(zip(wavelengths, frames, strict=True))
+    ]
+    result = merge([one.summed_fulls() for one in inputs], device=device, corrections="scale")
+    assert [one["sweeps"] for one in result.summary["data_sets"]] == sets
+    assert ("several_wavelengths" in warning_codes(result)) == (len(sets) > 1)
+    assert ("mixed_wavelengths" in warning_codes(result)) == (len(sets[0]) > 1)
+
+
 def test_each_wavelength_keeps_its_own_intensities_on_one_scale(device, mad, tmp_path):
     inputs = [simulation.summed_fulls() for simulation in mad]
     result = merge(inputs, tmp_path, device, block_rows=15_000)
@@ -96,5 +117,6 @@ def test_parting_and_cutting_take_no_more_than_they_declare(device):
     ]
     options = {"device": device.name, "space_group": "input"}
     found = measure_memory([one.summed_fulls() for one in inputs], options)
-    assert {"fulls_on_frames", "weigh_scaled", "cut_block"} <= {step["step"] for step in found}
+    steps = {"reflections_on_frames", "fulls_on_frames", "weigh_scaled", "cut_block"}
+    assert steps <= {step["step"] for step in found}
     assert [step for step in found if step["least_ratio"] < 1] == []
