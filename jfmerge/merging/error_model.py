@@ -80,6 +80,9 @@ def fit_error_model(histogram: I64, a: float, b: float) -> ErrorModel:
     samples = int(counts.sum())
     if samples < _LEAST_SAMPLES:
         return ErrorModel(samples=samples)
+    if 2 * counts[:, 0].sum() > samples:
+        # Mates that are the same number, such as all zeros, would take every σ to 0.
+        return ErrorModel()
     per_strength = counts.sum(axis=1)
     strength = 2 ** ((np.arange(_STRENGTHS) + 0.5) / _STRENGTH_STEPS + _STRENGTH_START)
     strength[0] = 0

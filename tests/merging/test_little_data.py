@@ -55,3 +55,12 @@ def test_a_sweep_of_nothing_but_background_claims_no_isa(device):
     assert abs(result.summary["overall"]["cc_half"]) < 0.1
     assert result.summary["error_model"]["isa"] is None
     assert result.summary["warnings"]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_frames_without_a_single_count_keep_their_sigmas():
+    dark = clean(frames=60, oscillation=1.0, background=0.0, dead_frames=((0, 59),))
+    result = merge(dark.summed_fulls(), space_group="auto", d_min="auto")
+    assert "error_model_not_fitted" in warning_codes(result)
+    assert (result.merged.intensity == 0).all()
+    assert (result.merged.amplitude > 0).all()
