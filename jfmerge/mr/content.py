@@ -43,7 +43,7 @@ class Room:
 
     def chance_of_more(self, filled: float, unit: float) -> float:
         """That there is at least one more of a molecule whose volume is `unit`."""
-        weights = self._weights(filled + unit * np.arange(int(self.volume / unit) + 1))
+        weights = self._weights(filled + np.arange(0, self.volume + unit, unit, np.float64))
         return float(weights[1:].sum() / weights.sum())
 
     def table(self, molecules: Sequence[Molecule]) -> tuple[CellContent, ...]:

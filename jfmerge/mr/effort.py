@@ -51,7 +51,7 @@ def reflections_for(problem: Problem, parent: Partial, body: int, effort: Effort
     molecule, target = problem.molecules[body], problem.target
     # What is placed explains some variance, and the rest stands out the more.
     placed = parent.density * problem.volumes(parent.bodies) @ np.exp(-(parent.rmsd**2))
-    share = min(problem.density * molecule.volume / (1 - placed), MOST_EXPLAINED)
+    share = min(float(problem.density * molecule.volume / (1 - placed)), MOST_EXPLAINED)
     promise = expected_gain(target, share, expected_rmsd(parent, body))
     enough = np.searchsorted(promise, min(effort.gain, effort.share * promise[-1]))
     orientations = 8 * pi**2 * (2 * molecule.radius * np.sqrt(target.inverse_d2)) ** 3

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jfmerge.mr.effort import Effort, reflections_for
-from jfmerge.mr.evidence import CLEAN_PACKING, LEAST_GAIN
+from jfmerge.mr.evidence import CLEAN_PACKING, LEAST_GAIN, is_decisive
 from jfmerge.mr.factors import rotations_of
 from jfmerge.mr.orienting import Orientations, orient
 from jfmerge.mr.positioning import MOST_CLASHES, Candidates, position
@@ -28,6 +28,11 @@ class Child:
     @property
     def evidence(self) -> Evidence:
         return self.partial.evidence[-1]
+
+    def standing(self) -> tuple[bool, float]:
+        """A clashing copy must be better by as much as would prove a copy."""
+        clashes = self.evidence.clashes > CLEAN_PACKING
+        return is_decisive(self.evidence), self.partial.llg - LEAST_GAIN * clashes
 
 
 def moves_of(
@@ -76,15 +81,31 @@ def settle_best(
             ),
             key=lambda each: -each[0],
         )
-        for llg, _, move, pose, rfz in ranked[:most]:
+        groups: set[str] = set()
+        for rank, (llg, _, move, pose, rfz) in enumerate(ranked):
             top, top_gain = ranked[0][:2]
-            if top - llg < max((1 - _HOPELESS_SHARE) * top_gain, _HOPELESS_GAP):
+            is_near = top - llg < max((1 - _HOPELESS_SHARE) * top_gain, _HOPELESS_GAP)
+            # A rival in another space group must not be crowded out.
+            is_rival = move.parent.space_group not in groups and top - llg < top_gain / 4
+            if is_near and (rank < most or is_rival):
                 pieces.append((move, pose, float(rfz)))
+                groups.add(move.parent.space_group)
     partials = stations.run(settle, pieces)
-    children = [Child(piece[0], partial) for piece, partial in zip(pieces, partials, strict=True)]
-    children = [child for child in children if child.evidence.clashes <= MOST_CLASHES]
-    children.sort(key=_standing, reverse=True)
-    return [with_tfz(stations, child) for child in children[:1]] + children[1:]
+    children = [
+        Child(piece[0], partial)
+        for piece, partial in zip(pieces, partials, strict=True)
+        if partial is not None and _may_stand(piece[0], partial.evidence[-1])
+    ]
+    children.sort(key=Child.standing, reverse=True)
+    # Only the best of its kind can be decisive: a lesser one may be the same, in a wrong group.
+    leaders = {(child.move.body, child.move.repeats): child for child in reversed(children)}
+    children = [with_tfz(stations, c) if c in leaders.values() else c for c in children]
+    return sorted(children, key=Child.standing, reverse=True)
+
+
+def _may_stand(move: Move, evidence: Evidence) -> bool:
+    is_strong_first = not move.parent.bodies and evidence.gain > 2 * LEAST_GAIN
+    return evidence.clashes <= MOST_CLASHES or is_strong_first
 
 
 def with_tfz(stations: Stations, child: Child) -> Child:
@@ -94,11 +115,6 @@ def with_tfz(stations: Stations, child: Child) -> Child:
     (tfz,) = stations.run(significance, [(child.partial, len(parent.bodies), repeats)])
     evidence = (*parent.evidence, *[replace(child.evidence, tfz=tfz)] * repeats)
     return Child(child.move, replace(child.partial, evidence=evidence))
-
-
-def _standing(child: Child) -> float:
-    """A clashing copy must be better by as much as would prove a copy."""
-    return child.partial.llg - LEAST_GAIN * (child.evidence.clashes > CLEAN_PACKING)
 
 
 def _hints(problem: Problem, bodies: Sequence[Body], move: Move) -> F64:

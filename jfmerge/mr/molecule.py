@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import gemmi
 import numpy as np
+from scipy.spatial import cKDTree
 
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64
@@ -18,6 +19,9 @@ _PHOSPHORUS = 15
 _FITTED_AT = 1 / 36
 # Å². Only differences in B matter, and an atom far below the rest would outshine them.
 _MOST_BELOW_TYPICAL = 30.0
+# Å². A surface differs more between crystals and between relatives than a core does.
+_EXPOSED_B = 120.0
+_NEIGHBOURHOOD = 8.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,7 +33,7 @@ class Molecule:
     xyz: F64
     electrons: F64
     b_factor: F64
-    """With the fall of the form factor, and less that of a typical atom."""
+    """With its exposure and the fall of its form factor, and less that of a typical atom."""
     trace: F64
     """(residues, 3)"""
     spread: F64
@@ -54,6 +58,8 @@ def molecule_of(body: Body) -> Molecule:
         raise InputError(f"{body.name}: the model has no atoms that scatter")
     falls = np.array([_form_factor_b(element) for element in elements])
     b_factor = np.maximum(body.b_factor - np.median(body.b_factor), -_MOST_BELOW_TYPICAL)
+    b_factor += _EXPOSED_B * _exposure(body.xyz) ** 2
+    b_factor += falls[kind]
 
     centre = np.average(body.xyz, axis=0, weights=electrons)
     offsets = body.xyz - centre
@@ -70,13 +76,19 @@ def molecule_of(body: Body) -> Molecule:
         centre=centre,
         xyz=xyz,
         electrons=electrons,
-        b_factor=b_factor + falls[kind] - np.median(falls[kind]),
+        b_factor=b_factor - np.median(b_factor),
         trace=xyz[body.trace] if body.trace.any() else xyz[::8],
         # An atom has a size of its own, which a rod or a single one must not lose.
         spread=np.maximum(spread, 1.0),
         mass=mass,
         volume=mass * float(PROTEIN_VOLUME + nucleic * (_NUCLEIC_VOLUME - PROTEIN_VOLUME)),
     )
+
+
+def _exposure(xyz: F64) -> F64:
+    """From 0 for an atom with as many neighbours as those in the core, to 1 for one with none."""
+    neighbours = cKDTree(xyz).query_ball_point(xyz, _NEIGHBOURHOOD, return_length=True)
+    return np.maximum(1 - neighbours / np.percentile(neighbours, 90), 0)
 
 
 def _form_factor_b(element: gemmi.Element) -> float:

@@ -55,8 +55,8 @@ def orient(
         pieces += [(move, hinted, most, size, part, parts) for part in range(parts)]
     found = iter(stations.run(rotation_search, pieces))
     ranked = [[next(found) for _ in range(count)] for count in counts]
-    pieces = [(move, own, peaks, points) for move, own in zip(moves, ranked, strict=True)]
-    return stations.run(rotation_peaks, pieces)
+    together = [(move, own, peaks, points) for move, own in zip(moves, ranked, strict=True)]
+    return stations.run(rotation_peaks, together)
 
 
 def _probe(scene: Scene, move: Move) -> rotation.Probe:

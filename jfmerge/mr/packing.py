@@ -38,7 +38,7 @@ def make_outlines(molecules: Sequence[Molecule]) -> Outlines:
     reach = int(CLASH_DISTANCE / _VOXEL) + 1
     cube = np.indices((2 * reach + 1,) * 3).reshape(3, -1).T - reach
     ball = cube[np.linalg.norm(cube, axis=1) * _VOXEL < CLASH_DISTANCE]
-    voxels, layout = [], []
+    voxels, layout = list[U8](), []
     for molecule in molecules:
         atoms = np.rint(molecule.trace / _VOXEL).astype(np.int64)
         half = np.abs(atoms).max(axis=0) + reach
@@ -165,6 +165,8 @@ def clashing_share(
     """For each pose of the body, beside the bodies and poses that are placed."""
     tested = trace[:: -(-len(trace) // _MOST_TESTED)]
     out = device.empty(len(poses) * len(tested), np.uint8)
-    arrays = map(device.upload, (tested, poses, np.array(placed[0], np.int64), placed[1]))
-    _find_clashes(device, len(out), outlines, device.upload_record(lattice), body, *arrays, out)
+    atoms, own = device.upload(tested), device.upload(poses)
+    bodies, others = device.upload(np.array(placed[0], np.int64)), device.upload(placed[1])
+    lattice = device.upload_record(lattice)
+    _find_clashes(device, len(out), outlines, lattice, body, atoms, own, bodies, others, out)
     return device.download(out).reshape(len(poses), len(tested)).mean(axis=1)

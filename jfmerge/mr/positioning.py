@@ -18,7 +18,7 @@ from jfmerge.mr.tasks import Stations, piecework, too_large
 from jfmerge.records.arrays import F64
 
 MOST_CLASHES = 0.25
-"""Before refinement, and for a solution that is reported as clashing."""
+"""Of a copy's trace atoms, for it to be considered at all."""
 _ORIENTATIONS_PER_PIECE = {"cpu": 256, "gpu": 2048}
 _TESTED_PER_RESCORED = 8
 _REFINEMENT_STEPS = 5
@@ -64,8 +64,8 @@ def position(
     shares = _shares(moves, peaks, rescored)
     peaks = stations.run(rescore, list(zip(moves, peaks, shares, strict=True)))
     shares = _shares(moves, peaks, refined)
-    pieces = [(m, own.best(n)) for m, own, n in zip(moves, peaks, shares, strict=True)]
-    return stations.run(rigid_bodies, pieces)
+    best = [(move, own.best(n)) for move, own, n in zip(moves, peaks, shares, strict=True)]
+    return stations.run(rigid_bodies, best)
 
 
 def _shares(moves: Sequence[Move], found: Sequence[Candidates], total: int) -> list[int]:
@@ -134,16 +134,20 @@ def translation_search(scene: Scene, move: Move, orientations: Orientations) -> 
     return Candidates(poses, peaks.height[row, rank] + orientations.score[row], orientations.z[row])
 
 
-def clashes_of_row(scene: Scene, move: Move, poses: F64) -> F64:
-    """Without those among the copies of a row, which `settling` sees."""
-    shifts = move.row(np.zeros(poses.shape[1]))
-    return np.max([scene.clashes(move.parent, move.body, poses + each) for each in shifts], axis=0)
+def _that_pack(scene: Scene, move: Move, peaks: Candidates) -> Candidates:
+    """They come best first. Clashes among the copies of a row are left to `settling`."""
+    shifts = move.row(np.zeros(peaks.poses.shape[1]))
+    clashes = [scene.clashes(move.parent, move.body, peaks.poses + each) for each in shifts]
+    packs = np.max(clashes, axis=0) <= MOST_CLASHES
+    # If the true place of a first copy does not pack, a half-right one must not take its turn.
+    packs[:1] |= not move.parent.bodies
+    return peaks.take(packs)
 
 
 @piecework(_likelihood_bytes)
 def rescore(scene: Scene, move: Move, peaks: Candidates, count: int) -> Candidates:
     peaks = peaks.best(_TESTED_PER_RESCORED * count)
-    peaks = peaks.take(clashes_of_row(scene, move, peaks.poses) <= MOST_CLASHES).best(count)
+    peaks = _that_pack(scene, move, peaks).best(count)
     background = scene.background(move)
     llg = scene.scorer(move, background).llg(peaks.poses)
     return peaks._replace(llg=llg - background.response().llg)
@@ -154,7 +158,7 @@ def rigid_bodies(scene: Scene, move: Move, peaks: Candidates) -> Candidates:
     """Best first, and each once."""
     poses, llg = refined(scene, move, scene.background(move), peaks.poses, _REFINEMENT_STEPS)
     peaks = Candidates(poses, llg, peaks.rfz).best(len(llg))
-    peaks = peaks.take(clashes_of_row(scene, move, peaks.poses) <= MOST_CLASHES)
+    peaks = _that_pack(scene, move, peaks)
     return peaks.take(-np.diff(peaks.llg, prepend=np.inf) > _SAME_GAIN)
 
 

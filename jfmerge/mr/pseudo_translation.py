@@ -13,7 +13,7 @@ from jfmerge.diagnoses.falloff import fit_falloff
 from jfmerge.diagnoses.intensities import Intensities
 from jfmerge.diagnoses.patterson import highest_peak
 from jfmerge.mr.target import Normalised
-from jfmerge.records.arrays import F64, I32
+from jfmerge.records.arrays import F64
 from jfmerge.symmetry.indices import DENOMINATOR
 
 _PATTERSON_D_MIN = 4.5
@@ -50,7 +50,7 @@ def find_translation(data: Normalised) -> PseudoTranslation | None:
         centric=data.centric,
     ).only(low)
     falloff = fit_falloff(intensities)
-    peak = falloff and highest_peak(intensities, falloff)
+    peak = None if falloff is None else highest_peak(intensities, falloff)
     if peak is None or peak.sigmas < _LEAST_SIGMAS:
         return None
     start = np.array(peak.position)
@@ -61,13 +61,15 @@ def find_translation(data: Normalised) -> PseudoTranslation | None:
     gain, repeats, (*vector, correlation, fall) = max(_fit(data, start, n) for n in rows)
     if gain < _LEAST_GAIN:
         return None
-    waves = _waves(data.hkl @ data.crystal.symmetry.rotations, np.array(vector), repeats)
+    waves = _waves(
+        data.hkl @ data.crystal.symmetry.rotations.astype(np.float64), np.array(vector), repeats
+    )
     factor = 1 + correlation * np.exp(-fall * data.inverse_d2) * waves
     steps = _distinct_steps(data, np.array(vector))[: None if correlation > _LEAST_FOR_ROWS else 0]
     return PseudoTranslation(np.array(vector) % 1, repeats, correlation, factor, steps)
 
 
-def _waves(mates: I32, vector: F64, repeats: int) -> F64:
+def _waves(mates: F64, vector: F64, repeats: int) -> F64:
     """The intensity of a row over that of its copies apart, less one; averaged over the mates."""
     angle = 2 * np.pi * np.einsum("jni,i->jn", mates, vector)
     waves = [2 * (1 - k / repeats) * np.cos(k * angle).mean(axis=0) for k in range(1, repeats)]
@@ -107,4 +109,4 @@ def _distinct_steps(data: Normalised, vector: F64) -> F64:
     for mate in data.crystal.symmetry.rotations @ (vector - np.rint(vector)):
         if all(min(_length(data, mate - t), _length(data, mate + t)) > _NEAR / 2 for t in found):
             found.append(mate)
-    return np.linalg.solve(data.crystal.symmetry.reciprocal_axes, np.transpose(found)).T
+    return np.array(found) @ np.linalg.inv(data.crystal.symmetry.reciprocal_axes).T

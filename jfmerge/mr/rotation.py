@@ -130,7 +130,7 @@ def nearness(quaternions: F64, others: F64, symmetry: F64) -> F64:
 
 def peaks_among(quaternions: F64, symmetry: F64, angle: float, most: int) -> I64:
     """Of orientations in falling order: the first that have no earlier peak within `angle`."""
-    free, peaks = np.ones(len(quaternions), bool), []
+    free, peaks = np.ones(len(quaternions), bool), list[int]()
     while free.any() and len(peaks) < most:
         peaks.append(int(free.argmax()))
         free &= nearness(quaternions, quaternions[peaks[-1:]], symmetry)[:, 0] < np.cos(angle / 2)

@@ -30,7 +30,8 @@ _BEAM = 3
 _MOST_IN_DOUBT = 1
 # A solution this far behind the best is e³⁰ times less likely, with room for the model's faults.
 RIVAL_GAP = 30.0
-_LIKELY_MORE = 0.4
+# The chance of a further copy, for each effort.
+_WORTH_TRYING = (0.0, 0.1, 0.4)
 _PARALLEL = np.radians(12)
 
 
@@ -46,6 +47,8 @@ class Rounds:
     """The best that were found beyond the proven, or beside them."""
     log: list[Attempted] = field(default_factory=list)
     in_place: bool = False
+    hardest: int = 0
+    """The highest effort that a copy has needed."""
 
     def run(self) -> None:
         self._try_in_place()
@@ -76,17 +79,18 @@ class Rounds:
             if not moves:
                 break
             children = search_moves(self.stations, self.bodies, moves, effort)
-            if not found or (children and children[0].partial.llg > found[0].partial.llg):
+            if not found or (children and children[0].standing() > found[0].standing()):
                 found = children
             if found and is_decisive(found[0].evidence):
+                self.hardest = max(self.hardest, level)
                 break
         self._note(found or [])
         return found
 
     def _moves(self, parent: Partial, level: int, effort: Effort) -> list[Move]:
         problem, wanted, moves = self.stations.problem, wanted_bodies(self.bodies, parent), []
-        # A copy that may not be there gets less effort, and none after a model that fits as it is.
-        least = SURELY_MORE if self.in_place else (0, 0.1, _LIKELY_MORE)[level]
+        # Later copies stand out more than the first, so one that may not be there gets less effort.
+        least = SURELY_MORE if self.in_place or level > self.hardest + 1 else _WORTH_TRYING[level]
         if level == len(EFFORTS) - 1 and not all(map(is_decisive, parent.evidence)):
             return []
         for n, body in enumerate(self.bodies):
@@ -101,23 +105,23 @@ class Rounds:
         return moves
 
     def _is_unfinished(self, partial: Partial) -> bool:
-        problem = self.stations.problem
+        problem, least = self.stations.problem, SURELY_MORE if self.proven[0].bodies else 0.5
         return bool(wanted_bodies(self.bodies, partial)) or any(
-            chance_of_more(problem, self.room, self.bodies, partial, n) > _LIKELY_MORE
+            chance_of_more(problem, self.room, self.bodies, partial, n) > least
             for n in set(partial.bodies)
         )
 
     def _accept(self, children: Sequence[Child]) -> None:
         best = children[0]
         rivals = [
-            with_tfz(self.stations, child)
-            for child in children[:_BEAM]
+            child
+            for child in children
             if sorted(child.partial.bodies) == sorted(best.partial.bodies)
             and child.partial.llg > best.partial.llg - RIVAL_GAP
         ]
         # Another place for the same copy in the same group is the next round's to find.
         by_group = {child.partial.space_group: child for child in reversed(rivals)}
-        kept = [self._proven(child.partial) for child in reversed(by_group.values())]
+        kept = [self._proven(with_tfz(self.stations, child).partial) for child in by_group.values()]
         kept = sorted((each for each in kept if each.bodies), key=lambda each: -each.llg)
         if kept and kept[0].llg > self.proven[0].llg:
             self.proven = [each for each in kept if each.llg > kept[0].llg - RIVAL_GAP]
@@ -152,7 +156,7 @@ class Rounds:
         rotations, own = rotations_of(partial.poses), partial.bodies[copy]
         traces = np.einsum("sij,cij->sc", self.stations.problem.turns @ rotations[copy], rotations)
         parallel = (traces > 1 + 2 * np.cos(_PARALLEL)).any(axis=0) & np.equal(partial.bodies, own)
-        return np.count_nonzero(parallel) > 1
+        return bool(parallel.sum() > 1)
 
     def _try_in_place(self) -> None:
         problem, empty = self.stations.problem, {each.space_group: each for each in self.proven}

@@ -14,9 +14,13 @@ from jfmerge.mr.tasks import piecework
 from jfmerge.records.arrays import F64
 
 _STEPS = 8
-_RANDOM_POSES = 160
+# One right copy would carry a row whose others are wrong.
+_LEAST_OF_EQUAL_PART = 0.6
+_RANDOM_POSES = 128
 # Reflections beyond this part of the expected gain are left out of a pose's refinement.
-_ENOUGH_SIGNAL = 0.98
+_ENOUGH_SIGNAL = 0.97
+# And so are those beyond this gain from its Z score, which is then far above any threshold.
+_AMPLE_GAIN = 1000.0
 
 
 def _child_bytes(problem: Problem, move: Move, *_: object) -> int:
@@ -28,8 +32,8 @@ def _partial_bytes(problem: Problem, partial: Partial, *_: object) -> int:
 
 
 @piecework(_child_bytes)
-def settle(scene: Scene, move: Move, pose: F64, rfz: float) -> Partial:
-    """The new copies' TFZ is left at 0 for `significance`, since few candidates need it."""
+def settle(scene: Scene, move: Move, pose: F64, rfz: float) -> Partial | None:
+    """None for a row with an idle copy. The TFZ is left at 0, since few candidates need one."""
     parent, rmsd = move.parent, expected_rmsd(move.parent, move.body)
     child = replace(
         parent,
@@ -43,6 +47,10 @@ def settle(scene: Scene, move: Move, pose: F64, rfz: float) -> Partial:
     for copy in new:
         child = _with_pose(scene, child, copy)
     child = _with_errors(scene, child)
+    if move.repeats > 1:
+        least = _LEAST_OF_EQUAL_PART * (child.llg - parent.llg) / move.repeats
+        if any(_loss_without(scene, child, copy) < least for copy in new):
+            return None
     found = Evidence(child.llg - parent.llg, 0.0, rfz, max(_clashes(scene, child, n) for n in new))
     return replace(child, evidence=(*parent.evidence, *[found] * move.repeats))
 
@@ -63,6 +71,10 @@ def polish(scene: Scene, partial: Partial) -> Partial:
 @piecework(_partial_bytes)
 def contribution(scene: Scene, partial: Partial, copy: int) -> float:
     """What the likelihood loses without the copy."""
+    return _loss_without(scene, partial, copy)
+
+
+def _loss_without(scene: Scene, partial: Partial, copy: int) -> float:
     others = partial.without(copy)
     return partial.llg - (_with_errors(scene, others).llg if others.bodies else 0.0)
 
@@ -76,6 +88,10 @@ def significance(scene: Scene, partial: Partial, copy: int, repeats: int) -> flo
     problem, pose = scene.problem, partial.poses[copy]
     others = partial.only([n for n in range(len(partial.bodies)) if not 0 <= n - copy < repeats])
     move = _move_of(problem, partial, copy, others)
+    share = partial.density * problem.molecules[move.body].volume * repeats
+    promise = likelihood.expected_gain(problem.target, share, float(partial.rmsd[copy]))
+    ample = max(int(np.searchsorted(promise, _AMPLE_GAIN)), 1)
+    move = replace(move, reflections=min(move.reflections, ample))
     if repeats > 1:
         x, y, z = (partial.poses[copy + repeats - 1, 9:] - pose[9:]) / (repeats - 1)
         move = replace(move, repeats=repeats, step=(x, y, z))

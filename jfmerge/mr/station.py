@@ -74,7 +74,7 @@ def _station_bytes(_block: object, problem: Problem) -> int:
 @declares(_station_bytes)
 def molecular_transforms(_block: object, problem: Problem) -> Station:
     device, target = get_device(problem.device), problem.target
-    to_s = np.hstack(problem.rotations @ problem.crystal.symmetry.reciprocal_axes)
+    to_s = np.hstack(list(problem.rotations @ problem.crystal.symmetry.reciprocal_axes))
     return Station(
         device.upload(target.hkl),
         device.upload(np.einsum("ni,ij->nj", target.hkl, to_s).astype(np.float32)),

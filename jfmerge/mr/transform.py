@@ -4,22 +4,25 @@ Gaussian atoms separate along the three axes, so the grid is a product of three 
 with no density to sample. It is divided by its r.m.s. at each resolution, and so holds E.
 """
 
+from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.compute.spectra import add_triple_product
 from jfmerge.mr.molecule import Molecule
 from jfmerge.records.arrays import C64, F32, F64
 
-# The box over the body's reach from its middle. Interpolation is then good to about 2 %.
+# The box over the body's reach from its middle. Interpolation is then good to 3 %.
 _OVERSAMPLING = 5.0
 _LEAST_REACH = 6.0
 _ATOMS_AT_ONCE = 512
 # 1/Å. Finer shells would follow the ripples of the body's own shape.
 _SHELL_WIDTH = 0.0125
-_SAMPLES = 60000
+_SAMPLES_PER_SHELL = 500
+_TABLE_STEPS = 1000
 
 
 class Transform(NamedTuple):
@@ -50,16 +53,18 @@ def building_bytes(device: Device, molecule: Molecule, d_min: float) -> int:
     nx, ny, nz = grid_shape(molecule, d_min)
     atoms = min(len(molecule.xyz), _ATOMS_AT_ONCE)
     products = nx * ny * (atoms + nz) if device.name == "gpu" else 0
-    return max(8 * (products + 6 * atoms * (nx + ny + nz)), 28 * nx * ny * nz)
+    return 8 * (products + 6 * atoms * (nx + ny + nz))
 
 
 def make_transform(device: Device, molecule: Molecule, d_min: float) -> Transform:
     grid = unscaled_grid(device, molecule, d_min)
-    xp, box, (nx, ny, nz) = device.xp, box_of(molecule), grid.shape
-    x, y, z = (xp.asarray(q, np.float32) ** 2 for q in _frequencies(box, grid.shape))
-    radius = xp.sqrt(x[:, None, None] + y[:, None] + z)
-    grid /= _root_mean_square(device, grid, radius, 1 / d_min)
-    return Transform(grid.reshape(-1).view(np.float32), *box, nx // 2, ny // 2, ny, nz)
+    box, (nx, ny, nz) = box_of(molecule), grid.shape
+    a, b, c = box.tolist()
+    transform = Transform(grid.reshape(-1).view(np.float32), a, b, c, nx // 2, ny // 2, ny, nz)
+    _divide(
+        device, grid.size, transform, device.upload(_root_mean_square(device, transform, d_min))
+    )
+    return transform
 
 
 def unscaled_grid(device: Device, molecule: Molecule, d_min: float) -> C64:
@@ -84,20 +89,20 @@ def _frequencies(box: F64, shape: tuple[int, ...]) -> list[F64]:
     return [(np.arange(n) - i) / edge for n, i, edge in zip(shape, firsts, box, strict=True)]
 
 
-def _root_mean_square(device: Device, grid: C64, radius: F32, s_max: float) -> F32:
-    """Averaged on the host, where the order of the sum is fixed."""
-    xp, stride = device.xp, max(grid.size // _SAMPLES, 1)
-    while any(np.gcd(stride, n) > 1 for n in grid.shape):
-        stride += 1
-    s, power = (device.download(a.reshape(-1)[::stride]) for a in (radius, grid))
-    power = np.abs(power.astype(np.complex128)) ** 2
-    shell = (s / _SHELL_WIDTH).astype(np.int64)
-    count = np.bincount(shell)
-    filled = np.flatnonzero(count[: int(s_max / _SHELL_WIDTH) + 2])
-    middle, level = (np.bincount(shell, each)[filled] / count[filled] for each in (s, power))
-    fine = np.arange(int(s.max() * 1100) + 100) / 1000
-    table = np.exp(np.interp(fine, middle, np.log(level)) / 2).astype(np.float32)
-    return xp.asarray(table)[(radius * np.float32(1000) + np.float32(0.5)).astype(np.int32)]
+def _root_mean_square(device: Device, transform: Transform, d_min: float) -> F64:
+    """Of what interpolation gives, at every 1 / `_TABLE_STEPS` of 1/Å up to the grid's corners."""
+    shells = max(round(1 / (d_min * _SHELL_WIDTH)), 2)
+    # A golden spiral of directions, along which the radius cycles through the shells.
+    turn = np.arange(shells * _SAMPLES_PER_SHELL)
+    height, angle = (turn + 0.5) / len(turn), turn * (np.pi * (3 - 5**0.5))
+    width = np.sqrt(1 - height**2)
+    radius = (turn % shells + turn // shells * 2**0.5 % 1) / (shells * d_min)
+    points = np.column_stack([width * np.cos(angle), width * np.sin(angle), height])
+    power = device.empty(len(turn), np.float64)
+    _sample_power(device, len(turn), transform, device.upload(points * radius[:, None]), power)
+    level = np.log(device.download(power).reshape(-1, shells).mean(axis=0))
+    fine = np.arange(int(_TABLE_STEPS * (2 / d_min + 0.2))) / _TABLE_STEPS
+    return np.exp(np.interp(fine, (np.arange(shells) + 0.5) / (shells * d_min), level) / 2)
 
 
 def interpolate(
@@ -148,3 +153,20 @@ def _along_z(values: F32, at: int, z: float) -> tuple[float, float]:
 def unsigned(index: int) -> int:
     """For kernels: spares an index the test for counting from the end."""
     return index & 0x7FFFFFFFFFFF
+
+
+@ItemKernel
+def _sample_power(i: int, transform: Transform, points: F64, out: F64) -> None:
+    x, y, z = float(points[3 * i]), float(points[3 * i + 1]), float(points[3 * i + 2])
+    re, im, _a, _b, _c, _d, _e, _f = interpolate(transform, x, y, z)
+    out[i] = re * re + im * im
+
+
+@ItemKernel
+def _divide(i: int, transform: Transform, table: F64) -> None:
+    x = (i // (transform.ny * transform.nz) - transform.x0) / transform.box_x
+    y = (i // transform.nz % transform.ny - transform.y0) / transform.box_y
+    z = i % transform.nz / transform.box_z
+    divisor = float(table[int(sqrt(x * x + y * y + z * z) * _TABLE_STEPS + 0.5)])
+    transform.values[2 * i] = transform.values[2 * i] / divisor
+    transform.values[2 * i + 1] = transform.values[2 * i + 1] / divisor

@@ -198,11 +198,16 @@ def _scan_run(i: int, maps: F32, nx: int, ny: int, nz: int, runs: int, out: F64)
     points = nx * ny * nz
     base, run = i // runs * points, i % runs
     start, stop = points * run // runs, points * (run + 1) // runs
-    best, where, squares = 0.0, (-1), 0.0
+    highest, squares = 0.0, 0.0
+    for point in range(start, stop):
+        value = float(maps[unsigned(base + point)])
+        squares += value * value
+        highest = max(highest, value)
+    # The highest point may be on the flank of another run's peak, but seldom by much.
+    best, where = 0.8 * highest, (-1)
     for point in range(start, stop):
         at = unsigned(base + point)
         value = float(maps[at])
-        squares += value * value
         if value > best and _is_peak(maps, at, point, 1, nz):  # noqa: SIM102
             if _is_peak(maps, at, point, nz, ny) and _is_peak(maps, at, point, ny * nz, nx):
                 best, where = value, point

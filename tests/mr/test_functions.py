@@ -1,0 +1,224 @@
+"""Each function of the search against direct summation, gemmi or finite differences."""
+
+from dataclasses import replace
+
+import gemmi
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.spatial.transform import Rotation
+
+from jfmerge.mr import likelihood, rotation, translation
+from jfmerge.mr.factors import Mates, poses_of, structure_factors
+from jfmerge.mr.molecule import molecule_of
+from jfmerge.mr.problem import Move, Partial, Problem
+from jfmerge.mr.rigid_body import moved
+from jfmerge.mr.station import Scene, molecular_transforms
+from jfmerge.mr.target import Target, normalise, target_of
+from jfmerge.mr.transform import make_transform, unscaled_grid
+from jfmerge.records.search import Copy, Solution
+from jfmerge.simulation import crystal_data
+from tests.mr.crystals import body_of, crystal_and_data, molecule, placed
+
+RANDOM = np.random.default_rng
+
+
+def scene_in(space_group, device, d_min=3.0):
+    _, data = crystal_and_data(space_group)
+    normalised = normalise(data)
+    target = target_of(normalised, [gemmi.SpaceGroup(space_group)], 10**6)
+    problem = Problem(
+        device=device.name,
+        crystal=normalised.crystal,
+        target=target.inner(target.count_to(d_min)),
+        molecules=(molecule_of(body_of(molecule())),),
+        density=0.4 / molecule_of(body_of(molecule())).volume,
+    )
+    return Scene(molecular_transforms(None, problem), problem)
+
+
+def random_poses(count, seed):
+    turns = Rotation.random(count, rng=RANDOM(seed)).as_matrix()
+    return poses_of(turns, RANDOM(seed).uniform(-40, 40, (count, 3)))
+
+
+def move_in(scene, space_group, copies=0, **row):
+    parent = Partial(
+        space_group=space_group,
+        bodies=(0,) * copies,
+        poses=random_poses(copies, 5) if copies else np.zeros((0, 12)),
+        rmsd=np.full(copies, 0.7),
+        density=scene.problem.density,
+    )
+    return Move(parent, 0, len(scene.problem.target.hkl), **row)
+
+
+def direct_sum(own, pose, s):
+    xyz = own.xyz @ pose[:9].reshape(3, 3).T + pose[9:]
+    exponent = 2j * np.pi * s @ xyz.T - np.outer((s * s).sum(axis=1), own.b_factor) / 4
+    return np.exp(exponent) @ own.electrons
+
+
+def relative_error(found, true):
+    return np.linalg.norm(found - true) / np.linalg.norm(true)
+
+
+def test_the_interpolated_transform_matches_direct_summation(device):
+    own, poses = molecule_of(body_of(molecule(1, 80))), random_poses(3, 0)
+    s = RANDOM(0).uniform(-0.4, 0.4, (4000, 3))
+    s = s[(np.linalg.norm(s, axis=1) < 0.4) & (np.linalg.norm(s, axis=1) > 1 / 15)]
+    grid = unscaled_grid(device, own, 2.5).reshape(-1).view(np.float32)
+    transform = make_transform(device, own, 2.5)
+    ones = np.ones(len(s), np.complex64).view(np.float32)
+    mates = Mates(device.upload(s.astype(np.float32)), device.upload(ones), 1, len(s))
+    found = structure_factors(device, transform._replace(values=grid), mates, poses)
+    assert relative_error(found, np.array([direct_sum(own, pose, s) for pose in poses])) < 0.03
+    normalised = structure_factors(device, transform, mates, random_poses(20, 1))
+    for shell in np.array_split(np.argsort(np.linalg.norm(s, axis=1)), 5):
+        assert np.mean(np.abs(normalised[:, shell]) ** 2) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("space_group", ["C 1 2 1", "P 31 2 1"])
+def test_the_phases_of_a_placed_copy_are_gemmis(device, space_group):
+    scene = scene_in(space_group, device)
+    problem, partial = scene.problem, move_in(scene, space_group, 1).parent
+    own = problem.molecules[0]
+    turn = partial.poses[0, :9].reshape(3, 3) @ own.axes.T
+    shift = partial.poses[0, 9:] - turn @ own.centre
+    copy = Copy(body=0, rotation=turn, translation=shift, b_shift=0, tfz=0, gain=0)
+    solution = Solution(space_group=space_group, copies=(copy,), llg=0, tfz=0, clashes=0)
+    structure = placed(solution, [molecule()], problem.crystal.cell)
+    true = crystal_data.structure_factors(structure, problem.target.hkl, 0)
+    (found,) = scene.parts(partial, len(true))
+    # The rest is the weight of exposed atoms, and the fall with resolution.
+    assert np.average(np.cos(np.angle(found / true)), weights=np.abs(found * true)) > 0.97
+
+
+@pytest.mark.parametrize("space_group", ["C 1 2 1", "P 31 2 1"])
+@pytest.mark.parametrize("copies", [0, 1])
+def test_the_translation_function_matches_direct_summation(device, space_group, copies):
+    scene = scene_in(space_group, device)
+    problem, move = scene.problem, move_in(scene, space_group, copies)
+    _, pull, weights = scene.background(move).response()
+    hkl, lengths = problem.target.hkl, np.array(problem.crystal.cell[:3])
+    grid = translation.map_grid(problem.rotations, lengths, 3.0, bool(copies))
+    plan = translation.make_plan(
+        device, hkl, problem.rotations, grid, weights, pull if copies else None
+    )
+    turns, transform = Rotation.random(2, rng=RANDOM(1)).as_matrix(), scene.station.transforms[0]
+    maps = translation.translation_maps(device, transform, scene.mates(move), plan, grid, turns)
+    peaks, maps = translation.highest_peaks(device, maps, grid), device.download(maps)
+
+    points = RANDOM(2).integers(0, grid.shape, (40, 3))
+    centres = problem.cartesian(points / grid.shape / grid.repeats)
+    poses = poses_of(np.tile(turns[1], (40, 1, 1)), centres)
+    f = structure_factors(device, transform, scene.mates(move), poses)
+    direct = np.abs(f) ** 2 @ weights + copies * 2 * (f @ pull.conj()).real
+    found = maps[1][tuple(points.T)]
+    assert relative_error(found - found.mean(), direct - direct.mean()) < 1e-4
+
+    top = np.unravel_index(maps[1].argmax(), grid.shape)
+    assert peaks.height[1, 0] >= maps[1].max()
+    assert np.abs(peaks.position[1] * grid.repeats * grid.shape - top).max(axis=1).min() <= 0.5
+    assert peaks.z[1, 0] == pytest.approx(peaks.height[1, 0] / maps[1].std(), rel=1e-4)
+
+
+def test_the_rotation_function_follows_direct_summation(device):
+    scene = scene_in("P 31 2 1", device)
+    transform, move = scene.station.transforms[0], move_in(scene, "P 31 2 1")
+    weights = scene.background(move).response().unexplained
+    probe = rotation.make_probe(device, transform, scene.station.s, weights, 6)
+    turns = Rotation.random(60, rng=RANDOM(0))
+    found = rotation.rotation_function(device, transform, probe, turns.as_quat())
+    apart = scene.mates(move)._replace(operators=1, reflections=6 * len(weights))
+    f = structure_factors(device, transform, apart, poses_of(turns.as_matrix(), np.zeros((60, 3))))
+    direct = (np.abs(f) ** 2 - 1) @ np.repeat(weights, 6)
+    # It takes the nearest point of the grid, which adds a tenth to the variance.
+    assert np.corrcoef(found, direct)[0, 1] > 0.9
+    assert np.polyfit(direct, found, 1)[0] == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("group", ["C1", "D2", "D6", "O"])
+def test_the_orientations_cover_what_symmetry_leaves(group):
+    symmetry, size = Rotation.create_group(group).as_quat(), rotation.spiral_size(0.2)
+    grid = np.concatenate([rotation.unique_orientations(symmetry, size, n, 3) for n in range(3)])
+    assert len(grid) == pytest.approx(size / len(symmetry), rel=0.05)
+    tried = Rotation.random(200, rng=RANDOM(0)).as_quat()
+    angles = 2 * np.arccos(np.minimum(rotation.nearness(tried, grid, symmetry).max(axis=1), 1))
+    assert angles.max() < 0.2 and angles.mean() < 0.11
+
+
+@pytest.mark.parametrize("row", [{}, {"repeats": 2, "step": (3.0, 17.0, -8.0)}])
+def test_the_gradient_matches_finite_differences(device, row):
+    scene = scene_in("P 31 2 1", device)
+    move = move_in(scene, "P 31 2 1", 1, **row)
+    background, pose = scene.background(move), random_poses(1, 3)
+    scorer = scene.scorer(move, background)
+    llg, gradient = scorer.with_gradient(pose)
+    steps = np.diag([1e-5] * 3 + [1e-3] * 3)
+    ahead, behind = (scorer.llg(moved(np.repeat(pose, 6, 0), sign * steps)) for sign in (1, -1))
+    assert gradient[0] == pytest.approx((ahead - behind) / (2 * steps.sum(0)), rel=0.02, abs=0.05)
+
+    copies = replace(move.parent, bodies=(0,) * move.repeats, poses=move.row(pose[0]))
+    own = scene.parts(copies, move.reflections).sum(axis=0) / background.target.scale
+    model = background.placed + background.weight * own
+    on_host = likelihood.response(background.target, model, background.variance)
+    assert llg[0] == pytest.approx(on_host.llg, abs=0.01)
+
+
+def test_the_gain_is_that_of_the_rice_and_folded_normal_distributions():
+    random, n = RANDOM(0), 400
+    centric, variance = np.arange(n) % 3 == 0, random.uniform(0.03, 0.99, n)
+    amplitude, model = random.rayleigh(0.8, n), random.normal(size=(n, 2)) @ [0.6, 0.6j]
+    target = Target(np.zeros((n, 3)), np.ones(n), amplitude, np.ones(n), centric, np.ones(n))
+
+    def truth(model, variance):
+        size, spread = np.abs(model), np.sqrt(variance / np.where(centric, 1, 2))
+        rice = stats.rice.logpdf(amplitude, size / spread, scale=spread)
+        return np.where(
+            centric, stats.foldnorm.logpdf(amplitude, size / spread, scale=spread), rice
+        )
+
+    llg, pull, unexplained = likelihood.response(target, model, variance)
+    assert llg == pytest.approx((truth(model, variance) - truth(0, np.ones(n))).sum(), abs=0.02)
+    by_variance = (truth(model, variance + 1e-6) - truth(model, variance - 1e-6)) / 2e-6
+    by_real = (truth(model + 1e-6, variance) - truth(model - 1e-6, variance)) / 2e-6
+    assert relative_error(unexplained, by_variance) < 1e-3
+    assert relative_error(2 * pull.real, by_real) < 1e-3
+
+
+def test_the_fit_recovers_a_known_coordinate_error_and_share():
+    random, n = RANDOM(1), 20000
+    inverse_d2 = np.sort(random.uniform(15**-2, 2.2**-2, n))
+    parts, noise = (random.normal(size=(*shape, 2)) @ [1, 1j] / 2**0.5 for shape in ((2, n), (n,)))
+    sigmas = likelihood.sigma_a(inverse_d2, 0.35, np.array([0.4, 0.9]))
+    true = (sigmas * parts).sum(axis=0) + np.sqrt(1 - (sigmas**2).sum(axis=0)) * noise
+    ones = np.ones(n)
+    target = Target(np.zeros((n, 3)), inverse_d2, np.abs(true), ones, ones == 0, ones)
+    _, share, rmsd = likelihood.fit_errors(target, parts, np.full(2, 0.5), 0.9, np.full(2, 0.8))
+    assert (share, *rmsd) == pytest.approx((0.7, 0.4, 0.9), abs=0.07)
+
+
+@pytest.mark.parametrize("space_group", ["C 1 2 1", "P 31 2 1"])
+def test_clashes_are_those_of_all_distances(device, space_group):
+    scene = scene_in(space_group, device)
+    parent, poses = move_in(scene, space_group, 1).parent, random_poses(12, 7)
+    trace, cell = scene.problem.molecules[0].trace, gemmi.UnitCell(*scene.problem.crystal.cell)
+    seitz = np.array([op.float_seitz() for op in gemmi.SpaceGroup(space_group).operations()])
+    near = np.indices((3, 3, 3)).reshape(3, -1).T - 1
+
+    def share(pose):
+        own, other = (
+            (trace @ each[:9].reshape(3, 3).T + each[9:]) @ np.array(cell.frac.mat).T
+            for each in (pose, parent.poses[0])
+        )
+        images = [xyz @ op[:3, :3].T + op[:3, 3] for xyz in (own, other) for op in seitz]
+        images = [xyz + np.rint((own - xyz).mean(axis=0)) + step for xyz in images for step in near]
+        others = np.concatenate([xyz for xyz in images if not np.allclose(xyz, own)])
+        distances = np.linalg.norm((own[:, None] - others) @ np.array(cell.orth.mat).T, axis=2)
+        return np.mean(distances.min(axis=1) < 3.0)
+
+    true = np.array([share(pose) for pose in poses])
+    found = scene.clashes(parent, 0, poses)
+    assert true.max() > 0.3
+    assert np.abs(found - true).max() < 0.13 and abs(found.mean() - true.mean()) < 0.03

@@ -1,0 +1,153 @@
+"""Whole searches on simulated crystals, judged by gemmi's structure factors."""
+
+from dataclasses import replace
+
+import gemmi
+import numpy as np
+import pytest
+
+from jfmerge.admission.claims import Claimant, Limits
+from jfmerge.bench.memory import MeasuringExecutor
+from jfmerge.errors import InputError, TooLargeError
+from jfmerge.job.executor import InProcess
+from jfmerge.mr.search import search
+from jfmerge.simulation.molecules import coordinates, moved_to
+from tests.mr.crystals import agreement, body_of, crystal_and_data, model_of, search_for
+
+
+def assert_solved(outcome, models, crystal, copies):
+    assert outcome.verdict == "solved", outcome.reason
+    best = outcome.solutions[0]
+    assert (best.space_group, len(best.copies)) == (crystal.spacegroup_hm, copies)
+    assert agreement(best, models, crystal) > 0.8
+
+
+@pytest.mark.parametrize("space_group", ["P 1", "C 1 2 1", "P 21 21 21", "R 3:H", "P 43", "I 21 3"])
+def test_one_copy_is_placed_and_settles_the_space_group(device, space_group):
+    crystal, data = crystal_and_data(space_group, solvent=0.5)
+    outcome = search_for(data, [model_of()], device.name, copies=1)
+    assert_solved(outcome, [model_of()], crystal, 1)
+    assert outcome.group_is_settled and not outcome.in_place and outcome.translation is None
+    assert outcome.rmsd[0] == pytest.approx(0.5, abs=0.2)
+
+
+def test_without_its_absences_every_screw_axis_is_tried():
+    crystal, data = crystal_and_data("P 21 21 21", solvent=0.5)
+    axial = np.count_nonzero(data.hkl, axis=1) == 1
+    unmeasured = replace(data, intensity=np.where(axial, np.nan, data.intensity))
+    outcome = search_for(unmeasured, [model_of()], copies=1)
+    assert_solved(outcome, [model_of()], crystal, 1)
+    assert (
+        len(outcome.space_groups) == 8 > len(search_for(data, [model_of()], copies=1).space_groups)
+    )
+
+
+def test_the_number_of_copies_is_found_and_stations_do_not_change_a_bit(device):
+    crystal, data = crystal_and_data("P 1 21 1", copies=3)
+    one, three = (search_for(data, [model_of()], device.name, workers=n) for n in (1, 3))
+    assert_solved(one, [model_of()], crystal, 3)
+    assert one.rounds == three.rounds
+    for own, other in zip(one.solutions[0].copies, three.solutions[0].copies, strict=True):
+        assert (own.translation == other.translation).all()
+    assert sum(row.probability for row in one.content) == pytest.approx(1)
+
+
+def test_both_devices_find_the_same(gpu):
+    _, data = crystal_and_data("P 1 21 1", copies=3)
+    cpu, card = (search_for(data, [model_of()], name).solutions[0] for name in ("cpu", gpu.name))
+    assert card.llg == pytest.approx(cpu.llg, rel=0.005)
+    assert sorted(c.gain for c in card.copies) == pytest.approx(
+        sorted(c.gain for c in cpu.copies), rel=0.02
+    )
+
+
+def test_two_components_are_placed_and_a_missing_one_makes_it_partial():
+    crystal, data = crystal_and_data("P 1 21 1", seeds=(0, 1), d_min=2.6)
+    models = [model_of(0), model_of(1)]
+    assert_solved(search_for(data, models, copies=1), models, crystal, 2)
+    outcome = search_for(data, [model_of(0), model_of(2)], copies=1)
+    assert outcome.verdict == "partial" and "model 1 was not found" in outcome.reason
+    assert [copy.body for copy in outcome.solutions[0].copies] == [0]
+
+
+def test_a_translated_pair_is_placed_together_and_proves_no_other_model(device):
+    crystal, data = crystal_and_data("P 1 21 1", copies=2, translation=(0.5, 0.13, 0.08), d_min=2.6)
+    outcome = search_for(data, [model_of()], device.name)
+    assert_solved(outcome, [model_of()], crystal, 2)
+    assert outcome.rounds[0].copy == 2
+    folded = np.abs((np.array(outcome.translation) + 0.5) % 1 - 0.5)
+    assert folded == pytest.approx((0.5, 0.13, 0.08), abs=0.01)
+    assert search_for(data, [model_of(3)], device.name).verdict == "not solved"
+
+
+def test_an_unrelated_model_is_no_solution():
+    outcome = search_for(crystal_and_data("C 1 2 1", solvent=0.5)[1], [model_of(4)])
+    assert outcome.verdict == "not solved" and not outcome.group_is_settled
+    assert "a solution needs TFZ 8" in outcome.reason
+
+
+@pytest.mark.parametrize("indexing", [np.eye(3, dtype=np.int32), np.diag([-1, 1, -1])])
+def test_a_model_of_the_same_crystal_form_is_tried_where_it_lies(indexing):
+    crystal, data = crystal_and_data("P 43", solvent=0.5)
+    data = replace(data, hkl=(data.hkl @ indexing).astype(np.int32))
+    outcome = search_for(data, [crystal], crystal=("P 43", crystal.cell.parameters))
+    assert (outcome.verdict, outcome.in_place, len(outcome.rounds)) == ("solved", True, 1)
+    ((copy,),) = (solution.copies for solution in outcome.solutions)
+    xyz = coordinates(crystal)
+    assert np.abs(xyz @ copy.rotation.T + copy.translation - xyz @ indexing).max() < 0.2
+
+
+def test_a_model_with_the_cell_but_another_place_is_searched_for():
+    crystal, data = crystal_and_data("P 43", solvent=0.5)
+    outcome = search_for(data, [model_of()], crystal=("P 43", crystal.cell.parameters), copies=1)
+    assert_solved(outcome, [model_of()], crystal, 1)
+    assert not outcome.in_place
+
+
+def test_a_model_that_fits_but_does_not_pack_is_partial():
+    crystal, data = crystal_and_data("P 21 21 21", solvent=0.5)
+    # Part of a symmetry mate explains the data as well as the molecule itself does.
+    xyz, mate = coordinates(crystal), gemmi.Op("-x+1/2,-y,z+1/2").float_seitz()
+    fractions = (
+        xyz @ np.array(crystal.cell.frac.mat).T @ np.array(mate)[:3, :3].T + np.array(mate)[:3, 3]
+    )
+    part = moved_to(crystal, fractions @ np.array(crystal.cell.orth.mat).T)[0][0]
+    del part[12:]
+    model = crystal.clone()
+    model[0].add_chain(part, unique_name=True)
+    outcome = search_for(data, [model])
+    assert outcome.verdict == "partial" and "run into other molecules" in outcome.reason
+
+
+def test_what_cannot_be_searched_is_refused_by_name():
+    _, data = crystal_and_data("P 21 21 21", solvent=0.5)
+    with pytest.raises(InputError, match=r"3 × model 0: too large for the cell"):
+        search_for(data, [model_of()], copies=3)
+    with pytest.raises(InputError, match="P 1 21 1 has other rotations"):
+        search_for(data, [model_of()], groups=["P21"])
+    with pytest.raises(InputError, match="mirror or a centre"):
+        search_for(replace(data, space_group="P m m m"), [model_of()])
+    with pytest.raises(InputError, match="needs 100, and some above zero"):
+        search_for(replace(data, intensity=0 * data.intensity), [model_of()])
+
+
+def test_a_grid_too_large_for_the_device_is_refused_with_its_size(device):
+    _, data = crystal_and_data("P 21 21 21", solvent=0.5)
+    executor = InProcess(device.name, Claimant("job", Limits(memory_limit=3 << 20)))
+    with pytest.raises(TooLargeError, match=r"needs .* MiB.* \d+ × \d+ × \d+ points"):
+        search(data, None, [body_of(model_of())], executor.blocks, device.name)
+
+
+def test_no_step_takes_more_than_it_declares(device):
+    _, data = crystal_and_data("P 1 21 1", copies=3)
+    peaks, bodies = {}, [body_of(model_of(), copies=2)]
+    search_for(data, [model_of()], device.name, copies=2)
+    search(
+        data,
+        None,
+        bodies,
+        MeasuringExecutor(device.name, Claimant("job"), peaks).blocks,
+        device.name,
+    )
+    assert len(peaks) > 8
+    assert not {step: calls for step, calls in peaks.items() if any(d < m for d, m in calls)}
