@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 .NOTPARALLEL:
 
 help:
-	@echo "make demo             simulate a sweep, merge it into demo/ and compare with the truth"
+	@echo "make demo             simulate a sweep, merge it into demo/ and place a model"
 	@echo "make test             run the tests; PYTEST_ARGS='-m gpu' selects those on a GPU"
 	@echo "make lint             check style and types"
 	@echo "make kernel-compiler  install CuPy and NVRTC, so that the tests compile every GPU kernel"

@@ -10,7 +10,7 @@ from jfmerge.cli.options import Device, Workers, flag
 from jfmerge.errors import InputError
 
 _DEMO_FRAMES = 24
-_DEMO_RESIDUES, _DEMO_RMSD = 70, 0.6
+_DEMO_RESIDUES, _DEMO_RMSD = 70, 0.4
 
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
 

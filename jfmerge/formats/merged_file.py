@@ -245,7 +245,7 @@ def _unique(
 ) -> MergedData:
     if not columns and flags is None:
         raise UnusableError("the file holds no intensities, amplitudes or free flags")
-    unique, row = np.unique(_in_asu(group, hkl), axis=0, return_inverse=True)
+    unique, row = _distinct(_in_asu(group, hkl))
     # Two rows of a reflection can be its hands.
     if len(hkl) > 2 * len(unique):
         raise UnusableError(_UNMERGED)
@@ -265,6 +265,15 @@ def _unique(
         labels=tuple(column.label for column in columns),
         free_flag=free_flag[kept] if (free_flag >= 0).any() else None,
     )
+
+
+def _distinct(hkl: I32) -> tuple[I32, I64]:
+    """As np.unique along the first axis, which takes several times as long."""
+    order = np.lexsort(hkl.T[::-1])
+    is_new, row = np.ones(len(hkl), bool), np.empty(len(hkl), np.int64)
+    is_new[1:] = np.diff(hkl[order], axis=0).any(axis=1)
+    row[order] = np.cumsum(is_new) - 1
+    return hkl[order[is_new]], row
 
 
 def _in_asu(group: gemmi.SpaceGroup, hkl: I32) -> I32:

@@ -48,12 +48,15 @@ def read_model(path: Path) -> ModelFile:
 
 def write_model(stem: Path, structure: gemmi.Structure) -> None:
     """As .pdb and .cif."""
-    structure = structure.clone()
-    structure.name = stem.name
-    structure.assign_label_seq_id(force=True)
-    stem.with_suffix(".cif").write_text(structure.make_mmcif_document().as_string(), "utf-8")
-    structure.shorten_ccd_codes()
-    stem.with_suffix(".pdb").write_text(structure.make_pdb_string(), "utf-8")
+    for_pdb, for_cif = structure.clone(), structure.clone()
+    for_pdb.shorten_ccd_codes()
+    stem.with_suffix(".pdb").write_text(for_pdb.make_pdb_string(), "utf-8")
+    # mmCIF numbers residues along a sequence, and the model's own is the only one known.
+    for entity in for_cif.entities:
+        entity.full_sequence = for_cif[0].get_subchain(entity.subchains[0]).extract_sequence()
+    for_cif.name = stem.name
+    for_cif.assign_label_seq_id(force=True)
+    stem.with_suffix(".cif").write_text(for_cif.make_mmcif_document().as_string(), "utf-8")
 
 
 def read_placed(path: Path) -> gemmi.Structure:

@@ -31,7 +31,7 @@ class SymmetryReport:
     """Operators are written for the merged indices. docs/symmetry.md explains each field."""
 
     chosen_by: str = "input"
-    """data, input, name or reference."""
+    """data, input, name, reference or model."""
     input_space_group: str = ""
     space_group: str = ""
     laue_group: str = ""

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jfmerge
 from jfmerge import InputError
+from jfmerge.bench.search import measure_searches, searches_text
 from jfmerge.errors import TooLargeError
 from jfmerge.formats.merged_file import read_merged
 from jfmerge.formats.mtz_writer import write_measured_mtz
@@ -237,3 +238,33 @@ def test_a_hinged_prediction_is_solved_as_two_domains(device, tmp_path):
     )
     assert len(result.placed[0]) == 1
     assert np.abs(found - true).mean() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "reflections", "space_group"),
+    [
+        ("insulin_i23", "insulin_i23.mtz.gz", "I 21 3"),
+        ("hse11", "hse11_XDS_ASCII.HKL.gz", "P 43 21 2"),
+    ],
+)
+def test_real_unmerged_data_are_solved_in_one_run(data, tmp_path, name, reflections, space_group):
+    known = gemmi.read_structure(str(data / "reflections" / f"{name}_model.pdb.gz"))
+    model = saved(turned(known), tmp_path / "m.pdb")
+    result = jfmerge.run(data / "reflections" / reflections, model=model, device="cpu")
+    search = result.summary["mr"]
+    assert (search["verdict"], search["copies"], search["in_place"]) == ("solved", 1, False)
+    assert result.merged.space_group == search["space_group"] == space_group
+    assert search["r_free"] < 0.4
+
+
+def test_the_benchmark_gives_a_case_the_group_of_its_answer(files, model, tmp_path, monkeypatch):
+    put(tmp_path / "case" / "data.mtz", (files / "data.mtz").read_bytes())
+    saved(crystal(), tmp_path / "case" / "answer.pdb")
+    for name in ("search_a.pdb", "search_b.pdb"):
+        put(tmp_path / "case" / name, model.read_bytes())
+    calls = dictate(monkeypatch, crystal())
+    found = measure_searches([tmp_path], 1, None, "cpu")
+    assert calls == [["P 41"]] * 4
+    assert [job["name"] for job in found["jobs"]] == ["case search_a.pdb", "case search_b.pdb"]
+    assert all(0 < job["seconds"]["search"] < job["seconds"]["total"] for job in found["jobs"])
+    assert f"takes {found['median_one_copy_seconds']:.2f} s" in searches_text(found)
