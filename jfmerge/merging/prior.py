@@ -29,8 +29,9 @@ _LARGEST_PULL = 8.0
 _MOST_NEGATIVE = 4.0
 # A σ grows with its own intensity, so it lowers the weight only beyond this many typical ones.
 _UNUSUAL_SIGMA = 3.0
-# Å²: the spread of B among crystals, which holds the fit where there is no signal.
-_USUAL_B = 30.0
+# Å²: the spread of B among crystals, which holds the fit where there is no signal. It is larger
+# among those that diffract poorly, by so many times d² at the limit.
+_USUAL_B, _USUAL_B_PER_D2 = 30.0, 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,10 +154,10 @@ def _tensor_step(
     shells: ThinShells, design: F64, weight: F64, pull: F64, information: F64, shift: F64, b: F64
 ) -> tuple[F64, F64]:
     """The step of B with the shells' levels eliminated, and what it adds to each level."""
-    weighted = design * weight
+    weighted, usual = design * weight, max(_USUAL_B, _USUAL_B_PER_D2 / shells.middle[-1])
     sums = np.array([shells.sum(row) for row in weighted]).reshape(len(b), len(information))
-    normal = weighted @ design.T - (sums / information) @ sums.T + np.eye(len(b)) / _USUAL_B**2
-    step = np.linalg.solve(normal, design @ pull - sums @ shift - b / _USUAL_B**2)
+    normal = weighted @ design.T - (sums / information) @ sums.T + np.eye(len(b)) / usual**2
+    step = np.linalg.solve(normal, design @ pull - sums @ shift - b / usual**2)
     step /= max(1.0, _reach_of(step, shells) / _LARGEST_STEP)
     return step, step @ sums / information
 

@@ -69,7 +69,6 @@ def make_data_set(
         shells=shells,
         errors=fulls.errors,
         limits=limits,
-        anisotropy=prior.anisotropy,
         inherited_flags=inherited,
     )
     return data_set, weighed

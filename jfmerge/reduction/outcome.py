@@ -62,8 +62,6 @@ class DataSet:
     shells: list[ShellStatistics]
     errors: ErrorModel
     limits: Limits
-    anisotropy: F64
-    """(3, 3) traceless B of the amplitudes' prior."""
     inherited_flags: int
     """How many of its free flags come from the reference."""
 

@@ -87,6 +87,20 @@ def test_the_prior_is_the_true_one(crystal, anisotropy):
     assert 0 < f[data.expected < 0.02].mean() < 0.25
 
 
+def test_an_isotropic_prior_is_further_from_the_truth():
+    data = Wilson(MONOCLINIC, TILTED, d_min=2.0)
+    shell = np.searchsorted(np.quantile(data.d, np.linspace(0, 1, 61)[1:-1]), data.d)
+    level = np.bincount(shell, data.expected / data.epsilon) / np.bincount(shell)
+
+    def error(expected):
+        f = amplitudes(data.intensity, data.sigma, expected, data.centric)[0]
+        return np.abs(f - np.sqrt(data.true)).mean()
+
+    ours = error(data.prior().expected)
+    assert ours < 1.05 * error(data.expected)
+    assert ours < 0.95 * error(level[shell] * data.epsilon)
+
+
 @pytest.mark.parametrize(("intensity", "sigma"), [(-1800, 6600), (-1800, 1), (1e8, 1e4)])
 def test_one_wild_value_barely_moves_its_neighbours(intensity, sigma):
     data = Wilson()
