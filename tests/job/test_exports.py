@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -16,7 +17,7 @@ from jfmerge.formats.ispyb_writer import auto_proc_record, write_ispyb_xml
 from jfmerge.job.exports import export_names, is_export, plan_exports
 from jfmerge.merging.statistics import ShellStatistics
 from tests.formats.exported import exported
-from tests.helpers import altered, clean, merge, warning_codes
+from tests.helpers import altered, clean, merge, read_summary, warning_codes
 from tests.other_programs import gemmi_program
 
 SWEEP = {"d_min": 4.0, "frames": 90, "oscillation": 1.0}
@@ -98,6 +99,64 @@ def test_ispyb_has_its_units_and_lists_files_that_exist(two_wavelengths):
     assert {item.findtext("filePath") for item in attachments} == {str(folder)}
     names = {item.findtext("fileName") for item in attachments}
     assert {"merged_w2.mtz", "deposition.cif"} < names < {path.name for path in folder.iterdir()}
+
+
+def test_every_output_obeys_a_named_group_and_limit(tmp_path):
+    cell = (60.0, 60.0, 60.0, 90.0, 90.0, 90.0)
+    crystal = clean(space_group="I 2 3", cell=cell, d_min=2.0, frames=40, oscillation=1.0)
+    summary = merge(
+        crystal.summed_fulls(), tmp_path, space_group="I213", d_min=2.4, export="all"
+    ).summary
+    group = gemmi.SpaceGroup("I 21 3")
+
+    def lines(name):
+        return (tmp_path / name).read_text(encoding="utf-8").splitlines()
+
+    def limit_of(hkl):
+        hkl = np.array(hkl, np.int32)
+        return gemmi.UnitCell(*cell).calculate_d_array(hkl[hkl.any(axis=1)]).min()
+
+    def limit_of_lines(rows):
+        return limit_of([[int(row[at : at + 4]) for at in (0, 4, 8)] for row in rows])
+
+    symbols, limits = {}, {}
+    for name in ("merged.mtz", "unmerged.mtz"):
+        mtz = gemmi.read_mtz_file(str(tmp_path / name))
+        symbols[name], limits[name] = mtz.spacegroup.hm, limit_of(mtz.make_miller_array())
+    merged, unmerged = gemmi.as_refln_blocks(gemmi.cif.read(str(tmp_path / "deposition.cif")))
+    for name, block in {"merged cif": merged, "unmerged cif": unmerged}.items():
+        symbols[name], limits[name] = block.spacegroup.hm, limit_of(block.make_miller_array())
+    limits["cif statistics"] = float(merged.block.find_value("_reflns.d_resolution_high"))
+
+    sca = lines("merged.sca")
+    symbols["merged.sca"], limits["merged.sca"] = sca[2][60:], limit_of_lines(sca[3:])
+    sca = lines("unmerged.sca")
+    operators, symbols["unmerged.sca"] = sca[0].split(maxsplit=1)
+    limits["unmerged.sca"] = limit_of_lines(sca[1 + 2 * int(operators) :])
+    limits["shelx.hkl"], ins = limit_of_lines(lines("shelx.hkl")), lines("shelx.ins")
+    assert [row.split() for row in ins if row.startswith("LATT")] == [["LATT", "-2"]]
+    given = ["x,y,z", *(row[4:] for row in ins if row.startswith("SYMM")), "x+1/2,y+1/2,z+1/2"]
+    operations = gemmi.GroupOps([gemmi.Op(text) for text in given])
+    symbols["shelx.ins"] = gemmi.find_spacegroup_by_ops(operations).hm
+
+    xml, record = ElementTree.parse(tmp_path / "ispyb.xml"), read_summary(tmp_path, "ispyb.json")
+    symbols["xml"] = xml.findtext(".//spaceGroup")
+    limits["xml"] = float(xml.findtext(".//resolutionLimitHigh"))
+    symbols["json"] = record["AutoProc"]["spaceGroup"]
+    overall = record["AutoProcScalingContainer"]["AutoProcScalingStatistics"][0]
+    limits["json"] = overall["resolutionLimitHigh"]
+    assert read_summary(tmp_path)["overall"] == summary["overall"]
+    symbols["summary"], limits["summary"] = summary["space_group"], summary["overall"]["d_min"]
+    assert summary["symmetry"]["candidates"] == [group.hm]
+
+    assert {name: gemmi.SpaceGroup(own.strip()).hm for name, own in symbols.items()} == (
+        dict.fromkeys(symbols, group.hm)
+    )
+    last = limit_of(gemmi.make_miller_array(gemmi.UnitCell(*cell), group, 2.4))
+    assert limits == pytest.approx(dict.fromkeys(limits, last), abs=0.001)
+    page = " ".join(re.sub("<[^>]*>", " ", " ".join(lines("report.html"))).split())
+    assert f"I 21 3 to {last:.2f} Å" in page
+    assert re.search(rf"Resolution \(Å\) [\d.]+ . {last:.2f} ", page)
 
 
 def test_a_users_text_stays_text_in_the_xml(tmp_path):

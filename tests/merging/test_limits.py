@@ -68,6 +68,13 @@ def test_noise_shells_do_not_alter_good_ones(device, icy):
     assert np.quantile(np.abs(ours.amplitude / alone.amplitude - 1), 0.99) < 0.005
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_pure_noise_is_not_cut(seed):
+    noise = clean(frames=60, oscillation=1.0, photons=1e-6, seed=seed).summed_fulls()
+    fulls = altered(noise, background=None, background_variance=None)
+    assert merge(fulls, d_min="auto").summary["resolution"]["cut"] is None
+
+
 def test_a_limit_that_the_user_gives_is_obeyed(icy, tmp_path):
     result = merge(icy, tmp_path, d_min=2.4)
     assert result.summary["resolution"]["cut"] is None
