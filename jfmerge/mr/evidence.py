@@ -69,7 +69,9 @@ def verdict_on(
         )
     count = len(best.bodies)
     weakest = min(best.evidence, key=lambda each: each.tfz)
-    placed = f"{count} {'copies are' if count > 1 else 'copy is'} placed"
+    models = [body.model for body in bodies]
+    one, many = ("copy", "copies") if len(set(models)) == len(models) else ("domain", "domains")
+    placed = f"{count} {many} are placed" if count > 1 else f"1 {one} is placed"
     placed += f"{', the weakest' if count > 1 else ''} with {_figures(weakest)}"
     clashes = max(each.clashes for each in best.evidence)
     if missing := wanted_bodies(bodies, best):

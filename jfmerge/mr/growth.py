@@ -18,6 +18,8 @@ from jfmerge.records.search import Body
 
 # A candidate this far behind the best cannot catch up when it is refined further.
 _HOPELESS_SHARE, _HOPELESS_GAP = 0.6, 30.0
+_LEAST_OF_EARLIER_GAIN = 0.08
+_GROUPS_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,18 @@ class Child:
     def evidence(self) -> Evidence:
         return self.partial.evidence[-1]
 
+    @property
+    def is_decisive(self) -> bool:
+        """Beside strong copies, a wrong one can pass by filling in what their model lacks."""
+        parent = self.move.parent
+        pairs = zip(parent.bodies, parent.evidence, strict=True)
+        earlier = max((own.gain for body, own in pairs if body == self.move.body), default=0)
+        return is_decisive(self.evidence) and self.evidence.gain > _LEAST_OF_EARLIER_GAIN * earlier
+
     def standing(self) -> tuple[bool, float]:
         """A clashing copy must be better by as much as would prove a copy."""
         clashes = self.evidence.clashes > CLEAN_PACKING
-        return is_decisive(self.evidence), self.partial.llg - LEAST_GAIN * clashes
+        return self.is_decisive, self.partial.llg - LEAST_GAIN * clashes
 
 
 def moves_of(
@@ -85,9 +95,9 @@ def settle_best(
         for rank, (llg, _, move, pose, rfz) in enumerate(ranked):
             top, top_gain = ranked[0][:2]
             is_near = top - llg < max((1 - _HOPELESS_SHARE) * top_gain, _HOPELESS_GAP)
-            # A rival in another space group must not be crowded out.
-            is_rival = move.parent.space_group not in groups and top - llg < top_gain / 4
-            if is_near and (rank < most or is_rival):
+            # A rival in another space group must not be crowded out; the next best are shown.
+            is_rival = top - llg < top_gain / 4 or len(groups) < _GROUPS_SHOWN
+            if (is_near and rank < most) or (is_rival and move.parent.space_group not in groups):
                 pieces.append((move, pose, float(rfz)))
                 groups.add(move.parent.space_group)
     partials = stations.run(settle, pieces)

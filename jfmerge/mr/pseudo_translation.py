@@ -66,7 +66,9 @@ def find_translation(data: Normalised) -> PseudoTranslation | None:
     )
     factor = 1 + correlation * np.exp(-fall * data.inverse_d2) * waves
     steps = _distinct_steps(data, np.array(vector))[: None if correlation > _LEAST_FOR_ROWS else 0]
-    return PseudoTranslation(np.array(vector) % 1, repeats, correlation, factor, steps)
+    return PseudoTranslation(
+        (np.round(vector, 3) + 0.01) % 1 - 0.01, repeats, correlation, factor, steps
+    )
 
 
 def _waves(mates: F64, vector: F64, repeats: int) -> F64:

@@ -46,6 +46,8 @@ class Rounds:
     doubtful: list[Child] = field(default_factory=list)
     """The best that were found beyond the proven, or beside them."""
     log: list[Attempted] = field(default_factory=list)
+    best_by_group: dict[str, Partial] = field(default_factory=dict)
+    """Of the first round that had one."""
     in_place: bool = False
     hardest: int = 0
     """The highest effort that a copy has needed."""
@@ -56,7 +58,7 @@ class Rounds:
         while failures < 2 and (children := self._grow(beam)) is not None:
             if in_doubt == 0:
                 self.doubtful = children
-            if children and is_decisive(children[0].evidence):
+            if children and children[0].is_decisive:
                 before = self.proven[0]
                 self._accept(children)
                 failures += len(self.proven[0].bodies) <= len(before.bodies)
@@ -81,7 +83,7 @@ class Rounds:
             children = search_moves(self.stations, self.bodies, moves, effort)
             if not found or (children and children[0].standing() > found[0].standing()):
                 found = children
-            if found and is_decisive(found[0].evidence):
+            if found and found[0].is_decisive:
                 self.hardest = max(self.hardest, level)
                 break
         self._note(found or [])
@@ -175,7 +177,7 @@ class Rounds:
             return
         best, indexing = max(tried, key=lambda each: each[0].partial.llg)
         self._note([best])
-        if not is_decisive(best.evidence):
+        if not best.is_decisive:
             return
         # The same cell can hold the same packing with other screw axes.
         moves = [
@@ -192,7 +194,7 @@ class Rounds:
         for body in (n for n in others if self.bodies[n].crystal == crystal):
             children = self._as_it_lies(self.proven[0], body, indexing)
             self._note(children)
-            if children and is_decisive(children[0].evidence):
+            if children and children[0].is_decisive:
                 self._accept(children)
 
     def _as_it_lies(self, parent: Partial, body: int, indexing: Indexing) -> list[Child]:
@@ -207,7 +209,9 @@ class Rounds:
         """The best of each body and space group."""
         best = {(c.move.body, c.partial.space_group): c for c in reversed(children)}
         for child in sorted(best.values(), key=lambda each: -each.partial.llg):
-            evidence = with_tfz(self.stations, child).evidence
+            weighed = with_tfz(self.stations, child)
+            evidence = weighed.evidence
+            self.best_by_group.setdefault(child.partial.space_group, weighed.partial)
             attempt = Attempted(
                 copy=len(child.partial.bodies),
                 body=self.bodies[child.move.body].name,
@@ -215,6 +219,6 @@ class Rounds:
                 rfz=evidence.rfz,
                 tfz=evidence.tfz,
                 llg=child.partial.llg,
-                kept=child is children[0] and is_decisive(evidence),
+                kept=child is children[0] and child.is_decisive,
             )
             self.log.append(attempt)

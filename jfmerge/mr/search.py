@@ -26,6 +26,7 @@ from jfmerge.records.search import Body, Copy, Measured, SearchOutcome, Solution
 # These bound the cost of large problems, whose low resolution has reflections enough.
 _MOST_MATES = 400_000
 _MOST_GRID_POINTS = 8e6
+_MOST_LISTED = 5
 
 
 def search(
@@ -75,7 +76,12 @@ def _outcome(rounds: Rounds, groups: Sequence[str]) -> SearchOutcome:
         verdict = "partial"
         reason += f" But it fits {rivals[0].space_group} as well as {best.space_group}."
     partials = [each for each in rounds.proven if each.bodies]
-    partials = partials or [with_tfz(stations, child).partial for child in rounds.doubtful]
+    if partials:
+        placed = {each.space_group for each in partials}
+        beaten = (each for group, each in rounds.best_by_group.items() if group not in placed)
+        partials += sorted(beaten, key=lambda each: -each.llg)
+    else:
+        partials = [with_tfz(stations, child).partial for child in rounds.doubtful[:_MOST_LISTED]]
     shown = partials[0] if partials else best
     x, y, z = rounds.translation.vector.tolist() if rounds.translation else (0, 0, 0)
     return SearchOutcome(

@@ -27,6 +27,8 @@ def test_one_copy_is_placed_and_settles_the_space_group(device, space_group):
     crystal, data = crystal_and_data(space_group, solvent=0.5)
     outcome = search_for(data, [model_of()], device.name, copies=1)
     assert_solved(outcome, [model_of()], crystal, 1)
+    assert all(other.llg < outcome.solutions[0].llg - 30 for other in outcome.solutions[1:])
+    assert len(outcome.solutions) == min(len(outcome.space_groups), 3)
     assert outcome.group_is_settled and not outcome.in_place and outcome.translation is None
     assert outcome.rmsd[0] == pytest.approx(0.5, abs=0.2)
 
