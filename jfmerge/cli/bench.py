@@ -135,3 +135,55 @@ def quality(
     else:
         found = list(simulated_quality(seed, chosen, dials and has_dials()))
     print(json.dumps(found, indent=2) if as_json else quality_text(found))
+
+
+@app.command()
+def queue(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", help="The input of each job, instead of the preset."),
+    ] = None,
+    preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm jobs, one by one.")] = 5,
+    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Jobs to queue at once.")] = 40,
+    scratch: Annotated[
+        Path | None, flag("Where the jobs write. Default: the temporary folder.", "DIR")
+    ] = None,
+    device: Device = None,
+    workers: Workers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time jobs from a file to their last output on a local cluster, alone and queued."""
+    from tempfile import TemporaryDirectory
+
+    from jfmerge.bench.queue import measure_queue, queue_text
+    from jfmerge.formats.file_content import written_to
+    from jfmerge.job.simulated_files import write_partials
+    from jfmerge.simulation.presets import preset_settings
+    from jfmerge.simulation.simulate import simulate
+
+    with written_to(scratch or "the temporary folder"):
+        temporary = TemporaryDirectory(dir=scratch)
+    with temporary as name:
+        inputs = files or [write_partials(simulate(preset_settings(preset, ())), Path(name))]
+        options = {"device": device, "workers": workers}
+        found = measure_queue(inputs, Path(name), repeats, jobs, options)
+    print(json.dumps(found, indent=2) if as_json else queue_text(found))
+
+
+@app.command()
+def read(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE...]", help="Reflection files, instead of generated XDS text."
+        ),
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time the reading of reflection files into rows, per core."""
+    from jfmerge.bench.reading import measure_reading, reading_text
+
+    found = measure_reading(files or [], repeats)
+    print(json.dumps(found, indent=2) if as_json else reading_text(found))
