@@ -29,6 +29,7 @@ DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in lay
 OWNERS = {
     "cupy": "compute",
     "cupyx": "compute",
+    "llvmlite": "compute",
     "numba": "compute",
     "bokeh": "cluster",
     "cryptography": "cluster",

@@ -161,6 +161,6 @@ class _Builder(pickle.Unpickler):
 
 
 def _arrive(name: DeviceName, job: str, layout: bytes, arrays: list[NDArray[Any]]) -> Resident:
-    # Views of a message would keep all of it, and Numba would compile again for read-only ones.
+    # Views of a message would keep all of it.
     device = get_device(name)
     return Resident(name, job, layout, [Cell(device, np.array(array), job) for array in arrays])

@@ -14,8 +14,8 @@ _GPU_LIBRARIES = ("cupy-cuda12x", "cupy-cuda13x", "cupy", "dask-cuda")
 
 def doctor() -> None:
     """Check the libraries, the driver and both devices. Exits with 3 if something is broken."""
+    from jfmerge.compute.code_cache import cache_folder
     from jfmerge.compute.device import gpu_problem
-    from jfmerge.compute.source import cache_folder
 
     print(f"jfmerge {__version__}, Python {platform.python_version()}, {platform.platform()}")
     healthy = True

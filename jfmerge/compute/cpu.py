@@ -1,16 +1,13 @@
-"""The CPU: NumPy arrays, and kernels compiled by Numba and run on threads."""
+"""The CPU: NumPy arrays, and compiled kernels that run on threads."""
 
-import sys
 import threading
-from collections.abc import Callable
 from itertools import pairwise
-from types import ModuleType
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from jfmerge.compute.cpu_code import Loop, load_loop
 from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
 from jfmerge.compute.source import KernelSource
@@ -21,25 +18,6 @@ _ROWS_PER_SUM = 1 << 16
 _MOST_SUMS = 32
 _GRAM_ROWS = 1 << 11
 
-# Kernels allocate nothing; without Numba's runtime they also skip its reference counts.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-
-_ITEM_LOOP = """\
-def loop(start, stop, {arguments}):
-    for i in range(start, stop):
-        body(i, {arguments})
-"""
-
-_SUM_LOOP = """\
-def loop(start, stop, keys, sums, {arguments}):
-    for i in range(start, stop):
-        key = keys[i]
-        if key >= 0:
-            values = body(i, {arguments})
-            for term in range({terms}):
-                sums[key, term] += values[term]
-"""
-
 
 class Cpu(Device):
     name = "cpu"
@@ -49,7 +27,7 @@ class Cpu(Device):
 
     def __init__(self) -> None:
         self.memory = HostMemory()
-        self._loops: dict[KernelSource, Callable[..., None]] = {}
+        self._loops: dict[KernelSource, Loop] = {}
         self._lock = threading.Lock()
 
     def describe(self) -> str:
@@ -57,8 +35,7 @@ class Cpu(Device):
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         flat = np.ascontiguousarray(array).reshape(-1)
-        # Numba would compile every kernel again for read-only arrays.
-        return flat if flat.flags.writeable and flat.flags.aligned else flat.copy()
+        return flat if flat.flags.aligned else flat.copy()
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
@@ -77,7 +54,7 @@ class Cpu(Device):
         return packed.astype(np.int32)
 
     def group_by(self, keys: I32, count: int) -> Grouping:
-        return Grouping(self, count, (keys,))
+        return Grouping(self, count, (np.ascontiguousarray(keys, np.int32),))
 
     def take(self, record: Record, rows: I32) -> Record:
         wide = rows.astype(np.intp)
@@ -90,17 +67,17 @@ class Cpu(Device):
         return sum(products, np.zeros((matrix.shape[1],) * 2))
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
-        loop = self._loop(source)
+        loop, words = self._loop(source), source.packer.pack(args, np.ndarray, _address)
         tasks = min(items // source.items_per_task + 1, 2 * thread_count())
-        in_threads(lambda span: loop(*span, *args), _spans(items, tasks))
+        in_threads(lambda span: loop(*span, words, 0, 0), _spans(items, tasks))
 
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
-        loop = self._loop(source)
+        loop, words = self._loop(source), source.packer.pack(args, np.ndarray, _address)
         (keys,) = grouping.arrays
 
         def add_span(span: tuple[int, int]) -> F64:
             sums = np.zeros((grouping.keys, source.terms))
-            loop(*span, keys, sums, *args)
+            loop(*span, words, _address(keys), _address(sums))
             return sums
 
         spans = _spans(len(keys), _private_sums(len(keys), grouping.keys))
@@ -112,10 +89,10 @@ class Cpu(Device):
     def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
         return 8 * terms * keys * _private_sums(rows, keys)
 
-    def _loop(self, source: KernelSource) -> Callable[..., None]:
+    def _loop(self, source: KernelSource) -> Loop:
         with self._lock:
             if source not in self._loops:
-                self._loops[source] = _compile(source)
+                self._loops[source] = load_loop(source)
             return self._loops[source]
 
 
@@ -128,14 +105,5 @@ def _spans(items: int, count: int) -> list[tuple[int, int]]:
     return list(pairwise(items * part // count for part in range(count + 1)))
 
 
-def _compile(source: KernelSource) -> Callable[..., None]:
-    """Numba's cache follows a function's file, so each loop gets a file named by its digest."""
-    template = _SUM_LOOP if source.terms else _ITEM_LOOP
-    arguments = ", ".join(f"arg_{name}" for name, _ in source.parameters)
-    text = template.format(arguments=arguments, terms=source.terms)
-    path = source.cached_file(".py", lambda: text)
-    inline = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-    module = sys.modules[path.stem] = ModuleType(path.stem)
-    module.__dict__["body"] = inline(source.rebuilt({}, inline))
-    exec(compile(text, path, "exec"), module.__dict__)
-    return numba.njit(cache=True, **_OPTIONS)(module.loop)
+def _address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)

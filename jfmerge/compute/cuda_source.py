@@ -6,7 +6,6 @@ Nothing here needs a card.
 
 import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -17,17 +16,11 @@ from cupyx import jit
 from cupyx.jit import _compile, _cuda_types
 from cupyx.jit._internal_types import Data
 
-from jfmerge.compute.source import (
-    MATH_FUNCTIONS,
-    ArgumentType,
-    ArrayType,
-    KernelSource,
-    RecordType,
-    ScalarType,
-)
+from jfmerge.compute.arguments import ArgumentType, ArrayType, RecordType, ScalarType
+from jfmerge.compute.source import MATH_FUNCTIONS, KernelSource
 
 # Without fused multiply-add the GPU rounds as the CPU does.
-COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
+_COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _RENAMED = {"atan2": cupy.arctan2, "erf": cupyx.scipy.special.erf}
 _UFUNCS = {abs: cupy.absolute} | {
@@ -66,7 +59,8 @@ template <int N, typename T> __device__ auto get(const T& items) {
 """
 
 _ITEM_ENTRY = """
-extern "C" __global__ void entry(long long items, {parameters}) {{
+struct Words {{ {parameters}; }};
+extern "C" __global__ void entry(long long items, Words words) {{
   long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
   if (i < items) {body}(i, {arguments});
 }}
@@ -74,8 +68,9 @@ extern "C" __global__ void entry(long long items, {parameters}) {{
 
 # The warps of a key stride through its rows, and a shuffle tree adds each warp's lanes.
 _SUM_ENTRY = """
+struct Words {{ {parameters}; }};
 extern "C" __global__ void entry(long long keys, long long warps_per_key, const int* order,
-                                 const int* starts, double* sums, {parameters}) {{
+                                 const int* starts, double* sums, Words words) {{
   long long warp = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / 32;
   long long key = warp / warps_per_key;
   if (key >= keys) return;
@@ -116,7 +111,7 @@ class _Column(_cuda_types.ArrayBase):  # type: ignore[misc]
 
 
 def cuda_source(source: KernelSource) -> str:
-    """A translation unit whose `entry` takes the arguments as `flat_arguments` lists them."""
+    """A translation unit whose `entry` takes the words of `arguments.Packer` as one value."""
     structs: dict[type[Any], Any] = {}
     types = [_cuda_type(kind, structs) for _, kind in source.parameters]
     with warnings.catch_warnings():
@@ -129,7 +124,7 @@ def cuda_source(source: KernelSource) -> str:
     arguments = [_gathered(kind, parameters) for _, kind in source.parameters]
     entry = (_SUM_ENTRY if source.terms else _ITEM_ENTRY).format(
         body=result.func_name,
-        parameters=", ".join(parameters),
+        parameters="; ".join(parameters),
         arguments=", ".join(arguments),
         terms=source.terms,
         additions=" ".join(f"total[{n}] += STD::get<{n}>(values);" for n in range(source.terms)),
@@ -140,7 +135,7 @@ def cuda_source(source: KernelSource) -> str:
 
 def compile_without_card(text: str, architecture: str = "90") -> bytes:
     """Machine code from NVRTC, the compiler that runs on a GPU worker."""
-    options = [*COMPILER_OPTIONS, f"-arch=sm_{architecture}"]
+    options = [*_COMPILER_OPTIONS, f"-arch=sm_{architecture}"]
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
@@ -149,19 +144,6 @@ def compile_without_card(text: str, architecture: str = "90") -> bytes:
         raise RuntimeError(nvrtc.getProgramLog(program)) from error
     finally:
         nvrtc.destroyProgram(program)
-
-
-def flat_arguments(args: tuple[Any, ...]) -> Iterator[Any]:
-    for value in args:
-        if isinstance(value, tuple):
-            yield from flat_arguments(value)
-        elif isinstance(value, int):
-            yield np.int64(value)
-        elif isinstance(value, float):
-            yield np.float64(value)
-        else:
-            yield value
-            yield np.int64(value.size)
 
 
 def _cuda_type(kind: ArgumentType, structs: dict[type[Any], Any]) -> Any:
@@ -189,13 +171,13 @@ def _struct(kind: RecordType, structs: dict[type[Any], Any]) -> Any:
 
 
 def _gathered(kind: ArgumentType, parameters: list[str]) -> str:
-    """The initialiser of one argument, from flat parameters that are appended to the list."""
+    """The initialiser of one argument, from members of `Words` that are appended to the list."""
     if isinstance(kind, RecordType):
         return "{" + ", ".join(_gathered(field, parameters) for _, field in kind.fields) + "}"
     name = f"p{len(parameters)}"
     cuda_type = _cuda_type(kind, {})
     if isinstance(kind, ScalarType):
         parameters.append(f"{cuda_type} {name}")
-        return name
-    parameters.append(f"{cuda_type.element}* {name}, long long {name}_size")
-    return f"{{{name}, {name}_size}}"
+        return f"words.{name}"
+    parameters.append(f"{cuda_type.element}* {name}; long long {name}_size")
+    return f"{{words.{name}, words.{name}_size}}"

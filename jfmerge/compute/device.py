@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute.arguments import column_types
 from jfmerge.compute.memory import Memory
-from jfmerge.compute.source import KernelSource, column_types
+from jfmerge.compute.source import KernelSource
 from jfmerge.errors import ResourceError
 from jfmerge.records.arrays import F64, I32, I64
 

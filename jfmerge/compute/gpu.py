@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.compute.card_memory import CardMemory
-from jfmerge.compute.cuda_source import COMPILER_OPTIONS, cuda_source, flat_arguments
+from jfmerge.compute.code_cache import machine_code
 from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.gpu_code import code_name, compile_kernel
 from jfmerge.compute.source import KernelSource
 from jfmerge.compute.threads import available_cores
 from jfmerge.records.arrays import F64, I32, I64
@@ -83,7 +84,7 @@ class Gpu(Device):
         return cupy.asnumpy(matrix.T @ matrix)
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
-        self._launch(source, items, (items, *args))
+        self._launch(source, items, args, (np.int64(items),))
 
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
         order, starts = grouping.arrays
@@ -99,15 +100,25 @@ class Gpu(Device):
         return 8 * terms * (2 * keys + rows // _ROWS_PER_WARP)
 
     def _launch(
-        self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...] = ()
+        self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...]
     ) -> None:
-        if source not in self._kernels:
-            # CuPy keeps the machine code on disk; this keeps the slow transpiling too.
-            path = source.cached_file(f"_cupy{cupy.__version__}.cu", lambda: cuda_source(source))
-            text = path.read_text(encoding="utf-8")
-            self._kernels[source] = cupy.RawKernel(text, "entry", COMPILER_OPTIONS)
+        words = source.packer.pack(args, cupy.ndarray, lambda array: array.data.ptr)
+        by_value = np.frombuffer(words, [("words", np.uint8, len(words))])
         blocks = -(-threads // _BLOCK_THREADS)
-        self._kernels[source]((blocks,), (_BLOCK_THREADS,), (*head, *flat_arguments(args)))
+        self._entry(source)((blocks,), (_BLOCK_THREADS,), (*head, by_value))
+
+    def _entry(self, source: KernelSource) -> Any:
+        if source not in self._kernels:
+            kind = self.architecture
+            code = machine_code(code_name(source, kind), lambda: compile_kernel(source, kind))
+            module = cupy.cuda.Module()
+            module.load(code)
+            self._kernels[source] = module.get_function("entry")
+        return self._kernels[source]
+
+    @cached_property
+    def architecture(self) -> str:
+        return str(self._card.compute_capability)
 
     @cached_property
     def _copiers(self) -> ThreadPoolExecutor:

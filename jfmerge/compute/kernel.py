@@ -33,7 +33,7 @@ class ItemKernel(Generic[P]):
 
     def __call__(self, device: Device, items: int, /, *args: P.args, **kwargs: P.kwargs) -> None:
         if items > 0:
-            device.run_items(self.source, int(items), self.source.checked(args, device))
+            device.run_items(self.source, int(items), args)
 
 
 class LongItemKernel(ItemKernel[P]):
@@ -54,7 +54,7 @@ class SumKernel(Generic[P]):
     def __call__(self, grouping: Grouping, /, *args: P.args, **kwargs: P.kwargs) -> F64:
         """Returns (terms, keys) in host memory."""
         device = grouping.device
-        return device.run_sums(self.source, grouping, self.source.checked(args, device)).T
+        return device.run_sums(self.source, grouping, args).T
 
 
 def value_or(column: F32, i: int, fallback: float) -> float:

@@ -4,44 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from jfmerge.compute.device import Device
-
-_COMPILERS = ("cpu", "cuda_source", "gpu", "kernel", "source")
+from jfmerge.compute.arguments import Packer, Parameters, argument_type
 
 MATH_FUNCTIONS = tuple(
     getattr(math, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "atan2", "isfinite")
 )
-
-
-@dataclass(frozen=True)
-class ScalarType:
-    python: type[int] | type[float]
-
-
-@dataclass(frozen=True)
-class ArrayType:
-    dtype: np.dtype[Any]
-
-
-@dataclass(frozen=True)
-class RecordType:
-    python: type[Any]
-    fields: tuple[tuple[str, ArgumentType], ...]
-
-
-ArgumentType = ScalarType | ArrayType | RecordType
 
 
 class KernelSource:
@@ -53,16 +28,20 @@ class KernelSource:
         assert isinstance(body, FunctionType)
         self.body = body
         self.name = body.__name__
-        hints = get_type_hints(body)
-        self.terms = len(get_args(hints.pop("return")))
-        self.parameters = tuple((name, _argument_type(hint)) for name, hint in hints.items())[1:]
 
-    def checked(self, args: tuple[Any, ...], device: Device) -> tuple[Any, ...]:
-        """The arguments as the compiled code takes them. A wrong type would be read as garbage."""
-        return tuple(
-            _checked(value, kind, f"{self.name}: {name}", device.xp.ndarray)
-            for value, (name, kind) in zip(args, self.parameters, strict=True)
-        )
+    @cached_property
+    def terms(self) -> int:
+        return len(get_args(get_type_hints(self.body)["return"]))
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """After the index."""
+        *hints, _ = get_type_hints(self.body).items()
+        return tuple((name, argument_type(hint)) for name, hint in hints[1:])
+
+    @cached_property
+    def packer(self) -> Packer:
+        return Packer(self.name, self.parameters)
 
     def rebuilt(
         self, names: Mapping[Any, Any], wrap: Callable[[FunctionType], Any]
@@ -86,11 +65,8 @@ class KernelSource:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the body, its callees in any file, its constants and the compilers."""
-        parts = [
-            repr(self.parameters),
-            *(_file_digest(Path(__file__).with_name(f"{name}.py")) for name in _COMPILERS),
-        ]
+        """Changes with the body, its callees in any file, and its constants."""
+        parts = [self.name, repr(self.parameters)]
         pending, seen = [self.body], set()
         while pending:
             function = pending.pop()
@@ -103,70 +79,13 @@ class KernelSource:
                     pending.append(value)
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
-    def cached_file(self, suffix: str, make_text: Callable[[], str]) -> Path:
-        """Generated code for this kernel, made once and kept on disk."""
-        path = cache_folder() / f"{self.name}_{self.digest}{suffix}"
-        if not path.exists():
-            text = make_text()
-            handle, scratch = tempfile.mkstemp(dir=path.parent)
-            with os.fdopen(handle, "w", encoding="utf-8") as file:
-                file.write(text)
-            Path(scratch).chmod(0o644)
-            Path(scratch).replace(path)
-        return path
-
-
-@cache
-def cache_folder() -> Path:
-    """Where compiled kernels are kept: a private temporary folder if nowhere else is writable."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jfmerge"
-    try:
-        folder = Path(os.environ.get("JFMERGE_CACHE") or default).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    except (OSError, RuntimeError):
-        pass
-    return Path(tempfile.mkdtemp(prefix="jfmerge-kernels-"))
-
-
-@cache
-def column_types(record: type[Any]) -> tuple[np.dtype[Any], ...]:
-    """The element types of a NamedTuple of arrays."""
-    return tuple(_element_type(hint) for hint in get_type_hints(record).values())
-
-
-def _argument_type(hint: Any) -> ArgumentType:
-    if hint in (int, float):
-        return ScalarType(hint)
-    if hasattr(hint, "_fields"):
-        fields = get_type_hints(hint).items()
-        return RecordType(hint, tuple((name, _argument_type(field)) for name, field in fields))
-    return ArrayType(_element_type(hint))
-
-
-def _element_type(hint: Any) -> np.dtype[Any]:
-    # NDArray[t] is ndarray[shape, dtype[t]] up to NumPy 2.4, and an alias with one argument later.
-    element = get_args(hint)[-1]
-    return np.dtype((get_args(element) or (element,))[0])
-
-
-def _checked(value: Any, kind: ArgumentType, name: str, array_class: type[Any]) -> Any:
-    if isinstance(kind, ScalarType):
-        return kind.python(value)
-    if isinstance(kind, RecordType):
-        return kind.python._make(
-            _checked(item, field, f"{name}.{label}", array_class)
-            for item, (label, field) in zip(value, kind.fields, strict=True)
+    def digest_with(self, *compiler: str) -> str:
+        """Changes also with these modules of this package."""
+        files = (
+            Path(__file__).with_name(f"{name}.py") for name in (*compiler, "arguments", "source")
         )
-    if not (
-        isinstance(value, array_class)
-        and value.dtype == kind.dtype
-        and value.ndim == 1
-        and value.flags.c_contiguous
-    ):
-        raise TypeError(f"{name} must be a contiguous 1-D {kind.dtype} array on the device")
-    return value
+        parts = [self.digest, *map(_file_digest, files)]
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def _globals_used(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from jfmerge.compute.source import column_types
+from jfmerge.compute.arguments import column_types
 
 P = ParamSpec("P")
 Value = TypeVar("Value")

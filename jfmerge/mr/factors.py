@@ -11,7 +11,7 @@ import numpy as np
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.mr.likelihood import BESSEL_END, BESSEL_STEPS
-from jfmerge.mr.transform import Transform, interpolate, unsigned
+from jfmerge.mr.transform import Transform, interpolate
 from jfmerge.records.arrays import C128, F32, F64
 
 POSE = 12
@@ -63,11 +63,11 @@ def _locate(
     mates: Mates, m: int, poses: F64, at: int
 ) -> tuple[float, float, float, float, float, float, float, float]:
     """s, the same on the body's axes, and the phase factor of its place."""
-    x = float(mates.s[unsigned(3 * m)])
-    y = float(mates.s[unsigned(3 * m + 1)])
-    z = float(mates.s[unsigned(3 * m + 2)])
+    x = float(mates.s[3 * m])
+    y = float(mates.s[3 * m + 1])
+    z = float(mates.s[3 * m + 2])
     cos, sin = phase_factor(x * poses[at + 9] + y * poses[at + 10] + z * poses[at + 11])
-    re, im = float(mates.factor[unsigned(2 * m)]), float(mates.factor[unsigned(2 * m + 1)])
+    re, im = float(mates.factor[2 * m]), float(mates.factor[2 * m + 1])
     return (
         x,
         y,
@@ -102,7 +102,7 @@ def _all_mates(
 
 def _gain(terms: Terms, h: int, re: float, im: float) -> tuple[float, float, float]:
     """Of one reflection, with its derivatives by the two parts of the body's E."""
-    at = unsigned(TERM_COLUMNS * h)
+    at = TERM_COLUMNS * h
     weight, a, b = (
         float(terms.columns[at]),
         float(terms.columns[at + 3]),
@@ -114,7 +114,7 @@ def _gain(terms: Terms, h: int, re: float, im: float) -> tuple[float, float, flo
     size = sqrt(square)
     position = min(b * size, float(BESSEL_END)) * BESSEL_STEPS
     row = int(position)
-    entry = unsigned(2 * (row + int(terms.columns[at + 5])))
+    entry = 2 * (row + int(terms.columns[at + 5]))
     low = float(terms.bessel[entry + 1])
     merit = low + (position - row) * (terms.bessel[entry + 3] - low)
     phi = terms.bessel[entry] + (b * size - row / BESSEL_STEPS) * (low + merit) / 2
@@ -124,7 +124,7 @@ def _gain(terms: Terms, h: int, re: float, im: float) -> tuple[float, float, flo
 
 @ItemKernel
 def _sum_mates(i: int, transform: Transform, mates: Mates, poses: F64, out: F64) -> None:
-    at = unsigned(POSE * (i // mates.reflections))
+    at = POSE * (i // mates.reflections)
     re, im = _all_mates(transform, mates, i % mates.reflections, poses, at)
     out[2 * i] = re
     out[2 * i + 1] = im
@@ -134,7 +134,7 @@ def _sum_mates(i: int, transform: Transform, mates: Mates, poses: F64, out: F64)
 def _gain_of_slice(
     i: int, transform: Transform, mates: Mates, terms: Terms, poses: F64, slices: int, out: F64
 ) -> None:
-    at, part = unsigned(POSE * (i // slices)), i % slices
+    at, part = POSE * (i // slices), i % slices
     total = 0.0
     for h in range(mates.reflections * part // slices, mates.reflections * (part + 1) // slices):
         re, im = _all_mates(transform, mates, h, poses, at)
@@ -147,7 +147,7 @@ def _gain_of_slice(
 def _gradient_of_slice(
     i: int, transform: Transform, mates: Mates, terms: Terms, poses: F64, slices: int, out: F64
 ) -> None:
-    at, part = unsigned(POSE * (i // slices)), i % slices
+    at, part = POSE * (i // slices), i % slices
     total, turn_x, turn_y, turn_z, move_x, move_y, move_z = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for h in range(mates.reflections * part // slices, mates.reflections * (part + 1) // slices):
         whole_re, whole_im = _all_mates(transform, mates, h, poses, at)

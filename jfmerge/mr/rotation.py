@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
-from jfmerge.mr.transform import Transform, unsigned
+from jfmerge.mr.transform import Transform
 from jfmerge.records.arrays import F32, F64, I32, I64
 
 _POWER_STEPS = 256
@@ -90,7 +90,7 @@ def _overlap(i: int, transform: Transform, probe: Probe, rotations: F64, out: I6
         sign = 1.0 if height >= 0 else -1.0
         row = int(sign * (xx * x + xy * y + xz * z) + x0) * transform.ny
         row += int(sign * (yx * x + yy * y + yz * z) + y0)
-        point = unsigned(row * transform.nz + int(sign * height + 0.5))
+        point = row * transform.nz + int(sign * height + 0.5)
         total += int(probe.weight[m]) * int(probe.power[point])
     out[i] = total
 

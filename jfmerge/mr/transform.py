@@ -145,14 +145,9 @@ def _trilinear(
 
 
 def _along_z(values: F32, at: int, z: float) -> tuple[float, float]:
-    low = float(values[unsigned(at)])
-    rise = float(values[unsigned(at + 2)]) - low
+    low = float(values[at])
+    rise = float(values[at + 2]) - low
     return low + z * rise, rise
-
-
-def unsigned(index: int) -> int:
-    """For kernels: spares an index the test for counting from the end."""
-    return index & 0x7FFFFFFFFFFF
 
 
 @ItemKernel

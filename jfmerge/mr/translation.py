@@ -16,7 +16,7 @@ from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.compute.spectra import fast_size, synthesis
 from jfmerge.mr.factors import POSE, Mates, one_mate, poses_of
-from jfmerge.mr.transform import Transform, unsigned
+from jfmerge.mr.transform import Transform
 from jfmerge.records.arrays import C128, F32, F64, I32, I64
 
 PEAKS = 3
@@ -146,9 +146,9 @@ def _fill_shares(
     i: int, transform: Transform, mates: Mates, plan: Plan, poses: F64, out: F32
 ) -> None:
     pose, h = i // mates.reflections, i % mates.reflections
-    at = unsigned(2 * i * plan.width)
+    at = 2 * i * plan.width
     for j in range(mates.operators):
-        re, im = one_mate(transform, mates, h * mates.operators + j, poses, unsigned(POSE * pose))
+        re, im = one_mate(transform, mates, h * mates.operators + j, poses, POSE * pose)
         out[at + 2 * j] = re
         out[at + 2 * j + 1] = im
     if plan.width > mates.operators:
@@ -162,10 +162,10 @@ def _gather(i: int, plan: Plan, shares: F32, length: int, coefficients: int, out
     base = 2 * pose * length
     re, im = 0.0, 0.0
     for term in range(int(plan.starts[n]), int(plan.starts[n + 1])):
-        j = unsigned(base + 2 * int(plan.first[unsigned(term)]))
-        k = unsigned(base + 2 * int(plan.second[unsigned(term)]))
+        j = base + 2 * int(plan.first[term])
+        k = base + 2 * int(plan.second[term])
         a, b, c, d = float(shares[j]), float(shares[j + 1]), float(shares[k]), float(shares[k + 1])
-        weight = float(plan.weight[unsigned(term)])
+        weight = float(plan.weight[term])
         re += weight * (a * c + b * d)
         im += weight * (b * c - a * d)
     at = 2 * (pose * coefficients + int(plan.cells[n]))
@@ -200,13 +200,13 @@ def _scan_run(i: int, maps: F32, nx: int, ny: int, nz: int, runs: int, out: F64)
     start, stop = points * run // runs, points * (run + 1) // runs
     highest, squares = 0.0, 0.0
     for point in range(start, stop):
-        value = float(maps[unsigned(base + point)])
+        value = float(maps[base + point])
         squares += value * value
         highest = max(highest, value)
     # The highest point may be on the flank of another run's peak, but seldom by much.
     best, where = 0.8 * highest, (-1)
     for point in range(start, stop):
-        at = unsigned(base + point)
+        at = base + point
         value = float(maps[at])
         if value > best and _is_peak(maps, at, point, 1, nz):  # noqa: SIM102
             if _is_peak(maps, at, point, nz, ny) and _is_peak(maps, at, point, ny * nz, nx):

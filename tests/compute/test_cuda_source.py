@@ -3,26 +3,17 @@
 import importlib
 import inspect
 import os
-import pkgutil
 import re
 
 import pytest
 
-import jfmerge
 import tests.kernels
 from jfmerge.compute.kernel import KERNELS
 from jfmerge.compute.source import KernelSource
-
-NEED_CUPY = ("jfmerge.compute.cuda_source", "jfmerge.compute.gpu")
-
+from jfmerge.job.compiling import all_kernels as product_kernels
 
 def all_kernels():
-    modules = [found.name for found in pkgutil.walk_packages(jfmerge.__path__, "jfmerge.")]
-    for name in modules:
-        if name not in NEED_CUPY:
-            importlib.import_module(name)
-    modules.append(tests.kernels.__name__)
-    return [source for source in KERNELS if source.body.__module__ in modules]
+    return [*product_kernels(), *(k for k in KERNELS if k.body.__module__ == "tests.kernels")]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +25,7 @@ def cuda():
 
 def test_the_search_finds_the_kernels_of_every_stage():
     packages = {source.body.__module__.split(".")[1] for source in all_kernels()}
-    assert packages >= {"compute", "scaling", "corrections", "merging"}
+    assert packages >= {"compute", "scaling", "corrections", "merging", "beamstop", "mr"}
 
 
 @pytest.mark.parametrize("source", all_kernels(), ids=lambda source: source.name)

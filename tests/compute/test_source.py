@@ -3,6 +3,7 @@ import pytest
 from tests.helpers import output_of
 
 PROGRAM = """
+import sys
 import numpy as np
 from callee import shifted
 from jfmerge.compute.device import get_device
@@ -15,7 +16,7 @@ def fill(i: int, out: F64) -> None:
 
 out = np.empty(1)
 fill(get_device("cpu"), 1, out)
-print(fill.source.digest, out[0])
+print(fill.source.digest, out[0], "numba" in sys.modules)
 """
 
 CALLEE = """
@@ -34,10 +35,10 @@ def run_program(tmp_path):
     def run(sign="+", shift=1.0, cache=tmp_path / "cache"):
         (tmp_path / "callee.py").write_text(CALLEE.format(sign=sign))
         (tmp_path / "constant.py").write_text(f"SHIFT = {shift}")
-        environment = {"JFMERGE_CACHE": str(cache), "NUMBA_DEBUG_CACHE": "1"}
+        environment = {"JFMERGE_CACHE": str(cache)}
         printed = output_of("-B", tmp_path / "program.py", TMPDIR=str(tmp_path), **environment)
-        digest, value = printed.splitlines()[-1].split()
-        return digest, float(value), "data loaded" in printed and "data saved" not in printed
+        digest, value, compiled = printed.splitlines()[-1].split()
+        return digest, float(value), compiled == "False"
 
     return run
 
@@ -54,3 +55,10 @@ def test_a_second_process_reuses_the_cache_until_another_file_changes_the_kernel
 
 def test_kernels_run_where_the_cache_folder_cannot_be_made(run_program, tmp_path):
     assert run_program(cache=tmp_path / "program.py" / "cache")[1] == 11
+
+
+def test_damaged_code_is_compiled_again(run_program, tmp_path):
+    run_program()
+    (code,) = (tmp_path / "cache").iterdir()
+    code.write_bytes(code.read_bytes()[:-100] + bytes(100))
+    assert run_program()[1:] == (11, False)

@@ -1,0 +1,88 @@
+"""Compiled kernels on disk: the installation's, which may be read-only, and the user's."""
+
+import logging
+import os
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+_CHECK_BYTES = 4
+
+
+def shared_folder() -> Path:
+    """Where `jfmerge compile --shared` puts them."""
+    return Path(sys.prefix) / "share" / "jfmerge" / "kernels"
+
+
+@cache
+def cache_folder() -> Path:
+    """The user's: a private temporary folder if nowhere else is writable."""
+    try:
+        folder = _named_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    except (OSError, RuntimeError):
+        pass
+    return Path(tempfile.mkdtemp(prefix="jfmerge-kernels-"))
+
+
+def machine_code(name: str, compile_it: Callable[[], bytes]) -> bytes:
+    """`name` must stand for the source, the compiler and the processor."""
+    for folder in (shared_folder, _named_folder, cache_folder):
+        try:
+            if (code := read_code(folder() / name)) is not None:
+                return code
+        except RuntimeError:
+            # There is no home folder.
+            continue
+    _tell_of_compiling()
+    code = compile_it()
+    try:
+        write_code(cache_folder() / name, code)
+    except OSError as error:
+        logging.getLogger("jfmerge").debug("a compiled kernel was not kept: %s", error)
+    return code
+
+
+def read_code(path: Path) -> bytes | None:
+    """None if it is absent or damaged. A damaged one could compute anything."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code = content[_CHECK_BYTES:]
+    return code if code and content[:_CHECK_BYTES] == _check(code) else None
+
+
+def write_code(path: Path, code: bytes) -> None:
+    handle, name = tempfile.mkstemp(dir=path.parent)
+    scratch = Path(name)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(_check(code) + code)
+        scratch.chmod(0o644)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _check(code: bytes) -> bytes:
+    return zlib.crc32(code).to_bytes(_CHECK_BYTES, "little")
+
+
+def _named_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jfmerge"
+    return Path(os.environ.get("JFMERGE_CACHE") or default).expanduser()
+
+
+@cache
+def _tell_of_compiling() -> None:
+    logging.getLogger("jfmerge").warning(
+        "jfmerge is compiling its kernels for this machine, which takes up to a minute. They are "
+        "kept in %s; `jfmerge compile` does this ahead of time.",
+        cache_folder(),
+    )

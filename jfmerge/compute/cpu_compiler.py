@@ -1,0 +1,86 @@
+"""A kernel as an object file for this processor. Only this needs Numba."""
+
+import ctypes
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from jfmerge.compute.arguments import ArgumentType, ArrayType, RecordType
+from jfmerge.compute.cpu_column import column
+from jfmerge.compute.source import KernelSource
+
+# Kernels allocate nothing; without Numba's runtime they also need nothing of it when they run.
+_OPTIONS = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+
+_ITEM_LOOP = """\
+    for i in range(start, stop):
+        body(i, {arguments})
+"""
+
+_SUM_LOOP = """\
+    keys = column(keys_at, stop, np.int32)
+    sums = column(sums_at, 0, np.float64)
+    for i in range(start, stop):
+        key = np.int64(keys[i])
+        if key >= 0:
+            values = body(i, {arguments})
+            for term in range({terms}):
+                sums[key * {terms} + term] += values[term]
+"""
+
+_LOOP = """\
+def {name}(start, stop, words_at, keys_at, sums_at):
+    words = column(words_at, {words}, np.int64)
+    reals = column(words_at, {words}, np.float64)
+{unpacking}
+{loop}"""
+
+
+def object_code(source: KernelSource) -> bytes:
+    """The name of the loop's symbol on a line, and then the object file."""
+    inline = numba.njit(forceinline=True, **_OPTIONS)
+    scope: dict[str, Any] = {"np": np, "column": column}
+    scope |= {"__name__": "jfmerge", "body": inline(source.rebuilt({}, inline))}
+    words, names = itertools.count(), [f"arg_{name}" for name, _ in source.parameters]
+    values = [_unpacked(kind, words, scope) for _, kind in source.parameters]
+    loop = _SUM_LOOP if source.terms else _ITEM_LOOP
+    text = _LOOP.format(
+        name=(name := f"loop_{source.digest}"),
+        words=next(words),
+        unpacking="\n".join(f"    {n} = {v}" for n, v in zip(names, values, strict=True)),
+        loop=loop.format(arguments=", ".join(names), terms=source.terms),
+    )
+    exec(compile(text, f"<{source.name}>", "exec"), scope)
+    (compiled,) = numba.njit(types.void(*[types.int64] * 5), **_OPTIONS)(
+        scope[name]
+    ).overloads.values()
+    _check_imports(source, compiled.library.get_llvm_str())
+    _, _, (code, _) = compiled.library.serialize_using_object_code()
+    return compiled.fndesc.mangled_name.encode() + b"\n" + code
+
+
+def _unpacked(kind: ArgumentType, words: Iterator[int], scope: dict[str, Any]) -> str:
+    if isinstance(kind, RecordType):
+        scope[name := f"record_{len(scope)}"] = kind.python
+        return f"{name}({', '.join(_unpacked(field, words, scope) for _, field in kind.fields)})"
+    if isinstance(kind, ArrayType):
+        return f"column(words[{next(words)}], words[{next(words)}], np.{kind.dtype})"
+    return f"{'reals' if kind.python is float else 'words'}[{next(words)}]"
+
+
+def _check_imports(source: KernelSource, assembly: str) -> None:
+    """A symbol that only Numba has would end the process that loads the code without it."""
+    process = ctypes.CDLL(None)
+    for symbol in re.findall(r"^declare .*?@\"?([\w.]+)", assembly, re.MULTILINE):
+        if not symbol.startswith("llvm.") and not hasattr(process, symbol):
+            raise TypeError(f"{source.name} needs {symbol}, which a kernel cannot use")

@@ -1,0 +1,67 @@
+"""Compiling every kernel ahead of time."""
+
+import multiprocessing
+import pkgutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+
+import jfmerge
+from jfmerge.compute import cpu_code, gpu_code
+from jfmerge.compute.code_cache import read_code, write_code
+from jfmerge.compute.kernel import KERNELS
+from jfmerge.compute.source import KernelSource
+from jfmerge.compute.threads import available_cores
+from jfmerge.errors import InputError
+
+# Each takes a second and 200 MB to start.
+_MOST_PROCESSES = 8
+
+
+@cache
+def all_kernels() -> list[KernelSource]:
+    """In the same order in every process."""
+    root = Path(jfmerge.__file__).parent
+    for package in pkgutil.iter_modules([str(root)]):
+        for path in (root / package.name).glob("*.py") if package.ispkg else ():
+            if "compute.kernel import" in path.read_text(encoding="utf-8"):
+                import_module(f"jfmerge.{package.name}.{path.stem}")
+    own = (each for each in KERNELS if each.body.__module__.startswith("jfmerge."))
+    return sorted(own, key=lambda each: (each.body.__module__, each.name))
+
+
+def compile_kernels(
+    folder: Path, architectures: Sequence[str], on_progress: Callable[[int, int], None]
+) -> tuple[int, int]:
+    """For this processor and for these kinds of card. Returns how many were new, of how many."""
+    wanted = [(n, kind) for kind in (None, *architectures) for n in range(len(all_kernels()))]
+    missing = [each for each in wanted if read_code(folder / _name(*each)) is None]
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        if missing:
+            processes = min(available_cores(), _MOST_PROCESSES, len(missing))
+            with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+                try:
+                    for done, _ in enumerate(pool.map(partial(_compile, folder), missing), 1):
+                        on_progress(done, len(missing))
+                finally:
+                    pool.shutdown(cancel_futures=True)
+    except OSError as error:
+        raise InputError(f"{folder}: kernels cannot be written here: {error.strerror}") from error
+    return len(missing), len(wanted)
+
+
+def _name(number: int, architecture: str | None) -> str:
+    source = all_kernels()[number]
+    return gpu_code.code_name(source, architecture) if architecture else cpu_code.code_name(source)
+
+
+def _compile(folder: Path, which: tuple[int, str | None]) -> None:
+    source, architecture = all_kernels()[which[0]], which[1]
+    if architecture is None:
+        code = cpu_code.compile_kernel(source)
+    else:
+        code = gpu_code.compile_kernel(source, architecture)
+    write_code(folder / _name(*which), code)
