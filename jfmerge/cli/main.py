@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from jfmerge import __version__
-from jfmerge.cli import batch, bench, cluster, doctor, jobs, mask, merge, search, simulate
+from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
 from jfmerge.cli.signatures import ManyFrames
 from jfmerge.errors import JfmergeError
 
@@ -27,7 +27,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
     batch.batch,
     *(cluster.cluster, cluster.worker, cluster.certificates),
-    *(simulate.simulate, simulate.demo, doctor.doctor),
+    *(simulate.simulate, simulate.demo, doctor.doctor, compile.compile),
 )
 for command in _COMMANDS:
     app.command(cls=ManyFrames)(command)

@@ -12,6 +12,7 @@ from jfmerge.compute.kernel import KERNELS
 from jfmerge.compute.source import KernelSource
 from jfmerge.job.compiling import all_kernels as product_kernels
 
+
 def all_kernels():
     return [*product_kernels(), *(k for k in KERNELS if k.body.__module__ == "tests.kernels")]
 
