@@ -22,6 +22,7 @@ LAYERS = [
     {"scaling"},
     {"symmetry", "beamstop"},
     {"formats", "store", "simulation"},
+    {"disk"},
     {"compute"},
     {"records"},
 ]

@@ -8,6 +8,7 @@ from jfmerge.formats.dials_experiments import Experiment, read_experiments
 from jfmerge.formats.dials_table import DialsTable, read_table
 from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.row_building import REJECTED_BY_INTEGRATOR, pieces_by_sweep, typed_rows
+from jfmerge.formats.row_order import sorting_order
 from jfmerge.formats.sweep_checks import gathered, with_tested_geometry
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.rows import ON_ICE_RING, Rows, take_rows
@@ -41,9 +42,11 @@ def read_dials(table_path: Path, experiments_path: Path) -> Reading:
 
     indexed = experiment >= 0
     parts = np.flatnonzero(indexed & usable)
-    # The largest part comes first, and stands for its full.
-    parts = parts[np.argsort(-partiality[parts], kind="stable")]
     full, first_part = _join(columns, experiment, parts)
+    if len(first_part) < len(parts):
+        # The largest part comes first, and stands for its full.
+        parts = parts[np.argsort(-partiality[parts], kind="stable")]
+        full, first_part = _join(columns, experiment, parts)
     head = parts[first_part]
     rows = _intensities(columns, valid, partiality, parts, full, head)
     rows["correction"] = correction[head]
@@ -55,8 +58,9 @@ def read_dials(table_path: Path, experiments_path: Path) -> Reading:
         "joined": len(parts) - len(head),
         "overloaded": int(overloaded.sum()),
     }
-    rows = take_rows(typed_rows(rows), ~overloaded)
-    present, sweep = np.unique(experiment[head][~overloaded], return_inverse=True)
+    kept = ~overloaded if overloaded.any() else slice(None)
+    rows = take_rows(typed_rows(rows), kept)
+    present, sweep = _distinct(experiment[head][kept])
     if len(present) == 0:
         counts = ", ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
         raise UnusableError(f"none of its {table.rows} reflections is usable ({counts})")
@@ -96,7 +100,7 @@ def _valid_intensities(table: DialsTable) -> dict[str, Mask]:
 def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: Path) -> I64:
     """The position in the list of each row's experiment, or −1."""
     by_identifier = {each.identifier: at for at, each in enumerate(experiments) if each.identifier}
-    ids, row_to_id = np.unique(table.columns["id"], return_inverse=True)
+    ids, row_to_id = _distinct(table.columns["id"])
     positions = []
     for number in ids.tolist():
         if number < 0:
@@ -112,17 +116,35 @@ def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: 
     return np.array(positions, np.int64)[row_to_id]
 
 
+def _distinct(numbers: I64) -> tuple[I64, I64]:
+    """As `np.unique` with its inverse, but quick where the numbers come in long runs."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1))
+    present, of_run = np.unique(numbers[starts], return_inverse=True)
+    return present, np.repeat(of_run, np.diff(starts, append=len(numbers)))
+
+
 def _join(columns: Rows, experiment: I64, chosen: I64) -> tuple[I64, I64]:
     """The full that each chosen row is part of, and the first chosen row of each full."""
     # partial_id alone will not do: it starts again in every table that was combined into this one.
     part_of = columns["partial_id"][chosen].astype(np.int64) if "partial_id" in columns else chosen
-    keys = np.vstack([*columns["miller_index"][chosen].T, part_of, experiment[chosen]])
-    order = np.lexsort(keys)
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = np.diff(keys[:, order], axis=1).any(axis=0)
+    keys = [experiment[chosen], part_of]
+    order, is_first = _runs(keys)
+    if not is_first.all():
+        order, is_first = _runs([*keys, *columns["miller_index"].take(chosen, axis=0).T[::-1]])
     full = np.empty(len(order), np.int64)
     full[order] = np.cumsum(is_first) - 1
     return full, order[is_first]
+
+
+def _runs(keys: list[I64]) -> tuple[I64, Mask]:
+    """The order that sorts the rows, and in that order which differ from the one before."""
+    order = sorting_order(*keys)
+    is_first = np.zeros(len(order), bool)
+    is_first[:1] = True
+    for key in keys:
+        in_order = key[order]
+        is_first[1:] |= in_order[1:] != in_order[:-1]
+    return order, is_first
 
 
 def _overloaded_fulls(columns: Rows, experiment: I64, head: I64) -> Mask:
@@ -168,8 +190,8 @@ def _intensities(
 
 
 def _positions(columns: Rows, head: I64, experiment: I64, experiments: list[Experiment]) -> Rows:
-    h, k, l = columns["miller_index"][head].T
-    x, y, z = columns["xyzcal.px"][head].T
+    h, k, l = columns["miller_index"].take(head, axis=0).T
+    x, y, z = columns["xyzcal.px"].take(head, axis=0).T
     # z counts frames from the start of image 1, whichever image the sweep begins with.
     z = z - np.array([each.sweep.first_frame - 1 for each in experiments])[experiment]
     last = np.array([each.sweep.frames - 1 for each in experiments])[experiment]
@@ -180,7 +202,7 @@ def _positions(columns: Rows, head: I64, experiment: I64, experiments: list[Expe
     if (panel >= panels[experiment]).any():
         raise UnusableError("a reflection is on a panel that the detector does not have")
     offsets = np.concatenate([each.panel_offsets for each in experiments])
-    fast, slow = offsets[(panels.cumsum() - panels)[experiment] + panel].T
+    fast, slow = offsets.take((panels.cumsum() - panels)[experiment] + panel, axis=0).T
     rows: Rows = {"h": h, "k": k, "l": l, "frame": frame, "x": x + fast, "y": y + slow}
     rows["delta_phi"] = (z - frame - 0.5) * oscillation
     rows["flags"] = ON_ICE_RING * (columns["flags"][head] & _IN_POWDER_RING != 0)

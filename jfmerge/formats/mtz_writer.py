@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from jfmerge import __version__
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_batches as layout
+from jfmerge.formats.mtz_table import write_table
+from jfmerge.formats.row_order import sorting_order
 from jfmerge.formats.sweep_checks import cell_of_axes, unit
 from jfmerge.records.arrays import F64, I16, I32, I64
 from jfmerge.records.merged import MergedReflections, ScaledFulls
@@ -77,9 +79,8 @@ def write_measured_mtz(path: Path, data: Measured) -> None:
 
 
 def _write_unique(path: Path, mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column]) -> None:
-    _fill(mtz, hkl, columns, _sorting_order(hkl))
     mtz.sort_order = [1, 2, 3, 0, 0]
-    _write(path, mtz)
+    _write(path, mtz, hkl, columns, sorting_order(*hkl.T))
 
 
 def write_unmerged_mtz(
@@ -102,7 +103,7 @@ def write_unmerged_mtz(
         map(len, numbers)
     ):
         raise ValueError("a full lies on a frame that none of the sweeps has")
-    batch = np.concatenate(numbers)[fulls.frame]
+    batch = np.concatenate(numbers).astype(np.int32)[fulls.frame]
     columns: list[Column] = [
         ("M/ISYM", "Y", fulls.isym),
         ("BATCH", "B", batch),
@@ -117,12 +118,11 @@ def write_unmerged_mtz(
     data_sets = data_sets or {next((s.wavelength for s in sweeps if s.wavelength > 0), 0.0): ()}
     data_set_of = {sweep: n for n, own in enumerate(data_sets.values(), 1) for sweep in own}
     mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, list(data_sets))
-    _fill(mtz, fulls.hkl, columns, _sorting_order(fulls.hkl, fulls.isym, batch))
     mtz.sort_order = [1, 2, 3, 4, 5]
     for index, cells in enumerate(_batch_cells(sweeps, cell)):
         floats = _batch_floats(sweeps[index], cells)
         _add_batches(mtz, floats, numbers[index], index + 1, data_set_of.get(index, 1))
-    _write(path, mtz)
+    _write(path, mtz, fulls.hkl, columns, sorting_order(*fulls.hkl.T, fulls.isym, batch))
 
 
 def batch_offsets(sweeps: Sequence[Sweep]) -> I64:
@@ -157,26 +157,6 @@ def _empty_mtz(title: str, space_group: str, cell: Cell, wavelengths: list[float
             data_set.dataset_name = f"w{number}"
     mtz.set_cell_for_all(gemmi.UnitCell(*cell))
     return mtz
-
-
-def _sorting_order(hkl: I16 | I32, *further: NDArray[Any]) -> I64:
-    keys = [key.astype(np.int64) for key in (*hkl.T, *further)]
-    keys = [key - key.min(initial=0) for key in keys]
-    spans = [int(key.max(initial=0)) + 1 for key in keys]
-    if np.prod(spans, dtype=np.float64) >= 2**62:
-        return np.lexsort(keys[::-1])
-    # One packed key sorts several times faster than five.
-    return np.argsort(np.ravel_multi_index(keys, spans), kind="stable")
-
-
-def _fill(mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column], order: I64) -> None:
-    table = np.empty((len(hkl), 3 + len(columns)), np.float32)
-    table[:, :3] = hkl
-    for position, (label, kind, values) in enumerate(columns, 3):
-        shared = kind in "YB" or label == "FreeR_flag"
-        mtz.add_column(label, kind, dataset_id=0 if shared else 1, expand_data=False)
-        table[:, position] = values
-    mtz.set_data(table.take(order, axis=0))
 
 
 def _add_batches(mtz: gemmi.Mtz, floats: F64, numbers: I64, crystal: int, data_set: int) -> None:
@@ -243,6 +223,8 @@ def _rotation_to_cambridge(geometry: Geometry) -> F64:
     return np.array([np.cross(y, geometry.axis), y, geometry.axis])
 
 
-def _write(path: Path, mtz: gemmi.Mtz) -> None:
-    # Python's own write reports a full disk, and takes any path that the system does.
-    Path(path).write_bytes(mtz.write_to_bytes())
+def _write(path: Path, mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column], order: I64) -> None:
+    for label, kind, _ in columns:
+        shared = kind in "YB" or label == "FreeR_flag"
+        mtz.add_column(label, kind, dataset_id=0 if shared else 1, expand_data=False)
+    write_table(path, mtz, hkl, [values for _, _, values in columns], order)

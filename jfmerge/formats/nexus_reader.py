@@ -1,14 +1,17 @@
 """NeXus partials: one row for each frame of each reflection. docs/formats.md has the layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gemmi
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
+from jfmerge.disk.threads import side_by_side
 from jfmerge.formats.file_content import SeekableContent, UnusableError
+from jfmerge.formats.hdf5_columns import Column
 from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, text
 from jfmerge.formats.row_building import typed_rows
 from jfmerge.formats.sweep_checks import (
@@ -19,7 +22,15 @@ from jfmerge.formats.sweep_checks import (
     with_tested_geometry,
 )
 from jfmerge.records.arrays import F64
-from jfmerge.records.rows import CLIPPED, ON_ICE_RING, OVERLOADED, REJECTED, Rows, join_rows
+from jfmerge.records.rows import (
+    CLIPPED,
+    COLUMNS,
+    ON_ICE_RING,
+    OVERLOADED,
+    REJECTED,
+    Rows,
+    join_rows,
+)
 from jfmerge.records.source import PIECE_ROWS, Piece, Reading
 from jfmerge.records.sweep import Geometry, Recording, Sweep
 
@@ -53,7 +64,8 @@ def read_nexus(path: Path) -> Reading:
         sweep = _sweep(entry, path.name)
         starts = range(0, rows, max(rows // _SAMPLE_SLICES, _SAMPLE_SLICE_ROWS))
         slices = [slice(start, start + _SAMPLE_SLICE_ROWS) for start in starts]
-        sample = join_rows([_read(reflections, _LOCATION, part, sweep) for part in slices])
+        located = {name: reflections[name] for name in _LOCATION}
+        sample = join_rows([_read(located, _LOCATION, part, sweep) for part in slices])
         sweep, notices = with_tested_geometry(sweep, _geometry(entry, sweep.frames), sample)
     return Reading("NeXus partials", (sweep,), _pieces(content, sweep, rows), tuple(notices))
 
@@ -138,13 +150,14 @@ def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piec
     with _open(content) as file:
         group = file["entry/reflections"]
         names = _REQUIRED | {name: column for name, column in _OPTIONAL.items() if name in group}
+        names |= {name: name for name in (*_FLAGS, "qe") if name in group}
+        columns = {name: Column(group[name], file) for name in names}
         for start in range(0, count, PIECE_ROWS):
-            part = slice(start, start + PIECE_ROWS)
-            rows = _read(group, names, part, sweep)
-            if "qe" in group:
-                rows["correction"] /= group["qe"][part].astype(np.float32)
+            rows = _read(columns, names, slice(start, min(start + PIECE_ROWS, count)), sweep)
+            if "qe" in rows:
+                rows["correction"] /= rows.pop("qe").astype(np.float32)
             if "zeta" in rows:
-                rows["zeta"] = np.abs(rows["zeta"])
+                np.abs(rows["zeta"], out=rows["zeta"])
             if "delta_phi" in rows:
                 rows["delta_phi"] *= np.float32(_unit_factor(group["delta_phi"], ANGLES))
             # Counts that cannot be corrected stay, so that their event is known to lack a part.
@@ -152,15 +165,20 @@ def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piec
             rows["correction"][uncorrectable] = 1
             rows["flags"] = uncorrectable * np.uint8(REJECTED)
             for name, bit in _FLAGS.items():
-                if name in group:
-                    rows["flags"] |= (group[name][part] != 0) * np.uint8(bit)
+                if name in rows:
+                    rows["flags"] |= (rows.pop(name) != 0) * np.uint8(bit)
             yield Piece(0, rows)
 
 
-def _read(group: Any, names: dict[str, str], part: slice, sweep: Sweep) -> Rows:
-    rows = typed_rows({column: group[name][part] for name, column in names.items()})
+def _read(columns: Mapping[str, Any], names: dict[str, str], part: slice, sweep: Sweep) -> Rows:
+    def read(name: str) -> NDArray[Any]:
+        column, values = names[name], columns[name][part]
+        return typed_rows({column: values})[column] if column in COLUMNS else values
+
+    rows = dict(zip(names.values(), side_by_side(read, names, part.stop - part.start), strict=True))
     frame = rows["frame"]
-    if (outside := (frame < 0) | (frame >= sweep.frames)).any():
+    if frame.min() < 0 or frame.max() >= sweep.frames:
+        outside = (frame < 0) | (frame >= sweep.frames)
         raise UnusableError(
             f"a reflection is on frame {frame[outside][0]}, "
             f"but the scan has frames 0 to {sweep.frames - 1}"

@@ -37,7 +37,7 @@ def write_xds_examples(folder: Path, rows: int) -> list[Path]:
     place = random.uniform(0, [[3000], [3000], [_FRAMES]], (3, count))
     columns = [*random.integers(-50, 50, (3, count)), intensity, sigma, *place]
     columns += [random.uniform(0.01, 1, count), *random.integers(75, 101, (3, count)), *place]
-    columns += [*random.uniform(-180, [[180], [-179.5], [180], [-120], [180]], (5, count))]
+    columns += [*random.uniform(-180, [180.0, -179.5, 180.0, -120.0, 180.0], (count, 5)).T]
     for name, (header, line) in _LAYOUTS.items():
         table = np.stack(columns[: line.count("%")], axis=1)
         with (folder / name).open("w", encoding="ascii") as file:

@@ -25,14 +25,14 @@ class Polarisation:
         """P₀ / P, from the polar angles that each line gives for both beams (Kabsch, 2010)."""
         incident = _direction(columns["ALF0"], columns["BET0"])
         diffracted = _direction(columns["ALF1"], columns["BET1"])
-        in_plane = unit(np.cross(incident, self.normal))
-        across = np.cross(in_plane, incident)
+        in_plane = _cross(incident, self.normal)
+        in_plane /= np.sqrt(_dot(in_plane, in_plane))
         true = (
             1
-            - self.fraction * (diffracted * in_plane).sum(axis=1) ** 2
-            - (1 - self.fraction) * (diffracted * across).sum(axis=1) ** 2
+            - self.fraction * _dot(diffracted, in_plane) ** 2
+            - (1 - self.fraction) * _dot(diffracted, _cross(in_plane, incident)) ** 2
         )
-        return (1 + (incident * diffracted).sum(axis=1) ** 2) / 2 / true
+        return (1 + _dot(incident, diffracted) ** 2) / 2 / true
 
 
 def xds_inp_beside(path: Path) -> Path | None:
@@ -77,5 +77,15 @@ def _read_xds_inp(path: Path) -> Keywords:
 
 
 def _direction(azimuth: F32, polar: F32) -> F64:
+    """(3, rows): NumPy is several times as slow along a short last axis."""
     alpha, beta = np.radians(azimuth, dtype=np.float64), np.radians(polar, dtype=np.float64)
-    return np.stack([np.sin(beta) * np.cos(alpha), np.sin(beta) * np.sin(alpha), np.cos(beta)], 1)
+    sine = np.sin(beta)
+    return np.array([sine * np.cos(alpha), sine * np.sin(alpha), np.cos(beta)])
+
+
+def _dot(a: F64, b: F64) -> F64:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+def _cross(a: F64, b: F64) -> F64:
+    return np.array([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)])

@@ -144,7 +144,8 @@ def _pieces(blocks: Iterable[Columns], meaning: _Meaning) -> Iterator[Piece]:
         for number, columns in _rows_of_each_set(block).items():
             index = meaning.set_numbers.index(number)
             rejected = np.signbit(columns["SIGMA"])
-            rows = _rows(take_rows(columns, ~rejected), meaning.sweeps[index], meaning)
+            kept = np.flatnonzero(~rejected) if rejected.any() else slice(None)
+            rows = _rows(take_rows(columns, kept), meaning.sweeps[index], meaning)
             dropped = {REJECTED_BY_INTEGRATOR: int(rejected.sum())}
             yield from pieces_by_sweep(rows, np.full(len(rows["frame"]), index), dropped)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jfmerge.formats.file_content import UnusableError, open_stream
+from jfmerge.formats.number_lines import parse_lines
 from jfmerge.records.arrays import F32, F64
 
 _BLOCK_BYTES = 1 << 24
@@ -103,13 +104,13 @@ def _blocks(path: Path, header_lines: int) -> Iterator[tuple[bytes, int]]:
             stream.readline()
         first_line = header_lines + 1
         block = stream.read(_BLOCK_BYTES) + stream.readline()
-        while (end := block.find(_END_OF_DATA)) < 0:
+        while (end := _end_of_data(block)) < 0:
             # Looking ahead keeps half a last line from being reported as a malformed one.
             following = stream.read(_BLOCK_BYTES) + stream.readline()
             if not following:
                 raise UnusableError("the file is truncated: it has no !END_OF_DATA")
             yield block, first_line
-            first_line += block.count(b"\n")
+            first_line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             block = following
         # Reading to the end also makes a decompressor verify its checksum.
         if _DATA_LINE.search((block[end:] + stream.read()).rstrip(b"\x1a\0")):
@@ -117,7 +118,15 @@ def _blocks(path: Path, header_lines: int) -> Iterator[tuple[bytes, int]]:
         yield block[:end], first_line
 
 
+def _end_of_data(block: bytes) -> int:
+    # One character is found many times as fast as a word.
+    mark = block.find(b"!")
+    return mark if mark < 0 else block.find(_END_OF_DATA, mark)
+
+
 def _parse(block: bytes, items: int, first_line: int) -> F32:
+    if (table := parse_lines(block, items)) is not None:
+        return table
     table = _table(block, items)
     if table is None:
         block = _TOUCHING_SIGN.sub(b" -", block)

@@ -13,12 +13,14 @@ import google_crc32c
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.disk.transfer import read_at, write_at
 from jfmerge.records.arrays import U8
 from jfmerge.store.metadata import Json, read_metadata, write_metadata
 from jfmerge.store.refusal import UnusableError
 
 CHUNK_VALUES = 1 << 15
 _CRC_BYTES = 4
+_CHUNKS_AT_ONCE = 64
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"]}
 
@@ -48,12 +50,9 @@ class ArrayWriter:
         room = size - len(self._pending)
         self._pending += data[:room].tobytes()
         if len(self._pending) == size:
-            with self._shard.open("ab") as shard:
-                self._write_chunk(shard, self._pending)
-                while room + size <= len(data):
-                    self._write_chunk(shard, data[room : room + size])
-                    room += size
-            self._pending = data[room:].tobytes()
+            stop = len(data) - (len(data) - room) % size
+            self._write([self._pending, *(data[at : at + size] for at in range(room, stop, size))])
+            self._pending = data[stop:].tobytes()
 
     def finish(self) -> str:
         """Returns the checksum of the array's metadata, which list those of its chunks."""
@@ -61,16 +60,17 @@ class ArrayWriter:
             # Zarr's chunks are all of one size, so only a lone chunk can go without padding.
             self._chunk_rows, self._chunk_bytes = self._rows, len(self._pending)
         if self._chunk_bytes:
-            with self._shard.open("ab") as shard:
-                if self._pending:
-                    self._write_chunk(shard, self._pending.ljust(self._chunk_bytes, b"\0"))
-                shard.write(_shard_index(len(self._checksums), self._chunk_bytes))
+            last = [self._pending.ljust(self._chunk_bytes, b"\0")] if self._pending else []
+            self._write(last, _shard_index(len(self._checksums) + len(last), self._chunk_bytes))
         return write_metadata(self._node, self._document())
 
-    def _write_chunk(self, shard: BinaryIO, chunk: Any) -> None:
-        self._checksums.append(_crc(chunk))
-        shard.write(chunk)
-        shard.write(_crc_bytes(self._checksums[-1]))
+    def _write(self, chunks: list[Any], index: bytes = b"") -> None:
+        position, buffers = len(self._checksums) * (self._chunk_bytes + _CRC_BYTES), []
+        for chunk in chunks:
+            self._checksums.append(_crc(chunk))
+            buffers += [chunk, _crc_bytes(self._checksums[-1])]
+        with self._shard.open("r+b" if position else "wb", buffering=0) as shard:
+            write_at(shard.fileno(), [*buffers, index], position)
 
     def _document(self) -> Json:
         chunk = [max(1, length) for length in (self._chunk_rows, *self._row_shape)]
@@ -115,10 +115,11 @@ class StoredArray:
 
     def check_chunks(self) -> None:
         if self._checksums:
-            scratch = np.empty(self._chunk_bytes, np.uint8)
+            chunks = len(self._checksums)
+            scratch = np.empty(min(chunks, _CHUNKS_AT_ONCE) * self._chunk_bytes, np.uint8)
             with self._shard.open("rb") as shard:
-                for chunk in range(len(self._checksums)):
-                    self._read_chunk(shard, chunk, scratch)
+                for first in range(0, chunks, _CHUNKS_AT_ONCE):
+                    self._read_chunks(shard, first, scratch[: (chunks - first) * self._chunk_bytes])
 
     def read(self) -> NDArray[Any]:
         values = np.empty(self._shape, self._dtype)
@@ -141,10 +142,11 @@ class StoredArray:
                     chunk, skip = divmod(position, size)
                     count = min(size - skip, end - position)
                     if count == size:
-                        self._read_chunk(shard, chunk, unfilled[:size])
+                        count *= min((end - position) // size, _CHUNKS_AT_ONCE)
+                        self._read_chunks(shard, chunk, unfilled[:count])
                     else:
                         if in_scratch != chunk:
-                            self._read_chunk(shard, chunk, scratch)
+                            self._read_chunks(shard, chunk, scratch)
                             in_scratch = chunk
                         unfilled[:count] = scratch[skip : skip + count]
                     unfilled = unfilled[count:]
@@ -158,15 +160,15 @@ class StoredArray:
         if shard.read(len(index) + 1) != index:
             raise UnusableError(f"{self._shard} was truncated or altered")
 
-    def _read_chunk(self, shard: Any, chunk: int, out: U8) -> None:
-        shard.seek(chunk * (self._chunk_bytes + _CRC_BYTES))
-        expected = self._checksums[chunk]
-        if (
-            shard.readinto(out) != len(out)
-            or shard.read(_CRC_BYTES) != _crc_bytes(expected)
-            or _crc(out) != expected
-        ):
-            raise UnusableError(f"chunk {chunk} of {self._shard} was altered (wrong checksum)")
+    def _read_chunks(self, shard: BinaryIO, first: int, out: U8) -> None:
+        chunks = out.reshape(-1, self._chunk_bytes)
+        stored = np.zeros((len(chunks), 1), "<u4")
+        buffers = [buffer for pair in zip(chunks, stored, strict=True) for buffer in pair]
+        if not read_at(shard.fileno(), buffers, first * (self._chunk_bytes + _CRC_BYTES)):
+            raise UnusableError(f"{self._shard} was truncated or altered")
+        for number, (chunk, behind) in enumerate(zip(chunks, stored.flat, strict=True), first):
+            if not _crc(chunk) == behind == self._checksums[number]:
+                raise UnusableError(f"chunk {number} of {self._shard} was altered (wrong checksum)")
 
 
 def write_arrays(group: Path, arrays: Mapping[str, NDArray[Any]]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jfmerge.disk.threads import side_by_side
 from jfmerge.records.arrays import I64
 from jfmerge.records.rows import COLUMNS, Rows, absent_value
 from jfmerge.records.source import Notice
@@ -74,7 +75,7 @@ class Store:
             return np.concatenate([stored.rows_per_frame() for stored in self._stored_inputs()])
 
     def verify(self, index: int | None = None) -> None:
-        """Check every chunk of one input or of all now, with the memory of one."""
+        """Check every chunk of one input or of all now, a few chunks at a time."""
         with refusing(self.path):
             entries = self._entries()
             for number in range(len(entries)) if index is None else [index]:
@@ -98,13 +99,18 @@ class Store:
                 offset += entry["frames"]
 
             rows = {name: np.empty(total, COLUMNS[name]) for name in _column_names(entries)}
-            for stored, entry, ranges, offset, place in parts:
-                for name, column in rows.items():
+
+            def fill(name: str) -> None:
+                column = rows[name]
+                for stored, entry, ranges, offset, place in parts:
                     if name in entry["columns"]:
                         stored.array(name).read_into(column[place], ranges)
                     else:
                         column[place] = absent_value(name)
-                rows["frame"][place] += offset
+                    if name == "frame" and offset:
+                        column[place] += offset
+
+            side_by_side(fill, rows, total)
             return rows
 
     def _entries(self) -> list[Json]:

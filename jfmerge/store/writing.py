@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jfmerge.disk.threads import side_by_side
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import I64
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, row_count
@@ -154,10 +155,17 @@ class _RowWriter:
         self._check_frames(piece)
         order = self._frame_order(piece)
         offset = int(self._offsets[piece.sweep])
-        for name, column in self.columns.items():
+
+        def append(name: str) -> None:
             values = piece.rows[name] if order is None else piece.rows[name].take(order)
-            column.append(values + offset if name == "frame" else values)
-        counts = np.bincount(frame)
+            self.columns[name].append(values + offset if name == "frame" and offset else values)
+
+        side_by_side(append, self.columns, len(frame))
+        if order is None:
+            frames = np.arange(self._sweeps[piece.sweep].frames + 1, dtype=frame.dtype)
+            counts = np.diff(np.searchsorted(frame, frames))
+        else:
+            counts = np.bincount(frame)
         occupied = np.flatnonzero(counts)
         self._runs.append(np.stack([occupied + offset, counts[occupied]], axis=1))
         self.count += len(frame)

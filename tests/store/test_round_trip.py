@@ -143,10 +143,15 @@ def test_a_store_opened_by_a_relative_path_is_read_from_anywhere(tmp_path, monke
 def test_a_frame_range_of_unsorted_input_reads_few_chunks(tmp_path, monkeypatch):
     store = build(tmp_path, reading(100, *(random_rows(300_000, 100, seed) for seed in (1, 2))))
     chunks = []
-    read_chunk = StoredArray._read_chunk
-    monkeypatch.setattr(StoredArray, "_read_chunk", lambda *a: chunks.append(read_chunk(*a)))
+    read_chunks = StoredArray._read_chunks
+
+    def counted(array, shard, first, out):
+        chunks.extend(range(len(out) // array._chunk_bytes))
+        read_chunks(array, shard, first, out)
+
+    monkeypatch.setattr(StoredArray, "_read_chunks", counted)
     store.read(40, 42)
-    assert len(chunks) <= 1 + 2 * 2 * len(REQUIRED_COLUMNS)
+    assert 0 < len(chunks) <= 1 + 2 * 2 * len(REQUIRED_COLUMNS)
 
 
 def test_writing_holds_about_one_piece(tmp_path):
