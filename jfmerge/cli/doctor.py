@@ -1,7 +1,6 @@
 """`jfmerge doctor`."""
 
 import platform
-from importlib import metadata
 from typing import Literal
 
 import typer
@@ -35,6 +34,8 @@ def doctor() -> None:
 
 
 def _version(distribution: str) -> str | None:
+    from importlib import metadata
+
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

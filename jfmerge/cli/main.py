@@ -1,5 +1,7 @@
 """The `jfmerge` command. Each command imports its work when it runs, so that help is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -13,6 +15,8 @@ from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
 from jfmerge.cli.signatures import ManyFrames
 from jfmerge.errors import JfmergeError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Scale and merge X-ray reflections from rotation experiments, and place models in them.",
@@ -49,7 +53,17 @@ def _options(
     pass
 
 
+def _shorten_start_and_end() -> None:
+    # Imports make a few hundred thousand lasting objects, and hardly any garbage.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Frozen objects are left to the system, instead of being taken apart one by one.
+    atexit.register(gc.freeze)
+    # BLAS runs on one thread anyway, and its idle ones spin after they have started.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def main() -> None:
+    _shorten_start_and_end()
     # A batch system's request to stop is handled like Ctrl-C, so that the job is recorded.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):

@@ -20,9 +20,11 @@ from distributed.threadpoolexecutor import ThreadPoolExecutor
 
 from jfmerge.admission.controller import Controller, controller_of, existing_controllers
 from jfmerge.admission.residents import cells_on
+from jfmerge.cluster.allocator import reuse_freed_arrays
 from jfmerge.cluster.matching import Sight, cluster_versions, resource_name, unseen
 from jfmerge.cluster.on_worker import OnWorker
 from jfmerge.compute.device import DeviceName, gpu_problem
+from jfmerge.compute.threads import thread_count
 from jfmerge.errors import CancelledError, InputError, JfmergeError, LostWorkerError
 from jfmerge.job.attempt import Attempt, Host
 from jfmerge.job.record import JobRecord
@@ -30,7 +32,9 @@ from jfmerge.job.request import JobRequest
 
 logger = logging.getLogger("distributed.jfmerge")
 
-_DEFAULT_JOBS = 2
+_LEAST_JOBS = 2
+# A job holds the card for a small part of its time, and the host for the rest.
+_MOST_JOBS_ON_A_CARD = 4
 _PLENTY = 1e9
 # Lets the report of the failure leave first.
 _RESTART_SECONDS = 0.3
@@ -50,11 +54,12 @@ class Agent(WorkerPlugin):
         self._worker = worker
         self._driven: dict[str, _Driven] = {}
         self._restarting = False
+        reuse_freed_arrays()
         why_no_gpu = _why_no_gpu(worker)
         self.device: DeviceName = "cpu" if why_no_gpu else "gpu"
         slots, problem = 1, None
         try:
-            slots = _jobs_at_once()
+            slots = _jobs_at_once(self.device)
             controller_of(self.device)
         except JfmergeError as error:
             problem = str(error)
@@ -179,8 +184,9 @@ def _why_no_gpu(worker: Worker) -> str | None:
     return "it was started as a CPU worker"
 
 
-def _jobs_at_once() -> int:
-    text = os.environ.get("JFMERGE_JOBS") or str(_DEFAULT_JOBS)
+def _jobs_at_once(device: DeviceName) -> int:
+    with_cores = min(thread_count() // 2, _MOST_JOBS_ON_A_CARD) if device == "gpu" else 0
+    text = os.environ.get("JFMERGE_JOBS") or str(max(with_cores, _LEAST_JOBS))
     if not (text.isdecimal() and int(text) > 0):
         raise InputError(f"JFMERGE_JOBS must be a whole number above 0, not {text!r}")
     return int(text)

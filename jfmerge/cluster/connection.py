@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 
 from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
 from jfmerge.cluster.tls import security_of
+from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
 from jfmerge.compute.threads import available_cores
 from jfmerge.errors import ResourceError
@@ -80,7 +81,10 @@ def _cpu_cluster(workers: int) -> Any:
 
 def _gpu_cluster(workers: int) -> Any:
     start = dask_cuda_for(workers).LocalCUDACluster
-    return start(n_workers=workers, device_memory_limit=None, **_common_settings())
+    # It takes no environment, and a nanny would leave each worker one thread for its files.
+    environment = f"import os\nos.environ.update({WorkerOptions().environment(workers)!r})\n"
+    settings = _common_settings() | {"preload": [IGNORE_INTERRUPTS + environment]}
+    return start(n_workers=workers, device_memory_limit=None, **settings)
 
 
 def dask_cuda_for(workers: int) -> Any:

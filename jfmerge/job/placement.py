@@ -1,5 +1,6 @@
 """Where the user wants a job to run."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -40,5 +41,14 @@ class Placement:
 
 def local_device(choice: DeviceChoice) -> DeviceName:
     if choice == "auto":
-        return "cpu" if gpu_problem() else "gpu"
+        return "gpu" if _has_driver() and not gpu_problem() else "cpu"
     return choice
+
+
+def _has_driver() -> bool:
+    """Spares the import of CuPy on a node without cards that shares an installation."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

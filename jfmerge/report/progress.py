@@ -1,16 +1,30 @@
 """A progress bar over the stages of a job, for terminals and Jupyter."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+# With these rich draws where there is no terminal.
+_FORCING = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
 @contextmanager
 def stage_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Gives a function that takes a job's record."""
+    if not _may_be_seen():
+        yield lambda job: None
+        return
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        SpinnerColumn,
+        TimeElapsedColumn,
+    )
+
     console = Console(stderr=True)
     columns = (SpinnerColumn(), "{task.description:<14}", BarColumn(), MofNCompleteColumn())
     silent = not (console.is_terminal or console.is_jupyter)
@@ -31,3 +45,9 @@ def stage_bar() -> Iterator[Callable[[Mapping[str, Any]], None]]:
                 bar.update(task, description=name, completed=done, total=len(stages))
 
         yield show
+
+
+def _may_be_seen() -> bool:
+    """Asked before rich is, which takes 50 ms to import."""
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    return is_terminal or "IPython" in sys.modules or any(name in os.environ for name in _FORCING)
