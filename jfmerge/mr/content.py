@@ -43,14 +43,14 @@ class Room:
 
     def chance_of_more(self, filled: float, unit: float) -> float:
         """That there is at least one more of a molecule whose volume is `unit`."""
-        weights = self._weights(filled + np.arange(0, self.volume + unit, unit, np.float64))
+        weights = self._weights(filled + np.arange(0, self.volume + unit, unit, dtype=np.float64))
         return float(weights[1:].sum() / weights.sum())
 
     def table(self, molecules: Sequence[Molecule]) -> tuple[CellContent, ...]:
         """The likeliest numbers of copies, in order."""
         volume, mass = sum(m.volume for m in molecules), sum(m.mass for m in molecules)
         copies = np.arange(1, max(int((1 - LEAST_SOLVENT) * self.volume / volume), 1) + 1)
-        weights = self._weights(copies * volume)
+        weights = self._weights(copies * np.float64(volume))
         return tuple(
             CellContent(
                 copies=int(copies[n]),

@@ -62,7 +62,7 @@ def find_translation(data: Normalised) -> PseudoTranslation | None:
     if gain < _LEAST_GAIN:
         return None
     waves = _waves(
-        data.hkl @ data.crystal.symmetry.rotations.astype(np.float64), np.array(vector), repeats
+        (data.hkl @ data.crystal.symmetry.rotations).astype(np.float64), np.array(vector), repeats
     )
     factor = 1 + correlation * np.exp(-fall * data.inverse_d2) * waves
     steps = _distinct_steps(data, np.array(vector))[: None if correlation > _LEAST_FOR_ROWS else 0]

@@ -62,3 +62,16 @@ def test_damaged_code_is_compiled_again(run_program, tmp_path):
     (code,) = (tmp_path / "cache").iterdir()
     code.write_bytes(code.read_bytes()[:-100] + bytes(100))
     assert run_program()[1:] == (11, False)
+
+
+def test_code_in_the_installation_serves_a_user_with_an_empty_cache(run_program, tmp_path):
+    run_program(cache=tmp_path / "prefix" / "share" / "jfmerge" / "kernels")
+    program = tmp_path / "program.py"
+    program.write_text(f"{PROGRAM}\n".replace("out = ", f"sys.prefix = '{tmp_path}/prefix'\nout = "))
+    assert run_program()[1:] == (11, True)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_the_command_leaves_nothing_for_a_run_to_compile():
+    assert " kernels are in " in output_of("-m", "jfmerge", "compile")
+    assert output_of("-m", "jfmerge", "compile").endswith("; 0 are new\n")
