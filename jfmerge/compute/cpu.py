@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from jfmerge.compute.cpu_code import Loop, load_loop
 from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
+from jfmerge.compute.radix_sort import sort_by_bits
 from jfmerge.compute.source import KernelSource
 from jfmerge.compute.threads import in_threads, serial_blas, thread_count
 from jfmerge.records.arrays import F64, I32, I64
@@ -17,12 +18,13 @@ from jfmerge.records.arrays import F64, I32, I64
 _ROWS_PER_SUM = 1 << 16
 _MOST_SUMS = 32
 _GRAM_ROWS = 1 << 11
+_LEAST_FOR_RADIX = 1 << 15
 
 
 class Cpu(Device):
     name = "cpu"
     xp = np
-    sort_bytes = 12
+    sort_bytes = 16
     group_bytes = 0
 
     def __init__(self) -> None:
@@ -44,12 +46,15 @@ class Cpu(Device):
         if len(keys) == 0:
             return np.empty(0, np.int32)
         row_bits = len(keys).bit_length()
-        if int(keys.max()).bit_length() + row_bits > 63:
+        if (bits := int(keys.max()).bit_length() + row_bits) > 63:
             return np.argsort(keys, kind="stable").astype(np.int32)
         # Sorting plain values is vectorised and ten times as fast as a stable argsort.
         packed = keys << row_bits
         packed |= np.arange(len(keys), dtype=np.int32)
-        packed.sort()
+        if len(keys) < _LEAST_FOR_RADIX:
+            packed.sort()
+        else:
+            packed = sort_by_bits(self, packed, row_bits, bits)
         packed &= (1 << row_bits) - 1
         return packed.astype(np.int32)
 
@@ -68,7 +73,7 @@ class Cpu(Device):
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         loop, words = self._loop(source), source.packer.pack(args, np.ndarray, _address)
-        tasks = min(items // source.items_per_task + 1, 2 * thread_count())
+        tasks = min(-(-items // source.items_per_task), 2 * thread_count())
         in_threads(lambda span: loop(*span, words, 0, 0), _spans(items, tasks))
 
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:

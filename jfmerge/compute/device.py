@@ -55,6 +55,10 @@ class Device(ABC):
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         """A host array on the device, flattened. It may share memory: do not write to it."""
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Faster than one by one."""
+        return [self.upload(array) for array in arrays]
+
     @abstractmethod
     def download(self, array: NDArray[Any]) -> NDArray[Any]: ...
 

@@ -1,6 +1,7 @@
 """The GPU: CuPy arrays, and kernels compiled by NVRTC."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,7 @@ from jfmerge.records.arrays import F64, I32, I64
 _BLOCK_THREADS = 128
 _ROWS_PER_WARP = 512
 _FEW_BINS = 256
-_STAGING_BYTES = 2 << 20
+_STAGING_BYTES = 4 << 20
 _COPY_THREADS = 8
 
 
@@ -42,22 +43,29 @@ class Gpu(Device):
         return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB"
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
-        host = np.ascontiguousarray(array).reshape(-1)
-        if host.nbytes <= _STAGING_BYTES:
-            return cupy.asarray(host)
-        # The driver copies pageable memory on one thread; several fill pinned buffers faster.
-        resident = cupy.empty(host.shape, host.dtype)
-        raw, pointer = host.view(np.uint8), resident.data
-        cupy.cuda.get_current_stream().synchronize()
+        return self.upload_all([array])[0]
 
-        def send(start: int) -> None:
-            part = raw[start : start + _STAGING_BYTES]
-            pinned = self._staging.buffer
-            pinned[: len(part)] = part
-            (pointer + start).copy_from_host(pinned.ctypes.data, len(part))
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        uploaded, parts = [], []
+        for array in arrays:
+            host = np.ascontiguousarray(array).reshape(-1)
+            uploaded.append(cupy.empty(host.shape, host.dtype))
+            raw, pointer = host.view(np.uint8), uploaded[-1].data
+            if host.nbytes > _STAGING_BYTES:
+                starts = range(0, len(raw), _STAGING_BYTES)
+                parts += [(pointer + n, raw[n : n + _STAGING_BYTES]) for n in starts]
+            elif host.nbytes:
+                pointer.copy_from_host(raw.ctypes.data, len(raw))
+        if parts:
+            # The driver copies pageable memory on one thread; several fill pinned buffers faster.
+            cupy.cuda.get_current_stream().synchronize()
+            list(self._copiers.map(self._send, *zip(*parts, strict=True)))
+        return uploaded
 
-        list(self._copiers.map(send, range(0, len(raw), _STAGING_BYTES)))
-        return resident
+    def _send(self, pointer: Any, part: NDArray[np.uint8]) -> None:
+        pinned = self._staging.buffer
+        pinned[: len(part)] = part
+        pointer.copy_from_host(pinned.ctypes.data, len(part))
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return cupy.asnumpy(array)

@@ -44,6 +44,14 @@ class LongItemKernel(ItemKernel[P]):
         self.source.items_per_task = 16
 
 
+class HeavyItemKernel(ItemKernel[P]):
+    """For items that are each worth a thread."""
+
+    def __init__(self, body: Callable[Concatenate[int, P], None]) -> None:
+        super().__init__(body)
+        self.source.items_per_task = 1
+
+
 class SumKernel(Generic[P]):
     """Adds the floats that `body(i, ...)` returns over the rows of each key, in a fixed order."""
 

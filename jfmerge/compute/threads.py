@@ -1,6 +1,7 @@
 """The host's threads. Work is cut by its size alone, so their number never changes a result."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,9 @@ def serial_blas() -> Iterator[None]:
     The setting is the whole process's, so the last to leave restores it.
     """
     with _BLAS_LOCK:
-        _BLAS_LIMITS.append(_blas_libraries().limit(limits=1, user_api="blas"))
+        _BLAS_LIMITS.append(
+            _blas_libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
+        )
     try:
         yield
     finally:
@@ -61,10 +64,8 @@ def _pool() -> ThreadPoolExecutor:
 
 
 @cache
-def _blas_libraries() -> ThreadpoolController:
-    # SciPy brings a second BLAS, which must be loaded to be found.
-    import scipy.linalg  # noqa: F401
-
+def _blas_libraries(_with_scipy: bool) -> ThreadpoolController:
+    """SciPy brings a second BLAS, which is found only once it is loaded."""
     return ThreadpoolController()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jfmerge.corrections.detector_faces import Face
 from jfmerge.corrections.places import CUBE_SIDE
-from jfmerge.records.arrays import F64
+from jfmerge.records.arrays import F64, I64
 from jfmerge.symmetry.directions import cube_directions
 
 HARMONIC_ORDER = 6
@@ -67,11 +67,12 @@ def face_waves(cells: tuple[int, int]) -> F64:
     return _unit_rms(waves - waves.mean(axis=0))
 
 
-def face_modules(face: Face) -> F64:
-    """(cells, modules) 1 on each module's own cells."""
+@lru_cache(maxsize=16)
+def face_modules(face: Face) -> tuple[F64, I64]:
+    """(cells, modules) 1 on each module's own cells; and each cell's module."""
     slow, fast = face.slow.module_of_cells(), face.fast.module_of_cells()
     module = (slow[:, None] * (fast[-1] + 1) + fast).ravel()
-    return (module[:, None] == np.arange(module.max() + 1)).astype(np.float64)
+    return (module[:, None] == np.arange(module.max() + 1)).astype(np.float64), module
 
 
 def _matern(points: F64, length: float) -> F64:

@@ -7,7 +7,8 @@ from jfmerge.compute.steps import declares
 from jfmerge.corrections.residuals import FitBlock, Residuals
 from jfmerge.corrections.validation import LEAST_GAIN, Verdict
 from jfmerge.records.arrays import F64, I32, I64
-from jfmerge.scaling.smoothing import SweepWindows, frame_estimates, shrink_to_smooth
+from jfmerge.scaling.shrinking import shrink_to_smooth
+from jfmerge.scaling.smoothing import SweepWindows, frame_estimates
 
 _LARGEST_CHANGE = 4.0
 

@@ -1,10 +1,16 @@
 """Gauss-Newton steps on all terms at once, solved by conjugate gradients over the blocks."""
 
+from functools import cached_property
+
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 
 from jfmerge.compute.blocks import Blocks, total
-from jfmerge.corrections.normal_matrices import basis_columns, normal_matrices, plan_sampling
+from jfmerge.corrections.normal_matrices import (
+    Columns,
+    basis_columns,
+    normal_matrices,
+    plan_sampling,
+)
 from jfmerge.corrections.residuals import FitBlock, pull_on_cells
 from jfmerge.corrections.terms import STARTING_STRENGTHS, Terms
 from jfmerge.corrections.validation import FoldEquations, Verdict, validate
@@ -29,9 +35,13 @@ class JointFit:
         self._equations: list[FoldEquations] = []
         self._shares = np.ones(0)
 
+    @cached_property
+    def _columns(self) -> Columns:
+        return basis_columns(self.terms)
+
     def linearise(self, blocks: Blocks[FitBlock], fitted_per_frame: F64) -> None:
         plan = plan_sampling(self.terms.panels, fitted_per_frame, len(blocks))
-        sums = total(blocks, normal_matrices, basis_columns(self.terms), plan)
+        sums = total(blocks, normal_matrices, self._columns, plan)
         self._shares = np.concatenate([sampling.shares for sampling in plan])
         self._equations = []
         for panel, folds in zip(self.terms.panels, sums, strict=True):
@@ -54,15 +64,15 @@ class JointFit:
             by_cell = total(blocks, pull_on_cells, terms.table(change), with_residuals)
             return unit * terms.gradient(by_cell)
 
-        factors = []
+        inverses = []
         for panel, folds, share in zip(terms.panels, self._equations, self._shares, strict=True):
             own = unit[panel.parameters]
-            matrix = folds.matrix.sum(axis=0) * np.outer(own, own) / share
-            factors.append(cho_factor(matrix + np.eye(len(own))))
+            matrix = folds.whole_matrix * np.outer(own, own) / share
+            inverses.append(np.linalg.inv(matrix + np.eye(len(own))))
 
         def precondition(vector: F64) -> F64:
-            pairs = zip(factors, terms.panels, strict=True)
-            return np.concatenate([cho_solve(f, vector[panel.parameters]) for f, panel in pairs])
+            pairs = zip(inverses, terms.panels, strict=True)
+            return np.concatenate([own @ vector[panel.parameters] for own, panel in pairs])
 
         residual = pull(start * unit - self.parameters, True) - start
         step, direction = np.zeros(terms.size), precondition(residual)
@@ -79,6 +89,6 @@ class JointFit:
             descent = precondition(residual)
             earlier, energy = energy, float(residual @ descent)
             direction = descent + direction * (energy / earlier)
-        longest = np.abs(terms.table(step * unit)[: terms.layout.frames]).max()
+        longest = np.abs(terms.table(step * unit, terms.layout.frames)).max()
         self.parameters = (start + step / max(longest / _LONGEST_STEP, 1)) * unit
         return float(np.sqrt(fall / max(information, 1)))

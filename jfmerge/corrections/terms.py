@@ -44,6 +44,16 @@ class Term:
     first_cell: int
     basis: F64
     """(cells, parameters)"""
+    owner: I64 | None = None
+    """For a basis that is 1 for one parameter of each cell and 0 for the others: which."""
+
+    def values(self, parameters: F64) -> F64:
+        return self.basis @ parameters if self.owner is None else parameters[self.owner]
+
+    def gradient(self, by_cell: F64) -> F64:
+        if self.owner is None:
+            return by_cell @ self.basis
+        return np.bincount(self.owner, by_cell, self.basis.shape[1]).astype(np.float64)
 
     @property
     def cells(self) -> slice:
@@ -74,15 +84,17 @@ class Terms:
         """Each term with its parameters."""
         return zip(self.terms, map(slice, self._starts, self._starts[1:]), strict=False)
 
-    def table(self, parameters: F64) -> F64:
-        table = np.zeros(self.layout.size)
+    def table(self, parameters: F64, cells: int | None = None) -> F64:
+        """Or only so many cells of it, if a term ends there."""
+        table = np.zeros(cells or self.layout.size)
         for term, own in self:
-            table[term.cells] += term.basis @ parameters[own]
+            if term.first_cell < len(table) and parameters[own].any():
+                table[term.cells] += term.values(parameters[own])
         return table
 
     def gradient(self, by_cell: F64) -> F64:
         """The transpose of `table`."""
-        return np.concatenate([by_cell[term.cells] @ term.basis for term in self.terms])
+        return np.concatenate([term.gradient(by_cell[term.cells]) for term in self.terms])
 
     @cached_property
     def panels(self) -> list[Panel]:
@@ -127,7 +139,7 @@ def _every_term(
         if (first := layout.first_direction[n]) is not None and "absorption" in wanted:
             yield Term("absorption", n, first, bases.spherical_harmonics())
     for face in layout.faces:
-        yield Term("modules", None, face.first_cell, bases.face_modules(face))
+        yield Term("modules", None, face.first_cell, *bases.face_modules(face))
         yield Term("detector", None, face.first_cell, bases.face_waves(face.cells))
 
 

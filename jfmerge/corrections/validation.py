@@ -6,11 +6,12 @@ its effect on that fold, without another pass over the data.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cho_factor, cho_solve
 
+from jfmerge.compute.threads import in_threads
 from jfmerge.corrections.terms import STARTING_STRENGTHS, SWEEP_SCALE
 from jfmerge.records.arrays import F64
 
@@ -21,6 +22,7 @@ LEAST_GAIN = 6.0
 _CLEAR_GAIN = 100.0
 # Of the strengths that come this close to the best gain, the weakest is taken.
 _TOLERANCE = 2.0
+_LEAST_FOR_THREADS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,10 @@ class FoldEquations:
     names: NDArray[np.str_]
     matrix: F64
     right: F64
+
+    @cached_property
+    def whole_matrix(self) -> F64:
+        return self.matrix.sum(axis=0)
 
 
 @dataclass(frozen=True)
@@ -65,30 +71,30 @@ def validate(panels: Sequence[FoldEquations], start: Mapping[str, float]) -> dic
 def _held_out_loss(
     panel: FoldEquations, name: str, trials: F64, strengths: Mapping[str, float]
 ) -> F64:
-    strength = np.array([strengths[other] for other in panel.names])
-    own = np.flatnonzero(panel.names == name)
-    loss = np.zeros(len(trials))
-    if len(own) == 0:
-        return loss
-    rest = np.flatnonzero((panel.names != name) & (strength > 0))
-    order, split = np.concatenate([rest, own]), len(rest)
-    matrices, rights = panel.matrix[:, order][:, :, order], panel.right[:, order]
-    all_matrix, all_right = matrices.sum(axis=0), rights.sum(axis=0)
-    for unseen_matrix, unseen_right in zip(matrices, rights, strict=True):
+    names = panel.names.tolist()
+    strength, is_own = np.array([strengths[other] for other in names]), panel.names == name
+    if not is_own.any():
+        return np.zeros(len(trials))
+    rest = np.flatnonzero(~is_own & (strength > 0))
+    order, split = np.concatenate([rest, np.flatnonzero(is_own)]), len(rest)
+    all_matrix, all_right = panel.whole_matrix[order][:, order], panel.right.sum(axis=0)[order]
+
+    def loss_on(fold: int) -> F64:
+        unseen_matrix, unseen_right = panel.matrix[fold][order][:, order], panel.right[fold, order]
         matrix, right = all_matrix - unseen_matrix, all_right - unseen_right
         # With the other terms eliminated, one eigendecomposition serves every trial.
-        coupling = np.column_stack([matrix[:split, split:], right[:split]])
-        following = coupling
+        following = np.column_stack([matrix[:split, split:], right[:split]])
         if split:
             others = matrix[:split, :split] + np.diag(strength[rest] ** -2.0)
-            following = cho_solve(
-                cho_factor(others, check_finite=False), coupling, check_finite=False
-            )
+            following = np.linalg.solve(others, following)
         reduced = np.column_stack([matrix[split:, split:], right[split:]])
         reduced -= matrix[split:, :split] @ following
         values, vectors = np.linalg.eigh(reduced[:, :-1])
         filters = trials**2 / (np.maximum(values, 0)[:, None] * trials**2 + 1)
         fitted = vectors @ (filters * (reduced[:, -1] @ vectors)[:, None])
         solutions = np.concatenate([following[:, -1:] - following[:, :-1] @ fitted, fitted])
-        loss += np.sum(solutions * (unseen_matrix @ solutions - 2 * unseen_right[:, None]), axis=0)
-    return loss
+        return np.sum(solutions * (unseen_matrix @ solutions - 2 * unseen_right[:, None]), axis=0)
+
+    folds = range(len(panel.matrix))
+    in_parallel = len(order) >= _LEAST_FOR_THREADS
+    return np.sum(in_threads(loss_on, folds) if in_parallel else list(map(loss_on, folds)), axis=0)

@@ -53,6 +53,8 @@ class MemorySource:
     def read(self, first: int, stop: int) -> Rows:
         if first <= 0 and stop >= frame_offsets(self.sweeps)[-1]:
             return self.columns
+        if stop <= first:
+            return take_rows(self.columns, slice(0))
         frame = self.columns["frame"]
         if self._in_frame_order:
             return take_rows(

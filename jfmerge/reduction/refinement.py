@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Refined:
 
 
 class Refinement:
-    """The model of a job's fulls. The blocks hold no state: each pass weighs them afresh."""
+    """The model of a job's fulls. The blocks hold no state, and are weighed when it changes."""
 
     def __init__(
         self,
@@ -87,6 +88,8 @@ class Refinement:
         terms = Terms(sweeps, layout, corrections.terms)
         self._frames = FrameTerm(self._offsets)
         self._trend = np.zeros(1)
+        self._table: tuple[F64 | None, F64] = None, np.zeros(0)
+        self._last_weighed: tuple[tuple[object, ...], Blocks[WeighedBlock]] | None = None
         self.fit = JointFit(terms, np.zeros(terms.size))
         frame_error = np.zeros(layout.frames)
         for part in poor:
@@ -137,7 +140,9 @@ class Refinement:
         self.fit.parameters = self.fit.terms.imitating(log_scale, weight)
 
     def table(self) -> F64:
-        table = self.fit.terms.table(self.fit.parameters)
+        if self._table[0] is not self.fit.parameters:
+            self._table = self.fit.parameters, self.fit.terms.table(self.fit.parameters)
+        table = self._table[1].copy()
         table[: len(self._frames.scale)] += np.log(self._frames.scale)
         return table
 
@@ -149,7 +154,13 @@ class Refinement:
         return self._weighed_with(self.noise)
 
     def _weighed_with(self, noise: NoiseModel) -> Blocks[WeighedBlock]:
-        return self._placed.map(_weigh_placed, self.table(), self._trend, noise)
+        # None of these is ever changed in place.
+        model = self._placed, self.fit.parameters, self._frames.scale, self._trend, noise
+        if self._last_weighed is None or not all(map(is_, model, self._last_weighed[0])):
+            self._last_weighed = None
+            weighed = self._placed.map(_weigh_placed, self.table(), self._trend, noise)
+            self._last_weighed = model, weighed
+        return self._last_weighed[1]
 
     def fit_corrections(self) -> None:
         """Steps with guessed strengths until the fit is linear, validates, and steps on."""
@@ -191,10 +202,8 @@ class Refinement:
 
     @cached_property
     def _data_set_sweeps(self) -> list[list[int]]:
-        weighed = cache(self.weighed)
-
         def reflections(own: list[int]) -> int:
-            return total(weighed(), reflections_on_frames, frames_of_sweeps(self._sweeps, own))
+            return total(self.weighed(), reflections_on_frames, frames_of_sweeps(self._sweeps, own))
 
         return data_set_sweeps(self._sweeps, reflections)
 

@@ -15,6 +15,7 @@ from jfmerge.scaling.frames import FULLS, FrameFacts
 
 # Degrees, for telling two passages apart where the file gives no mosaicity.
 _USUAL_MOSAICITY = 0.1
+_BEGINS, REPEATS = 1, 2
 
 
 class InputRows(NamedTuple):
@@ -40,34 +41,49 @@ class InputRows(NamedTuple):
 
 
 class EventOrder(NamedTuple):
+    """Events by their first frame and then their index, so that near ones read near rows."""
+
     rows: I32
-    """Row numbers sorted by index, then frame."""
+    """Row numbers, event by event."""
     starts: I32
     """(events + 1,) positions in `rows`."""
+    kinds: U8
+    """By row number: whether it begins an event, and whether that repeats the one before."""
 
 
 def upload_rows(device: Device, rows: Rows) -> InputRows:
-    return InputRows(
-        **{
-            name: device.upload(rows[name]) if name in rows else device.empty(0, dtype)
-            for name, dtype in COLUMNS.items()
-        }
-    )
+    columns = [rows.get(name, np.empty(0, dtype)) for name, dtype in COLUMNS.items()]
+    return InputRows(**dict(zip(COLUMNS, device.upload_all(columns), strict=True)))
 
 
 def find_events(device: Device, rows: InputRows, frames: FrameFacts) -> EventOrder:
-    count = len(rows.frame)
+    count, xp = len(rows.frame), device.xp
+    by_index = _sorted_by_index(device, rows)
+    # Judged in the order of the rows, where the one before is never far off.
+    before, kinds = device.empty(count, np.int32), device.empty(count, np.uint8)
+    _link_rows(device, count, by_index, before)
+    _mark_beginnings(device, count, rows, before, frames, kinds)
+    del before
+    old = device.segment_starts(kinds.take(by_index))
+    events = device.sort_order(rows.frame.take(by_index.take(old[:-1])).astype(np.int64))
+    starts, order = device.zeros(len(old), np.int32), device.empty(count, np.int32)
+    starts[1:] = xp.cumsum(xp.diff(old).take(events), dtype=np.int32)
+    _move_events(device, len(events), events, old, by_index, starts, order)
+    return EventOrder(order, starts, kinds)
+
+
+def _sorted_by_index(device: Device, rows: InputRows) -> I32:
     columns = (rows.h, rows.k, rows.l, rows.frame)
     low = np.array([int(column.min()) for column in columns], np.int64)
     extent = np.array([int(column.max()) for column in columns], np.int64) - low + 1
     if extent.prod(dtype=np.float64) >= 2.0**63:
         raise InputError(f"the indices span {extent[:3].tolist()}, more than any crystal gives")
-    keys = device.empty(count, np.int64)
-    _sort_keys(device, count, rows, device.upload(low), device.upload(extent), keys)
-    order = device.sort_order(keys)
-    begins = device.empty(count, np.uint8)
-    _mark_beginnings(device, count, rows, order, frames, begins)
-    return EventOrder(order, device.segment_starts(begins))
+    # A stable sort keeps frames that are in order so, and has fewer digits without them.
+    if bool((rows.frame[1:] >= rows.frame[:-1]).all()):
+        extent[3] = 1
+    keys = device.empty(len(rows.frame), np.int64)
+    _sort_keys(device, len(keys), rows, device.upload(low), device.upload(extent), keys)
+    return device.sort_order(keys)
 
 
 def row_flags(rows: InputRows, row: int) -> int:
@@ -76,8 +92,8 @@ def row_flags(rows: InputRows, row: int) -> int:
     return int(rows.flags[row])
 
 
-def repeats(rows: InputRows, before: int, row: int) -> bool:
-    """For kernels: whether two rows are the same measurement."""
+def _repeats(rows: InputRows, before: int, row: int) -> bool:
+    """Whether two rows are the same measurement."""
     if rows.frame[row] != rows.frame[before] or rows.l[row] != rows.l[before]:
         return False
     same_index = rows.h[row] == rows.h[before] and rows.k[row] == rows.k[before]
@@ -89,12 +105,29 @@ def repeats(rows: InputRows, before: int, row: int) -> bool:
 def _sort_keys(row: int, rows: InputRows, low: I64, extent: I64, keys: I64) -> None:
     key = (int(rows.h[row]) - low[0]) * extent[1] + int(rows.k[row]) - low[1]
     key = key * extent[2] + int(rows.l[row]) - low[2]
-    keys[row] = key * extent[3] + int(rows.frame[row]) - low[3]
+    keys[row] = key * extent[3] + min(int(rows.frame[row]) - low[3], extent[3] - 1)
 
 
 @ItemKernel
-def _mark_beginnings(at: int, rows: InputRows, order: I32, frames: FrameFacts, begins: U8) -> None:
-    begins[at] = 0 if at > 0 and _continues(rows, int(order[at - 1]), int(order[at]), frames) else 1
+def _link_rows(at: int, order: I32, before: I32) -> None:
+    before[order[at]] = int(order[at - 1]) if at > 0 else -1
+
+
+@ItemKernel
+def _mark_beginnings(row: int, rows: InputRows, before: I32, frames: FrameFacts, kinds: U8) -> None:
+    kind, earlier = _BEGINS, int(before[row])
+    if earlier >= 0 and _continues(rows, earlier, row, frames):
+        kind = 0
+    elif earlier >= 0 and _repeats(rows, earlier, row):
+        kind = REPEATS
+    kinds[row] = kind
+
+
+@ItemKernel
+def _move_events(n: int, events: I32, old: I32, by_index: I32, starts: I32, order: I32) -> None:
+    shift = int(old[events[n]]) - starts[n]
+    for at in range(int(starts[n]), int(starts[n + 1])):
+        order[at] = by_index[at + shift]
 
 
 def _continues(rows: InputRows, before: int, row: int, frames: FrameFacts) -> bool:

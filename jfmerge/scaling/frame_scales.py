@@ -14,12 +14,12 @@ from jfmerge.compute.blocks import Blocks, Each, total
 from jfmerge.compute.kernel import SumKernel
 from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.scaling.shrinking import shrink_to_smooth
 from jfmerge.scaling.smoothing import (
     LEAST_OBSERVATIONS,
     SweepWindows,
     find_blank,
     frame_estimates,
-    shrink_to_smooth,
 )
 from jfmerge.scaling.survey import FrameBlock, Photons, UniqueReflections
 
@@ -74,6 +74,8 @@ class UniqueIndex:
         self.events = self.add([block.events[None] for block in blocks])[0]
 
     def add(self, parts: Sequence[F64 | I64]) -> F64:
+        if len(parts) == 1:
+            return np.ascontiguousarray(parts[0], np.float64)
         sums = np.zeros((len(parts[0]), len(self.keys)))
         for positions, part in zip(self._positions, parts, strict=True):
             sums[:, positions] += part

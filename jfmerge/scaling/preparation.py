@@ -13,10 +13,10 @@ from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED, Ro
 from jfmerge.records.source import RowSource
 from jfmerge.scaling.background import pool_background
 from jfmerge.scaling.events import (
+    REPEATS,
     EventOrder,
     InputRows,
     find_events,
-    repeats,
     row_flags,
     upload_rows,
 )
@@ -76,7 +76,7 @@ def _preparation_bytes(span: FrameSpan, source: RowSource, device_name: DeviceNa
     """Every row may be an event of its own."""
     read = sum(column.itemsize for column in source.read(0, 0).values())
     sorting = 8 + get_device(device_name).sort_bytes
-    return span.rows * (read + max(sorting, 8 + row_bytes(Partials) + row_bytes(Events)))
+    return span.rows * (read + max(sorting, 9 + row_bytes(Partials) + row_bytes(Events)))
 
 
 def _read(span: FrameSpan, source: RowSource, *_: Any) -> tuple[FrameSpan, Rows]:
@@ -145,7 +145,7 @@ def _prepare_events(
     impossible = inverse_d2 > _MOST_INVERSE_D2 or inverse_d2 * wavelength * wavelength >= 4.0
     if frame < limits.first_frame or frame >= limits.stop_frame:
         fate = ELSEWHERE
-    elif first > 0 and repeats(rows, int(order.rows[first - 1]), row):
+    elif order.kinds[row] == REPEATS:
         fate = DUPLICATE
     elif inverse_d2 == 0.0 or impossible:
         fate = INVALID
