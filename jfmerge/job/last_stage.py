@@ -47,7 +47,7 @@ class LastStage:
         )
         with self._keeping_the_merge():
             outcome = self._outcome = run_search(self._context, data, candidates, self._models)
-            if outcome.verdict == "solved" and outcome.group_is_settled and len(candidates) > 1:
+            if outcome.verdict == "solved" and len(candidates) > 1:
                 return outcome.solutions[0].space_group
         return None
 
@@ -88,11 +88,6 @@ def _with_search(summary: Summary, search: Summary) -> Summary:
     notices = {}
     if search["error"]:
         notices["search_failed"] = search["error"]
-    elif search["verdict"] == "solved" and search["space_group"] != summary["space_group"]:
-        notices["space_group_open"] = (
-            f"the model is placed in {search['space_group']}, but not clearly enough better to "
-            f"replace {summary['space_group']} in the merged files"
-        )
     warnings = [{"code": code, "message": message} for code, message in notices.items()]
     verdict = summary["verdict"] | {"informs": [*summary["verdict"]["informs"], *notices]}
     return summary | {"mr": search, "warnings": summary["warnings"] + warnings, "verdict": verdict}

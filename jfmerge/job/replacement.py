@@ -38,8 +38,8 @@ class Replacement:
     def write_files(self, folder: Path) -> None:
         if self.structure is not None:
             write_model(folder / Path(self.files[0]).stem, self.structure)
-        if self.phased is not None and self.placed is not None:
-            write_phased_mtz(folder / "phased.mtz", self.phased)
+        if self.phased is not None:
+            write_phased_mtz(folder / self.files[2], self.phased)
 
 
 def run_search(

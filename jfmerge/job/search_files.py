@@ -8,7 +8,7 @@ from jfmerge.formats.model_file import read_placed
 
 FILES_OF_VERDICT = {
     "solved": ("placed.pdb", "placed.cif", "phased.mtz"),
-    "partial": ("partial.pdb", "partial.cif"),
+    "partial": ("partial.pdb", "partial.cif", "partial.mtz"),
     "not solved": (),
 }
 SEARCH_FILES = tuple(name for names in FILES_OF_VERDICT.values() for name in names)

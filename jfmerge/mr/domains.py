@@ -72,6 +72,7 @@ def search_model(
             trace=np.isin(np.arange(len(part)), part.trace()),
             copies=copies,
             crystal=file.crystal,
+            chain=part.chain,
         )
         for each, part in enumerate(parts, 1)
     )

@@ -1,4 +1,4 @@
-"""What counts as a placed copy, and the verdict on a solution.
+"""What counts as a placed copy, and which are still missing.
 
 A TFZ of 8 and a gain of 60 are published practice: Oeffner, Bunkóczi, McCoy and Read, Acta Cryst.
 D69 (2013) 2209, and McCoy et al., PNAS 114 (2017) 3637.
@@ -9,23 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from jfmerge.mr.content import Room
-from jfmerge.mr.problem import Evidence, Partial, Problem
-from jfmerge.records.search import Body, Verdict
+from jfmerge.mr.problem import Partial, Problem
+from jfmerge.records.search import Body
 
 LEAST_TFZ = 8.0
 LEAST_GAIN = 60.0
 CLEAN_PACKING = 0.1
 SURELY_MORE = 0.9
-# By chance a search reaches a little less than these.
-_SUGGESTIVE_TFZ, _SUGGESTIVE_GAIN = 7.5, 45.0
+RIVAL_GAP = 30.0
+"""A solution this far behind the best is no rival, whatever the faults of the model."""
+_LEAST_OF_EARLIER_GAIN = 0.08
 
 
-def is_decisive(evidence: Evidence) -> bool:
-    return evidence.tfz >= LEAST_TFZ and evidence.gain >= LEAST_GAIN
-
-
-def is_suggestive(evidence: Evidence) -> bool:
-    return evidence.tfz >= _SUGGESTIVE_TFZ and evidence.gain >= _SUGGESTIVE_GAIN
+def is_decisive(partial: Partial, copy: int) -> bool:
+    """Beside strong copies, a wrong one could pass by filling in what their model lacks."""
+    own, before = partial.evidence[copy], zip(partial.bodies[:copy], partial.evidence, strict=False)
+    earlier = max((each.gain for body, each in before if body == partial.bodies[copy]), default=0)
+    return own.tfz >= LEAST_TFZ and own.gain >= max(LEAST_GAIN, _LEAST_OF_EARLIER_GAIN * earlier)
 
 
 def wanted_bodies(bodies: Sequence[Body], partial: Partial) -> list[int]:
@@ -54,41 +54,3 @@ def chance_of_more(
     if partial.bodies and partial.density * (filled + unit) > 1.35:
         return 0.0
     return room.chance_of_more(filled, unit)
-
-
-def verdict_on(
-    problem: Problem, room: Room, bodies: Sequence[Body], best: Partial, doubtful: Evidence | None
-) -> tuple[Verdict, str]:
-    """`best` has only decisive copies; `doubtful` is of the best further one."""
-    if not best.bodies:
-        if doubtful is None:
-            return "not solved", "No placement packs in the cell."
-        return "not solved", (
-            f"The best placement has {_figures(doubtful)}; a solution needs TFZ {LEAST_TFZ:g} and "
-            f"a gain of {LEAST_GAIN:g}."
-        )
-    count = len(best.bodies)
-    weakest = min(best.evidence, key=lambda each: each.tfz)
-    models = [body.model for body in bodies]
-    one, many = ("copy", "copies") if len(set(models)) == len(models) else ("domain", "domains")
-    placed = f"{count} {many} are placed" if count > 1 else f"1 {one} is placed"
-    placed += f"{', the weakest' if count > 1 else ''} with {_figures(weakest)}"
-    clashes = max(each.clashes for each in best.evidence)
-    if missing := wanted_bodies(bodies, best):
-        names = ", ".join(bodies[n].name for n in missing)
-        return "partial", f"{placed}, but a wanted copy of {names} was not found."
-    if clashes > CLEAN_PACKING:
-        return "partial", f"{placed}, but {clashes:.0%} of one's residues run into other molecules."
-    if doubtful is not None and is_suggestive(doubtful):
-        return "partial", f"{placed}, and there may be another, with {_figures(doubtful)}."
-    solvent = room.solvent(problem.volumes(best.bodies).sum())
-    if any(chance_of_more(problem, room, bodies, best, n) > SURELY_MORE for n in best.bodies):
-        return "partial", (
-            f"{placed}, but that leaves {solvent:.0%} solvent, and no further copy was found; "
-            "give --copies if there is none."
-        )
-    return "solved", f"{placed}; the packing is clean, with {solvent:.0%} solvent."
-
-
-def _figures(evidence: Evidence) -> str:
-    return f"TFZ {evidence.tfz:.1f} and a gain of {evidence.gain:.0f}"

@@ -18,7 +18,6 @@ from jfmerge.records.search import Body
 
 # A candidate this far behind the best cannot catch up when it is refined further.
 _HOPELESS_SHARE, _HOPELESS_GAP = 0.6, 30.0
-_LEAST_OF_EARLIER_GAIN = 0.08
 _GROUPS_SHOWN = 3
 
 
@@ -33,11 +32,7 @@ class Child:
 
     @property
     def is_decisive(self) -> bool:
-        """Beside strong copies, a wrong one can pass by filling in what their model lacks."""
-        parent = self.move.parent
-        pairs = zip(parent.bodies, parent.evidence, strict=True)
-        earlier = max((own.gain for body, own in pairs if body == self.move.body), default=0)
-        return is_decisive(self.evidence) and self.evidence.gain > _LEAST_OF_EARLIER_GAIN * earlier
+        return is_decisive(self.partial, len(self.partial.bodies) - 1)
 
     def standing(self) -> tuple[bool, float]:
         """A clashing copy must be better by as much as would prove a copy."""
@@ -114,7 +109,10 @@ def settle_best(
 
 
 def _may_stand(move: Move, evidence: Evidence) -> bool:
-    is_strong_first = not move.parent.bodies and evidence.gain > 2 * LEAST_GAIN
+    # A row would lay a model that holds the translation itself on top of itself.
+    is_strong_first = (
+        not move.parent.bodies and move.repeats == 1 and evidence.gain > 2 * LEAST_GAIN
+    )
     return evidence.clashes <= MOST_CLASHES or is_strong_first
 
 

@@ -22,6 +22,8 @@ _MOST_BELOW_TYPICAL = 30.0
 # Å². A surface differs more between crystals and between relatives than a core does.
 _EXPOSED_B = 120.0
 _NEIGHBOURHOOD = 8.0
+# Some programs put unknown atoms at 9999. The transform's box would have to reach them.
+_STRAY_FACTOR, _STRAY_DISTANCE = 10.0, 150.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,11 +51,17 @@ class Molecule:
 
 
 def molecule_of(body: Body) -> Molecule:
+    if not (np.isfinite(body.xyz).all() and np.isfinite(body.b_factor).all()):
+        raise InputError(f"{body.name}: some coordinates or B factors are not numbers")
+    distance = np.linalg.norm(body.xyz - np.median(body.xyz, axis=0), axis=1)
+    if distance.max() > max(_STRAY_FACTOR * float(np.median(distance)), _STRAY_DISTANCE):
+        raise InputError(
+            f"{body.name}: an atom lies {distance.max():.0f} Å from the middle, and half of them "
+            f"within {np.median(distance):.0f} Å; remove those that have no true place"
+        )
     kinds, kind = np.unique(body.element, return_inverse=True)
     elements = [gemmi.Element(int(number)) for number in kinds]
     electrons = body.occupancy * kinds[kind]
-    if not (np.isfinite(body.xyz).all() and np.isfinite(body.b_factor).all()):
-        raise InputError(f"{body.name}: some coordinates or B factors are not numbers")
     if not electrons.sum() > 0:
         raise InputError(f"{body.name}: the model has no atoms that scatter")
     falls = np.array([_form_factor_b(element) for element in elements])

@@ -9,14 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 
-from jfmerge.diagnoses.falloff import fit_falloff
-from jfmerge.diagnoses.intensities import Intensities
-from jfmerge.diagnoses.patterson import highest_peak
+from jfmerge.diagnoses.patterson import PattersonPeak
 from jfmerge.mr.target import Normalised
 from jfmerge.records.arrays import F64
 from jfmerge.symmetry.indices import DENOMINATOR
 
-_PATTERSON_D_MIN = 4.5
 _LEAST_SIGMAS = 5.0
 _LEAST_GAIN = 20.0
 _LEAST_FOR_ROWS = 0.25
@@ -39,18 +36,7 @@ class PseudoTranslation:
     """(n, 3) Å: its symmetry mates that differ. None if it is too weak for whole copies."""
 
 
-def find_translation(data: Normalised) -> PseudoTranslation | None:
-    low = data.inverse_d2 <= max(_PATTERSON_D_MIN**-2, data.inverse_d2[:1000][-1])
-    intensities = Intensities(
-        crystal=data.crystal,
-        hkl=data.hkl.astype(np.int64),
-        inverse_d2=data.inverse_d2,
-        value=data.value,
-        sigma=data.sigma,
-        centric=data.centric,
-    ).only(low)
-    falloff = fit_falloff(intensities)
-    peak = None if falloff is None else highest_peak(intensities, falloff)
+def find_translation(data: Normalised, peak: PattersonPeak | None) -> PseudoTranslation | None:
     if peak is None or peak.sigmas < _LEAST_SIGMAS:
         return None
     start = np.array(peak.position)
@@ -67,7 +53,7 @@ def find_translation(data: Normalised) -> PseudoTranslation | None:
     factor = 1 + correlation * np.exp(-fall * data.inverse_d2) * waves
     steps = _distinct_steps(data, np.array(vector))[: None if correlation > _LEAST_FOR_ROWS else 0]
     return PseudoTranslation(
-        (np.round(vector, 3) + 0.01) % 1 - 0.01, repeats, correlation, factor, steps
+        ((np.array(vector) + 0.01) % 1 - 0.01).round(3), repeats, correlation, factor, steps
     )
 
 

@@ -69,6 +69,11 @@ def polish(scene: Scene, partial: Partial) -> Partial:
 
 
 @piecework(_partial_bytes)
+def reweigh(scene: Scene, partial: Partial) -> Partial:
+    return _with_errors(scene, partial)
+
+
+@piecework(_partial_bytes)
 def contribution(scene: Scene, partial: Partial, copy: int) -> float:
     """What the likelihood loses without the copy."""
     return _loss_without(scene, partial, copy)

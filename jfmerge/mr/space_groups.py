@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import gemmi
 import numpy as np
 
-from jfmerge.errors import InputError
 from jfmerge.mr.target import Normalised
-from jfmerge.symmetry.crystal import find_group, rotations_and_centring
 from jfmerge.symmetry.screws import EXCLUDED, axial_of, family
 
 # Trying one more group costs little, and leaving out the true one costs the structure.
@@ -32,12 +30,6 @@ def allowed_groups(data: Normalised, header: str, has_translation: bool) -> list
     )
 
 
-def named_groups(data: Normalised, header: str, names: Sequence[str]) -> list[gemmi.SpaceGroup]:
-    groups = [find_group(name, data.crystal.cell) for name in names]
-    for group in groups:
-        if rotations_and_centring(group) != rotations_and_centring(data.crystal.group):
-            raise InputError(
-                f"the data are merged in {header}, and {group.xhm()} has other rotations or "
-                "centring; merge them again in that group"
-            )
-    return groups
+def unsearched_groups(searched: Sequence[str]) -> list[str]:
+    """Those that differ from the searched ones only in their screw axes."""
+    return [each.xhm() for each in family(searched[0]) if each.xhm() not in searched]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import gemmi
 import numpy as np
 
+from jfmerge.diagnoses.intensities import Intensities
 from jfmerge.errors import InputError
 from jfmerge.merging.french_wilson import amplitudes
 from jfmerge.merging.prior import fit_prior
@@ -40,6 +41,17 @@ class Normalised:
     epsilon: F64
     centric: Mask
     from_amplitudes: bool
+
+    def for_diagnoses(self) -> Intensities:
+        rows = np.lexsort(self.hkl.T[::-1])
+        return Intensities(
+            crystal=self.crystal,
+            hkl=self.hkl[rows].astype(np.int64),
+            inverse_d2=self.inverse_d2[rows],
+            value=self.value[rows],
+            sigma=self.sigma[rows],
+            centric=self.centric[rows],
+        )
 
 
 class Target(NamedTuple):

@@ -1,6 +1,7 @@
 """Sharing out independent pieces of a search among the stations."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from jfmerge.compute.blocks import Blocks, Each
 from jfmerge.compute.steps import declares
 from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import TooLargeError
+from jfmerge.mr.molecule import Molecule
 from jfmerge.mr.problem import Problem
 from jfmerge.mr.station import Scene, Station, molecular_transforms
 from jfmerge.mr.transform import grid_shape
@@ -45,7 +47,7 @@ class Stations:
     """A piece gives the same bits at any station, so their number does not change the result."""
 
     def __init__(self, problem: Problem, blocks: BlockMaker, workers: int) -> None:
-        self.problem = problem
+        self.problem, self._blocks, self._workers = problem, blocks, workers
         places = blocks(range(min(workers, _MOST_STATIONS)))
         try:
             self._stations = places.map(molecular_transforms, problem)
@@ -56,6 +58,9 @@ class Stations:
 
     def __len__(self) -> int:
         return len(self._stations)
+
+    def with_molecules(self, molecules: tuple[Molecule, ...]) -> "Stations":
+        return Stations(replace(self.problem, molecules=molecules), self._blocks, self._workers)
 
     def run(self, step: Step[Value], pieces: Sequence[Piece]) -> list[Value]:
         """The result of each piece, in their order."""

@@ -1,7 +1,10 @@
 """What molecular replacement takes and what it finds."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.records.arrays import F64, I32, U8, Mask
 from jfmerge.records.sweep import Cell
@@ -44,6 +47,14 @@ class Body:
     """In the asymmetric unit. None leaves it to the search."""
     crystal: tuple[str, Cell] | None = None
     """The space group and cell that the file names, if it is a crystal structure."""
+    chain: NDArray[np.str_] | None = None
+    """Of each atom."""
+
+    def only(self, atoms: Mask) -> "Body":
+        columns: dict[str, Any] = {
+            name: item[atoms] for name, item in vars(self).items() if isinstance(item, np.ndarray)
+        }
+        return replace(self, **columns)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,8 +117,6 @@ class SearchOutcome:
     """The best first. There may be none."""
     space_groups: tuple[str, ...]
     """Those that were searched."""
-    group_is_settled: bool
-    """Whether the best solution's space group is clearly better than every other."""
     rounds: tuple[Attempted, ...]
     content: tuple[CellContent, ...]
     translation: tuple[float, float, float] | None

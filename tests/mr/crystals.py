@@ -22,6 +22,7 @@ def body_of(structure, model=0, **facts):
         occupancy=np.ones(len(atoms)),
         element=np.array([atom.element.atomic_number for atom in atoms], np.uint8),
         trace=np.array([atom.name == "CA" for atom in atoms]),
+        chain=np.array([site.chain.name for site in structure[0].all()]),
         **facts,
     )
 

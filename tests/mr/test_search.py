@@ -5,12 +5,14 @@ from dataclasses import replace
 import gemmi
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from jfmerge.admission.claims import Claimant, Limits
 from jfmerge.bench.memory import MeasuringExecutor
 from jfmerge.errors import InputError, TooLargeError
 from jfmerge.job.executor import InProcess
 from jfmerge.mr.search import search
+from jfmerge.simulation.crystal_data import structure_factors
 from jfmerge.simulation.molecules import coordinates, moved_to
 from tests.mr.crystals import agreement, body_of, crystal_and_data, model_of, search_for
 
@@ -29,7 +31,7 @@ def test_one_copy_is_placed_and_settles_the_space_group(device, space_group):
     assert_solved(outcome, [model_of()], crystal, 1)
     assert all(other.llg < outcome.solutions[0].llg - 30 for other in outcome.solutions[1:])
     assert len(outcome.solutions) == min(len(outcome.space_groups), 3)
-    assert outcome.group_is_settled and not outcome.in_place and outcome.translation is None
+    assert not outcome.in_place and outcome.translation is None
     assert outcome.rmsd[0] == pytest.approx(0.5, abs=0.2)
 
 
@@ -84,7 +86,7 @@ def test_a_translated_pair_is_placed_together_and_proves_no_other_model(device):
 
 def test_an_unrelated_model_is_no_solution():
     outcome = search_for(crystal_and_data("C 1 2 1", solvent=0.5)[1], [model_of(4)])
-    assert outcome.verdict == "not solved" and not outcome.group_is_settled
+    assert outcome.verdict == "not solved"
     assert "a solution needs TFZ 8" in outcome.reason
 
 
@@ -121,12 +123,49 @@ def test_a_model_that_fits_but_does_not_pack_is_partial():
     assert outcome.verdict == "partial" and "run into other molecules" in outcome.reason
 
 
+def test_a_wrong_named_group_is_not_solved():
+    _, data = crystal_and_data("P 43", solvent=0.5)
+    outcome = search_for(data, [model_of(error=0.2)], groups=["P 41"], copies=1)
+    assert outcome.verdict == "partial" and "much better in P 43" in outcome.reason
+
+
+@pytest.mark.parametrize(("degrees", "verdict"), [(0, "solved"), (50, "partial")])
+def test_a_chain_that_has_moved_is_named(degrees, verdict):
+    crystal, data = crystal_and_data("P 1 21 1", seeds=(0, 1), d_min=2.6)
+    xyz = coordinates(crystal)
+    second = slice(crystal[0][0].count_atom_sites(), None)
+    middle, turn = xyz[second].mean(axis=0), Rotation.from_euler("x", degrees, degrees=True)
+    xyz[second] = middle + turn.apply(xyz[second] - middle)
+    facts = {"crystal": ("P 1 21 1", crystal.cell.parameters), "copies": 1}
+    outcome = search_for(data, [moved_to(crystal, xyz)], **facts)
+    assert outcome.verdict == verdict
+    assert ("chain B of model 0 explains nothing" in outcome.reason) == (verdict == "partial")
+
+
+def test_a_twin_is_named_and_is_not_solved_in_the_higher_group():
+    crystal, data = crystal_and_data("P 43", solvent=0.5)
+    mate = np.abs(structure_factors(crystal, (data.hkl * [-1, 1, -1]).astype(np.int32))) ** 2
+    twin = replace(data, intensity=(data.intensity + mate) / 2)
+    own = search_for(twin, [model_of(error=0.2)], groups=["P 43"], copies=1)
+    assert own.solutions[0].space_group == "P 43" and "look twinned" in own.reason
+    unique = np.abs(data.hkl[:, 0]) >= np.abs(data.hkl[:, 1])
+    columns = {name: getattr(twin, name)[unique] for name in ("hkl", "intensity", "sigma")}
+    half = model_of(error=0.2)
+    del half[0][0][28:]
+    higher = search_for(
+        replace(twin, space_group="P 4 2 2", **columns), [half], groups=["P 43 2 2"]
+    )
+    assert higher.verdict != "solved" and "look twinned" in higher.reason
+
+
 def test_what_cannot_be_searched_is_refused_by_name():
     _, data = crystal_and_data("P 21 21 21", solvent=0.5)
     with pytest.raises(InputError, match=r"3 × model 0: too large for the cell"):
         search_for(data, [model_of()], copies=3)
-    with pytest.raises(InputError, match="P 1 21 1 has other rotations"):
-        search_for(data, [model_of()], groups=["P21"])
+    strayed = coordinates(model_of())
+    strayed[7] = 9999
+    with pytest.raises(InputError, match=r"an atom lies \d+ Å from the middle"):
+        search_for(data, [moved_to(model_of(), strayed)])
     with pytest.raises(InputError, match="mirror or a centre"):
         search_for(replace(data, space_group="P m m m"), [model_of()])
     with pytest.raises(InputError, match="needs 100, and some above zero"):

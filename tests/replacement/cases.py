@@ -63,7 +63,7 @@ def solution_of(space_group, copies):
     return Solution(space_group=space_group, copies=tuple(copies), llg=200, tfz=12, clashes=0)
 
 
-def dictate(monkeypatch, truth, verdict="solved", settled=True):
+def dictate(monkeypatch, truth, verdict="solved"):
     """Replaces the search by one that knows the answer. Gives the groups of each call."""
     calls = []
 
@@ -75,7 +75,6 @@ def dictate(monkeypatch, truth, verdict="solved", settled=True):
             reason="As the test <b>says</b>.",
             solutions=(solution_of(truth.spacegroup_hm, [copy]),),
             space_groups=tuple(space_groups or [data.space_group]),
-            group_is_settled=settled,
             rounds=(),
             content=(),
             translation=None,

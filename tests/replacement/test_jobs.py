@@ -35,7 +35,7 @@ from tests.replacement.cases import (
 from tests.simulation.sweeps import SMALL
 
 SOLVED = {"placed.pdb", "placed.cif", "phased.mtz"}
-PARTIAL = {"partial.pdb", "partial.cif"}
+PARTIAL = {"partial.pdb", "partial.cif", "partial.mtz"}
 
 
 def search_files(folder):
@@ -139,9 +139,8 @@ def test_a_settled_group_is_that_of_every_merged_file(model, tmp_path, monkeypat
     weakened = np.where(along_c, 0.01, 1) * rows["intensity"]
     sweep = altered(whole, keep=~along_c | (abs(rows["l"]) == 7), intensity=weakened)
     options = {"export": "mmcif", "d_min": "all"}
-    calls = dictate(monkeypatch, truth, settled=False)
+    calls = dictate(monkeypatch, truth, "partial")
     unsure = merge(sweep, model=model, space_group="auto", **options)
-    assert "space_group_open" in warning_codes(unsure)
     assert unsure.merged.space_group != "P 21 21 2" and "P 21 21 2" in calls[0]
 
     dictate(monkeypatch, truth)
