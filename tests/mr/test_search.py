@@ -139,7 +139,8 @@ def test_a_chain_that_has_moved_is_named(degrees, verdict):
     facts = {"crystal": ("P 1 21 1", crystal.cell.parameters), "copies": 1}
     outcome = search_for(data, [moved_to(crystal, xyz)], **facts)
     assert outcome.verdict == verdict
-    assert ("chain B of model 0 explains nothing" in outcome.reason) == (verdict == "partial")
+    # Either chain may be the one that stays.
+    assert ("of model 0 explains nothing" in outcome.reason) == (verdict == "partial")
 
 
 def test_a_twin_is_named_and_is_not_solved_in_the_higher_group():
