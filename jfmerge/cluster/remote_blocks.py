@@ -36,14 +36,11 @@ class RemoteBlocks(Blocks[Block]):
 
     def shuffle(self) -> RemoteBlocks[list[Any]]:
         # Each part is taken out where its block lies, so only the part travels.
-        submit = self._submitter.plain
-        parts = [
-            [submit(Resident.part, block, n) for block in self._blocks] for n in range(len(self))
-        ]
-        return RemoteBlocks(self._submitter, [submit(Resident.listed, *own) for own in parts])
+        count, submit = len(self), self._submitter.plain
+        parts = submit(Resident.part, [(block, n) for n in range(count) for block in self._blocks])
+        by_block = [parts[n * count : (n + 1) * count] for n in range(count)]
+        return RemoteBlocks(self._submitter, submit(Resident.listed, by_block))
 
     def _submit(self, step: Callable[..., Any], args: Sequence[Any], keep: bool) -> list[Any]:
-        return [
-            self._submitter.step(step, [block, *arguments_for(n, args)], keep)
-            for n, block in enumerate(self._blocks)
-        ]
+        calls = [[block, *arguments_for(n, args)] for n, block in enumerate(self._blocks)]
+        return self._submitter.steps(step, calls, keep)

@@ -1,5 +1,6 @@
 """A job's work as Dask tasks: sending them, and what each does on its worker."""
 
+import operator
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -50,20 +51,26 @@ class Submitter:
         """Sends a large argument once, instead of with every step that takes it."""
         (self._shared[id(value)],) = self._client.scatter([_Shared(value)], hash=False)
 
-    def step(self, step: Callable[..., Any], args: Sequence[Any], keep: bool) -> Future[Any]:
-        args = [self._shared.get(id(arg), arg) for arg in args]
-        futures = [arg for arg in args if isinstance(arg, Future)]
-        plain = [_FROM_FUTURE if isinstance(arg, Future) else arg for arg in args]
-        claimant = self._claimant
-        call = _Step(step, plain, keep, self._device, claimant.job, claimant.limits)
-        return self._submit(step.__name__, call, futures)
+    def steps(
+        self, step: Callable[..., Any], calls: Sequence[Sequence[Any]], keep: bool
+    ) -> list[Future[Any]]:
+        """One for each list of arguments."""
+        claimant, tasks = self._claimant, []
+        for given in calls:
+            args = [self._shared.get(id(arg), arg) for arg in given]
+            plain = [_FROM_FUTURE if isinstance(arg, Future) else arg for arg in args]
+            call = _Step(step, plain, keep, self._device, claimant.job, claimant.limits)
+            tasks.append([call, *(arg for arg in args if isinstance(arg, Future))])
+        return self._submit(step.__name__, tasks)
 
-    def plain(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+    def plain(
+        self, function: Callable[..., Any], calls: Sequence[Sequence[Any]]
+    ) -> list[Future[Any]]:
         """For what takes neither time nor memory."""
-        return self._submit("shuffle", function, args)
+        return self._submit("shuffle", [[function, *args] for args in calls])
 
     def run_all(self, task: Callable[..., Value], calls: Sequence[tuple[Any, ...]]) -> list[Value]:
-        return self.gather([self._submit(task.__name__, _OnFiles(task, c), ()) for c in calls])
+        return self.gather(self._submit(task.__name__, [[_OnFiles(task, c)] for c in calls]))
 
     def gather(self, futures: list[Future[Any]]) -> list[Any]:
         with _cluster_faults():
@@ -75,13 +82,18 @@ class Submitter:
                     wait(futures, _POLL_SECONDS)
             return list(self._client.gather(futures))
 
-    def _submit(self, name: str, call: Callable[..., Any], args: Sequence[Any]) -> Future[Any]:
-        # A key of its own: Dask would answer an equal key with an old result.
-        key = f"{name.strip('_')}-{uuid.uuid4().hex}"
+    def _submit(self, name: str, tasks: list[list[Any]]) -> list[Future[Any]]:
+        """Each is a function and its arguments. One graph for all costs the scheduler far less."""
+        if not tasks:
+            return []
+        # Keys of their own: Dask would answer an equal key with an old result.
+        keys = [f"{name.strip('_')}-{uuid.uuid4().hex}" for _ in tasks]
         with _cluster_faults():
-            future = self._client.submit(call, *args, key=key, pure=False, **self._placement)
-        self._futures.add(future)
-        return future
+            futures = self._client.map(
+                operator.call, *zip(*tasks, strict=True), key=keys, pure=False, **self._placement
+            )
+        self._futures.update(futures)
+        return futures
 
 
 @dataclass(frozen=True, eq=False)
