@@ -61,11 +61,8 @@ def merge_block(weighed: WeighedBlock) -> MergedTable:
     agreement = device.empty_record(Agreement, count)
     _compare_fulls(device, count, block.groups, weighed.weights, weighed.means, agreement)
     measured = device.where(weighed.means.weight > 0)
-    return MergedTable(
-        device.download_record(device.take(block.groups, measured)),
-        device.download_record(device.take(weighed.means, measured)),
-        device.download_record(device.take(agreement, measured)),
-    )
+    parts = block.groups, weighed.means, agreement
+    return MergedTable._make(device.download_record(device.take(each, measured)) for each in parts)
 
 
 def join_tables(tables: list[MergedTable]) -> MergedTable:

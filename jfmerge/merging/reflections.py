@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jfmerge.compute.threads import in_threads
 from jfmerge.merging.french_wilson import amplitudes
 from jfmerge.merging.merge import MergedTable
 from jfmerge.records.arrays import F64, I16, U8
@@ -23,9 +24,10 @@ def merged_reflections(
     sigma = means.weight**-0.5
     plus, sigma_plus = hand(means.plus, means.plus_weight)
     minus, sigma_minus = hand(means.minus, means.minus_weight)
-    amplitude, amplitude_sigma = amplitudes(means.mean, sigma, expected, centric)
-    amplitude_plus, amplitude_sigma_plus = amplitudes(plus, sigma_plus, expected, centric)
-    amplitude_minus, amplitude_sigma_minus = amplitudes(minus, sigma_minus, expected, centric)
+    intensities = (means.mean, sigma), (plus, sigma_plus), (minus, sigma_minus)
+    found = in_threads(lambda each: amplitudes(*each, expected, centric), intensities)
+    amplitude, amplitude_sigma = found[0]
+    (amplitude_plus, amplitude_sigma_plus), (amplitude_minus, amplitude_sigma_minus) = found[1:]
     return MergedReflections(
         space_group=crystal.space_group,
         cell=crystal.cell,

@@ -140,10 +140,13 @@ class Lattice:
 
         The index h R is at place `product[place, R]`.
         """
-        keys = np.abs(hkl @ (self.rotations @ _PACKING).T)
-        orbit = keys.max(axis=1)
-        general = np.count_nonzero(keys == orbit[:, None], axis=1) == 1
-        return orbit, self.inverse[keys.argmax(axis=1)], general
+        # Reductions along a long last axis are several times faster.
+        keys = np.abs(self.rotations @ _PACKING @ hkl.T)
+        orbit = keys.max(axis=0)
+        highest = keys == orbit
+        countdown = np.arange(len(self), 0, -1, dtype=np.uint8)[:, None]
+        first = len(self) - (highest * countdown).max(axis=0)
+        return orbit, self.inverse[first], highest.sum(axis=0, dtype=np.uint8) == 1
 
     def epsilon(self, hkl: F64, group: Subgroup) -> I64:
         keys = hkl @ (self.rotations[list(group)] @ _PACKING).T

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfmerge.compute.device import get_device
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.symmetry.lattice import Lattice
 
@@ -35,13 +36,15 @@ class Sample(NamedTuple):
     v1: F64
 
     def where(self, chosen: Mask | I64) -> "Sample":
-        return Sample._make(column[chosen] for column in self)
+        rows = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return Sample._make(column.take(rows, axis=0) for column in self)
 
     def over(self, expected: F64) -> tuple[F64, F64]:
         """The intensities as parts of those expected, within bounds, and the variances of that."""
         noise = (self.v0 + self.v1 * expected) / expected**2
         reach = 4 * np.sqrt(noise)
-        return np.clip(self.intensity / expected, -reach - 1, reach + _MOST_NORMALISED), noise
+        value = np.maximum(self.intensity / expected, -reach - 1)
+        return np.minimum(value, reach + _MOST_NORMALISED), noise
 
 
 class Pooled(NamedTuple):
@@ -109,7 +112,10 @@ class Normalised:
 def with_signal(sample: Sample, lattice: Lattice) -> tuple[Sample, F64]:
     """The fulls up to the resolution where the signal ends, and the mean intensity about each."""
     inverse_d2 = _inverse_d2(sample.hkl, lattice)
-    order = np.argsort(inverse_d2, kind="stable")
+    # Positive floats are in the order of their bits.
+    order = get_device("cpu").sort_order(
+        inverse_d2.astype(np.float32).view(np.int32).astype(np.int64)
+    )
     shells = min(max(len(order) // _FULLS_PER_SHELL, 1), _MOST_SHELLS)
     middles, means, limit = [], [], 0.0
     for rows in np.array_split(order, shells) if len(order) else ():
@@ -120,7 +126,7 @@ def with_signal(sample: Sample, lattice: Lattice) -> tuple[Sample, F64]:
             break
         middles.append(inverse_d2[rows].mean())
         means.append(own.mean())
-        limit = inverse_d2[rows[-1]]
+        limit = inverse_d2[rows].max()
     kept = inverse_d2 <= limit
     expected = np.exp(np.interp(inverse_d2[kept], middles, np.log(means))) if means else np.ones(0)
     return sample.where(kept), expected
@@ -154,7 +160,7 @@ def normalise(sample: Sample, lattice: Lattice) -> Normalised:
 
 def _inverse_d2(hkl: F64, lattice: Lattice) -> F64:
     reciprocal = np.linalg.inv(lattice.symmetric_metric(tuple(range(len(lattice)))))
-    return ((hkl @ reciprocal) * hkl).sum(axis=1)
+    return np.einsum("ni,ni->n", hkl @ reciprocal, hkl)
 
 
 def _basis(hkl: F64, lattice: Lattice) -> F64:
@@ -165,7 +171,7 @@ def _basis(hkl: F64, lattice: Lattice) -> F64:
     tents = np.stack([np.interp(inverse_d2, knots, tent) for tent in np.eye(len(knots))], axis=1)
     mates = hkl @ lattice.rotations
     q = mates @ np.linalg.cholesky(np.linalg.inv(lattice.metric))
-    tensor = np.einsum("rni,rnj->nij", q, q) / len(lattice)
+    tensor = q.transpose(1, 2, 0) @ q.transpose(1, 0, 2) / len(lattice)
     tensor -= np.trace(tensor, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
     parity = ((mates.astype(np.int64) & 1) @ [4, 2, 1]).min(axis=0)
     anisotropy = 4 * tensor.reshape(-1, 9) / inverse_d2.max()
