@@ -8,9 +8,12 @@ from statistics import median
 from typing import Any
 
 from jfmerge.api.run import open_runner
+from jfmerge.bench.floor import floor_seconds, least_bytes, measure_rates
+from jfmerge.compute.device import get_device, gpu_problem
+from jfmerge.compute.steps import array_bytes
 from jfmerge.job.request import make_request
 from jfmerge.job.result import Result
-from jfmerge.report.text import table_text
+from jfmerge.report.text import number, table_text
 from jfmerge.simulation.comparison import compare_with_truth
 from jfmerge.simulation.result import Simulation
 
@@ -30,6 +33,12 @@ def measure_speed(
     merged, summary = result.merged, result.summary
     truth = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    moved, rates, floors = least_bytes(simulation.reflections, summary), None, {}
+    # The workers of a cluster may have a card where this machine has none.
+    if summary["device"] == "cpu" or not gpu_problem():
+        rates = measure_rates(get_device(summary["device"]))
+        floors = floor_seconds(moved, array_bytes(simulation.reflections.rows), rates)
+        floors["total"] = sum(floors.values())
     return {
         "device": summary["device"],
         "hardware": summary["hardware"],
@@ -42,22 +51,34 @@ def measure_speed(
         "seconds": {stage: median(run[stage] for run in warm) for stage in first},
         "fastest": {stage: min(run[stage] for run in warm) for stage in first},
         "slowest": {stage: max(run[stage] for run in warm) for stage in first},
+        "least_bytes": moved | {"total": sum(moved.values())},
+        "floor_seconds": floors,
+        "bytes_per_second": rates._asdict() if rates else {},
         "peak_host_bytes": peak if sys.platform == "darwin" else peak * 1024,
         "r_against_truth": truth.r,
     }
 
 
 def speed_text(found: Mapping[str, Any]) -> str:
-    rows = [
-        [stage, *(f"{1000 * found[key][stage]:.1f}" for key in ("seconds", "fastest", "slowest"))]
-        for stage in found["seconds"]
-    ]
+    def row(stage: str) -> list[str]:
+        size, floor = found["least_bytes"].get(stage), found["floor_seconds"].get(stage)
+        return [
+            stage,
+            *(f"{1000 * found[key][stage]:.1f}" for key in ("seconds", "fastest", "slowest")),
+            number(size and size / 1e6, ".0f"),
+            number(floor and 1000 * floor, ".2f"),
+            number(floor and found["seconds"][stage] / floor, ".0f"),
+        ]
+
+    headings = ["stage", "median ms", "fastest", "slowest", "MB to move", "floor ms", "times floor"]
+    rates = found["bytes_per_second"].items()
     return "\n".join(
         [
-            found["hardware"],
+            found["hardware"]
+            + "".join(f"; {name} {rate / 1e9:.0f} GB/s" for name, rate in rates if rate),
             f"{found['partials']} partials, {found['fulls']} fulls, {found['unique']} unique, "
             f"blocks: {found['blocks']}, warm runs: {found['repeats']}",
-            table_text(["stage", "median ms", "fastest", "slowest"], rows, labelled=True),
+            table_text(headings, list(map(row, found["seconds"])), labelled=True),
             f"First run {found['first_run_seconds']:.2f} s; R against the truth "
             f"{found['r_against_truth']:.4f}; peak memory of this process, with the simulation, "
             f"{found['peak_host_bytes'] / 2**30:.2f} GiB",

@@ -10,17 +10,23 @@ from jfmerge.cli.options import AsJson, BlockRows, Device, MemoryLimit, Schedule
 
 app = typer.Typer()
 
+Preset = Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Change a setting of the simulation."),
+]
+SpaceGroup = Annotated[str | None, flag("Default auto.", "auto|input|NAME")]
+WithDials = Annotated[bool, typer.Option(help="Run dials.scale too, if it is on PATH.")]
+
 
 @app.callback(invoke_without_command=True)
 def speed(
     context: typer.Context,
-    preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Change a setting of the simulation."),
-    ] = None,
+    preset: Preset = "lysozyme",
+    changes: Changes = None,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 5,
-    space_group: Annotated[str | None, flag("Default auto.", "auto|input|NAME")] = None,
+    space_group: SpaceGroup = None,
+    dials: WithDials = True,
     device: Device = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -31,7 +37,9 @@ def speed(
     """Time each stage on this hardware; or see the commands below."""
     if context.invoked_subcommand is not None:
         return
+    from jfmerge.bench.dials import has_dials
     from jfmerge.bench.speed import measure_speed, speed_text
+    from jfmerge.bench.whole import measure_simulated, whole_text
     from jfmerge.simulation.presets import preset_settings
     from jfmerge.simulation.simulate import simulate
 
@@ -43,13 +51,48 @@ def speed(
         "block_rows": block_rows,
         "memory_limit": memory_limit,
     }
-    found = measure_speed(simulate(preset_settings(preset, changes or ())), repeats, options)
-    print(json.dumps(found, indent=2) if as_json else speed_text(found))
+    simulation = simulate(preset_settings(preset, changes or ()))
+    found = measure_speed(simulation, repeats, options)
+    text = speed_text(found)
+    if dials and has_dials():
+        found["whole"] = measure_simulated(simulation, min(repeats, 3), options, True)
+        text += "\n\n" + whole_text([found["whole"]])
+    print(json.dumps(found, indent=2) if as_json else text)
+
+
+@app.command()
+def whole(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", help="Each a job, instead of the preset as .refl."),
+    ] = None,
+    preset: Preset = "lysozyme",
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each job.")] = 3,
+    space_group: SpaceGroup = None,
+    dials: WithDials = True,
+    device: Device = None,
+    workers: Workers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time and peak memory of `jfmerge run` as a process, from files to all outputs."""
+    from jfmerge.bench.dials import has_dials
+    from jfmerge.bench.whole import measure_simulated, measure_whole, whole_text
+    from jfmerge.formats.reflection_files import group_inputs
+    from jfmerge.simulation.presets import preset_settings
+    from jfmerge.simulation.simulate import simulate
+
+    options = {"space_group": space_group, "device": device, "workers": workers}
+    dials = dials and has_dials()
+    if files:
+        found = [measure_whole(each, repeats, options, dials) for each in group_inputs(files)]
+    else:
+        found = [measure_simulated(simulate(preset_settings(preset, ())), repeats, options, dials)]
+    print(json.dumps(found, indent=2) if as_json else whole_text(found))
 
 
 @app.command()
 def memory(
-    preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
+    preset: Preset = "lysozyme",
     files: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE...]", help="Real data instead.")
     ] = None,
@@ -118,7 +161,7 @@ def quality(
     ] = None,
     space_group: Annotated[str | None, flag("For the files. Default: their own.", "NAME")] = None,
     seed: Annotated[int | None, flag("Simulate other crystals than the presets'.", "N")] = None,
-    dials: Annotated[bool, typer.Option(help="Run dials.scale too, if it is on PATH.")] = True,
+    dials: WithDials = True,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -143,7 +186,7 @@ def queue(
         list[Path] | None,
         typer.Argument(metavar="[FILE...]", help="The input of each job, instead of the preset."),
     ] = None,
-    preset: Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")] = "lysozyme",
+    preset: Preset = "lysozyme",
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm jobs, one by one.")] = 5,
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Jobs to queue at once.")] = 40,
     scratch: Annotated[

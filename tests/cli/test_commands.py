@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import jfmerge
@@ -74,13 +75,25 @@ def test_the_demo_finds_its_faults_and_comes_near_the_truth(device, tmp_path):
 
 
 def test_bench_reports_each_stage(device):
-    arguments = ("bench", *SMALL_SWEEP, "--repeats", 1, "--device", device.name)
+    arguments = ("bench", *SMALL_SWEEP, "--repeats", 1, "--device", device.name, "--no-dials")
     found, table = json.loads(command(*arguments, "--json")), command(*arguments)
     assert (found["device"], found["repeats"]) == (device.name, 1)
     assert found["partials"] > found["fulls"] > found["unique"] > 0
     assert found["seconds"].keys() >= {"prepare", "frame_scales", "merge", "statistics", "total"}
     assert all(stage in table for stage in found["seconds"])
     assert found["r_against_truth"] < 0.05
+    assert found["floor_seconds"].keys() == found["seconds"].keys() - {"ingest"}
+    assert found["least_bytes"]["prepare"] > 18 * found["partials"]
+
+
+def test_bench_measures_the_memory_of_a_job_and_not_its_own(partials):
+    ballast = np.ones(2**27)
+    (found,) = json.loads(
+        command("bench", "whole", partials, "--repeats", 1, "--json", "--device=cpu")
+    )
+    assert 50e6 < found["peak_bytes"] < ballast.nbytes
+    assert found["stages"].keys() >= {"ingest", "write"}
+    assert found["dials"] is None
 
 
 def test_doctor_tries_the_device(device):

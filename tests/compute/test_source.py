@@ -67,7 +67,9 @@ def test_damaged_code_is_compiled_again(run_program, tmp_path):
 def test_code_in_the_installation_serves_a_user_with_an_empty_cache(run_program, tmp_path):
     run_program(cache=tmp_path / "prefix" / "share" / "jfmerge" / "kernels")
     program = tmp_path / "program.py"
-    program.write_text(f"{PROGRAM}\n".replace("out = ", f"sys.prefix = '{tmp_path}/prefix'\nout = "))
+    program.write_text(
+        f"{PROGRAM}\n".replace("out = ", f"sys.prefix = '{tmp_path}/prefix'\nout = ")
+    )
     assert run_program()[1:] == (11, True)
     assert not (tmp_path / "cache").exists()
 
