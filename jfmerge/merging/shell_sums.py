@@ -66,7 +66,8 @@ class ShellSums:
     def __init__(self, table: MergedTable, shell: I32, count: int) -> None:
         cpu = get_device("cpu")
         self._shell, self._rows = shell, cpu.group_by(shell, count)
-        self._means, self._agreement = map(cpu.upload_record, table[1:])
+        self._means = cpu.upload_record(table.means)
+        self._agreement = cpu.upload_record(table.agreement)
         self._centric = cpu.upload(table.groups.centric)
 
     def counts(self) -> Counts:

@@ -64,6 +64,8 @@ def is_held_out(lot: int, fold: int) -> bool:
 
 def held_out_keys(keys: I64, fold: int) -> Mask:
     """The same for packed indices in host memory; the hash is plain arithmetic."""
+    if fold == NO_FOLD:
+        return np.zeros(len(keys), bool)
     return np.asarray(is_held_out(hash_index(cast(int, keys)), fold))
 
 

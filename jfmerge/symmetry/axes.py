@@ -30,8 +30,11 @@ def axes_for_group(lattice: Lattice, subgroup: Subgroup, group: gemmi.SpaceGroup
         return []
     vectors = _likely_axes(lattice, subgroup)
     axes = _cells_from(vectors, vectors, vectors, group)
-    for rotation in rotations:
-        axes = axes[np.isin(lattice.find(axes @ rotation @ np.linalg.inv(axes)), subgroup)]
+    inverses = np.linalg.inv(axes)
+    # Those of the highest order rule out the most.
+    for rotation in rotations[np.argsort(orders_of(rotations))[:0:-1]]:
+        fits = np.isin(lattice.find(axes @ rotation @ inverses), subgroup)
+        axes, inverses = axes[fits], inverses[fits]
     if len(axes) == 0:
         return []
     cells = cells_of(axes.transpose(0, 2, 1) @ lattice.symmetric_metric(subgroup) @ axes).round(4)

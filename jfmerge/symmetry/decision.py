@@ -172,10 +172,10 @@ def _named_axes(
 ) -> tuple[Subgroup, F64]:
     """The axes of the start, unless the named rotations or screws clearly lie along others."""
     best = (given, lattice.given_axes)
-    axial = axial_reflections(data, lattice, turns, given)
-    most = scores.support[given] + axial.support(group, best[1]) + _AXES_AS_MEANT
+    as_given = axial_reflections(data, lattice, turns, given)
+    most = scores.support[given] + as_given.support(group, best[1]) + _AXES_AS_MEANT
     for subgroup in (each for each in lattice.subgroups if len(each) == len(given)):
-        axial = axial_reflections(data, lattice, turns, subgroup)
+        axial = as_given if subgroup == given else axial_reflections(data, lattice, turns, subgroup)
         if scores.support[subgroup] + np.maximum(axial.evidence, 0).sum() <= most:
             continue
         for axes in axes_for_group(lattice, subgroup, group):

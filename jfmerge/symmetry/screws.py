@@ -151,7 +151,9 @@ def _evidence(value: F64, variance: F64, if_present: F64 | float) -> F64:
     def density(mean: F64 | float) -> F64:
         true = _GRID[:, None] * mean
         spread = variance + (_BLUR * true) ** 2
-        return _GRID_SHARES @ (np.exp(-0.5 * (value - true) ** 2 / spread) / np.sqrt(spread))
+        # Results that underflow take exp ten times as long.
+        exponent = np.maximum(-0.5 * (value - true) ** 2 / spread, -700)
+        return _GRID_SHARES @ (np.exp(exponent) / np.sqrt(spread))
 
     absent = _LEAK_SHARES @ np.array([density(leak) for leak in _LEAKS])
     return np.log(absent / (density(if_present) + 1e-300))
