@@ -219,6 +219,9 @@ class Board(SchedulerPlugin):
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._dispatch()
+            if self._open:
+                # Dask's idle timeout looks only at tasks, and most jobs have none.
+                self._scheduler.idle_since = time.time()
             if time.monotonic() - vouched > VOUCH_SECONDS:
                 vouched = time.monotonic()
                 queued = [e.record for e in self._open.values() if e.record.state == "queued"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -51,12 +52,24 @@ def client_of(address: str, tls: Path | None = None) -> Client:
 @contextmanager
 def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
     start = _gpu_cluster if device == "gpu" else _cpu_cluster
-    with (
-        dask.config.set(KEEP_NANNIES),
-        start(workers) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
+    with dask.config.set(KEEP_NANNIES):
+        with _own_environment():
+            cluster = start(workers)
+        # A worker that is restarted sets the variables again.
+        with _own_environment(), cluster, Client(cluster, set_as_default=False) as client:
+            yield client
+
+
+@contextmanager
+def _own_environment() -> Iterator[None]:
+    """A nanny sets OMP_NUM_THREADS=1 and the like for its worker in this process, and for good."""
+    names = {"PYTHONHASHSEED", *dask.config.get("distributed.nanny.pre-spawn-environ")}
+    unset = names - os.environ.keys()
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _common_settings() -> dict[str, Any]:

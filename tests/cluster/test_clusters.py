@@ -1,5 +1,8 @@
 """Real Dask clusters on this machine's loopback interface."""
 
+import os
+import time
+
 import psutil
 import pytest
 from distributed import LocalCluster
@@ -8,6 +11,7 @@ import jfmerge
 from jfmerge import InputError
 from jfmerge.cluster.connection import LOOPBACK, local_cluster
 from jfmerge.store.reading import Store
+from tests.cluster.commands import until
 from tests.helpers import assert_agree, assert_identical, merge, output_of, read_summary
 from tests.simulation.sweeps import small
 
@@ -51,6 +55,25 @@ def test_a_local_cluster_listens_on_loopback_alone_and_only_while_it_runs(device
     assert len(opened) >= 3
     assert {address.ip for address in opened} == {"127.0.0.1"}
     assert not listening() & opened
+
+
+def test_a_local_cluster_leaves_this_process_its_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    with local_cluster("cpu", 1) as client:
+        assert list(client.run(os.getenv, "OMP_NUM_THREADS").values()) == ["1"]
+        assert "OMP_NUM_THREADS" not in os.environ
+        client.restart()
+    assert "OMP_NUM_THREADS" not in os.environ
+
+
+def test_a_scheduler_with_a_job_but_no_task_does_not_count_as_idle(partials):
+    with (
+        LocalCluster(n_workers=0, **LOOPBACK) as theirs,
+        jfmerge.connect(theirs.scheduler_address) as cluster,
+    ):
+        job, later = cluster.submit(partials), time.time() + 1
+        until(lambda: (theirs.scheduler.idle_since or 0) > later, seconds=20)
+        assert job.cancel()["state"] == "cancelled"
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -140,5 +163,5 @@ def test_a_job_without_workers_does_not_import_distributed(partials, tmp_path):
     )
     modules = output_of("-c", program, partials, tmp_path).split()
     assert read_summary(tmp_path)["blocks"] > 1
-    assert "numba" in modules
+    assert "llvmlite" in modules
     assert "distributed" not in modules
