@@ -1,7 +1,5 @@
 """Blocks in this process, whose every step is admitted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,10 +7,9 @@ from jfmerge.admission.claims import Claimant
 from jfmerge.admission.controller import Controller
 from jfmerge.admission.residents import Resident
 from jfmerge.admission.running import run_admitted
-from jfmerge.compute.blocks import Blocks, Each, arguments_for
+from jfmerge.compute.blocks import Blocks
 
 Block = TypeVar("Block")
-Value = TypeVar("Value")
 
 Runner = Callable[[Callable[..., Any], Sequence[Any], bool], Any]
 """Takes a step, its arguments, and whether the result is to stay resident."""
@@ -21,33 +18,15 @@ Runner = Callable[[Callable[..., Any], Sequence[Any], bool], Any]
 class AdmittedBlocks(Blocks[Block]):
     def __init__(self, run: Runner, blocks: Sequence[Any]) -> None:
         """Each block is `Resident`, or a small value in host memory."""
+        super().__init__(blocks)
         self._run = run
-        self._blocks = blocks
 
-    def __len__(self) -> int:
-        return len(self._blocks)
+    def _apply(self, step: Callable[..., Any], calls: list[list[Any]], keep: bool) -> list[Any]:
+        return [self._run(step, args, keep) for args in calls]
 
-    def first(self) -> AdmittedBlocks[Block]:
-        return AdmittedBlocks(self._run, self._blocks[:1])
-
-    def each(self) -> Each:
-        return Each(self._blocks)
-
-    def map(self, step: Callable[..., Value], *args: Any) -> AdmittedBlocks[Value]:
-        return AdmittedBlocks(self._run, self._on_each(step, args, keep=True))
-
-    def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
-        return self._on_each(step, args, keep=False)
-
-    def shuffle(self) -> AdmittedBlocks[list[Any]]:
+    def _shuffled(self) -> list[Any]:
         parts = [[block.part(n) for block in self._blocks] for n in range(len(self))]
-        return AdmittedBlocks(self._run, [Resident.listed(*own) for own in parts])
-
-    def _on_each(self, step: Callable[..., Any], args: Sequence[Any], keep: bool) -> list[Any]:
-        return [
-            self._run(step, [block, *arguments_for(n, args)], keep)
-            for n, block in enumerate(self._blocks)
-        ]
+        return [Resident.listed(*own) for own in parts]
 
 
 def runner(controller: Controller, claimant: Claimant) -> Runner:

@@ -263,7 +263,7 @@ class Controller:
                     continue
                 own = self._waiting[0].arrived if self._waiting else inf
                 if self._ledger.others().waiting_since < own:
-                    self._evict(self._evictable(()), inf)
+                    self.make_way()
                 elif not self._running and time.monotonic() - self._last_step > _IDLE_SECONDS:
                     self.memory.release()
                     self._last_step = time.monotonic() if self._cells.all() else None

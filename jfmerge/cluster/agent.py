@@ -103,10 +103,9 @@ class Agent(WorkerPlugin):
             driven.ended.add_done_callback(lambda _: self._driven.pop(job.id))
         return await asyncio.shield(self._driven[job.id].ended)
 
-    def _cancel(self, job: str) -> bool:
+    def _cancel(self, job: str) -> None:
         if job in self._driven:
             self._driven[job].stop = CancelledError("the job was cancelled")
-        return job in self._driven
 
     async def _unseen(self, sight: Sight) -> tuple[str, str] | None:
         # In a thread, since a network file system can hang.

@@ -7,14 +7,15 @@ controller, and `cluster.remote_blocks` as Dask tasks.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jfmerge.compute.steps import run_step
 
-Block = TypeVar("Block")
 Held = TypeVar("Held", covariant=True)
 Value = TypeVar("Value")
 
@@ -26,54 +27,60 @@ class Each:
     values: Sequence[Any]
 
 
-def arguments_for(block: int, args: Sequence[Any]) -> list[Any]:
-    return [arg.values[block] if isinstance(arg, Each) else arg for arg in args]
-
-
-class Blocks(Protocol[Held]):
-    def __len__(self) -> int: ...
-
-    def first(self) -> Blocks[Held]:
-        """The first block alone, for work that needs a device but is done only once."""
-
-    def each(self) -> Each:
-        """These blocks as an argument to a step on other blocks."""
-
-    def map(self, step: Callable[..., Value], *args: Any) -> Blocks[Value]:
-        """New blocks `step(block, *args)`, which stay where they were made."""
-
-    def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
-        """`step(block, *args)` of each block, brought here in block order."""
-
-    def shuffle(self) -> Blocks[list[Any]]:
-        """Each of n blocks is n parts; new block j is the list of everyone's part j."""
-
-
-class LocalBlocks(Blocks[Block]):
-    """Blocks in this process, with no regard for memory."""
-
-    def __init__(self, blocks: Sequence[Block]) -> None:
+class Blocks(ABC, Generic[Held]):
+    def __init__(self, blocks: Sequence[Any]) -> None:
         self._blocks = blocks
 
     def __len__(self) -> int:
         return len(self._blocks)
 
-    def first(self) -> LocalBlocks[Block]:
-        return LocalBlocks(self._blocks[:1])
+    def first(self) -> Blocks[Held]:
+        """The first block alone, for work that needs a device but is done only once."""
+        return self._holding(self._blocks[:1])
 
     def each(self) -> Each:
+        """These blocks as an argument to a step on other blocks."""
         return Each(self._blocks)
 
-    def map(self, step: Callable[..., Value], *args: Any) -> LocalBlocks[Value]:
-        return LocalBlocks(self.collect(step, *args))
+    def map(self, step: Callable[..., Value], *args: Any) -> Blocks[Value]:
+        """New blocks `step(block, *args)`, which stay where they were made."""
+        return self._holding(self._apply(step, self._calls(args), keep=True))
 
     def collect(self, step: Callable[..., Value], *args: Any) -> list[Value]:
+        """`step(block, *args)` of each block, brought here in block order."""
+        return self._apply(step, self._calls(args), keep=False)
+
+    def shuffle(self) -> Blocks[list[Any]]:
+        """Each of n blocks is n parts; new block j is the list of everyone's part j."""
+        return self._holding(self._shuffled())
+
+    @abstractmethod
+    def _apply(self, step: Callable[..., Any], calls: list[list[Any]], keep: bool) -> list[Any]:
+        """The step on each list of arguments: new blocks if `keep`, or else values."""
+
+    @abstractmethod
+    def _shuffled(self) -> list[Any]: ...
+
+    def _calls(self, args: Sequence[Any]) -> list[list[Any]]:
         return [
-            run_step(step, block, *arguments_for(n, args)) for n, block in enumerate(self._blocks)
+            [block, *(arg.values[n] if isinstance(arg, Each) else arg for arg in args)]
+            for n, block in enumerate(self._blocks)
         ]
 
-    def shuffle(self) -> LocalBlocks[list[Any]]:
-        return LocalBlocks([list(parts) for parts in zip(*self.each().values, strict=True)])
+    def _holding(self, blocks: Sequence[Any]) -> Blocks[Any]:
+        other = copy(self)
+        other._blocks = blocks
+        return other
+
+
+class LocalBlocks(Blocks[Held]):
+    """Blocks in this process, with no regard for memory."""
+
+    def _apply(self, step: Callable[..., Any], calls: list[list[Any]], keep: bool) -> list[Any]:
+        return [run_step(step, *args) for args in calls]
+
+    def _shuffled(self) -> list[Any]:
+        return [list(parts) for parts in zip(*self._blocks, strict=True)]
 
 
 def total(blocks: Blocks[Any], step: Callable[..., Value], *args: Any) -> Value:

@@ -7,8 +7,7 @@ import numpy as np
 
 from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.merging.noise_model import NoiseModel
-from jfmerge.merging.weighing import Means, WeighedBlock, weigh
-from jfmerge.merging.weights import Weights
+from jfmerge.merging.weighing import WeighedBlock, weigh, weighing_bytes
 from jfmerge.records.arrays import F32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets, part_of_frames
 from jfmerge.scaling.fulls import Fulls
@@ -79,11 +78,6 @@ def fulls_on_frames(weighed: WeighedBlock, frames: Mask) -> ScaledBlock:
     return ScaledBlock(own, weighed.weights.factor.take(rows))
 
 
-def _weighing_bytes(scaled: ScaledBlock, _: NoiseModel) -> int:
-    block = scaled.block
-    return len(block.group) * row_bytes(Weights) + len(block.groups.key) * row_bytes(Means)
-
-
-@declares(_weighing_bytes)
+@declares(lambda scaled, _: weighing_bytes(scaled.block))
 def weigh_scaled(scaled: ScaledBlock, noise: NoiseModel) -> WeighedBlock:
     return weigh(scaled.block, scaled.factor, noise)

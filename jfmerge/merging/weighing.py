@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.steps import row_bytes
 from jfmerge.merging.noise_model import (
     NoiseModel,
     wilson_cell,
@@ -43,6 +44,10 @@ class WeighedBlock:
     model: NoiseModel
     weights: Weights
     means: Means
+
+
+def weighing_bytes(block: GroupBlock) -> int:
+    return len(block.group) * row_bytes(Weights) + len(block.groups.key) * row_bytes(Means)
 
 
 def weigh(block: GroupBlock, factor: F32, model: NoiseModel) -> WeighedBlock:

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import is_
-from typing import Any
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, total
-from jfmerge.compute.steps import declares, row_bytes
+from jfmerge.compute.steps import declares
 from jfmerge.corrections.extent import block_extent, join_extents
 from jfmerge.corrections.frame_term import FrameTerm, frame_sums
 from jfmerge.corrections.intensity_blend import best_crossover, with_crossover
@@ -32,8 +31,7 @@ from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.noise_model import NoiseModel, starting_model
 from jfmerge.merging.options import MergeOptions
 from jfmerge.merging.wavelengths import frames_of_sweeps, reflections_on_frames
-from jfmerge.merging.weighing import Means, WeighedBlock, weigh
-from jfmerge.merging.weights import Weights
+from jfmerge.merging.weighing import WeighedBlock, weigh, weighing_bytes
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.error_fit import settled_noise, updated_noise
@@ -253,11 +251,6 @@ def _with_screws(placed: PlacedBlock, symmetry: Symmetry) -> PlacedBlock:
     return replace(placed, block=with_screws(placed.block, symmetry))
 
 
-def _weighing_bytes(placed: PlacedBlock, *_: Any) -> int:
-    block = placed.block
-    return len(block.group) * (4 + row_bytes(Weights)) + len(block.groups.key) * row_bytes(Means)
-
-
-@declares(_weighing_bytes)
+@declares(lambda placed, *_: weighing_bytes(placed.block) + 4 * len(placed.block.group))
 def _weigh_placed(placed: PlacedBlock, table: F64, trend: F64, noise: NoiseModel) -> WeighedBlock:
     return weigh(placed.block, correction_factors(placed, table, trend), noise)

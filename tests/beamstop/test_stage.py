@@ -13,7 +13,7 @@ from jfmerge.beamstop import projection
 from jfmerge.beamstop.frame_choice import FEWEST_FRAMES
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.stage import MOST_RUNS, find_shadow, run_count
-from jfmerge.compute.blocks import LocalBlocks, arguments_for
+from jfmerge.compute.blocks import LocalBlocks
 from jfmerge.compute.steps import declaration_of, run_step
 from jfmerge.errors import InputError
 from jfmerge.formats.frame_files import open_frames
@@ -66,19 +66,10 @@ class Measured(LocalBlocks):
         super().__init__(blocks)
         self.rest = device, notes
 
-    def first(self):
-        return Measured(super().first().each().values, *self.rest)
-
-    def shuffle(self):
-        return Measured(super().shuffle().each().values, *self.rest)
-
-    def map(self, step, *args):
-        return Measured(self.collect(step, *args), *self.rest)
-
-    def collect(self, step, *args):
+    def _apply(self, step, calls, keep):
         (device, notes), results = self.rest, []
-        for n, block in enumerate(self.each().values):
-            sent, own = pickle.loads(pickle.dumps((step, arguments_for(n, args))))
+        for block, *args in calls:
+            sent, own = pickle.loads(pickle.dumps((step, args)))
             with device.memory.measuring() as peak:
                 results.append(run_step(sent, block, *own))
                 notes.append((step.__name__, peak(), declaration_of(step).allocates(block, *own)))
