@@ -26,14 +26,17 @@ def compile(
     """Compile the kernels now, for this processor and card, so that no job waits for them."""
     from jfmerge.compute.code_cache import cache_folder, shared_folder
     from jfmerge.compute.gpu_code import architectures_for
-    from jfmerge.job.compiling import compile_kernels
+    from jfmerge.job.compiling import compile_kernels, rehearse_on_card
 
     if gpu and find_spec("cupy") is None:
         raise InputError("--gpu needs CuPy: install the extra cuda12 or cuda13")
     folder, cards = shared_folder() if shared else cache_folder(), architectures_for(gpu or [])
     print(f"Compiling for this processor{''.join(f', sm_{card}' for card in cards)}", flush=True)
     new, total = compile_kernels(folder, cards, _show)
-    print(f"{total} kernels are in {folder}; {new} are new")
+    print(f"{total} kernels are in {folder}; {new} are new", flush=True)
+    if architectures_for([]):
+        print("Running a small job on the card, which compiles CuPy's own kernels", flush=True)
+        rehearse_on_card(folder)
 
 
 def _show(done: int, total: int) -> None:

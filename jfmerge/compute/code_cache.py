@@ -32,6 +32,13 @@ def cache_folder() -> Path:
 
 def machine_code(name: str, compile_it: Callable[[], bytes]) -> bytes:
     """`name` must stand for the source, the compiler and the processor."""
+    if (code := kept_code(name)) is None:
+        keep_code(name, code := compile_it())
+    return code
+
+
+def kept_code(name: str) -> bytes | None:
+    """If it is not there, the user is told that the caller compiles it."""
     for folder in (shared_folder, _named_folder, cache_folder):
         try:
             if (code := read_code(folder() / name)) is not None:
@@ -40,12 +47,14 @@ def machine_code(name: str, compile_it: Callable[[], bytes]) -> bytes:
             # There is no home folder.
             continue
     _tell_of_compiling()
-    code = compile_it()
+    return None
+
+
+def keep_code(name: str, code: bytes) -> None:
     try:
         write_code(cache_folder() / name, code)
     except OSError as error:
         logging.getLogger("jfmerge").debug("a compiled kernel was not kept: %s", error)
-    return code
 
 
 def read_code(path: Path) -> bytes | None:

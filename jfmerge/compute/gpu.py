@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jfmerge.compute.card_memory import CardMemory
 from jfmerge.compute.code_cache import machine_code
+from jfmerge.compute.cupy_cache import share_cache_with_cupy
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.gpu_code import code_name, compile_kernel
 from jfmerge.compute.source import KernelSource
@@ -33,6 +34,7 @@ class Gpu(Device):
     group_bytes = 25
 
     def __init__(self) -> None:
+        share_cache_with_cupy()
         self._kernels: dict[KernelSource, Any] = {}
         self._card = cupy.cuda.Device()
         self.memory = CardMemory(self._card)

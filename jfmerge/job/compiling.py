@@ -1,12 +1,16 @@
 """Compiling every kernel ahead of time."""
 
 import multiprocessing
+import os
 import pkgutil
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import jfmerge
 from jfmerge.compute import cpu_code, gpu_code
@@ -14,7 +18,7 @@ from jfmerge.compute.code_cache import read_code, write_code
 from jfmerge.compute.kernel import KERNELS
 from jfmerge.compute.source import KernelSource
 from jfmerge.compute.threads import available_cores
-from jfmerge.errors import InputError
+from jfmerge.errors import InputError, ResourceError
 
 # Each takes a second and 200 MB to start.
 _MOST_PROCESSES = 8
@@ -51,6 +55,17 @@ def compile_kernels(
     except OSError as error:
         raise InputError(f"{folder}: kernels cannot be written here: {error.strerror}") from error
     return len(missing), len(wanted)
+
+
+def rehearse_on_card(folder: Path) -> None:
+    """CuPy compiles its own kernels only as they are used, so the demo uses them."""
+    with TemporaryDirectory(prefix="jfmerge-compile-") as scratch:
+        command = [sys.executable, "-m", "jfmerge", "demo", "--device=gpu", "--output", scratch]
+        environment = os.environ | {"JFMERGE_CACHE": str(folder)}
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if ended.returncode != 0:
+        cause = (ended.stderr.strip() or "no message").splitlines()[-1]
+        raise ResourceError(f"jfmerge's kernels are compiled, but a trial job failed: {cause}")
 
 
 def _name(number: int, architecture: str | None) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import output_of
+from tests.helpers import output_of, python
 
 PROGRAM = """
 import sys
@@ -76,4 +76,14 @@ def test_code_in_the_installation_serves_a_user_with_an_empty_cache(run_program,
 
 def test_the_command_leaves_nothing_for_a_run_to_compile():
     assert " kernels are in " in output_of("-m", "jfmerge", "compile")
-    assert output_of("-m", "jfmerge", "compile").endswith("; 0 are new\n")
+    assert "; 0 are new\n" in output_of("-m", "jfmerge", "compile")
+
+
+def test_cupys_kernels_are_kept_and_found_with_ours(gpu, tmp_path):
+    program = (
+        "from jfmerge.compute.device import get_device\nprint(get_device('gpu').xp.arange(3) + 1)"
+    )
+    first, second = (python("-c", program, JFMERGE_CACHE=str(tmp_path)) for _ in range(2))
+    assert first.stdout == second.stdout == "[1 2 3]\n"
+    assert "compiling" in first.stderr
+    assert "compiling" not in second.stderr
