@@ -34,7 +34,9 @@ ROWS = {
 
 def test_a_store_of_version_1_opens(tmp_path):
     with tarfile.open(Path(__file__).with_name("version_1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+        # Debian 12's Python has no filters yet.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
     store = Store.open(tmp_path)
     assert store.digest == "0d3aa1d1673dcc4300d825cbe7c73194fbedbe53268cedbfc096f9e878ed7d62"
     assert_same_sweep(store.sweeps[0], sweep(3))
