@@ -11,11 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
-from distributed.protocol.pickle import dumps
 
-from jfmerge.cluster.agent import Agent
-from jfmerge.cluster.dashboard import add_monitoring
-from jfmerge.cluster.matching import Sight, cluster_versions
+from jfmerge.cluster.matching import Sight
 from jfmerge.cluster.roster import Roster
 from jfmerge.errors import CancelledError, InputError, LostWorkerError, NoWorkerError
 from jfmerge.job.record import VOUCH_SECONDS, JobRecord, read_record, record_from_outside, vouch_for
@@ -354,15 +351,3 @@ class Board(SchedulerPlugin):
         entry.update(record)
         if len(self._ended) > _ENDED_JOBS_KEPT:
             del self._ended[next(iter(self._ended))]
-
-
-async def install_board(scheduler: Scheduler, worker_timeout: float | None = None) -> None:
-    """Adds the queue, if it is not there, and puts an agent on every worker, present or future."""
-    if not isinstance(board := scheduler.plugins.get(NAME), Board):
-        board = Board(scheduler, WORKER_TIMEOUT)
-        scheduler.add_plugin(board, name=NAME)
-        scheduler.set_metadata([NAME], cluster_versions())
-        add_monitoring(scheduler, board)
-    if worker_timeout is not None:
-        board.worker_timeout = worker_timeout
-    await scheduler.register_worker_plugin(None, dumps(Agent()), NAME, idempotent=True)

@@ -6,7 +6,7 @@ keep a session on the scheduler for every viewer.
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urljoin
 
 import distributed.http
@@ -15,11 +15,9 @@ from distributed.comm.addressing import get_address_host
 from distributed.utils import format_dashboard_link
 from tornado.web import RequestHandler
 
+from jfmerge.cluster.board import Board
 from jfmerge.report.jobs_html import overview_html
 from jfmerge.report.templating import render
-
-if TYPE_CHECKING:
-    from jfmerge.cluster.board import Board
 
 _PAGE = "jfmerge"
 _METADATA = "jfmerge-page"
@@ -28,7 +26,7 @@ _STATICS = "statics/(.*)$"
 _FRESH_SECONDS = 0.5
 
 
-def add_monitoring(scheduler: Scheduler, board: "Board") -> None:
+def add_monitoring(scheduler: Scheduler, board: Board) -> None:
     """Each part is left out where the site has turned off the route of Dask's that it builds on."""
     server: Any = scheduler.http_application
     routes = {rule.matcher.regex.pattern: rule.target for rule in server.wildcard_router.rules}
@@ -54,7 +52,7 @@ def page_link(client: Client) -> str | None:
     return f"{folder.removesuffix(page['prefix']).rstrip('/')}{page['prefix']}{_PAGE}"
 
 
-def _add_page(scheduler: Scheduler, board: "Board", prefix: str) -> None:
+def _add_page(scheduler: Scheduler, board: Board, prefix: str) -> None:
     overview, navigation = _Overview(board), _navigation(scheduler)
     navigation["pages"].append(_PAGE)
 
@@ -86,7 +84,7 @@ def _navigation(scheduler: Scheduler) -> dict[str, Any]:
 class _Overview:
     """Drawn at most twice a second, however many are watching, and never while nobody is."""
 
-    def __init__(self, board: "Board") -> None:
+    def __init__(self, board: Board) -> None:
         self._board, self._html, self._drawn = board, "", -float("inf")
 
     def html(self) -> str:

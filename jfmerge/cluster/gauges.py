@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from distributed import Scheduler
 from distributed.http.scheduler.prometheus.core import PrometheusHandler
@@ -11,8 +10,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-if TYPE_CHECKING:
-    from jfmerge.cluster.board import Board
+from jfmerge.cluster.board import Board
 
 _DEVICES = ("cpu", "gpu")
 _MEMORY = {
@@ -40,7 +38,7 @@ class MetricsHandler(PrometheusHandler):
 
 
 class _Gauges(Collector):
-    def __init__(self, scheduler: Scheduler, board: "Board") -> None:
+    def __init__(self, scheduler: Scheduler, board: Board) -> None:
         self._scheduler, self._board = scheduler, board
 
     def collect(self) -> Iterator[Metric]:

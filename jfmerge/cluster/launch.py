@@ -12,9 +12,9 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.comm.addressing import get_address_host_port
 
 from jfmerge.cluster.address import Address, check_answers
-from jfmerge.cluster.board import install_board
 from jfmerge.cluster.local_workers import Crew, LocalWorkers
 from jfmerge.cluster.network import Network, check_free, is_loopback
+from jfmerge.cluster.plugins import install_board
 from jfmerge.cluster.racing import first_of
 from jfmerge.cluster.slurm_options import SlurmOptions
 from jfmerge.cluster.tls import security_of

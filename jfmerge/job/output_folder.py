@@ -25,7 +25,6 @@ _WORK = ".jfmerge"
 _LOCK = ".jfmerge-lock"
 # Whoever only looks whether a job is running holds the lock for a moment.
 _LEAST_PATIENCE = 1.0
-writing_to = written_to
 
 
 class OutputFolder:

@@ -7,8 +7,8 @@ import dask
 from distributed import Client, LocalCluster
 
 import jfmerge
-from jfmerge.cluster.board import install_board
 from jfmerge.cluster.connection import KEEP_NANNIES, LOOPBACK
+from jfmerge.cluster.plugins import install_board
 from tests.cluster.commands import until
 
 # A job's driver looks for the files `kill-POINT` and `hold-POINT` in its folder's parent.
