@@ -1,0 +1,120 @@
+"""The manual agrees with the product."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import typer
+
+from jfmerge.cli.main import app
+from tests.helpers import ROOT, read_summary
+
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
+# Of gemmi, NVRTC, pip and sbatch.
+OTHER_PROGRAMS_FLAGS = {"--depo", "--fmad", "--no-deps", "--gres"}
+# Only a guard against a hang: a first run compiles every kernel.
+MOST_SECONDS = 900
+
+
+def fenced(text, language):
+    return "".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+
+
+def printed_by_shell(script, folder):
+    """With `jfmerge` on the path, whether or not it is installed. Every command must succeed."""
+    launcher, log = folder / "bin" / "jfmerge", folder / "shell.log"
+    launcher.parent.mkdir()
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m jfmerge "$@"\n')
+    launcher.chmod(0o755)
+    path = f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"
+    own = {"PATH": path, "PYTHONPATH": str(ROOT), "JFMERGE_SCHEDULER": "", "JFMERGE_TLS": ""}
+    with log.open("w") as stream:
+        shell = subprocess.Popen(
+            ["bash", "-euc", script],
+            cwd=folder,
+            env=os.environ | own,
+            stdout=stream,
+            stderr=stream,
+            start_new_session=True,
+        )
+    try:
+        assert shell.wait(MOST_SECONDS) == 0, log.read_text(encoding="utf-8")
+    finally:
+        # After a failure the cluster is still there.
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGTERM)
+    return log.read_text(encoding="utf-8")
+
+
+def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
+    page = PAGES[ROOT / "docs" / "tutorial.md"]
+    printed = printed_by_shell(fenced(page, "sh"), tmp_path)
+    assert [line for line in fenced(page, "text").splitlines() if line not in printed] == []
+    named = re.findall(r"`(\w+/[\w/]+\.\w+)`", page)
+    assert len(named) > 5
+    assert [name for name in named if not (tmp_path / name).is_file()] == []
+
+    plain, masked, placed, final, native, twin = (
+        read_summary(tmp_path / name)
+        for name in ("plain", "masked", "placed", "final", "results/native", "results/twin")
+    )
+    assert plain["error_model"]["isa"] == pytest.approx(30, abs=2)
+    assert plain["dropped"]["outlier"] == pytest.approx(2500, rel=0.1)
+    assert masked["dropped"]["shadowed"] == pytest.approx(6900, rel=0.05)
+    assert masked["dropped"]["outlier"] < 200
+    assert plain["shells"][0]["cc_half"] < 0.995 < masked["shells"][0]["cc_half"]
+    assert placed["mr"]["space_group"] == "P 43 21 2"
+    assert "Dask worker" in final["hardware"]
+    assert (tmp_path / "final" / "deposition.cif").is_file()
+    assert [each["diagnoses"]["twinning"]["found"] for each in (native, twin)] == [False, True]
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
+    for page, text in PAGES.items():
+        for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([^)\s]*)\)", text):
+            target = (page.parent / name).resolve() if name else page
+            if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"(docs/{page.name})" not in PAGES[readme]] == []
+
+
+def commands(group):
+    for command in getattr(group, "commands", {}).values():
+        yield command
+        yield from commands(command)
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
+
+
+def spellings(command):
+    """Of each option: a switch has two."""
+    found = [flags_in(" ".join([*each.opts, *each.secondary_opts])) for each in command.params]
+    return list(filter(None, found))
+
+
+def test_the_manual_has_every_command_and_option_and_no_other():
+    root, options = typer.main.get_command(app), PAGES[ROOT / "docs" / "options.md"]
+    assert [c.name for c in commands(root) if not re.search(rf"[ `]{c.name}[ `]", options)] == []
+    assert [own for own in spellings(root.commands["run"]) if not own & flags_in(options)] == []
+    real = [own for command in [root, *commands(root)] for own in spellings(command)]
+    written = flags_in("\n".join(PAGES.values()))
+    assert [own for own in real if not own & written] == []
+    assert written.difference({"--help"}, OTHER_PROGRAMS_FLAGS, *real) == set()
