@@ -14,6 +14,7 @@ from jfmerge.records.arrays import F64
 def fill(i: int, out: F64) -> None:
     out[i] = shifted(10.0)
 
+sys.prefix = sys.argv[1]
 out = np.empty(1)
 fill(get_device("cpu"), 1, out)
 print(fill.source.digest, out[0], "numba" in sys.modules)
@@ -36,7 +37,8 @@ def run_program(tmp_path):
         (tmp_path / "callee.py").write_text(CALLEE.format(sign=sign))
         (tmp_path / "constant.py").write_text(f"SHIFT = {shift}")
         environment = {"JFMERGE_CACHE": str(cache)}
-        printed = output_of("-B", tmp_path / "program.py", TMPDIR=str(tmp_path), **environment)
+        program = "-B", tmp_path / "program.py", tmp_path / "prefix"
+        printed = output_of(*program, TMPDIR=str(tmp_path), **environment)
         digest, value, compiled = printed.splitlines()[-1].split()
         return digest, float(value), compiled == "False"
 
@@ -66,10 +68,6 @@ def test_damaged_code_is_compiled_again(run_program, tmp_path):
 
 def test_code_in_the_installation_serves_a_user_with_an_empty_cache(run_program, tmp_path):
     run_program(cache=tmp_path / "prefix" / "share" / "jfmerge" / "kernels")
-    program = tmp_path / "program.py"
-    program.write_text(
-        f"{PROGRAM}\n".replace("out = ", f"sys.prefix = '{tmp_path}/prefix'\nout = ")
-    )
     assert run_program()[1:] == (11, True)
     assert not (tmp_path / "cache").exists()
 
