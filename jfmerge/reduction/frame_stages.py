@@ -91,7 +91,8 @@ def make_fulls(
         flux = np.ones(len(facts.sweep))
         if options.frame_scales.flux_from_background:
             flux = _flux_from_background(events, frame_offsets(sweeps))
-        keys, usual = Each([each.keys for each in found]), usual_background(survey.background)
+        keys = Each([each.keys for each in found])
+        usual = usual_background(survey.background, noise.gain)
         blocks = events.map(in_photons, keys, noise, usual, 1 / ice_rings)
         del events
 

@@ -14,7 +14,7 @@ from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.scaling.fates import KEPT
 from jfmerge.scaling.frames import FrameFacts
-from jfmerge.scaling.partials import EventBlock, Events, Partials, not_signal
+from jfmerge.scaling.partials import EventBlock, Events, Partials
 
 _SHELLS = 200
 _SHELLS_PER_INVERSE_ANGSTROM = 100.0
@@ -40,14 +40,15 @@ def shell_background_sums(block: EventBlock, sweeps: int) -> F64:
     )
 
 
-def usual_background(sums: F64) -> UsualBackground:
+def usual_background(sums: F64, gain: F64) -> UsualBackground:
     count = np.where(sums[0] >= _LEAST_EVENTS, sums[0], np.nan)
-    return UsualBackground(sums[1] / count, sums[2] / count)
+    variance = np.maximum(sums[2] - np.repeat(gain, _SHELLS) * sums[3], 0.0)
+    return UsualBackground(sums[1] / count, variance / count)
 
 
 def _frame_sum_bytes(block: EventBlock) -> int:
     rows, device = len(block.partials.frame), block.device
-    return rows * (4 + device.group_bytes) + device.sum_bytes(rows, len(block.frames.sweep), 3)
+    return rows * (4 + device.group_bytes) + device.sum_bytes(rows, len(block.frames.sweep), 4)
 
 
 @declares(_frame_sum_bytes)
@@ -95,25 +96,30 @@ def _background_cells(
 
 
 @SumKernel
-def _background_terms(i: int, rows: I32, partials: Partials) -> tuple[float, float, float]:
+def _background_terms(i: int, rows: I32, partials: Partials) -> tuple[float, float, float, float]:
+    """The last is the signal whose noise the variance still holds."""
     at = int(rows[i])
-    if partials.fate[at] == KEPT and isfinite(partials.background[at]):
-        return 1.0, float(partials.background[at]), not_signal(partials, at)
-    return 0.0, 0.0, 0.0
+    background = float(partials.background[at])
+    if partials.fate[at] != KEPT or not isfinite(background):
+        return 0.0, 0.0, 0.0, 0.0
+    if isfinite(partials.background_variance[at]):
+        return 1.0, background, float(partials.background_variance[at]), 0.0
+    return 1.0, background, float(partials.variance[at]), float(partials.counts[at])
 
 
-def pool_background(first: int, stop: int, partials: Partials) -> None:
-    """Replaces each frame's noisy background by the event's, in the counts and in their weight."""
+def pool_background(partials: Partials, first: int, stop: int, counts: F32, variances: F32) -> None:
+    """For kernels: gives each frame the event's background, in its photons and their variance."""
     pooled = 0.0
     noise = 0.0
     parts = 0
     for at in range(first, stop):
         if partials.fate[at] == KEPT:
             pooled += partials.background[at]
-            noise += not_signal(partials, at)
+            noise += variances[at]
             parts += 1
     if parts < 2 or not (isfinite(pooled + noise) and pooled > 0.0 and noise > 0.0):
         return
+    # A spot's pixels over the gain, so that it turns the file's background into photons.
     pixels = noise / pooled
     pooled /= parts
     for at in range(first, stop):
@@ -122,6 +128,5 @@ def pool_background(first: int, stop: int, partials: Partials) -> None:
         if partials.fate[at] == KEPT and change * change * pixels > _SAME_BACKGROUND**2 * pooled:
             return
     for at in range(first, stop):
-        partials.counts[at] = partials.counts[at] + pixels * (partials.background[at] - pooled)
-        if isfinite(partials.background_variance[at]):
-            partials.background_variance[at] = noise / parts
+        counts[at] = counts[at] + pixels * (partials.background[at] - pooled)
+        variances[at] = noise / parts

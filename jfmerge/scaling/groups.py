@@ -16,7 +16,6 @@ from jfmerge.symmetry.indices import (
     hash_index,
     inverse_d_squared,
     lattice_orbit,
-    pack_index,
     site_symmetry,
     to_asymmetric_unit,
     unpack_index,
@@ -25,6 +24,7 @@ from jfmerge.symmetry.indices import (
 HELD_OUT_FOLDS = 5
 NO_FOLD = -1
 _HASH_BITS = 20
+_MOST_PIXELS = 1e6
 
 
 class Groups(NamedTuple):
@@ -148,7 +148,10 @@ def _reduce_indices(
     keys[i] = key
     isym[i] = route
     minus = (route & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
-    lot = mix_hash(hash_index(pack_index(h, k, l)), int(fulls.frame[i]))
+    # Of nothing that depends on which of the equivalent indices the file has.
+    lot = mix_hash(hash_index(key), int(fulls.frame[i]))
+    if abs(fulls.x[i]) < _MOST_PIXELS:
+        lot = mix_hash(lot, int(abs(fulls.x[i])))
     place[i] = ((1 if minus else 0) << _HASH_BITS) | (lot >> (32 - _HASH_BITS))
 
 

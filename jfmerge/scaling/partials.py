@@ -1,7 +1,6 @@
 """A block's partials and events after preparation, in the units of their file."""
 
 from dataclasses import dataclass
-from math import isfinite
 from typing import NamedTuple
 
 from jfmerge.compute.device import Device
@@ -47,9 +46,3 @@ class EventBlock:
     starts: I32
     partials: Partials
     events: Events
-
-
-def not_signal(partials: Partials, at: int) -> float:
-    if isfinite(partials.background_variance[at]):
-        return float(partials.background_variance[at])
-    return max(0.0, float(partials.variance[at]) - partials.counts[at])

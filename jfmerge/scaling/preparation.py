@@ -1,4 +1,4 @@
-"""Preparing each rocking event: limits, the kind of intensity, partiality and background."""
+"""Preparing each rocking event: limits, the kind of intensity and partiality."""
 
 from math import inf, isfinite, nan
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.records.arrays import I32
 from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED, Rows
 from jfmerge.records.source import RowSource
-from jfmerge.scaling.background import pool_background
 from jfmerge.scaling.events import (
     REPEATS,
     EventOrder,
@@ -166,7 +165,6 @@ def _prepare_events(
         fate = _normalise_whole_event(rows, order.rows, first, stop, partials)
     elif frames.recording[frame] == PARTIALS:
         _model_rocking(rows, order.rows, first, stop, largest, frames, inverse_d2, partials)
-        pool_background(first, stop, partials)
 
     key = -1
     if fate == KEPT:

@@ -14,12 +14,13 @@ from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.background import (
     UsualBackground,
     background_cell,
+    pool_background,
     shell_background_sums,
     steady_variances,
 )
 from jfmerge.scaling.detector_noise import DetectorNoise, noise_sums, photon_noise
 from jfmerge.scaling.fates import KEPT
-from jfmerge.scaling.frames import FrameFacts
+from jfmerge.scaling.frames import PARTIALS, FrameFacts
 from jfmerge.scaling.ice import ice_sums, ring_distance
 from jfmerge.scaling.partials import EventBlock, Events, Partials
 
@@ -122,7 +123,7 @@ def in_photons(
         len(events.flags),
         block.starts,
         partials,
-        block.frames.sweep,
+        block.frames,
         device.upload(keys),
         device.upload_record(noise),
         device.upload_record(usual),
@@ -147,7 +148,7 @@ def _convert_events(
     event: int,
     starts: I32,
     partials: Partials,
-    sweep_of_frame: I32,
+    frames: FrameFacts,
     keys: I64,
     noise: DetectorNoise,
     usual: UsualBackground,
@@ -160,7 +161,8 @@ def _convert_events(
     unique = -1
     if events.unique_key[event] >= 0 and (events.flags[event] & ON_ICE_RING) == 0:
         unique = _position(keys, int(events.unique_key[event]))
-    sweep = int(sweep_of_frame[partials.frame[starts[event]]])
+    frame = int(partials.frame[starts[event]])
+    sweep = int(frames.sweep[frame])
     gain = float(noise.gain[sweep])
     first = int(starts[event])
     stop = int(starts[event + 1])
@@ -176,6 +178,8 @@ def _convert_events(
         cell = background_cell(sweep, float(events.inverse_d2[event]))
         usual_variance = usual.variance[cell] / (gain * gain)
         variances = photons.background_variance
+        if frames.recording[frame] == PARTIALS:
+            pool_background(partials, first, stop, photons.counts, variances)
         steady_variances(
             partials, first, stop, float(usual.per_pixel[cell]), usual_variance, variances
         )

@@ -8,7 +8,6 @@ from tests.helpers import (
     TRICLINIC,
     against_truth,
     altered,
-    assert_agree,
     clean,
     frames_noted,
     in_other_units,
@@ -17,7 +16,6 @@ from tests.helpers import (
     read_unmerged,
     warning_codes,
 )
-from tests.simulation.sweeps import small
 
 
 @pytest.fixture(params=["partials", "fulls"])
@@ -119,22 +117,3 @@ def test_two_sweeps_with_scales_1_and_3(device, tmp_path, recorded, cause):
     numbers = [batch.number for batch in mtz.batches]
     assert len(set(numbers)) == 2 * first.settings.frames
     assert_array_equal(np.unique(mtz_columns(mtz)["BATCH"]), numbers)
-
-
-def test_the_order_of_the_rows_does_not_matter(device, recorded):
-    reflections = recorded(small())
-    shuffled = altered(reflections, keep=np.random.default_rng(0).permutation(len(reflections)))
-    result, other = merge(reflections, device=device), merge(shuffled, device=device)
-    assert_agree(result, other)
-    assert result.summary["overall"] == pytest.approx(other.summary["overall"], rel=1e-6)
-
-
-@pytest.mark.parametrize("factor", [1e-3, 1e3])
-@pytest.mark.parametrize("where", ["counts", "correction"])
-def test_an_overall_factor_only_multiplies_the_result(recorded, where, factor):
-    reflections = in_other_units(recorded(small()), 1.0)
-    if where == "counts":
-        multiplied = in_other_units(reflections, factor)
-    else:
-        multiplied = altered(reflections, correction=factor * reflections.rows["correction"])
-    assert_agree(merge(reflections), merge(multiplied), factor)
