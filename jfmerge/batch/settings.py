@@ -1,7 +1,6 @@
 """The settings of a batch, from its TOML file and the flags, and those of one data set."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from jfmerge.errors import InputError
 from jfmerge.job.job_file import read_options_file
 from jfmerge.job.placement import Placement
 from jfmerge.job.search_settings import over_models
-from jfmerge.job.settings import OPTION_NAMES, check_names, make_settings
-from jfmerge.records.checks import check_range
+from jfmerge.job.settings import OPTION_NAMES, make_settings
+from jfmerge.records.checks import check_names, check_range, in_file
 
 WHERE = ("scheduler", "workers", "tls", "device")
 """The job options that all data sets share."""
@@ -55,7 +54,7 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> BatchSettings:
     values: dict[str, Any] = {}
     if path is not None:
         values = read_options_file(path)
-        with _in_file(path):
+        with in_file(path):
             check_names(values, (*_BATCH_KEYS, *OPTION_NAMES), "key")
             _settings_of(values)
     given = {name: value for name, value in flags.items() if value is not None}
@@ -67,7 +66,7 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> BatchSettings:
 
 def read_override(path: Path, settings: BatchSettings) -> Override:
     options = read_options_file(path)
-    with _in_file(path):
+    with in_file(path):
         if shared := [name for name in options if name in (*WHERE, *_BATCH_KEYS)]:
             raise InputError(f"{shared[0]} is for the whole batch, and belongs in its settings")
         check_names(options, ("inputs", *OPTION_NAMES), "key")
@@ -88,11 +87,3 @@ def _patterns(name: str, value: Any) -> tuple[str, ...]:
     if not (isinstance(listed, list) and all(isinstance(each, str) and each for each in listed)):
         raise InputError(f'{name} must be a list of patterns, such as ["a*"], not {value!r}')
     return tuple(listed)
-
-
-@contextmanager
-def _in_file(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error

@@ -1,12 +1,12 @@
 """The TOML file that describes SLURM workers. Its text reaches a job script, so it is checked."""
 
 import re
-import tomllib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from jfmerge.errors import InputError
-from jfmerge.records.checks import parse_size
+from jfmerge.formats.toml_file import read_toml
+from jfmerge.records.checks import in_file, nearest, parse_size
 
 _SHORTEST_SECONDS = 60
 
@@ -69,19 +69,18 @@ class SlurmOptions:
 
 
 def read_slurm_options(path: Path) -> SlurmOptions:
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8"))
+    values = read_toml(path)
+    with in_file(path):
         known = [field.name for field in fields(SlurmOptions)]
         if unknown := sorted(values.keys() - known):
-            raise InputError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+            raise InputError(
+                f"{unknown[0]!r} is not one of {', '.join(known)}; "
+                f"the nearest is {nearest(unknown[0], known)!r}"
+            )
         if isinstance(values.get("directives"), list):
             values["directives"] = tuple(values["directives"])
         options = SlurmOptions(**values)
         return replace(options, logs=str(path.absolute().parent / options.logs))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except (InputError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _fits(pattern: str, value: object) -> bool:

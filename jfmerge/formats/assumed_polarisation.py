@@ -3,8 +3,8 @@
 from jfmerge.records.detector import DEFAULT_POLARISATION
 
 _UNPOLARISED = 0.5
-# Kα of Cu, Ga, Mo and Ag in Å: the sources of laboratory diffractometers.
-_ANODE_LINES = (1.5418, 1.3414, 0.7107, 0.5609)
+# Kα of Cr, Cu (also its Kα1 alone), Ga, Mo and Ag in Å: the sources of laboratory diffractometers.
+_ANODE_LINES = (2.2910, 1.5418, 1.5406, 1.3414, 0.7107, 0.5609)
 _LONGEST_ELECTRON_WAVELENGTH = 0.1
 
 

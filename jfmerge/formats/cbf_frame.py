@@ -7,9 +7,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from jfmerge.formats.file_content import UnusableError, open_stream
+from jfmerge.formats.file_content import UnusableError, most_bytes, open_stream
 from jfmerge.formats.frame_header import FrameHeader, positive, positive_pair, stated_position
 from jfmerge.formats.imgcif_axes import with_imgcif
+from jfmerge.records import limits
 
 _BINARY_SECTION = b"--CIF-BINARY-FORMAT-SECTION--"
 _START_OF_PIXELS = b"\x0c\x1a\x04\xd5"
@@ -30,7 +31,7 @@ def read_cbf(path: Path) -> tuple[FrameHeader, NDArray[Any]]:
     with open_stream(path) as stream:
         text, mime = _texts(stream)
         header, size = _header(text, mime), _mime_number(mime, "X-Binary-Size")
-        packed = stream.read(size)
+        packed = stream.read(min(size, most_bytes(path)))
         # A compressed file's checksum is tested at its end.
         stream.read()
     if len(packed) < size:
@@ -46,7 +47,7 @@ def read_cbf(path: Path) -> tuple[FrameHeader, NDArray[Any]]:
 def _texts(stream: BinaryIO) -> tuple[str, str]:
     """The CIF text and the binary section's MIME header. Leaves the stream at the pixels."""
     # By lines, since seeking back would restart a decompressor.
-    text = _lines_until(stream, _BINARY_SECTION).rpartition("_array_data.data")[0]
+    text = re.split(r"(?i)_array_data\.data\b", _lines_until(stream, _BINARY_SECTION))[0]
     mime = _lines_until(stream, b"")
     if stream.read(len(_START_OF_PIXELS)) != _START_OF_PIXELS:
         raise UnusableError(_NO_PIXELS)
@@ -55,9 +56,9 @@ def _texts(stream: BinaryIO) -> tuple[str, str]:
 
 def _lines_until(stream: BinaryIO, last: bytes) -> str:
     lines: list[bytes] = []
-    for line in iter(stream.readline, b""):
-        if line.strip() == last:
-            return b"".join(lines).decode("latin-1")
+    for line in iter(lambda: stream.readline(limits.LINE_BYTES.most), b""):
+        if line.strip().upper() == last:
+            return b"".join(lines).decode("ascii", "replace").replace("\ufffd", "?")
         lines.append(line)
     raise UnusableError(_NO_PIXELS)
 
@@ -65,10 +66,11 @@ def _lines_until(stream: BinaryIO, last: bytes) -> str:
 def _header(text: str, mime: str) -> FrameHeader:
     if "x-cbf_byte_offset" not in mime.lower():
         raise UnusableError("only CBF frames with byte-offset compression are read")
-    kind = re.search(r'X-Binary-Element-Type:\s*"?(un)?signed (8|16|32)-bit integer', mime)
+    kind = re.search(r'(?i)X-Binary-Element-Type:\s*"?(un)?signed\s+(8|16|32)-bit\s+integer', mime)
     if not kind:
         raise UnusableError("the pixels are not integers of 8, 16 or 32 bits")
     fast, slow = (_mime_number(mime, f"X-Binary-Size-{x}-Dimension") for x in ("Fastest", "Second"))
+    limits.check_frame_shape((slow, fast))
     pixel_size = positive_pair(*_lengths(text, "Pixel_size", 2))
     saturation = positive(_numbers(text, "Count_cutoff")[0])
     header = FrameHeader(
@@ -86,23 +88,26 @@ def _header(text: str, mime: str) -> FrameHeader:
 
 
 def _mime_number(mime: str, name: str) -> int:
-    if not (found := re.search(rf"{name}:\s*0*([1-9]\d*)", mime)):
+    if not (found := re.search(rf"(?i){name}:\s*0*([1-9]\d{{0,17}})", mime)):
         raise UnusableError(f"the frame's header lacks {name}")
     return int(found[1])
 
 
 def _line(text: str, key: str) -> str:
-    found = re.search(rf"# *{key}\b(.*)", text)
+    found = re.search(rf"(?i)#[ \t]*{key}\b(.*)", text)
     return found[1] if found else ""
 
 
 def _numbers(text: str, key: str, count: int = 1) -> list[float | None]:
-    found = [float(number) for number in re.findall(_NUMBER, _line(text, key))]
+    line = _line(text, key)
+    found = [float(number) for number in re.findall(_NUMBER, line)]
+    if len(found) > count and re.search(r"\d,\d", line):
+        raise UnusableError(f"the header's {key} has a decimal comma: {line.strip()!r}")
     return [*found, *[None] * count][:count]
 
 
 def _lengths(text: str, key: str, count: int = 1) -> list[float | None]:
     """In mm. The format prescribes metres, but some beamlines write another unit and say so."""
-    unit = re.search(r"[\d\s](mm|um|m)\b", _line(text, key))
+    unit = re.search(r"[\d\s](mm|um|m)\b", _line(text, key).lower())
     factor = _MILLIMETRES[unit[1] if unit else "m"]
     return [value and round(value * factor, 9) for value in _numbers(text, key, count)]

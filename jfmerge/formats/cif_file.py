@@ -1,6 +1,6 @@
 """The CIF container: blocks, their crystal, and columns of numbers."""
 
-import codecs
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,16 @@ import gemmi
 import numpy as np
 from numpy.typing import NDArray
 
-from jfmerge.formats.file_content import UnusableError, open_stream
-from jfmerge.formats.row_building import whole_numbers
-from jfmerge.formats.sweep_checks import checked_cell
-from jfmerge.records.arrays import F64, I32
+from jfmerge.formats.file_content import UnusableError, damage, open_stream, read_ascii
+from jfmerge.formats.row_building import located, whole_numbers
+from jfmerge.formats.sweep_checks import checked_cell, checked_group, group_of_operators
+from jfmerge.records import limits
+from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.sweep import Cell
 
 CELL_ITEMS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
 _SYMBOLS = ("_symmetry.space_group_name_H-M", "_space_group.name_H-M_alt")
+_NO_NUMBER = re.compile(r"|[?.]|\*+|[-+]?(nan|inf|infinity|[\d.]+e\+?\d{3,})", re.IGNORECASE)
 _NUMBERS = ("_symmetry.Int_Tables_number", "_space_group.IT_number")
 _OPERATORS = ("_space_group_symop.operation_xyz", "_symmetry_equiv.pos_as_xyz")
 
@@ -32,18 +34,36 @@ def mentions(path: Path, tag: str) -> bool:
     return False
 
 
-def read_blocks(path: Path, whole_lines: bool = False) -> list[gemmi.cif.Block]:
-    """CIF has no end mark, so `whole_lines` takes an unfinished last line for a cut."""
-    with open_stream(path) as stream:
-        content = stream.read().removeprefix(codecs.BOM_UTF8)
-    last_line = content[content.rfind(b"\n") + 1 :]
-    if whole_lines and last_line and not last_line.startswith(b"#"):
-        raise UnusableError("the mmCIF file is truncated: its last line does not end")
+def read_blocks(path: Path) -> list[gemmi.cif.Block]:
+    return parse_blocks(read_ascii(path))
+
+
+def parse_blocks(content: bytes) -> list[gemmi.cif.Block]:
     try:
-        return list(gemmi.cif.read_string(content))
+        blocks = list(gemmi.cif.read_string(content))
     except (ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split()).removeprefix("data:").removeprefix("string:")
-        raise UnusableError(f"the mmCIF file is damaged or truncated ({cause})") from error
+        cause = re.sub(r"^(data|string):(?=\d)", "line ", str(error))
+        raise damage(ValueError(cause), "mmCIF file") from error
+    items = list(blocks[-1]) if blocks else []
+    table = items[-1].loop if items else None
+    if table and table.tags and table.tags[0].lower().startswith(("_refln.", "_diffrn_refln.")):
+        _check_end(content, table.tags[0])
+    return blocks
+
+
+def _check_end(content: bytes, first_tag: str) -> None:
+    """CIF has no end mark. But writers that set a table off with # lines also close it with one."""
+    tail = content[-4096:]
+    if tail.rstrip().rpartition(b"\n")[2].lstrip().startswith(b"#"):
+        return
+    if tail.rpartition(b"\n")[2].strip():
+        cause = "its last line does not end"
+    else:
+        start = content.rfind(first_tag.encode())
+        if content[max(start - 200, 0) : start].lower().split()[-2:] != [b"#", b"loop_"]:
+            return
+        cause = "a # line opens its last table, and none closes it"
+    raise UnusableError(f"the mmCIF file is truncated: {cause}; if it is whole, add a line with #")
 
 
 def has(block: gemmi.cif.Block, tag: str) -> bool:
@@ -61,16 +81,38 @@ def words(block: gemmi.cif.Block, tag: str) -> NDArray[Any]:
 
 
 def numbers(block: gemmi.cif.Block, tag: str) -> F64:
-    """NaN for what is not a number; empty without the tag."""
+    """NaN for a value that is missing or has overflowed; empty without the tag."""
     column = block.find_values(tag)
-    return np.fromiter(map(gemmi.cif.as_number, column), np.float64, len(column))
+    values = np.fromiter(map(gemmi.cif.as_number, column), np.float64, len(column))
+    if (odd := np.isnan(values)).any():
+        distinct, which = np.unique(words(block, tag)[odd], return_inverse=True)
+        values[odd] = np.array([_odd_number(tag, word) for word in distinct.tolist()])[which]
+    return values
 
 
-def indices(block: gemmi.cif.Block, category: str) -> I32:
+def _odd_number(tag: str, word: str) -> float:
+    text = gemmi.cif.as_string(word).strip()
+    if np.isnan(value := gemmi.cif.as_number(text)) and not _NO_NUMBER.fullmatch(text):
+        raise UnusableError(f"{tag} has {word[:40]!r}, which is not a number")
+    return value
+
+
+def indices(block: gemmi.cif.Block, category: str) -> tuple[I32, Mask]:
+    """Also which rows have all three. The others get 0 0 0."""
     hkl = [numbers(block, f"{category}.index_{name}") for name in "hkl"]
     if not len(hkl[0]) == len(hkl[1]) == len(hkl[2]) > 0:
         raise UnusableError(f"{category} lacks index_h, index_k or index_l")
-    return whole_numbers(np.stack(hkl, axis=1), np.int32, "index")
+    tables = [tags for tags in map(_tags, block) if any(x.startswith(f"{category}.") for x in tags)]
+    if len(tables) > 1 and any(len(tags) > 1 for tags in tables):
+        raise UnusableError(f"{category} is not one table")
+    known = located(*hkl)
+    table = np.where(known[:, None], np.stack(hkl, axis=1), 0)
+    limits.check_indices(table)
+    return whole_numbers(table, np.int32, "index"), known
+
+
+def _tags(item: gemmi.cif.Item) -> list[str]:
+    return [tag.lower() for tag in (item.loop.tags if item.loop else (item.pair or ())[:1])]
 
 
 def crystal_of(blocks: Sequence[gemmi.cif.Block]) -> tuple[gemmi.SpaceGroup, Cell]:
@@ -88,13 +130,9 @@ def crystal_of(blocks: Sequence[gemmi.cif.Block]) -> tuple[gemmi.SpaceGroup, Cel
 
 def _space_group(block: gemmi.cif.Block, cell: Cell) -> gemmi.SpaceGroup | None:
     for tag in _OPERATORS:
-        operators = [gemmi.Op(text) for text in texts(block, tag) if text]
-        if operators and (group := gemmi.find_spacegroup_by_ops(gemmi.GroupOps(operators))):
+        if group := group_of_operators([text for text in texts(block, tag) if text])[1]:
             return group
     for tag in (*_SYMBOLS, *_NUMBERS):
         for symbol in filter(None, texts(block, tag)):
-            # The angles tell rhombohedral axes from hexagonal ones.
-            if group := gemmi.find_spacegroup_by_name(symbol, cell[3], cell[5]):
-                return group
-            raise UnusableError(f"the space group '{symbol}' is not known")
+            return checked_group(symbol, cell)
     return None

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jfmerge.errors import InputError
-
-_COMPRESSED = (".gz", ".bz2", ".xz")
+from jfmerge.formats.file_content import file_like, plain_name
 
 
 def pair_up(tables: Sequence[Path], models: Sequence[Path]) -> dict[Path, Path]:
@@ -40,10 +39,9 @@ def complete_pair(table: Path | None, model: Path | None) -> tuple[Path, Path]:
 
 
 def _stem(path: Path) -> Path:
-    plain = path.with_suffix("") if path.suffix in _COMPRESSED else path
-    return plain.with_suffix("")
+    return plain_name(path).with_suffix("")
 
 
 def _beside(path: Path, suffix: str) -> Path | None:
-    names = (Path(f"{_stem(path)}{suffix}{ending}") for ending in ("", *_COMPRESSED))
-    return next((name for name in names if name != path and name.is_file()), None)
+    found = file_like(Path(f"{_stem(path)}{suffix}"))
+    return None if found == path else found

@@ -199,7 +199,7 @@ def _positions(columns: Rows, head: I64, experiment: I64, experiments: list[Expe
     oscillation = np.array([each.sweep.oscillation for each in experiments])[experiment]
     panel = columns["panel"][head].astype(np.int64) if "panel" in columns else 0
     panels = np.array([len(each.panel_offsets) for each in experiments])
-    if (panel >= panels[experiment]).any():
+    if ((panel < 0) | (panel >= panels[experiment])).any():
         raise UnusableError("a reflection is on a panel that the detector does not have")
     offsets = np.concatenate([each.panel_offsets for each in experiments])
     fast, slow = offsets.take((panels.cumsum() - panels)[experiment] + panel, axis=0).T

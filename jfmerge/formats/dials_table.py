@@ -9,18 +9,25 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from jfmerge.formats.file_content import UnusableError, open_stream
+from jfmerge.formats.file_content import UnusableError, damage, most_bytes, open_stream
+from jfmerge.records import limits
 from jfmerge.records.rows import Rows
 
 _COLUMN_TYPES: dict[str, np.dtype[Any]] = {
-    "bool": np.dtype("?"),
     "int": np.dtype("<i4"),
     "std::size_t": np.dtype("<u8"),
     "double": np.dtype("<f8"),
     "vec3<double>": np.dtype(("<f8", 3)),
     "cctbx::miller::index<>": np.dtype(("<i4", 3)),
 }
-_LARGEST_COLUMN_BYTES = 2**32 - 1
+_KINDS = {
+    "miller_index": "cctbx::miller::index<>",
+    "xyzcal.px": "vec3<double>",
+    **dict.fromkeys(("id", "flags", "partial_id", "panel"), "int std::size_t"),
+}
+"""The types that a column may have, where it is not a double."""
+# Of a name, or of the list of identifiers. The columns do not pass through msgpack.
+_LARGEST_OBJECT = 1 << 20
 _SHORT_ARRAY = 0x90
 # msgpack's markers of binary data and of text, which older tables use, and the size of the length.
 _LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
@@ -38,10 +45,11 @@ def read_table(path: Path, wanted: Collection[str]) -> DialsTable:
     """Only the wanted columns are kept; the shoeboxes can outweigh all the others."""
     entries: dict[str, Any] = {}
     columns: Rows = {}
+    most = most_bytes(path)
     with open_stream(path) as stream:
         # It must not read ahead, since the columns are taken from the stream, without its copies.
         unpacker = msgpack.Unpacker(
-            stream, strict_map_key=False, max_buffer_size=_LARGEST_COLUMN_BYTES, read_size=1
+            stream, raw=True, strict_map_key=False, max_buffer_size=_LARGEST_OBJECT, read_size=1
         )
         try:
             unpacker.read_array_header()
@@ -49,31 +57,40 @@ def read_table(path: Path, wanted: Collection[str]) -> DialsTable:
             unpacker.skip()  # Its version, which so far concerns only the shoeboxes.
             for _ in range(unpacker.read_map_header()):
                 if (key := _text(unpacker.unpack())) == "data":
-                    columns = _read_columns(unpacker, stream, wanted)
+                    columns = _read_columns(unpacker, stream, wanted, most)
                 else:
                     entries[key] = unpacker.unpack()
+                if key == "nrows" and isinstance(entries[key], int):
+                    limits.ROWS.check(entries[key])
         except msgpack.OutOfData as error:
             raise UnusableError("the reflection table is truncated") from error
-        stream.read()  # A decompressor verifies its checksum only at the end.
-    if wrong := [name for name, column in columns.items() if len(column) != entries["nrows"]]:
+        # msgpack raises TypeError for a key that is a list or a map.
+        except (msgpack.UnpackException, ValueError, TypeError) as error:
+            raise damage(error, "reflection table") from error
+        # A decompressor verifies its checksum only at the end.
+        if stream.read(1):
+            raise UnusableError("more data follow the reflection table; give each file separately")
+    rows, identifiers = entries.get("nrows"), entries.get("identifiers", {})
+    if not (isinstance(rows, int) and isinstance(identifiers, dict)):
+        raise UnusableError("the reflection table is damaged: it lacks nrows or identifiers")
+    if wrong := [name for name, column in columns.items() if len(column) != rows]:
         raise UnusableError(f"the reflection table is damaged: {wrong[0]} has the wrong length")
-    identifiers = {key: _text(text) for key, text in entries.get("identifiers", {}).items()}
-    return DialsTable(entries["nrows"], identifiers, columns)
+    return DialsTable(rows, {key: _text(text) for key, text in identifiers.items()}, columns)
 
 
-def _read_columns(unpacker: Any, stream: Any, wanted: Collection[str]) -> Rows:
+def _read_columns(unpacker: Any, stream: Any, wanted: Collection[str], most: int) -> Rows:
     columns: Rows = {}
     for _ in range(unpacker.read_map_header()):
         name = _text(unpacker.unpack())
         if name not in wanted:
-            _skip(unpacker, stream)
+            _skip(unpacker, stream, most)
             continue
         unpacker.read_array_header()
-        if (type_name := _text(unpacker.unpack())) not in _COLUMN_TYPES:
-            raise UnusableError(f"the column {name} has the unexpected type {type_name}")
+        if (type_name := _text(unpacker.unpack())) not in _KINDS.get(name, "double").split():
+            raise UnusableError(f"the column {name} has the unexpected type {type_name!r}")
         unpacker.read_array_header()
         unpacker.skip()  # The number of rows.
-        if (size := _binary_size(stream)) is None:
+        if (size := _binary_size(stream, most)) is None:
             content = unpacker.unpack()
         elif stream.readinto(content := np.empty(size, np.uint8)) < size:
             raise msgpack.OutOfData
@@ -81,30 +98,35 @@ def _read_columns(unpacker: Any, stream: Any, wanted: Collection[str]) -> Rows:
     return columns
 
 
-def _skip(unpacker: Any, stream: Any) -> None:
-    marker = stream.peek(1)[:1]
-    if marker and marker[0] & 0xF0 == _SHORT_ARRAY:
-        for _ in range(unpacker.read_array_header()):
-            _skip(unpacker, stream)
-    elif (size := _binary_size(stream)) is None:
-        unpacker.skip()
-    elif size:
-        # A seek beyond the end would not fail.
-        stream.seek(size - 1, io.SEEK_CUR)
-        if not stream.read(1):
-            raise msgpack.OutOfData
+def _skip(unpacker: Any, stream: Any, most: int) -> None:
+    objects = 1
+    while objects:
+        objects -= 1
+        marker = stream.peek(1)[:1]
+        if marker and marker[0] & 0xF0 == _SHORT_ARRAY:
+            objects += unpacker.read_array_header()
+        elif (size := _binary_size(stream, most)) is None:
+            unpacker.skip()
+        elif size:
+            # A seek beyond the end would not fail.
+            stream.seek(size - 1, io.SEEK_CUR)
+            if not stream.read(1):
+                raise msgpack.OutOfData
 
 
-def _binary_size(stream: Any) -> int | None:
+def _binary_size(stream: Any, most: int) -> int | None:
     """If a run of bytes comes next, passes its header and gives its length."""
     marker = stream.peek(1)[:1]
     if not marker or marker[0] not in _LENGTH_BYTES:
         return None
     header = stream.read(1 + _LENGTH_BYTES[marker[0]])
-    if len(header) <= _LENGTH_BYTES[marker[0]]:
+    size = int.from_bytes(header[1:], "big")
+    if len(header) <= _LENGTH_BYTES[marker[0]] or size > most:
         raise msgpack.OutOfData
-    return int.from_bytes(header[1:], "big")
+    return size
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _text(value: object) -> str:
+    if not isinstance(value, bytes):
+        raise UnusableError("the reflection table is damaged: a name is not text")
+    return value.decode("utf-8", "surrogateescape")

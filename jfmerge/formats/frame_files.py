@@ -78,5 +78,5 @@ def _masters(files: list[Path]) -> dict[str, list[Path]]:
 
     masters = [path for path in files if is_master(path)]
     # Diamond writes each sweep's header twice, as x.nxs and as x_master.h5.
-    twins = {f"{path.stem}_master.h5" for path in masters if path.suffix == ".nxs"}
-    return {path.name: [path] for path in masters if path.name not in twins}
+    twins = {f"{x.stem}_master.h5".lower() for x in masters if x.suffix.lower() == ".nxs"}
+    return {path.name: [path] for path in masters if path.name.lower() not in twins}

@@ -16,6 +16,7 @@ from jfmerge.records.detector import Detector, Vector, as_vector
 from jfmerge.records.geometry import rotate
 
 BEAM = (0.0, 0.0, 1.0)
+_FARTHEST = 1e9
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return " × ".join(str(size) for size in reversed(shape))
 
 
+@np.errstate(all="ignore")
 def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
     pixel_size = options.pixel_size or header.pixel_size
     wavelength = options.wavelength or header.wavelength
@@ -92,6 +94,8 @@ def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
         origin = spot - np.multiply(position, pixel_size) @ axes
     two_theta = _first(options.two_theta, header.two_theta)
     origin, fast, slow = rotate(np.vstack([origin, axes]), arm_axis, two_theta)
+    if not (np.abs([*origin, *pixel_size, wavelength]) < _FARTHEST).all():
+        raise UnusableError("the geometry in the header cannot be that of a detector")
 
     # Detectors mark bad pixels with the largest value of the type.
     largest = min(int(np.iinfo(header.dtype).max), 2**32 - 1)

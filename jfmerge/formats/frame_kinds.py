@@ -28,6 +28,6 @@ def frame_kind(path: Path) -> FrameKind | None:
             return FrameKind.HDF5
     if head.lstrip().upper().startswith(b"###CBF"):
         return FrameKind.CBF
-    if re.match(rb"\{\s*HEADER_BYTES", head):
+    if re.match(rb"\{\s*HEADER_BYTES", head.upper()):
         return FrameKind.SMV
     return None

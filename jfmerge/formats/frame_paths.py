@@ -16,7 +16,7 @@ def natural_order(path: Path) -> list[tuple[str, int]]:
 
 def template_of(path: Path) -> str:
     """The name with # for the frame number: its last digits, apart from those of .h5 or .bz2."""
-    found = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*(?:\.h5|\.bz2)?)", path.name)
+    found = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*(?i:\.h5|\.bz2)?)", path.name)
     return f"{found[1]}#{found[3]}" if found else path.name
 
 

@@ -1,7 +1,6 @@
 """What a file holds, as far as is needed to choose among the files of a folder."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_batches as layout
 from jfmerge.formats.cif_file import mentions
+from jfmerge.formats.dials_models import read_models
 from jfmerge.formats.dials_table import read_table
 from jfmerge.formats.file_content import SeekableContent, blamed_on, open_stream
 from jfmerge.formats.mtz_file import MtzFile
@@ -82,7 +82,7 @@ def _is_plain_table(path: Path) -> bool:
 
 def _mtz(path: Path) -> Glance | None:
     mtz = MtzFile(path)
-    if "Y" not in mtz.types or "B" not in mtz.types:
+    if mtz.position("M/ISYM", "Y") is None or mtz.position("BATCH", "B") is None:
         return None
     span, floats = Span(), mtz.batches.floats
     starts, ends = floats[:, layout.PHI_START], floats[:, layout.PHI_END]
@@ -91,20 +91,25 @@ def _mtz(path: Path) -> Glance | None:
         wavelengths = {f"{each:.4f}" for each in floats[:, layout.WAVELENGTH] if each > 0}
         source = wavelengths.pop() if len(wavelengths) == 1 else ""
         span = Span(source, round(float(starts.min()), 2), round(float(ends.max()), 2))
-    return Glance(MTZ, int("SCALEUSED" not in mtz.labels), (span,))
+    return Glance(MTZ, int(mtz.position("SCALEUSED") is None), (span,))
 
 
 def _nexus(path: Path) -> Glance | None:
     import h5py
 
-    content = SeekableContent(path)
+    from jfmerge.formats.hdf5_file import load_filters, open_content
+    from jfmerge.formats.nexus_values import child
+
     # A lock of ours could make the program that writes the file fail.
-    with h5py.File(path if content.decompressed is None else content.open(), locking=False) as file:
-        if "entry/reflections" not in file:
+    with open_content(SeekableContent(path), locking=False) as file:
+        if child(file, "entry/reflections") is None:
             return None
-        counts = file.get("entry/reflections/int_sum")
-        if not (isinstance(counts, h5py.Dataset) and counts.ndim == 1):
+        counts = child(file, "entry/reflections/int_sum")
+        if not (
+            isinstance(counts, h5py.Dataset) and counts.ndim == 1 and counts.dtype.kind in "iuf"
+        ):
             return Glance(NEXUS)
+        load_filters()
         # The layout does not name the frames, so the counts must stand for them.
         source = hashlib.sha256(counts[:_SAMPLE_ROWS].astype("f4").tobytes()).hexdigest()
     return Glance(NEXUS, spans=(Span(source),))
@@ -118,16 +123,15 @@ def _dials_table(path: Path) -> Glance | None:
 
 
 def _dials_experiments(path: Path) -> Glance:
-    with open_stream(path) as stream:
-        content = json.load(stream)
+    models, entries = read_models(path)
     spans = []
-    for entry in content["experiment"]:
-        images = content["imageset"][entry["imageset"]] if "imageset" in entry else {}
-        source = _last_name(images.get("template", ""))
+    for entry in entries:
+        source = _last_name(models.named_by(entry, "imageset").text("template"))
         # Simulations and converted files have no frames.
         if not source or source.startswith("no_image"):
-            source = entry.get("identifier") or ""
-        frames = content["scan"][entry["scan"]]["image_range"] if "scan" in entry else None
+            source = entry.text("identifier")
+        scan = models.named_by(entry, "scan")
+        frames = scan.integers("image_range", 2) if scan else None
         spans.append(Span(source, frames[0], frames[1] + 1) if frames else Span(source))
     return Glance(EXPERIMENTS, spans=tuple(spans) or (Span(),))
 

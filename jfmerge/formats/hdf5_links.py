@@ -6,8 +6,6 @@ every source is found and measured here, and whole frames are then read from it 
 
 import math
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +13,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from jfmerge.formats.file_content import UnusableError, blamed_on
+from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.frame_header import shape_text
+from jfmerge.formats.hdf5_file import open_hdf5
+from jfmerge.records import limits
 from jfmerge.records.arrays import I64
 
 _MOST_LINKS = 16
@@ -35,15 +35,6 @@ class Stack:
     dtype: str
     sources: tuple[Path, ...] = ()
     """The other files that it needs: those that link to it, and those that HDF5 reads for it."""
-
-
-@contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
-    # Importing it registers the bitshuffle and LZ4 filters.
-    import hdf5plugin  # noqa: F401
-
-    with blamed_on(path), h5py.File(path, "r") as file:
-        yield file
 
 
 def followed(path: Path, name: str) -> tuple[Path, str]:
@@ -72,6 +63,10 @@ def stacks_of(path: Path, name: str, depth: int = 0) -> list[Stack]:
         if data.dtype.kind not in "iu":
             raise UnusableError(f"{name} holds {data.dtype.name}, not integer counts")
         count = len(data) if data.ndim == 3 else 1
+        limits.SWEEP_FRAMES.check(count)
+        limits.check_frame_shape(data.shape[-2:])
+        if 0 in data.shape[-2:]:
+            raise UnusableError(f"the frames of {name} have no pixels")
         whole = Stack(path, name, 0, count, data.shape[-2:], data.dtype.name)
         if not data.is_virtual:
             return [whole]
@@ -86,6 +81,18 @@ def check_written(data: Any, index: int) -> None:
         start = (index - index % data.chunks[0], 0, 0) if data.ndim == 3 else (0, 0)
         if data.id.get_chunk_info_by_coord(start).byte_offset is None:
             raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
+
+
+def check_whole(data: Any) -> None:
+    """Of a list of values. What was never written, or has lost its file, would read as zeros."""
+    if data.is_virtual:
+        for mapping in data.virtual_sources():
+            followed(_beside(Path(data.file.filename), mapping.file_name), mapping.dset_name)
+    elif data.chunks:
+        if data.id.get_num_chunks() < math.ceil(len(data) / data.chunks[0]):
+            raise UnusableError(f"the file is truncated: part of {data.name} was never written")
+    elif data.id.get_storage_size() == 0:
+        raise UnusableError(f"the file is truncated: {data.name} was never written")
 
 
 def _beside(path: Path, name: str) -> Path:

@@ -27,9 +27,10 @@ Row = dict[str, Any]
 _TO_XDS = np.array([1.0, -1.0, -1.0])
 
 
+@np.errstate(all="ignore")
 def with_imgcif(header: FrameHeader, text: str) -> FrameHeader:
     """`text` is the file up to its `_array_data.data`."""
-    if "_array_structure_list_axis." not in text:
+    if "_array_structure_list_axis." not in text.lower():
         return header
     try:
         block = gemmi.cif.read_string(text)[0]
@@ -43,7 +44,7 @@ def with_imgcif(header: FrameHeader, text: str) -> FrameHeader:
         return _placed(header, block)
     except BrokenChainError as error:
         return unplaced(header, error)
-    except (LookupError, ValueError, RuntimeError) as error:
+    except (LookupError, ValueError, TypeError, OverflowError, RuntimeError) as error:
         return unplaced(header, BrokenChainError(f"its imgCIF axes cannot be followed ({error})"))
 
 
@@ -66,7 +67,7 @@ def _placed(header: FrameHeader, block: Any) -> FrameHeader:
             for row in own
         ]
     )
-    if any(row.get("direction") == "decreasing" for row in dimensions):
+    if any(str(row.get("direction")).lower() == "decreasing" for row in dimensions):
         raise BrokenChainError("pixels are stored in decreasing order")
     # The offsets lead to the first pixel's corner: that agrees with the same files' Beam_xy.
     inner = sum(name in names for name in chain)
@@ -83,13 +84,13 @@ def _chain(name: str, axes: dict[str, Row]) -> list[str]:
 
 
 def _axis(row: Row, setting: Row) -> Axis:
-    rotates = row["type"] == "rotation"
+    rotates = str(row["type"]).lower() == "rotation"
     value = _number(setting, "angle" if rotates else "displacement")
     return Axis(rotates, _vector(row, "vector"), value, _vector(row, "offset"))
 
 
 def _rows(block: Any, category: str) -> list[Row]:
-    columns = block.get_mmcif_category(f"_{category}.")
+    columns = {tag.lower(): x for tag, x in block.get_mmcif_category(f"_{category}.").items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from jfmerge.formats.file_content import SeekableContent, UnusableError, blamed_on, written_to
 from jfmerge.formats.frame_header import detector_of, shape_text
 from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.formats.hdf5_file import open_hdf5
 from jfmerge.formats.nexus_values import new_group
 from jfmerge.formats.nxmx_geometry import read_nxmx_header
 from jfmerge.formats.nxmx_writer import write_instrument
+from jfmerge.records import limits
 from jfmerge.records.arrays import U8
 from jfmerge.records.detector import CLEAR, SHADOW, TRANSMITTING, Detector
 
@@ -38,16 +40,13 @@ def write_mask(path: Path, mask: U8, detector: Detector) -> None:
 
 
 def read_mask(path: Path) -> MaskFile:
-    # Importing it registers the filters that another program may have used.
-    import hdf5plugin  # noqa: F401
-
     with blamed_on(path):
         if path.exists() and not path.is_file():
             raise UnusableError("this is not a regular file; give a mask.h5")
         with SeekableContent(path).open() as stream:
             if stream.read(4) != b"\x89HDF":
                 raise UnusableError("a mask should be an HDF5 file with /entry/mask")
-            with h5py.File(stream, "r") as file:
+            with open_hdf5(path, stream) as file:
                 mask = _values(file.get("entry/mask"))
                 try:
                     header = read_nxmx_header(file["entry"], mask.shape, "uint32")
@@ -64,6 +63,7 @@ def _values(stored: object) -> U8:
         raise UnusableError(f"/entry/mask should be shaped like one frame, not {shape}")
     if stored.dtype.kind not in "biu":
         raise UnusableError(f"/entry/mask should hold integers, not {stored.dtype.name}")
+    limits.check_frame_shape(stored.shape)
     values = stored[()]
     for extreme in (int(values.min()), int(values.max())):
         if not CLEAR <= extreme <= TRANSMITTING:

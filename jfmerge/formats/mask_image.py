@@ -1,5 +1,6 @@
 """Masks as plain images, which is how pyFAI keeps them: not zero where a pixel is unusable."""
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,17 @@ def read_mask_image(path: Path, shape: tuple[int, int]) -> Mask:
         try:
             with fabio.open(str(path)) as image:
                 pixels = np.asarray(image.data)
-        except OSError as error:
+        # fabio's many readers each fail in their own way.
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+            AssertionError,
+            struct.error,
+        ) as error:
             raise UnusableError(
                 "a pixel mask should be an EDF, TIFF, CBF or NumPy image"
             ) from error

@@ -14,8 +14,9 @@ from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.mtz_file import MtzFile
 from jfmerge.formats.recognition import first_bytes, is_cif, recognise
-from jfmerge.formats.row_building import whole_numbers
+from jfmerge.formats.row_building import located, whole_numbers
 from jfmerge.formats.sweep_checks import checked_cell
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.records.sweep import Cell
 from jfmerge.records.sweep_check import is_cell
@@ -23,8 +24,8 @@ from jfmerge.records.sweep_check import is_cell
 _UNMERGED = "this file holds unmerged data; merged data are needed, which jfmerge run makes"
 _FREE_LABEL = re.compile(r"free|^test|^flag$|^cross", re.IGNORECASE)
 _MAP_LABEL = re.compile(r"WT|FO-?FC|^DEL|^FAN|ANOM", re.IGNORECASE)
-# In order of preference: (type of the values, type of their sigmas, columns, amplitudes).
-_MTZ_KINDS = (("J", "Q", 1, False), ("K", "M", 2, False), ("F", "Q", 1, True), ("G", "L", 2, True))
+# In order of preference: (type of the values, columns, amplitudes).
+_MTZ_KINDS = (("J", 1, False), ("K", 2, False), ("F", 1, True), ("G", 2, True))
 _CIF_KINDS = (
     ((("intensity_meas", "intensity_sigma"),), False),
     ((("F_squared_meas", "F_squared_sigma"),), False),
@@ -94,7 +95,7 @@ def _is_unmerged(path: Path, head: bytes) -> bool:
         recognise(path)
     except InputError:
         return False
-    return not re.search(rb"MERGE=\s*TRUE", head)
+    return not re.search(rb"MERGE\s*=\s*TRUE", head.upper())
 
 
 def head_of(path: Path) -> bytes:
@@ -109,8 +110,7 @@ def head_of(path: Path) -> bytes:
 
 def merged_from_mtz(path: Path, labels: Sequence[str] = ()) -> MergedData:
     mtz = MtzFile(path)
-    if mtz.types[:3] != ["H"] * 3:
-        raise UnusableError("the first three columns are not H, K and L")
+    index_positions = mtz.index_positions()
     if "B" in mtz.types and "Y" in mtz.types:
         raise UnusableError(_UNMERGED)
     if mtz.rows == 0:
@@ -120,8 +120,10 @@ def merged_from_mtz(path: Path, labels: Sequence[str] = ()) -> MergedData:
     cell = next((cell for cell in cells if is_cell(cell) and max(cell[:3]) > 1), None)
     if cell is None:
         raise UnusableError("the file gives no unit cell")
-    mtz.cell = cell
     table = next(mtz.tables(mtz.rows)).T.astype(np.float64)
+    if not (known := located(*table[index_positions])).all():
+        table = table[:, known]
+    limits.check_indices(table[index_positions])
     columns, are_amplitudes = (
         _named_in_mtz(mtz, table, labels) if labels else _mtz_columns(mtz, table)
     )
@@ -133,61 +135,58 @@ def merged_from_mtz(path: Path, labels: Sequence[str] = ()) -> MergedData:
     if flags and any(re.search(r"free.*\(\+\)", label, re.IGNORECASE) for label in mtz.labels):
         # Phenix gives each hand a column, and a flag only where that hand was measured.
         flags = [np.fmax.reduce(flags[:2])]
-    hkl = whole_numbers(table[:3].T, np.int32, "index")
+    hkl = whole_numbers(table[index_positions].T, np.int32, "index")
     flag = flags[0] if flags else None
-    return _unique(mtz.space_group(), checked_cell(cell), hkl, columns, are_amplitudes, flag)
+    checked = checked_cell(cell)
+    return _unique(mtz.space_group(checked), checked, hkl, columns, are_amplitudes, flag)
+
+
+def _mtz_column(mtz: MtzFile, table: F64, at: int, sigma: int | None) -> _Column:
+    return _Column(mtz.labels[at], table[at], table[at] * np.nan if sigma is None else table[sigma])
 
 
 def _mtz_columns(mtz: MtzFile, table: F64) -> tuple[list[_Column], bool]:
-    types, missing = [*mtz.types, ""], np.full(mtz.rows, np.nan)
     filled = np.flatnonzero(np.isfinite(table).any(axis=1)).tolist()
-    for kind, sigma_kind, count, are_amplitudes in _MTZ_KINDS:
-        found = [at for at in filled if types[at] == kind and types[at + 1] == sigma_kind]
-        if found:
-            columns = [_Column(mtz.labels[at], table[at], table[at + 1]) for at in found[:count]]
-            return columns, are_amplitudes
+    sigmas = {at: mtz.sigma_position(at) for at in filled}
+    measured = [at for at in filled if sigmas[at] is not None]
     # Values without sigmas are calculated ones. Map coefficients are no estimate of |F|.
-    for kind, _, count, are_amplitudes in _MTZ_KINDS:
-        found = [at for at in filled if types[at] == kind and not _MAP_LABEL.search(mtz.labels[at])]
-        if found:
-            columns = [_Column(mtz.labels[at], table[at], missing) for at in found[:count]]
-            return columns, are_amplitudes
+    calculated = [at for at in filled if not _MAP_LABEL.search(mtz.labels[at])]
+    for candidates in (measured, calculated):
+        for kind, count, are_amplitudes in _MTZ_KINDS:
+            if found := [at for at in candidates if mtz.types[at] == kind][:count]:
+                return [_mtz_column(mtz, table, at, sigmas[at]) for at in found], are_amplitudes
     return [], False
 
 
 def _named_in_mtz(mtz: MtzFile, table: F64, labels: Sequence[str]) -> tuple[list[_Column], bool]:
-    _check_labels(labels, mtz.labels[3:])
-    named, types = [mtz.labels.index(label) for label in labels], [*mtz.types, ""]
-    sigmas = [at for at in named if types[at] in "QML"]
+    present = [label for label, kind in zip(mtz.labels, mtz.types, strict=True) if kind != "H"]
+    named = [mtz.labels.index(_as_in_file(label, present)) for label in labels]
+    sigmas = [at for at in named if mtz.types[at] in "QML"]
     values = [at for at in named if at not in sigmas]
-    for kind, sigma_kind, count, are_amplitudes in _MTZ_KINDS:
-        alike = {types[at] for at in values} == {kind}
+    for kind, count, are_amplitudes in _MTZ_KINDS:
+        alike = {mtz.types[at] for at in values} == {kind}
         if alike and len(values) <= count and len(sigmas) in (0, len(values)):
-            columns = []
-            for n, at in enumerate(values):
-                beside = table[at + 1] if types[at + 1] == sigma_kind else table[at] * np.nan
-                sigma = table[sigmas[n]] if sigmas else beside
-                columns.append(_Column(mtz.labels[at], table[at], sigma))
-            return columns, are_amplitudes
+            pairs = zip(values, sigmas or map(mtz.sigma_position, values), strict=True)
+            return [_mtz_column(mtz, table, *pair) for pair in pairs], are_amplitudes
     raise _not_values(labels)
 
 
 def _named_in_cif(block: gemmi.cif.Block, labels: Sequence[str]) -> tuple[list[_Column], bool]:
-    named = [label.removeprefix("_refln.") for label in labels]
-    _check_labels(
-        named, [t.removeprefix("_refln.") for t in block.find_mmcif_category("_refln").tags]
-    )
+    present = [tag.partition(".")[2] for tag in block.find_mmcif_category("_refln").tags]
+    named = {_as_in_file(label.rpartition(".")[2], present).lower() for label in labels}
     for pairs, are_amplitudes in _CIF_KINDS:
-        chosen = [pair for pair in pairs if pair[0] in named]
-        if chosen and set(named) <= {label for pair in chosen for label in pair}:
+        chosen = [pair for pair in pairs if pair[0].lower() in named]
+        if chosen and named <= {label.lower() for pair in chosen for label in pair}:
             return _cif_pairs(block, chosen), are_amplitudes
     raise _not_values(labels)
 
 
-def _check_labels(labels: Sequence[str], present: Sequence[str]) -> None:
-    for label in labels:
-        if label not in present:
-            raise UnusableError(f"there is no column {label!r}, only {', '.join(present)}")
+def _as_in_file(label: str, present: Sequence[str]) -> str:
+    """Letter case counts only where it tells two columns apart."""
+    found = [label] if label in present else [x for x in present if x.upper() == label.upper()]
+    if len(found) != 1:
+        raise UnusableError(f"there is no column {label!r}, only {', '.join(present)}")
+    return found[0]
 
 
 def _not_values(labels: Sequence[str]) -> UnusableError:
@@ -205,7 +204,7 @@ def merged_from_cif(blocks: Sequence[gemmi.cif.Block], labels: Sequence[str] = (
             raise UnusableError(_UNMERGED)
         raise UnusableError("this CIF file holds no merged reflections (_refln.index_h)")
     group, cell = cif_file.crystal_of([block, *blocks])
-    hkl = cif_file.indices(block, "_refln")
+    hkl, _ = cif_file.indices(block, "_refln")
     columns = _named_in_cif(block, labels) if labels else _cif_columns(block)
     return _unique(group, cell, hkl, *columns, _cif_flags(block))
 
@@ -245,16 +244,18 @@ def _unique(
 ) -> MergedData:
     if not columns and flags is None:
         raise UnusableError("the file holds no intensities, amplitudes or free flags")
+    if not hkl.any():
+        raise UnusableError("the file holds no reflections")
     unique, row = _distinct(_in_asu(group, hkl))
+    kept = np.asarray(unique.any(axis=1))
     # Two rows of a reflection can be its hands.
-    if len(hkl) > 2 * len(unique):
+    if kept[row].sum() > 2 * kept.sum():
         raise UnusableError(_UNMERGED)
     value, sigma = _means(columns, row, len(unique))
     free_flag = np.full(len(unique), -1, np.int32)
     if flags is not None:
         given = (flags >= 0) & (flags < 2**31)
         free_flag[row[given]] = flags[given]
-    kept = unique.any(axis=1)
     return MergedData(
         space_group=group.xhm(),
         cell=cell,

@@ -11,6 +11,7 @@ from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.mtz_runs import LONGEST_GAP_WITHOUT_HEADERS, Run, scan_of, wrapped
 from jfmerge.formats.row_building import (
+    INVALID,
     REJECTED_BY_INTEGRATOR,
     applied_factor,
     pieces_by_sweep,
@@ -24,7 +25,8 @@ from jfmerge.formats.sweep_checks import (
     sweep_name,
     with_tested_geometry,
 )
-from jfmerge.records.arrays import F64, I64
+from jfmerge.records import limits
+from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.geometry import middle_angles
 from jfmerge.records.rows import Rows, join_rows, take_rows
 from jfmerge.records.source import Notice, Reading
@@ -42,19 +44,22 @@ class _Part:
 
 
 def read_mmcif(path: Path) -> Reading:
-    blocks = cif_file.read_blocks(path, whole_lines=True)
+    blocks = cif_file.read_blocks(path)
     tables = [block for block in blocks if cif_file.has(block, f"{_TABLE}.index_h")]
     if not tables:
         raise UnusableError(_what_instead(blocks))
     parts: list[_Part] = []
-    rejected = 0
+    dropped = {REJECTED_BY_INTEGRATOR: 0, INVALID: 0}
     for block in tables:
-        rows = _rows(block)
-        good = np.isfinite(rows["intensity"]) & (rows["sigma"] >= 0)
-        rejected += int((~good).sum())
-        parts += _parts([block, *blocks], rows, np.flatnonzero(good))
+        rows, known = _rows(block)
+        measured = np.isfinite(rows["intensity"]) & (rows["sigma"] >= 0)
+        own = list(_parts([block, *blocks], rows, np.flatnonzero(measured & known)))
+        dropped[REJECTED_BY_INTEGRATOR] += int((~measured).sum())
+        dropped[INVALID] += int(measured.sum()) - sum(len(part.rows["frame"]) for part in own)
+        parts += own
     if not parts:
-        raise UnusableError(f"none of its {rejected} reflections has an intensity and a sigma")
+        count = sum(dropped.values())
+        raise UnusableError(f"none of its {count} reflections has an index, intensity and sigma")
     tested = []
     for index, part in enumerate(parts):
         named = replace(part.sweep, name=sweep_name(path, index, len(parts)))
@@ -67,7 +72,7 @@ def read_mmcif(path: Path) -> Reading:
     sweeps, found = gathered(tested)
     sweep_of_row = np.repeat(np.arange(len(parts)), [len(part.rows["frame"]) for part in parts])
     rows = join_rows([part.rows for part in parts])
-    pieces = pieces_by_sweep(rows, sweep_of_row, {REJECTED_BY_INTEGRATOR: rejected})
+    pieces = pieces_by_sweep(rows, sweep_of_row, dropped)
     return Reading("unmerged mmCIF", sweeps, pieces, found)
 
 
@@ -92,8 +97,10 @@ def _column(block: gemmi.cif.Block, name: str) -> F64 | None:
     return values if np.isfinite(values).any() else None
 
 
-def _rows(block: gemmi.cif.Block) -> Rows:
-    h, k, l = cif_file.indices(block, _TABLE).T
+def _rows(block: gemmi.cif.Block) -> tuple[Rows, Mask]:
+    """Also which of them have an index."""
+    hkl, known = cif_file.indices(block, _TABLE)
+    h, k, l = hkl.T
     intensity, sigma = _column(block, "intensity_net"), _column(block, "intensity_sigma")
     sigma = _column(block, "intensity_u") if sigma is None else sigma
     if intensity is None or sigma is None:
@@ -105,7 +112,7 @@ def _rows(block: gemmi.cif.Block) -> Rows:
     if (scale := _column(block, "pdbx_scale_value")) is not None:
         rows["correction"] = applied_factor(scale)
         to_detector_units(rows, rows["correction"])
-    return rows
+    return rows, known
 
 
 def _parts(blocks: Sequence[gemmi.cif.Block], rows: Rows, good: I64) -> Iterator[_Part]:
@@ -116,7 +123,9 @@ def _parts(blocks: Sequence[gemmi.cif.Block], rows: Rows, good: I64) -> Iterator
     image, angle = (unknown if values is None else values for values in (image, angle))
     for wavelength, chosen in _experiments(blocks, good):
         has_images = bool(np.isfinite(image[chosen]).any())
-        has_angles = bool(np.isfinite(angle[chosen]).all())
+        has_angles = bool(np.isfinite(angle[chosen]).any())
+        if has_images or has_angles:
+            chosen = chosen[np.isfinite((image if has_images else angle)[chosen])]
         assumed = np.floor(angle[chosen]) + 1 if has_angles else np.ones(len(chosen))
         number = whole_numbers(image[chosen] if has_images else assumed, np.int32, "image number")
         for run in _runs(np.unique(number).astype(np.int64)):
@@ -153,7 +162,9 @@ def _experiments(blocks: Sequence[gemmi.cif.Block], good: I64) -> Iterator[tuple
         names.append(words)
         key = key * len(distinct) + code
     order = np.argsort(key, kind="stable")
-    found = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
+    edges = np.flatnonzero(np.diff(key[order])) + 1
+    limits.SWEEPS.check(len(edges) + 1)
+    found = np.split(order, edges)
     # By length first, so that 10 follows 9.
     for rows in sorted(found, key=lambda rows: [(len(x[rows[0]]), x[rows[0]]) for x in names]):
         yield _wavelength(blocks, names[0][rows[0]], names[1][rows[0]]), good[rows]
@@ -176,4 +187,5 @@ def _wavelength(blocks: Sequence[gemmi.cif.Block], diffrn_id: str, wavelength_id
 
 def _runs(used: I64) -> list[Run]:
     breaks = np.flatnonzero(np.diff(used) > LONGEST_GAP_WITHOUT_HEADERS) + 1
+    limits.SWEEPS.check(len(breaks) + 1)
     return [Run(int(part[0]), int(part[-1]), None) for part in np.split(used, breaks)]

@@ -1,5 +1,6 @@
 """Search models from PDB and mmCIF files, and placed ones into them."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -7,13 +8,19 @@ import gemmi
 import numpy as np
 
 from jfmerge.formats import cif_file
-from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.file_content import UnusableError, blamed_on, damage, read_ascii
 from jfmerge.formats.merged_file import head_of
 from jfmerge.formats.recognition import is_cif
+from jfmerge.records import limits
+from jfmerge.records.arrays import F64
 from jfmerge.records.atoms import Atoms, ModelFile, Origin
 from jfmerge.records.sweep_check import is_cell
 
-PDB_RECORD = re.compile(rb"^(HEADER|TITLE |REMARK|CRYST1|ATOM  |HETATM|MODEL )", re.MULTILINE)
+_PDB_RECORD = re.compile(
+    rb"(?i)(?:^|[\r\n])(HEADER|REMARK|CRYST1|HETATM|SEQRES|SSBOND|MTRIX1"
+    rb"|(TITLE|ATOM|MODEL|HELIX|SHEET|LINK)\s)"
+)
+_ATOM_LINE = re.compile(rb"(?im)^(?:ATOM|HETA).*")
 
 _PREDICTORS = re.compile(
     rb"alpha-?fold|colabfold|esmfold|openfold|boltz-?\d|plddt|^PARENT |^_ma_model_list",
@@ -25,6 +32,7 @@ _LINKS = (("C", "N"), ("O3'", "P"))
 _LONGEST_BOND = 2.2
 # Å. Neither a PDB file nor a crystal holds more.
 _FARTHEST = 1e4
+_LARGEST_B = 1e4
 
 
 def read_model(path: Path) -> ModelFile:
@@ -34,8 +42,7 @@ def read_model(path: Path) -> ModelFile:
         if len(structure) == 0 or structure[0].count_atom_sites() == 0:
             raise UnusableError("the model has no atoms")
         atoms = _polymer_atoms(structure)
-        if not (np.abs(atoms.xyz) < _FARTHEST).all() or not np.isfinite(atoms.b_factor).all():
-            raise UnusableError("the model has coordinates or B factors that cannot be real")
+        check_real(atoms.xyz, atoms.b_factor)
         cell, group = structure.cell.parameters, structure.find_spacegroup()
         # Models that are no crystal structures carry a cube of 1 Å.
         crystal = (group.xhm(), cell) if group and is_cell(cell) and max(cell[:3]) > 1 else None
@@ -64,26 +71,67 @@ def read_placed(path: Path) -> gemmi.Structure:
         return _structure(path)[0]
 
 
+def is_pdb(head: bytes) -> bool:
+    return bool(_PDB_RECORD.search(head.removeprefix(codecs.BOM_UTF8)))
+
+
+def check_real(xyz: F64, b_factor: F64) -> None:
+    if not ((np.abs(xyz) < _FARTHEST).all() and (np.abs(b_factor) < _LARGEST_B).all()):
+        raise UnusableError("the model has coordinates or B factors that cannot be real")
+
+
+def structure_of_pdb(content: bytes) -> gemmi.Structure:
+    # An editor may have put tabs for runs of blanks.
+    content = content.expandtabs() if b"\t" in content else content
+    _check_atom_lines(content)
+    # Old entries have their name and a line number where the element now stands.
+    for width in (0, 72):
+        try:
+            return gemmi.read_pdb_string(content, max_line_length=width)
+        except (RuntimeError, ValueError) as error:
+            failure = error
+    raise damage(failure, "PDB file") from failure
+
+
+def structure_of_block(block: gemmi.cif.Block) -> gemmi.Structure:
+    limits.ATOMS.check(len(block.find_values("_atom_site.Cartn_x")))
+    try:
+        return gemmi.make_structure_from_block(block)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise damage(error, "mmCIF model") from error
+
+
+def _check_atom_lines(content: bytes) -> None:
+    """gemmi takes whatever stands in the coordinates' columns, and 0 for what is no number."""
+    limits.ATOMS.check(content.count(b"\nATOM") + content.count(b"\nHETATM"))
+    lines = _ATOM_LINE.findall(content)
+    unfinished = len(lines) > 1 and content.endswith(lines[-1])
+    if unfinished and len(lines[-1]) < min(len(lines[-2].rstrip()), 66):
+        raise UnusableError("the PDB file is truncated within its last atom")
+    for line in lines:
+        try:
+            for start in (30, 38, 46):
+                float(line[start : start + 8])
+        except ValueError:
+            raise UnusableError(
+                f"columns 31 to 54 do not hold three coordinates in {line[:80].decode()!r}"
+            ) from None
+
+
 def _structure(path: Path) -> tuple[gemmi.Structure, bool]:
     """Also whether the file names a predictor."""
     head = head_of(path)
-    if not (is_cif(head) or PDB_RECORD.search(head) or head.split()[0] == b"END"):
+    if not (is_cif(head) or is_pdb(head) or head.split()[0] == b"END"):
         kind = "reflections, not a model" if head.startswith(b"MTZ ") else "no PDB or mmCIF model"
         raise UnusableError(f"this file holds {kind}")
-    with open_stream(path) as stream:
-        content = stream.read()
+    content = read_ascii(path)
     first_atom = content.find(b"\nATOM ")
     marked = bool(_PREDICTORS.search(content, 0, first_atom if first_atom >= 0 else len(head)))
     if not is_cif(head):
-        try:
-            return gemmi.read_pdb_string(content), marked
-        except RuntimeError:
-            # Old entries have their name and a line number where the element now stands.
-            return gemmi.read_pdb_string(content, max_line_length=72), marked
-    for block in cif_file.read_blocks(path):
+        return structure_of_pdb(content), marked
+    for block in cif_file.parse_blocks(content):
         if cif_file.has(block, "_atom_site.Cartn_x"):
-            is_modelcif = cif_file.has(block, "_ma_qa_metric.id")
-            return gemmi.make_structure_from_block(block), marked or is_modelcif
+            return structure_of_block(block), marked or cif_file.has(block, "_ma_qa_metric.id")
     raise UnusableError("the model has no atoms: this CIF file lacks _atom_site.Cartn_x")
 
 
@@ -97,7 +145,7 @@ def _polymer_atoms(structure: gemmi.Structure) -> Atoms:
             if not _is_polymer(residues, at):
                 continue
             polymers += 1
-            own = (chain.name, residue.name, residue.seqid.icode)
+            own = (chain.name, residue.name.upper(), residue.seqid.icode)
             present = [atom for atom in residue if atom.occ > 0]
             conformer = next((atom.altloc for atom in present if atom.has_altloc()), None)
             for atom in present:
@@ -105,7 +153,7 @@ def _polymer_atoms(structure: gemmi.Structure) -> Atoms:
                     # The conformer that stays stands for all of them.
                     occupancy = 1.0 if atom.has_altloc() else min(atom.occ, 1.0)
                     number, element = residue.seqid.num or 0, atom.element.atomic_number
-                    labels.append((*own, atom.name))
+                    labels.append((*own, atom.name.upper()))
                     values.append((number, element, atom.b_iso, occupancy, *atom.pos.tolist()))
     if not polymers:
         raise UnusableError("the model has no atoms of protein or nucleic acid")
@@ -128,7 +176,7 @@ def _polymer_atoms(structure: gemmi.Structure) -> Atoms:
 def _is_polymer(residues: list[gemmi.Residue], at: int) -> bool:
     """By its bonds where its name does not tell: a modified residue has them, a ligand none."""
     residue = residues[at]
-    known = gemmi.find_tabulated_residue(residue.name)
+    known = gemmi.find_tabulated_residue(residue.name.upper())
     if residue.het_flag != "H" and known and (known.is_amino_acid() or known.is_nucleic_acid()):
         return True
     pairs = (residues[max(at - 1, 0) : at + 1], residues[at : at + 2])
@@ -137,7 +185,11 @@ def _is_polymer(residues: list[gemmi.Residue], at: int) -> bool:
 
 def _are_linked(first: gemmi.Residue, second: gemmi.Residue) -> bool:
     for tail, head in _LINKS:
-        one, other = first.find_atom(tail, "*"), second.find_atom(head, "*")
+        one, other = _atom(first, tail), _atom(second, head)
         if one and other and one.pos.dist(other.pos) < _LONGEST_BOND:
             return True
     return False
+
+
+def _atom(residue: gemmi.Residue, name: str) -> gemmi.Atom | None:
+    return residue.find_atom(name, "*") or residue.find_atom(name.lower(), "*")

@@ -5,21 +5,27 @@ headers in a big-endian file.
 """
 
 import io
-import shlex
+import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import gemmi
 import numpy as np
 
 from jfmerge.formats.file_content import SeekableContent, UnusableError
 from jfmerge.formats.mtz_batches import FLOATS, INTEGERS, BatchHeaders
+from jfmerge.formats.sweep_checks import checked_group, group_of_operators
+from jfmerge.records import limits
 from jfmerge.records.arrays import F32
+from jfmerge.records.sweep import Cell
 
 _RECORD = 80
 _TABLE_START = 80
+_SIGMA_TYPES = {"J": "Q", "K": "M", "F": "Q", "G": "L"}
 _TRUNCATED = "the MTZ file is truncated: its header, which comes last, is missing or incomplete"
 
 
@@ -37,7 +43,7 @@ class MtzFile:
         self.types: list[str] = []
         self.rows = 0
         self.cell: list[float] = []
-        self.operators: list[gemmi.Op] = []
+        self._triplets: list[str] = []
         self.datasets: dict[int, Dataset] = {}
         self._symbol = ""
         self._missing = float("nan")
@@ -47,20 +53,48 @@ class MtzFile:
             if not _TABLE_START <= header_start < file.seek(0, io.SEEK_END):
                 raise UnusableError(_TRUNCATED)
             file.seek(header_start)
-            header = io.BytesIO(file.read())
-        while (record := _next_record(header)).strip() != "END":
-            self._read_main_record(record)
-        self.batches = self._read_history_and_batches(header)
+            if not _next_record(file).upper().startswith("VERS"):
+                raise UnusableError("the MTZ file is damaged: its header is not where it should be")
+            while (record := _next_record(file)).strip().upper() != "END":
+                with _parsing(record):
+                    self._read_main_record(record)
+            self.batches = self._read_history_and_batches(file)
+        self.operators, self._group = group_of_operators(self._triplets)
+        limits.ROWS.check(self.rows)
         if _TABLE_START + 4 * self.rows * len(self.labels) != header_start:
             raise UnusableError("the MTZ file is damaged: its table and its header differ in size")
 
-    def space_group(self) -> gemmi.SpaceGroup:
+    def space_group(self, cell: Cell) -> gemmi.SpaceGroup:
         """By the operators where they are a known setting, since symbols are ambiguous."""
-        group = self.operators and gemmi.find_spacegroup_by_ops(gemmi.GroupOps(self.operators))
-        group = group or gemmi.find_spacegroup_by_name(self._symbol, self.cell[3], self.cell[5])
-        if not group:
-            raise UnusableError(f"the space group '{self._symbol}' is not known")
-        return group
+        return self._group or checked_group(self._symbol, cell)
+
+    def position(self, label: str, kind: str = "") -> int | None:
+        """Of the column with this label, in any case; or else of the first of this type."""
+        found = [at for at, own in enumerate(self.labels) if own.upper() == label.upper()]
+        if len(found) > 1:
+            raise UnusableError(f"two columns are labelled {label}")
+        return found[0] if found else self.types.index(kind) if kind in self.types else None
+
+    def index_positions(self) -> list[int]:
+        """H, K and L should come first, but their labels tell where they do not."""
+        typed = [at for at, kind in enumerate(self.types) if kind == "H"][:3]
+        if len(typed) < 3:
+            raise UnusableError("the file lacks the columns H, K and L")
+        labelled = sorted(typed, key=lambda at: self.labels[at].upper())
+        return labelled if [self.labels[at].upper() for at in labelled] == [*"HKL"] else typed
+
+    def sigma_position(self, at: int) -> int | None:
+        """Of the sigmas of a column: by their label, or else the next column."""
+        kind = _SIGMA_TYPES.get(self.types[at])
+        sigmas = [each for each, own in enumerate(self.types) if own == kind]
+        labels = [label.upper() for label in self.labels]
+        # The nearest one after it, should labels repeat.
+        for each in sorted(sigmas, key=lambda each: each < at):
+            if labels[each] == f"SIG{labels[at]}":
+                return each
+        if at + 1 not in sigmas or labels[at + 1] in [f"SIG{label}" for label in labels]:
+            return None
+        return at + 1
 
     def tables(self, most_rows: int) -> Iterator[F32]:
         """(rows, columns) slices of the table, with NaN for what is missing."""
@@ -77,6 +111,8 @@ class MtzFile:
     def _read_start(self, start: bytes) -> int:
         if len(start) < _TABLE_START:
             raise UnusableError(_TRUNCATED)
+        if start[8] >> 4 in (2, 3, 5):
+            raise UnusableError("its numbers are in the format of a VAX, Cray or Convex")
         # The upper half of this byte of the machine stamp is 1 for big-endian, 4 for little.
         self._order = ">" if start[9] >> 4 == 1 else "<"
         (word,) = struct.unpack_from(self._order + "i", start, 4)
@@ -85,7 +121,7 @@ class MtzFile:
         return 4 * (word - 1)
 
     def _read_main_record(self, record: str) -> None:
-        keyword, _, text = record.partition(" ")
+        keyword, _, text = record.replace("\t", " ").partition(" ")
         words = text.split()
         match keyword[:4].upper():
             case "TITL":
@@ -95,14 +131,18 @@ class MtzFile:
             case "CELL":
                 self.cell = [float(word) for word in words]
             case "SYMI":
-                self._symbol = "".join(shlex.split(text)[4:5])
+                self._symbol = (
+                    quoted[1] if (quoted := re.search("'(.*?)'", text)) else "".join(words[4:5])
+                )
             case "SYMM":
-                self.operators.append(gemmi.Op("".join(words)))
+                self._triplets.append(text)
             case "VALM":
                 self._missing = float(words[0])
             case "COLU":
-                self.labels.append(words[0])
-                self.types.append(words[1])
+                # A label should have no blanks, but not every program sees to that.
+                at = [len(word) == 1 and word.isalpha() for word in words].index(True, 1)
+                self.labels.append(" ".join(words[:at]))
+                self.types.append(words[at].upper())
             case "DCEL":
                 self._dataset(words[0]).cell = [float(word) for word in words[1:]]
             case "DWAV":
@@ -111,20 +151,24 @@ class MtzFile:
     def _dataset(self, number: str) -> Dataset:
         return self.datasets.setdefault(int(number), Dataset())
 
-    def _read_history_and_batches(self, header: io.BytesIO) -> BatchHeaders:
+    def _read_history_and_batches(self, header: BinaryIO) -> BatchHeaders:
         numbers: list[int] = []
         blocks: list[bytes] = []
-        while not (record := _next_record(header)).startswith("MTZENDOFHEADERS"):
-            if record.startswith("MTZHIST"):
-                self.history = [_next_record(header) for _ in range(int(record.split()[1]))]
-            elif record.startswith("BH "):
-                number, _, integers, floats = map(int, record.split()[1:5])
-                _next_record(header)  # The title.
-                block = header.read(4 * (integers + floats))
-                # Any other size is not an orientation block, so there is nothing to use.
-                if (integers, floats) == (INTEGERS, FLOATS):
-                    numbers.append(number)
-                    blocks.append(block)
+        while not (record := _next_record(header).upper()).startswith("MTZENDOFHEADERS"):
+            with _parsing(record):
+                if record.startswith("MTZHIST"):
+                    self.history = [_next_record(header) for _ in range(int(record.split()[1]))]
+                elif record.startswith("BH "):
+                    number, _, integers, floats = map(int, record.split()[1:5])
+                    if not (0 <= integers + floats < 10_000 and abs(number) < 2**31):
+                        raise ValueError
+                    _next_record(header)  # The title.
+                    block = header.read(4 * (integers + floats))
+                    # Any other size is not an orientation block, so there is nothing to use.
+                    if (integers, floats) == (INTEGERS, FLOATS):
+                        numbers.append(number)
+                        blocks.append(block)
+                        limits.FRAMES.check(len(blocks))
         words = np.frombuffer(b"".join(blocks), self._order + "i4").reshape(-1, INTEGERS + FLOATS)
         number_array, first = np.unique(np.array(numbers, np.int64), return_index=True)
         if len(first) < len(numbers):
@@ -136,8 +180,17 @@ class MtzFile:
         )
 
 
-def _next_record(header: io.BytesIO) -> str:
+@contextmanager
+def _parsing(record: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, IndexError) as error:
+        text = " ".join(record.split())
+        raise UnusableError(f"the MTZ file is damaged: its header has {text!r}") from error
+
+
+def _next_record(header: BinaryIO) -> str:
     record = header.read(_RECORD)
-    if len(record) < _RECORD and not record.startswith(b"MTZENDOFHEADERS"):
+    if len(record) < _RECORD and not record.upper().startswith(b"MTZENDOFHEADERS"):
         raise UnusableError(_TRUNCATED)
-    return record.decode("latin-1").replace("\0", " ")
+    return record.decode("utf-8", "replace").replace("\0", " ")

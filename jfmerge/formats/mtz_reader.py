@@ -13,8 +13,10 @@ from jfmerge.formats.mtz_file import Dataset, MtzFile
 from jfmerge.formats.mtz_runs import Run, find_runs, scan_of, wrapped
 from jfmerge.formats.mtz_symmetry import inverse_rotations, measured_indices
 from jfmerge.formats.row_building import (
+    INVALID,
     REJECTED_BY_INTEGRATOR,
     applied_factor,
+    located,
     pieces_by_sweep,
     recorded_fraction,
     to_detector_units,
@@ -24,6 +26,7 @@ from jfmerge.formats.row_building import (
 from jfmerge.formats.sweep_checks import (
     checked_cell,
     checked_frame_count,
+    checked_shape,
     gathered,
     sweep_name,
     with_tested_geometry,
@@ -45,6 +48,7 @@ from jfmerge.records.sweep_check import is_cell
 _PARTIAL = 256  # Added to ISYM.
 _FLAG_OVERLOAD = 16
 _SAMPLE_ROWS = 50_000
+_LOCATION = ("H", "K", "L", "M/ISYM", "BATCH")
 _OPTIONAL = ("LP", "QE", "SCALEUSED", "FRACTIONCALC", "XDET", "YDET", "ROT", "MPART", "FLAG")
 
 Columns = dict[str, F32]
@@ -70,14 +74,16 @@ def read_mtz(path: Path) -> Reading:
     positions = _column_positions(mtz)
     if mtz.rows == 0:
         raise UnusableError("the file holds no reflections")
-    used, any_partial, sample = _survey(mtz, positions)
+    used, any_partial, sample, lost = _survey(mtz, positions)
     # Scaling programs that have added the parts up write NPART, and may leave M set.
-    partials = any_partial and "NPART" not in mtz.labels
+    partials = any_partial and mtz.position("NPART") is None
     # MOSFLM's X runs along the slow direction of the image, and later programs keep it.
     x_is_slow = any_partial or "MPART" in positions or _mentions(mtz, "MOSFLM")
     runs = find_runs(mtz.batches, used)
     run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
-    samples = [take_rows(sample, run_of_row == index) for index in range(len(runs))]
+    order = np.argsort(run_of_row, kind="stable")
+    edges = np.searchsorted(run_of_row[order], np.arange(1, len(runs)))
+    samples = [take_rows(sample, part) for part in np.split(order, edges)]
     plain = [
         _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials, x_is_slow)
         for index, (run, rows) in enumerate(zip(runs, samples, strict=True))
@@ -100,54 +106,64 @@ def read_mtz(path: Path) -> Reading:
         offsets,
     )
     name = "MOSFLM MTZ" if partials else "unmerged MTZ"
-    return Reading(name, sweeps, _pieces(mtz, positions, meaning), notices)
+    return Reading(name, sweeps, _pieces(mtz, positions, meaning, lost), notices)
 
 
 def _column_positions(mtz: MtzFile) -> dict[str, int]:
     """Where each column is that the reader uses, under its usual label."""
-    by_label = {label.upper(): at for at, label in enumerate(mtz.labels)}
-    if mtz.types[:3] != ["H"] * 3:
-        raise UnusableError("the first three columns are not H, K and L")
-    if "Y" not in mtz.types or "B" not in mtz.types:
+    positions = dict(zip("HKL", mtz.index_positions(), strict=True))
+    isym, batch = mtz.position("M/ISYM", "Y"), mtz.position("BATCH", "B")
+    if isym is None or batch is None:
         raise UnusableError(
             "this MTZ file is merged (it lacks M/ISYM or BATCH); unmerged data are needed"
         )
-    positions = {"H": 0, "K": 1, "L": 2}
-    positions |= {"M/ISYM": mtz.types.index("Y"), "BATCH": mtz.types.index("B")}
-    positions |= {label: by_label[label] for label in _OPTIONAL if label in by_label}
-    kinds = [
-        label for label in ("I", "ISUM", "IPR") if label in by_label and f"SIG{label}" in by_label
-    ]
+    positions |= {"M/ISYM": isym, "BATCH": batch}
+    positions |= {label: at for label in _OPTIONAL if (at := mtz.position(label)) is not None}
+    kinds = {
+        label: (value, sigma)
+        for label in ("I", "ISUM", "IPR")
+        if (value := mtz.position(label)) is not None
+        if (sigma := mtz.position(f"SIG{label}")) is not None
+    }
+    if not kinds and mtz.types.count("J") == 1:
+        value = mtz.types.index("J")
+        kinds = {} if (sigma := mtz.sigma_position(value)) is None else {"I": (value, sigma)}
     if not kinds:
         raise UnusableError(
             f"no intensities: I and SIGI, or IPR and SIGIPR, are not among {' '.join(mtz.labels)}"
         )
-    positions |= {"I": by_label[kinds[0]], "SIGI": by_label[f"SIG{kinds[0]}"]}
-    if "IPR" in kinds[1:]:
-        positions |= {"IPR": by_label["IPR"], "SIGIPR": by_label["SIGIPR"]}
+    first, *others = kinds
+    positions["I"], positions["SIGI"] = kinds[first]
+    if "IPR" in others:
+        positions["IPR"], positions["SIGIPR"] = kinds["IPR"]
     return positions
 
 
-def _slices(mtz: MtzFile, positions: dict[str, int]) -> Iterator[Columns]:
+def _slices(mtz: MtzFile, positions: dict[str, int], sift: bool) -> Iterator[Columns]:
     for table in mtz.tables(PIECE_ROWS):
-        yield {label: table[:, at] for label, at in positions.items()}
+        columns = {label: table[:, at] for label, at in positions.items()}
+        if sift and not (known := located(*(columns[label] for label in _LOCATION))).all():
+            columns = take_rows(columns, known)
+        yield columns
 
 
-def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[I64, bool, Columns]:
-    """The batch numbers in use, whether any row is a partial, and a sample from every batch."""
-    wanted = {
-        k: at for k, at in positions.items() if k in ("H", "K", "L", "M/ISYM", "BATCH", "ROT")
-    }
-    parts, any_partial = [], False
-    for columns in _slices(mtz, wanted):
+def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[I64, bool, Columns, int]:
+    """The batches in use, whether any row is a partial, a sample from every batch, and the number
+    of rows that locate no reflection."""
+    wanted = {label: at for label, at in positions.items() if label in (*_LOCATION, "ROT")}
+    parts, any_partial, lost = [], False, mtz.rows
+    for columns in _slices(mtz, wanted, sift=True):
         batch = whole_numbers(columns["BATCH"], np.int32, "batch number")
+        lost -= len(batch)
         any_partial |= bool((columns["M/ISYM"] >= _PARTIAL).any())
         chosen = np.zeros(len(batch), bool)
         chosen[:: max(1, mtz.rows // _SAMPLE_ROWS)] = True
         chosen[np.unique(batch, return_index=True)[1]] = True
         parts.append(take_rows(columns, chosen))
+    if lost == mtz.rows:
+        raise UnusableError("no row has an index, M/ISYM and a batch number")
     sample = {label: np.concatenate([part[label] for part in parts]) for label in wanted}
-    return np.unique(sample["BATCH"]).astype(np.int64), any_partial, sample
+    return np.unique(sample["BATCH"]).astype(np.int64), any_partial, sample, lost
 
 
 def _sweep(
@@ -162,12 +178,14 @@ def _sweep(
         first = run.headers.floats[0]
         dataset = mtz.datasets.get(int(run.headers.integers[0, layout.DATASET]), dataset)
         wavelength = round(float(first[layout.WAVELENGTH]), 6)
-        if first[layout.X_LIMIT] >= 1 and first[layout.Y_LIMIT] >= 1:
-            x, y = int(first[layout.X_LIMIT]), int(first[layout.Y_LIMIT])
-            shape = (x, y) if x_is_slow else (y, x)
+        x, y = first[layout.X_LIMIT], first[layout.Y_LIMIT]
+        shape = checked_shape(x, y) if x_is_slow else checked_shape(y, x)
+    # Libraries write a cube of 1 Å where they were given no cell.
+    has_cell = is_cell(dataset.cell) and max(dataset.cell[:3]) > 1
+    cell = checked_cell(dataset.cell if has_cell else mtz.cell)
     return Sweep(
-        cell=checked_cell(dataset.cell if is_cell(dataset.cell) else mtz.cell),
-        space_group=mtz.space_group().xhm(),
+        cell=cell,
+        space_group=mtz.space_group(cell).xhm(),
         wavelength=next((w for w in (wavelength, dataset.wavelength) if w > 0), 0.0),
         frames=checked_frame_count(run.last - run.first + 1),
         recording=Recording.SUMMED_PARTIALS if partials else Recording.FULLS,
@@ -175,7 +193,8 @@ def _sweep(
         first_frame=run.first,
         start_angle=start,
         oscillation=oscillation,
-        scaled="SCALEUSED" in mtz.labels or _mentions(mtz, "AIMLESS|SCALA|XSCALE|XDS_ASCII"),
+        scaled=mtz.position("SCALEUSED") is not None
+        or _mentions(mtz, "AIMLESS|SCALA|XSCALE|XDS_ASCII"),
         detector_shape=shape,
     )
 
@@ -197,7 +216,7 @@ def _first_centre(mtz: MtzFile, runs: list[Run]) -> float:
 
 def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Columns]]) -> I32:
     """M/ISYM should count the file's own operators, but some files count them in gemmi's order."""
-    standard = inverse_rotations(list(mtz.space_group().operations()))
+    standard = inverse_rotations(list(mtz.space_group(trials[0][0].cell).operations()))
     own = inverse_rotations(mtz.operators) if mtz.operators else standard
     shared = min(len(own), len(standard))
     disputed = np.flatnonzero((own[:shared] != standard[:shared]).any(axis=(1, 2))) + 1
@@ -236,9 +255,12 @@ def _rot_offset(sweep: Sweep, sample: Columns) -> float:
     return float(np.round(frames) * sweep.oscillation) if is_offset else 0.0
 
 
-def _pieces(mtz: MtzFile, positions: dict[str, int], meaning: _Meaning) -> Iterator[Piece]:
+def _pieces(
+    mtz: MtzFile, positions: dict[str, int], meaning: _Meaning, lost: int
+) -> Iterator[Piece]:
     firsts = np.array([sweep.first_frame for sweep in meaning.sweeps])
-    for columns in _slices(mtz, positions):
+    dropped = {INVALID: lost}
+    for columns in _slices(mtz, positions, sift=lost > 0):
         sweep = np.searchsorted(firsts, columns["BATCH"], side="right") - 1
         rows = _located(columns, meaning.inverses, firsts[sweep])
         rows |= _intensities(columns, meaning)
@@ -251,11 +273,12 @@ def _pieces(mtz: MtzFile, positions: dict[str, int], meaning: _Meaning) -> Itera
         flag = np.nan_to_num(columns.get("FLAG", np.zeros(len(sweep)))).astype(np.int64)
         if meaning.partials:
             rows["flags"] = _partial_flags(columns, flag)
-            yield from pieces_by_sweep(typed_rows(rows), sweep, {})
+            yield from pieces_by_sweep(typed_rows(rows), sweep, dropped)
         else:
             good = flag == 0
-            dropped = {REJECTED_BY_INTEGRATOR: int((~good).sum())}
+            dropped[REJECTED_BY_INTEGRATOR] = int((~good).sum())
             yield from pieces_by_sweep(take_rows(typed_rows(rows), good), sweep[good], dropped)
+        dropped = {}
 
 
 def _intensities(columns: Columns, meaning: _Meaning) -> Rows:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jfmerge.formats import mtz_batches as layout
 from jfmerge.formats.mtz_batches import BatchHeaders
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64, I64
 
 # Without headers a frame that has no reflections looks like a gap, so only a long gap counts.
@@ -24,14 +25,14 @@ class Run:
 
 def find_runs(headers: BatchHeaders, used: I64) -> list[Run]:
     """The runs, in order, that hold any of the ascending batch numbers in `used`."""
-    runs = [
-        Run(int(part.numbers[0]), int(part.numbers[-1]), part)
-        for part in map(headers.take, _slices(_breaks(headers), len(headers.numbers)))
-        if np.isin(part.numbers, used).any()
-    ]
+    is_used = np.isin(headers.numbers, used)
+    parts = [s for s in _slices(_breaks(headers), len(headers.numbers)) if is_used[s].any()]
+    limits.SWEEPS.check(len(parts))
+    runs = [Run(int(x.numbers[0]), int(x.numbers[-1]), x) for x in map(headers.take, parts)]
     bare = np.setdiff1d(used, headers.numbers)
     headers_between = np.diff(np.searchsorted(headers.numbers, bare)) > 0
     breaks = np.flatnonzero((np.diff(bare) > LONGEST_GAP_WITHOUT_HEADERS) | headers_between) + 1
+    limits.SWEEPS.check(len(runs) + len(breaks))
     runs += [Run(int(bare[s][0]), int(bare[s][-1]), None) for s in _slices(breaks, len(bare))]
     return sorted(runs, key=lambda run: run.first)
 
@@ -45,8 +46,9 @@ def scan_of(run: Run, frame: I64, rot: F64 | None) -> tuple[float, float]:
         if len(starts) > 1:
             width += wrapped(np.diff(starts) - width).mean()
         return round(float(starts[0]), 5), round(float(width), 6)
-    if rot is None or len(np.unique(frame)) < 2 or not np.isfinite(rot).all():
+    if rot is None or len(np.unique(frame[known := np.abs(rot) < 1e9])) < 2:
         return 0.0, 0.0
+    frame, rot = frame[known], rot[known]
     order = np.argsort(frame, kind="stable")
     middle, angle = frame[order] + 0.5, np.unwrap(rot[order], period=360)
     slope, start = np.polyfit(middle, angle, 1)

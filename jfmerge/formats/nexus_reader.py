@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import gemmi
 import h5py
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +11,20 @@ from numpy.typing import NDArray
 from jfmerge.disk.threads import side_by_side
 from jfmerge.formats.file_content import SeekableContent, UnusableError
 from jfmerge.formats.hdf5_columns import Column
-from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, text
-from jfmerge.formats.row_building import typed_rows
+from jfmerge.formats.hdf5_file import load_filters, open_content
+from jfmerge.formats.hdf5_links import check_whole
+from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, child, text
+from jfmerge.formats.row_building import INVALID, located, typed_rows
 from jfmerge.formats.sweep_checks import (
     checked_cell,
     checked_frame_count,
+    checked_group,
+    checked_shape,
     one_if_constant,
     unit,
     with_tested_geometry,
 )
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64
 from jfmerge.records.rows import (
     CLIPPED,
@@ -30,6 +34,7 @@ from jfmerge.records.rows import (
     REJECTED,
     Rows,
     join_rows,
+    take_rows,
 )
 from jfmerge.records.source import PIECE_ROWS, Piece, Reading
 from jfmerge.records.sweep import Geometry, Recording, Sweep
@@ -57,40 +62,41 @@ _SAMPLE_SLICE_ROWS = 250
 
 def read_nexus(path: Path) -> Reading:
     content = SeekableContent(path)
-    with _open(content) as file:
+    with open_content(content) as file:
         reflections = _reflections(file)
         rows = len(reflections["h"])
-        entry = file["entry"]
+        entry = child(file, "entry")
         sweep = _sweep(entry, path.name)
         starts = range(0, rows, max(rows // _SAMPLE_SLICES, _SAMPLE_SLICE_ROWS))
         slices = [slice(start, start + _SAMPLE_SLICE_ROWS) for start in starts]
-        located = {name: reflections[name] for name in _LOCATION}
-        sample = join_rows([_read(located, _LOCATION, part, sweep) for part in slices])
+        sample = join_rows([_read(reflections, _LOCATION, part, sweep) for part in slices])
         sweep, notices = with_tested_geometry(sweep, _geometry(entry, sweep.frames), sample)
     return Reading("NeXus partials", (sweep,), _pieces(content, sweep, rows), tuple(notices))
 
 
-def _open(content: SeekableContent) -> Any:
-    # By name where possible, so that links to other files resolve.
-    return h5py.File(content.path if content.decompressed is None else content.open(), "r")
-
-
-def _reflections(file: Any) -> Any:
+def _reflections(file: Any) -> dict[str, Any]:
+    """The data sets that are used, under their usual names."""
     if "dials" in file:
         raise UnusableError("DIALS tables in HDF5 are not read; save this one as msgpack")
-    if not isinstance(group := file.get("entry/reflections"), h5py.Group):
+    if not isinstance(group := child(file, "entry/reflections"), h5py.Group):
         raise UnusableError("this HDF5 file has no /entry/reflections, so it is not NeXus partials")
-    if missing := [name for name in _REQUIRED if name not in group]:
+    names = (*_REQUIRED, *_OPTIONAL, *_FLAGS, "qe")
+    columns = {name: found for name in names if (found := child(group, name)) is not None}
+    if missing := [name for name in _REQUIRED if name not in columns]:
         raise UnusableError(f"/entry/reflections lacks {', '.join(missing)}")
-    for name in (*_REQUIRED, *_OPTIONAL, *_FLAGS, "qe"):
-        if name not in group:
-            continue
-        column = group[name]
-        if column.ndim != 1 or column.shape != group["h"].shape or column.dtype.kind not in "biuf":
+    for name, column in columns.items():
+        is_list = isinstance(column, h5py.Dataset) and column.ndim == 1
+        if not is_list or column.shape != columns["h"].shape or column.dtype.kind not in "biuf":
             raise UnusableError(f"/entry/reflections/{name} is not one number for each reflection")
-    if len(group["h"]) == 0:
+    if len(columns["h"]) == 0:
         raise UnusableError("the file holds no reflections")
-    return group
+    limits.ROWS.check(len(columns["h"]))
+    if any(column.chunks or column.is_virtual for column in columns.values()):
+        load_filters()
+    # The others may well be left at their fill value.
+    for name in (*"hkl", "int_sum", "int_sum_errors"):
+        check_whole(columns[name])
+    return columns
 
 
 def _sweep(entry: Any, name: str) -> Sweep:
@@ -103,20 +109,19 @@ def _sweep(entry: Any, name: str) -> Sweep:
     if oscillation == 0:
         raise UnusableError("the oscillation is 0: these are stills, not rotation data")
     mosaicity, spread, shape = None, 0.0, None
-    if "scan/mosaicity" in entry:
-        count = 1 if entry["scan/mosaicity"].size == 1 else frames
+    if _has(entry, "scan/mosaicity"):
+        count = 1 if _dataset(entry, "scan/mosaicity").size == 1 else frames
         # A frame that could not be indexed may have none.
         given = _numbers(entry, "scan/mosaicity", count, ANGLES, finite=False)
         if (known := np.isfinite(given) & (given > 0)).any():
             mosaicity = np.interp(np.arange(frames), np.flatnonzero(known), given[known])
-    if (spread_name := "instrument/beam/incident_wavelength_spread") in entry:
+    if _has(entry, spread_name := "instrument/beam/incident_wavelength_spread"):
         spread = _number(entry, spread_name, WAVELENGTHS)
-    if "instrument/detector/shape" in entry:
-        slow, fast = _numbers(entry, "instrument/detector/shape", 2)
-        shape = (int(slow), int(fast))
+    if _has(entry, "instrument/detector/shape"):
+        shape = checked_shape(*_numbers(entry, "instrument/detector/shape", 2))
     return Sweep(
         cell=cell,
-        space_group=_space_group(entry, alpha=cell[3], gamma=cell[5]),
+        space_group=checked_group(_symbol(entry), cell).xhm(),
         wavelength=wavelength,
         frames=frames,
         recording=Recording.PARTIALS,
@@ -129,31 +134,32 @@ def _sweep(entry: Any, name: str) -> Sweep:
     )
 
 
-def _space_group(entry: Any, alpha: float, gamma: float) -> str:
-    symbol = text(_dataset(entry, "sample/space_group")[()])
-    if not (group := symbol and gemmi.find_spacegroup_by_name(symbol, alpha, gamma)):
-        raise UnusableError(f"the space group '{symbol}' is not known")
-    return group.xhm()
+def _symbol(entry: Any) -> str:
+    if (dataset := _dataset(entry, "sample/space_group")).size != 1:
+        raise UnusableError("/entry/sample/space_group should be one symbol")
+    return text(dataset[()])
 
 
 def _geometry(entry: Any, frames: int) -> list[Geometry]:
     vectors = ("scan/rotation_axis", "scan/beam_direction")
-    if any(name not in entry for name in ("sample/ub_matrix", *vectors)):
+    if not all(_has(entry, name) for name in ("sample/ub_matrix", *vectors)):
         return []
-    matrices = 1 if entry["sample/ub_matrix"].size == 9 else frames
+    matrices = 1 if _dataset(entry, "sample/ub_matrix").size == 9 else frames
     ub = _numbers(entry, "sample/ub_matrix", 9 * matrices, finite=False).reshape(-1, 3, 3)
     axis, beam = (unit(_numbers(entry, name, 3)) for name in vectors)
     return [Geometry(one_if_constant(ub), axis, beam)]
 
 
 def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piece]:
-    with _open(content) as file:
-        group = file["entry/reflections"]
+    with open_content(content) as file:
+        group = _reflections(file)
         names = _REQUIRED | {name: column for name, column in _OPTIONAL.items() if name in group}
         names |= {name: name for name in (*_FLAGS, "qe") if name in group}
         columns = {name: Column(group[name], file) for name in names}
         for start in range(0, count, PIECE_ROWS):
-            rows = _read(columns, names, slice(start, min(start + PIECE_ROWS, count)), sweep)
+            stop = min(start + PIECE_ROWS, count)
+            rows = _read(columns, names, slice(start, stop), sweep)
+            lost = stop - start - len(rows["frame"])
             if "qe" in rows:
                 rows["correction"] /= rows.pop("qe").astype(np.float32)
             if "zeta" in rows:
@@ -167,17 +173,22 @@ def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piec
             for name, bit in _FLAGS.items():
                 if name in rows:
                     rows["flags"] |= (rows.pop(name) != 0) * np.uint8(bit)
-            yield Piece(0, rows)
+            yield Piece(0, rows, {INVALID: lost} if lost else {})
 
 
 def _read(columns: Mapping[str, Any], names: dict[str, str], part: slice, sweep: Sweep) -> Rows:
     def read(name: str) -> NDArray[Any]:
         column, values = names[name], columns[name][part]
-        return typed_rows({column: values})[column] if column in COLUMNS else values
+        # A location that is kept as a float may be NaN, and is cast once such rows are gone.
+        waits = name in _LOCATION and values.dtype.kind == "f"
+        return typed_rows({column: values})[column] if column in COLUMNS and not waits else values
 
     rows = dict(zip(names.values(), side_by_side(read, names, part.stop - part.start), strict=True))
+    if floats := [rows[name] for name in _LOCATION if rows[name].dtype.kind == "f"]:
+        rows = take_rows(rows, located(*floats))
+        rows |= typed_rows({name: rows[name] for name in _LOCATION})
     frame = rows["frame"]
-    if frame.min() < 0 or frame.max() >= sweep.frames:
+    if frame.min(initial=0) < 0 or frame.max(initial=0) >= sweep.frames:
         outside = (frame < 0) | (frame >= sweep.frames)
         raise UnusableError(
             f"a reflection is on frame {frame[outside][0]}, "
@@ -186,8 +197,12 @@ def _read(columns: Mapping[str, Any], names: dict[str, str], part: slice, sweep:
     return rows
 
 
+def _has(entry: Any, name: str) -> bool:
+    return child(entry, name) is not None
+
+
 def _dataset(entry: Any, name: str) -> Any:
-    if not isinstance(dataset := entry.get(name), h5py.Dataset):
+    if not isinstance(dataset := child(entry, name), h5py.Dataset):
         raise UnusableError(f"/entry/{name} is missing")
     return dataset
 
@@ -226,5 +241,5 @@ def is_self_contained(path: Path) -> bool:
     # Links of a compressed file are not followed.
     if not h5py.is_hdf5(path):
         return True
-    with h5py.File(path, "r") as file:
+    with open_content(SeekableContent(path)) as file:
         return not file.visititems_links(draws_on_another)

@@ -5,15 +5,21 @@ from typing import Any
 import h5py
 import numpy as np
 
+from jfmerge.formats.file_content import UnusableError
+
 # What a `units` attribute may say, and the factor to Å or degrees. Without one, those are meant.
-WAVELENGTHS = {"a": 1.0, "å": 1.0, "angstrom": 1.0, "angstroms": 1.0, "nm": 10.0, "m": 1e10}
+WAVELENGTHS = dict.fromkeys(("a", "å", "angstrom", "angstroms", "ångström", "angstroem"), 1.0)
+WAVELENGTHS |= {"nm": 10.0, "pm": 0.01, "m": 1e10}
 ANGLES = dict.fromkeys(("deg", "degree", "degrees", "°"), 1.0)
 ANGLES |= dict.fromkeys(("rad", "radian", "radians"), 180 / np.pi)
 
 
 def text(value: Any) -> str:
-    item = np.asarray(value).ravel()[0]
-    return (item.decode() if isinstance(item, bytes) else str(item)).strip()
+    items = np.asarray("" if isinstance(value, h5py.Empty) else value).ravel()
+    item = items[0] if len(items) else ""
+    return (item.decode("utf-8", "replace") if isinstance(item, bytes) else str(item)).strip(
+        "\0 \t\r\n"
+    )
 
 
 def attribute(node: Any, name: str) -> str:
@@ -21,14 +27,28 @@ def attribute(node: Any, name: str) -> str:
     return text(node.attrs.get(name, ""))
 
 
+def child(group: Any, path: str) -> Any:
+    """None where it is absent. Letter case counts only where it tells two names apart."""
+    for name in path.split("/"):
+        if not isinstance(group, h5py.Group):
+            return None
+        if (found := group.get(name)) is None:
+            alike = [own for own in group if own.lower() == name]
+            if alike == [name]:
+                raise UnusableError(f"the link {group.name}/{name} leads nowhere")
+            found = group.get(alike[0]) if len(alike) == 1 else None
+        group = found
+    return group
+
+
 def groups_of_class(parent: Any, nx_class: str, usual_name: str) -> list[Any]:
     """The children of a class, and the one of the usual name, whose class may not be stated."""
     return [
-        child
+        group
         for name in parent
         if not isinstance(parent.get(name, getlink=True), h5py.ExternalLink) or name == usual_name
-        if isinstance(child := parent.get(name), h5py.Group)
-        if name == usual_name or attribute(child, "NX_class") == nx_class
+        if isinstance(group := parent.get(name), h5py.Group)
+        if name == usual_name or attribute(group, "NX_class").lower() == nx_class.lower()
     ]
 
 

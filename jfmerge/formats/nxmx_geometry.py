@@ -19,6 +19,7 @@ from jfmerge.formats.axis_chain import (
 from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.frame_header import FrameHeader, positive, positive_pair, stated_position
 from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, groups_of_class
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64
 from jfmerge.records.detector import as_vector
 
@@ -40,6 +41,7 @@ def detector_group(entry: Any) -> Any:
     return max(found, key=lambda group: group.name.endswith("/detector"), default=None)
 
 
+@np.errstate(all="ignore")
 def read_nxmx_header(entry: Any, shape: tuple[int, int], dtype: str) -> FrameHeader:
     """Shape and type are those of the frames: `data_size` is often written in the wrong order."""
     header = _with_beam(FrameHeader(shape=shape, dtype=dtype), entry)
@@ -84,7 +86,9 @@ def _with_plain_fields(header: FrameHeader, detector: Any) -> FrameHeader:
     pixel_size = positive_pair(length("x_pixel_size"), length("y_pixel_size"))
 
     def centre(name: str, along: int) -> float | None:
-        if name in detector and attribute(detector.get(name), "units").lower() in _MILLIMETRES:
+        if (field := detector.get(name)) is not None and attribute(
+            field, "units"
+        ).lower() in _MILLIMETRES:
             value = _number(detector, name, _MILLIMETRES)
             return value / pixel_size[along] if pixel_size and value is not None else None
         return _number(detector, name)
@@ -156,7 +160,7 @@ def _linked(group: Any, name: str) -> Any:
 
 
 def _axis(link: Any) -> Axis:
-    kind = attribute(link, "transformation_type")
+    kind = attribute(link, "transformation_type").lower()
     rotates = kind == "rotation" or (not kind and attribute(link, "units").lower() in ANGLES)
     setting = _number(link.file, link.name, ANGLES if rotates else _MILLIMETRES)
     if setting is None or "vector" not in link.attrs:
@@ -181,6 +185,8 @@ def _values(group: Any, name: str) -> F64:
     field = group.get(name)
     if not isinstance(field, h5py.Dataset) or not field.size or field.dtype.kind not in "iuf":
         return np.zeros(0)
+    # No field that is used has more than a few values for each frame.
+    limits.FRAMES.check(field.size)
     return np.asarray(field[()], np.float64).ravel()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +19,8 @@ from jfmerge.formats.frame_header import (
     shape_text,
 )
 from jfmerge.formats.frame_options import FrameOptions
-from jfmerge.formats.hdf5_links import Stack, check_written, followed, open_hdf5, stacks_of
+from jfmerge.formats.hdf5_file import open_hdf5
+from jfmerge.formats.hdf5_links import Stack, check_written, followed, stacks_of
 from jfmerge.formats.mask_image import read_mask_image
 from jfmerge.formats.nexus_values import attribute, groups_of_class
 from jfmerge.formats.nxmx_geometry import detector_group, read_nxmx_header
@@ -34,7 +36,7 @@ class Hdf5Frames:
     masters: tuple[Path, ...]
     stacks: tuple[Stack, ...]
     detector: Detector
-    stored_mask: tuple[Path, str] | None
+    stored_masks: tuple[tuple[Path, str], ...]
     given_mask: Path | None
 
     @property
@@ -44,19 +46,19 @@ class Hdf5Frames:
     @property
     def files(self) -> tuple[Path, ...]:
         data = [path for stack in self.stacks for path in (stack.path, *stack.sources)]
-        masks = (self.stored_mask[0] if self.stored_mask else None, self.given_mask)
+        masks = (*(path for path, _ in self.stored_masks), self.given_mask)
         return tuple(dict.fromkeys([*self.masters, *data, *filter(None, masks)]))
 
     def pixel_mask(self) -> Mask:
         if self.given_mask:
             return read_mask_image(self.given_mask, self.detector.shape)
-        if self.stored_mask is None:
-            return np.zeros(self.detector.shape, bool)
-        with open_hdf5(self.stored_mask[0]) as file:
-            stored = file[self.stored_mask[1]]
-            # Of one mask for each frame, the first.
-            bits = stored[0] if stored.ndim == 3 else stored[()]
-        return (bits if bits.itemsize <= 2 else bits & _UNUSABLE_BITS) != 0
+        unusable = np.zeros(self.detector.shape, bool)
+        for path, name in self.stored_masks:
+            with open_hdf5(path) as file:
+                # Of one mask for each frame, the first.
+                bits = file[name][0] if file[name].ndim == 3 else file[name][()]
+            unusable |= (bits if bits.itemsize <= 2 else bits & _UNUSABLE_BITS) != 0
+        return unusable
 
     def read(self, index: int) -> NDArray[np.integer[Any]]:
         within = index
@@ -87,7 +89,7 @@ def open_masters(paths: Sequence[Path], options: FrameOptions) -> Hdf5Frames:
             _check_alike([first.stacks[0], other.stacks[0]])
         stacks |= {(x.path, x.name, x.start): x for x in other.stacks}
     return Hdf5Frames(
-        tuple(paths), tuple(stacks.values()), first.detector, first.stored_mask, first.given_mask
+        tuple(paths), tuple(stacks.values()), first.detector, first.stored_masks, first.given_mask
     )
 
 
@@ -106,8 +108,8 @@ def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
                 header, problem="this is not a master file, which describes a detector"
             )
         detector = detector_of(header, options)
-        mask = None if options.pixel_mask else _stored_mask(path, entry, detector.shape)
-    return Hdf5Frames((path,), tuple(stacks), detector, mask, options.pixel_mask)
+        masks = () if options.pixel_mask else _stored_masks(path, entry, detector.shape)
+    return Hdf5Frames((path,), tuple(stacks), detector, masks, options.pixel_mask)
 
 
 def _frame_names(entry: Any) -> list[str]:
@@ -136,24 +138,30 @@ def _check_alike(stacks: list[Stack]) -> None:
                 )
 
 
-def _stored_mask(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[Path, str] | None:
+def _stored_masks(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[tuple[Path, str], ...]:
+    """NXmx lets pixel_mask_2 and so on add to pixel_mask."""
     if (detector := detector_group(entry)) is None:
-        return None
+        return ()
     for group in (detector, detector.get("detectorSpecific")):
-        if group is None or "pixel_mask" not in list(group):
+        if not isinstance(group, h5py.Group):
             continue
-        place = followed(path, f"{group.name}/pixel_mask")
-        with open_hdf5(place[0]) as file:
-            stored = file[place[1]]
-            if not stored.size:
-                continue
-            if stored.shape[-2:] != shape or stored.ndim > 3 or stored.dtype.kind not in "biu":
-                raise UnusableError(
-                    f"the pixel mask is {shape_text(stored.shape)} of {stored.dtype.name}, but "
-                    f"the frames have {shape_text(shape)} pixels; give --pixel-mask"
-                )
-        return place
-    return None
+        names = [name for name in group if re.fullmatch(r"pixel_mask(_\d+)?", name)]
+        places = (followed(path, f"{group.name}/{name}") for name in names)
+        if found := tuple(place for place in places if _holds_mask(*place, shape)):
+            return found
+    return ()
+
+
+def _holds_mask(path: Path, name: str, shape: tuple[int, int]) -> bool:
+    with open_hdf5(path) as file:
+        if not (stored := file[name]).size:
+            return False
+        if stored.shape[-2:] != shape or stored.ndim > 3 or stored.dtype.kind not in "biu":
+            raise UnusableError(
+                f"the pixel mask is {shape_text(stored.shape)} of {stored.dtype.name}, but "
+                f"the frames have {shape_text(shape)} pixels; give --pixel-mask"
+            )
+    return True
 
 
 def _read(stack: Stack, index: int) -> NDArray[Any]:

@@ -5,10 +5,12 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream, refuse_wrapped
 
 _HEAD_BYTES = 8192
-_FIRST_BLOCK = re.compile(rb"(?:\s|#[^\n]*+\n)*+data_", re.IGNORECASE)
+_FIRST_BLOCK = re.compile(rb"(?:\s|#[^\r\n]*+)*+data_", re.IGNORECASE)
+_OF_EXPERIMENTS = re.compile(rb'"ExperimentList"|"(experiment|imageset|beam|crystal)"\s*:\s*\[')
+_OF_INTEGRATE = re.compile(rb"=\s*INTEGRATE\.HKL|by\s+INTEGRATE|!H,\s*K,\s*L,", re.IGNORECASE)
 
 
 class FileKind(Enum):
@@ -32,11 +34,11 @@ def recognise(path: Path) -> FileKind:
             return FileKind.HDF5
         if b"dials::af::reflection_table" in head[:40]:
             return FileKind.DIALS_REFLECTIONS
-        if text.startswith(b"{") and b'"ExperimentList"' in text:
+        if text.startswith(b"{") and _OF_EXPERIMENTS.search(text):
             return FileKind.DIALS_EXPERIMENTS
-        if text.startswith(b"!") and re.search(rb"FORMAT=\s*XDS_ASCII", text):
+        if text.startswith(b"!") and re.search(rb"FORMAT\s*=\s*XDS_ASCII", text.upper()):
             return FileKind.XDS_ASCII
-        if text.startswith(b"!") and re.search(rb"=\s*INTEGRATE\.HKL|by INTEGRATE|!H,K,L,", text):
+        if text.startswith(b"!") and _OF_INTEGRATE.search(text):
             return FileKind.XDS_INTEGRATE
         if is_cif(head):
             return FileKind.MMCIF
@@ -47,7 +49,9 @@ def first_bytes(path: Path) -> bytes:
     if path.exists() and not path.is_file() and not path.is_dir():
         raise UnusableError("this is a pipe or a device; give a regular file")
     with open_stream(path) as stream:
-        return stream.read(_HEAD_BYTES)
+        head = stream.read(_HEAD_BYTES)
+    refuse_wrapped(head)
+    return head
 
 
 def is_cif(head: bytes) -> bool:
@@ -70,8 +74,6 @@ def _why_not(text: bytes) -> str:
         return "this is a detector frame, not a reflection file"
     if re.search(rb"^(CRYST1|ATOM  |HETATM|HEADER  |REMARK )", text, re.MULTILINE):
         return "this PDB file is a model, not a reflection file"
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "this is UTF-16 text; give the file as the integrator wrote it"
     return (
         "not a reflection file; jfmerge reads unmerged MTZ, XDS_ASCII.HKL, INTEGRATE.HKL, "
         "DIALS .refl with .expt, unmerged mmCIF and NeXus partials"

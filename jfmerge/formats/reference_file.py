@@ -7,9 +7,9 @@ import gemmi
 import numpy as np
 
 from jfmerge.formats import cif_file
-from jfmerge.formats.file_content import UnusableError, blamed_on, open_stream
+from jfmerge.formats.file_content import UnusableError, blamed_on, read_ascii
 from jfmerge.formats.merged_file import MergedData, head_of, merged_from_cif, merged_from_mtz
-from jfmerge.formats.model_file import PDB_RECORD
+from jfmerge.formats.model_file import is_pdb, structure_of_block, structure_of_pdb
 from jfmerge.formats.model_intensities import model_crystal, model_intensities
 from jfmerge.formats.recognition import is_cif
 from jfmerge.records.reference import Reference
@@ -50,11 +50,10 @@ def _content(path: Path) -> MergedData | gemmi.Structure:
             return merged_from_cif(blocks)
         for block in blocks:
             if cif_file.has(block, "_atom_site.Cartn_x"):
-                return gemmi.make_structure_from_block(block)
+                return structure_of_block(block)
         raise UnusableError("this CIF file holds neither mmCIF reflections nor mmCIF atoms")
-    if PDB_RECORD.search(head):
-        with open_stream(path) as stream:
-            return gemmi.read_pdb_string(stream.read())
+    if is_pdb(head):
+        return structure_of_pdb(read_ascii(path))
     raise UnusableError(
         "a reference must be a merged MTZ file, a structure-factor mmCIF file, "
         "or a PDB or mmCIF model"

@@ -12,6 +12,7 @@ from jfmerge.formats.file_content import blamed_on
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.xds_polarisation import xds_inp_beside
+from jfmerge.records import limits
 from jfmerge.records.source import Piece, Reading
 
 __all__ = ["ReadOptions", "files_read", "group_inputs", "open_reflections", "reads_no_others"]
@@ -60,6 +61,7 @@ def open_reflections(paths: Sequence[Path], options: ReadOptions) -> Reading:
     kind, files = _resolve(paths)
     with blamed_on(files[0]), np.errstate(all="ignore"):
         reading = _open(kind, files, options)
+        limits.check_totals(reading.sweeps)
     return replace(reading, pieces=_guarded(files[0], reading.pieces))
 
 
@@ -101,12 +103,14 @@ def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Read
 
 
 def _guarded(path: Path, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    rows = 0
     while True:
         # Files hold NaN and zero where a value is missing; arithmetic on them is no event.
         with blamed_on(path), np.errstate(all="ignore"):
-            piece = next(pieces, None)
-        if piece is None:
-            return
+            if (piece := next(pieces, None)) is None:
+                return
+            limits.ROWS.check(rows := rows + len(piece.rows["frame"]))
+            limits.check_indices(*(piece.rows[name] for name in "hkl"))
         yield piece
 
 

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.formats.file_content import UnusableError
-from jfmerge.records.arrays import F32
+from jfmerge.records import limits
+from jfmerge.records.arrays import F32, Mask
 from jfmerge.records.rows import COLUMNS, Rows, take_rows
 from jfmerge.records.source import PIECE_ROWS, Piece
 
+INVALID = "invalid"
 REJECTED_BY_INTEGRATOR = "rejected_by_integrator"
 
+_NAMES = {"h": "index", "k": "index", "l": "index", "frame": "frame number"}
 _MEASURED = ("intensity", "sigma", "profile_intensity", "profile_sigma")
 
 
@@ -21,6 +24,8 @@ def whole_numbers(values: NDArray[Any], dtype: type[np.generic], what: str) -> N
     """Cast, refusing what the cast would round or wrap."""
     cast = np.ascontiguousarray(values, dtype)
     if cast.dtype != values.dtype and (wrong := cast != values).any():
+        if what == "index":
+            limits.check_indices(values[wrong])
         raise UnusableError(f"{values[wrong].flat[0]:g} is not a valid {what}")
     return cast
 
@@ -30,9 +35,20 @@ def typed_rows(columns: Rows) -> Rows:
     return {
         name: np.ascontiguousarray(values, COLUMNS[name])
         if COLUMNS[name] is np.float32
-        else whole_numbers(values, COLUMNS[name], f"value of {name}")
+        else whole_numbers(values, COLUMNS[name], _NAMES.get(name, name))
         for name, values in columns.items()
     }
+
+
+def located(*columns: NDArray[Any]) -> Mask:
+    """The rows with a number in each of the columns that say which reflection they are, and where.
+
+    A row without cannot be stored. Any other fault of a row is found and counted by the scaling.
+    """
+    known = np.isfinite(columns[0])
+    for column in columns[1:]:
+        known &= np.isfinite(column)
+    return known
 
 
 def applied_factor(values: NDArray[Any]) -> F32:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jfmerge.formats.file_content import UnusableError, open_stream
 from jfmerge.formats.frame_header import FrameHeader, positive, positive_pair, stated_position
+from jfmerge.formats.sweep_checks import checked_shape
 
 _SHORTEST_HEADER = 512
 # TYPE, or d*TREK's Data_type.
@@ -46,13 +47,15 @@ def read_smv(path: Path) -> tuple[FrameHeader, NDArray[Any]]:
 def _keywords(stream: BinaryIO) -> dict[str, str]:
     """Leaves the stream at the pixels."""
     head = stream.read(_SHORTEST_HEADER)
-    stated = re.search(rb"HEADER_BYTES\s*=\s*(\d{1,7})", head)
+    stated = re.search(rb"HEADER_BYTES\s*=\s*(\d{1,7})", head.upper())
     if not stated or (size := int(stated[1])) < _SHORTEST_HEADER:
         raise UnusableError(f"HEADER_BYTES should be at least {_SHORTEST_HEADER}")
     head += stream.read(size - len(head))
     if len(head) < size:
         raise UnusableError("the frame is truncated within its header")
-    pairs = re.findall(r"(\w+)\s*=([^;\n]*);", head.decode("latin-1").partition("}")[0])
+    # A brace within a value does not close the header.
+    text = re.split(r"[;\n]\s*\}", head.decode("utf-8", "replace"))[0]
+    pairs = re.findall(r"\b(\w++)[ \t]*=([^;\n]*)", text)
     return {key.upper(): value.strip() for key, value in pairs}
 
 
@@ -70,14 +73,14 @@ def _header(keywords: dict[str, str]) -> FrameHeader:
         raise UnusableError(f"SMV pixels of the type '{kind}' are not read")
     if keywords.get("COMPRESSION", "none").lower() != "none":
         raise UnusableError(f"SMV pixels compressed as '{keywords['COMPRESSION']}' are not read")
-    if not (shape := positive_pair(number("SIZE2"), number("SIZE1"))):
+    if not (shape := checked_shape(number("SIZE2") or 0, number("SIZE1") or 0)):
         raise UnusableError("the frame's header lacks SIZE1 or SIZE2")
     pixel = positive(number("PIXEL_SIZE"))
     # In mm, and as MOSFLM has it: X is the slow direction. Beamlines differ in this.
     centre = stated_position(number("BEAM_CENTER_Y"), number("BEAM_CENTER_X"))
     saturation = positive(number("CCD_IMAGE_SATURATION", "SATURATED_VALUE"))
     return FrameHeader(
-        shape=(int(shape[0]), int(shape[1])),
+        shape=shape,
         dtype=_TYPES[kind.lower()],
         pixel_size=positive_pair(pixel, pixel),
         wavelength=positive(number("WAVELENGTH")),

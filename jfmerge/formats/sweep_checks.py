@@ -4,29 +4,60 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import gemmi
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.file_content import UnusableError, damage
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64
 from jfmerge.records.geometry import geometry_predicts
 from jfmerge.records.rows import Rows
 from jfmerge.records.source import Notice
 from jfmerge.records.sweep import Cell, Geometry, Sweep
-from jfmerge.records.sweep_check import MOST_FRAMES, is_cell
+from jfmerge.records.sweep_check import is_cell
+from jfmerge.records.symbols import known_group
 
 
 def checked_cell(values: ArrayLike) -> Cell:
     if not is_cell(values):
         raise UnusableError(f"{np.asarray(values).tolist()} is not a unit cell")
     a, b, c, alpha, beta, gamma = np.asarray(values, np.float64).tolist()
+    limits.check_cell_size((a, b, c))
     return a, b, c, alpha, beta, gamma
 
 
 def checked_frame_count(frames: float) -> int:
-    if not 1 <= frames <= MOST_FRAMES or frames != int(frames):
+    limits.SWEEP_FRAMES.check(frames)
+    if not frames >= 1 or frames != int(frames):
         raise UnusableError(f"a sweep cannot have {frames} frames")
     return int(frames)
+
+
+def checked_shape(slow: float, fast: float) -> tuple[int, int] | None:
+    """Of the detector, where a header knows it."""
+    if not (slow >= 1 and fast >= 1):
+        return None
+    limits.PIXELS.check(float(slow) * float(fast))
+    return int(slow), int(fast)
+
+
+def checked_group(symbol: str, cell: Cell) -> gemmi.SpaceGroup:
+    if (group := known_group(symbol, cell)) is None:
+        raise UnusableError(f"the space group {symbol!r} is not known")
+    return group
+
+
+def group_of_operators(triplets: Sequence[str]) -> tuple[list[gemmi.Op], gemmi.SpaceGroup | None]:
+    """The group is None where they make no setting that has a name."""
+    try:
+        operators = [gemmi.Op("".join(text.split())) for text in triplets]
+        if any(abs(op.det_rot()) != gemmi.Op.DEN**3 for op in operators):
+            raise UnusableError("a symmetry operator is not a rotation")
+        group = gemmi.find_spacegroup_by_ops(gemmi.GroupOps(operators)) if operators else None
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise damage(error, "list of symmetry operators") from error
+    return operators, group
 
 
 def cell_of_axes(axes: F64) -> F64:
@@ -57,6 +88,12 @@ def with_tested_geometry(
     sweep: Sweep, candidates: Sequence[Geometry], sample: Rows
 ) -> tuple[Sweep, list[Notice]]:
     """The sweep with the first candidate that meets the diffraction condition, or a notice."""
+    numbers = (sweep.wavelength, sweep.start_angle, sweep.oscillation, sweep.first_frame)
+    for name, value in zip(
+        ("wavelength", "start", "frame width", "first frame"), numbers, strict=True
+    ):
+        if not abs(value) < 1e9:
+            raise UnusableError(f"{value} cannot be the {name} of a sweep")
     for geometry in candidates:
         if np.isfinite(geometry.ub).all() and geometry_predicts(sweep, geometry, sample):
             return replace(sweep, geometry=geometry), []

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from jfmerge.formats.assumed_polarisation import assumed_fraction
-from jfmerge.formats.file_content import UnusableError, blamed_on
+from jfmerge.formats.file_content import UnusableError, blamed_on, file_like, read_text
 from jfmerge.formats.sweep_checks import unit
 from jfmerge.formats.xds_text import Keywords
+from jfmerge.records import limits
 from jfmerge.records.arrays import F32, F64
 from jfmerge.records.source import Notice
 
@@ -36,8 +37,7 @@ class Polarisation:
 
 
 def xds_inp_beside(path: Path) -> Path | None:
-    candidate = path.with_name("XDS.INP")
-    return candidate if candidate.is_file() else None
+    return file_like(path.with_name("XDS.INP"))
 
 
 def find_polarisation(
@@ -71,7 +71,7 @@ def find_polarisation(
 
 def _read_xds_inp(path: Path) -> Keywords:
     keywords = Keywords()
-    for line in path.read_text("utf-8-sig", errors="replace").splitlines():
+    for line in read_text(path, limits.SETTINGS_BYTES).split("\n"):
         keywords.read(line.partition("!")[0])
     return keywords
 

@@ -10,6 +10,7 @@ import numpy as np
 from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.formats.row_building import (
+    INVALID,
     REJECTED_BY_INTEGRATOR,
     applied_factor,
     pieces_by_sweep,
@@ -28,6 +29,7 @@ from jfmerge.formats.xds_sweeps import (
 )
 from jfmerge.formats.xds_text import Keywords, XdsHeader, read_columns, read_header
 from jfmerge.formats.xds_variance import VarianceModel
+from jfmerge.records import limits
 from jfmerge.records.arrays import F32
 from jfmerge.records.rows import Rows, take_rows
 from jfmerge.records.source import Notice, Piece, Reading
@@ -41,6 +43,8 @@ _INTEGRATE_NAMES = {"XCAL": "XD", "YCAL": "YD", "ZCAL": "ZD"}
 _COMMON_TO_ALL_SETS = ("UNIT_CELL_CONSTANTS",)
 
 Columns = dict[str, F32]
+Blocks = Iterable[tuple[Columns, int]]
+"""Each with the number of its lines that were left out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,7 @@ class _Meaning:
     """How to turn this file's columns into rows."""
 
     sweeps: tuple[Sweep, ...]
-    set_numbers: list[int]
+    sweep_of_set: dict[int, int]
     variance_model: VarianceModel | None
     polarisation: Polarisation | None
 
@@ -60,12 +64,13 @@ def read_xds(path: Path, options: ReadOptions, *, integrate: bool) -> Reading:
     hkl = whole_numbers(np.stack([seen[name][:10_000] for name in "HKL"], 1), np.int32, "index")
     space_group = space_group_of(keywords, hkl)
     sets = _rows_of_each_set(seen)
-    tested = []
+    tested, frames = [], 0
     for index, (number, rows) in enumerate(sets.items()):
         own = header.sets.get(number, Keywords())
         known = Keywords(keywords | {k: v for k, v in own.items() if k not in _COMMON_TO_ALL_SETS})
         name = sweep_name(path, index, len(sets))
         sweep = describe_sweep(known, space_group, rows["ZD"], name, scaled=not integrate)
+        limits.FRAMES.check(frames := frames + sweep.frames)
         tested.append(
             with_tested_geometry(sweep, geometry_candidates(known), _located(rows, sweep))
         )
@@ -77,7 +82,9 @@ def read_xds(path: Path, options: ReadOptions, *, integrate: bool) -> Reading:
         given = options.polarisation_fraction
         polarisation, assumed = find_polarisation(path, given, sweeps[0].wavelength, beam)
         notices += tuple(assumed)
-    pieces = _pieces(blocks, _Meaning(sweeps, list(sets), model, polarisation))
+    pieces = _pieces(
+        blocks, _Meaning(sweeps, {n: at for at, n in enumerate(sets)}, model, polarisation)
+    )
     name = "INTEGRATE.HKL" if integrate else "XSCALE" if several_sets else "XDS_ASCII"
     return Reading(name, sweeps, pieces, (*notices, *model_notices))
 
@@ -90,31 +97,38 @@ def _checked_header(path: Path, integrate: bool) -> XdsHeader:
     needed = _REQUIRED + (_BEAM_ANGLES if integrate else ())
     if missing := [name for name in needed if name not in header.items]:
         raise UnusableError(f"the header names no item {', '.join(missing)}")
+    if twice := [name for name in _WANTED if header.items.count(name) > 1]:
+        raise UnusableError(f"the header names the item {twice[0]} twice")
     return header
 
 
-def _look_ahead(path: Path, header: XdsHeader, stream: bool) -> tuple[Columns, Iterable[Columns]]:
+def _look_ahead(path: Path, header: XdsHeader, stream: bool) -> tuple[Columns, Blocks]:
     """The rows that describe the sweeps, and all blocks.
 
     A header that does not give the frames leaves them to the rows, so all must be parsed first.
     """
     blocks = read_columns(path, header, _WANTED)
-    first = next(blocks, None)
-    if first is None:
-        raise UnusableError("the file holds no reflections")
-    if stream:
-        return first, chain([first], blocks)
-    parsed = [first, *blocks]
-    names = [name for name in (*_REQUIRED, "ISET") if name in first]
-    return {name: np.concatenate([block[name] for block in parsed]) for name in names}, parsed
+    parsed, rows = [], 0
+    for block in blocks:
+        parsed.append(block)
+        if (rows := rows + len(block[0]["H"])) and stream:
+            break
+    if rows == 0:
+        raise UnusableError(f"the file holds no {'usable ' if parsed else ''}reflections")
+    if len(parsed) == 1:
+        return parsed[0][0], chain(parsed, blocks)
+    names = [name for name in (*_REQUIRED, "ISET") if name in header.items]
+    seen = {name: np.concatenate([columns[name] for columns, _ in parsed]) for name in names}
+    return seen, chain(parsed, blocks)
 
 
 def _rows_of_each_set(columns: Columns) -> dict[int, Columns]:
-    if "ISET" not in columns:
+    if "ISET" not in columns or len(columns["ISET"]) == 0:
         return {1: columns}
     numbers = whole_numbers(columns["ISET"], np.int32, "ISET")
     order = np.argsort(numbers, kind="stable")
     present, starts = np.unique(numbers[order], return_index=True)
+    limits.SWEEPS.check(len(present))
     parts = np.split(order, starts[1:])
     return {int(n): take_rows(columns, part) for n, part in zip(present, parts, strict=True)}
 
@@ -139,14 +153,16 @@ def _located(columns: Columns, sweep: Sweep) -> Rows:
     return rows | {"frame": frames_of(columns["ZD"], sweep)}
 
 
-def _pieces(blocks: Iterable[Columns], meaning: _Meaning) -> Iterator[Piece]:
-    for block in blocks:
+def _pieces(blocks: Blocks, meaning: _Meaning) -> Iterator[Piece]:
+    for block, lost in blocks:
         for number, columns in _rows_of_each_set(block).items():
-            index = meaning.set_numbers.index(number)
+            # A block that has lost all its lines has no set.
+            index = meaning.sweep_of_set.get(number, 0)
             rejected = np.signbit(columns["SIGMA"])
             kept = np.flatnonzero(~rejected) if rejected.any() else slice(None)
             rows = _rows(take_rows(columns, kept), meaning.sweeps[index], meaning)
-            dropped = {REJECTED_BY_INTEGRATOR: int(rejected.sum())}
+            dropped = {REJECTED_BY_INTEGRATOR: int(rejected.sum()), INVALID: lost}
+            lost = 0
             yield from pieces_by_sweep(rows, np.full(len(rows["frame"]), index), dropped)
 
 

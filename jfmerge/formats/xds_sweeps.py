@@ -4,7 +4,7 @@ import gemmi
 import numpy as np
 
 from jfmerge.formats.file_content import UnusableError
-from jfmerge.formats.sweep_checks import checked_cell, checked_frame_count, unit
+from jfmerge.formats.sweep_checks import checked_cell, checked_frame_count, checked_shape, unit
 from jfmerge.formats.xds_text import Keywords
 from jfmerge.records.arrays import F32, I32, I64
 from jfmerge.records.sweep import Geometry, Sweep
@@ -29,8 +29,9 @@ def describe_sweep(keywords: Keywords, space_group: str, z: F32, name: str, scal
         first = max(first, min(starting_frame, 1))
         last = max(first, last)
     frames = checked_frame_count(last - first + 1)
+    if abs(first) > 1e9:
+        raise UnusableError(f"a sweep cannot begin with frame {first}")
     mosaicity = keywords.number("REFLECTING_RANGE_E.S.D.", 0)
-    slow, fast = (int(keywords.number(keyword, 0)) for keyword in ("NY", "NX"))
     return Sweep(
         cell=checked_cell(_required(keywords, "UNIT_CELL_CONSTANTS", 6)),
         space_group=space_group,
@@ -42,7 +43,7 @@ def describe_sweep(keywords: Keywords, space_group: str, z: F32, name: str, scal
         oscillation=oscillation,
         scaled=scaled,
         mosaicity=np.full(frames, mosaicity) if mosaicity > 0 else None,
-        detector_shape=(slow, fast) if slow > 0 and fast > 0 else None,
+        detector_shape=checked_shape(keywords.number("NY", 0), keywords.number("NX", 0)),
     )
 
 

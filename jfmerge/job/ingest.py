@@ -18,6 +18,7 @@ from jfmerge.formats.reflection_files import (
 )
 from jfmerge.job.executor import FileTasks
 from jfmerge.job.output_folder import STORE, OutputFolder, replace_path
+from jfmerge.records import limits
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.source import Notice, Reading
@@ -110,6 +111,7 @@ def ingest_to_store(
 ) -> int:
     """Each file is one task. Gives how many of the `known` inputs were whole, and so were taken."""
     path = path.absolute()
+    limits.SWEEPS.check(len(inputs))
     begin_store(path)
     records: dict[int, InputRecord] = {}
     for index, (earlier, record) in (known or {}).items():
@@ -125,6 +127,8 @@ def ingest_to_store(
     for index, item in enumerate(inputs):
         if isinstance(item, Reflections):
             records[index] = write_input(path, index, item.reading(), ())
+    sweeps = [sweep for record in records.values() for sweep in record.sweeps]
+    limits.check_totals(sweeps, sum(record.rows for record in records.values()))
     finish_store(path, records.values())
     return reused
 

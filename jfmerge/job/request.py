@@ -15,10 +15,10 @@ from jfmerge.job.settings import (
     MASK_OPTION_NAMES,
     SEARCH_OPTION_NAMES,
     Settings,
-    check_names,
     make_settings,
 )
 from jfmerge.job.shadow_settings import ONLY_OF_FRAMES, as_list
+from jfmerge.records.checks import check_names
 from jfmerge.records.reflections import Reflections
 from jfmerge.reduction.stages import (
     LAST_STAGES,

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jfmerge.errors import InputError
-from jfmerge.job.shadow_settings import as_list, as_path
+from jfmerge.job.shadow_settings import as_list
+from jfmerge.records.checks import as_path
 
 Value = TypeVar("Value")
 
@@ -71,7 +72,7 @@ def _copies(value: Any) -> int | None:
     text = str(value).strip().lower()
     if value is None or text == "auto":
         return None
-    if isinstance(value, str | Integral) and text.isdecimal() and 1 <= int(text) <= _MOST_COPIES:
+    if isinstance(value, str | Integral) and text in map(str, range(1, _MOST_COPIES + 1)):
         return int(text)
     raise InputError(
         f"copies must be auto or a whole number from 1 to {_MOST_COPIES}, not {value!r}"

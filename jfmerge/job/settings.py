@@ -1,7 +1,6 @@
 """A job's options under the flat names that the command line, Python and job files share."""
 
-import difflib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,9 @@ from jfmerge.job.shadow_settings import (
     shadow_settings,
 )
 from jfmerge.merging.options import MergeOptions
-from jfmerge.records.checks import check_switch, parse_size
+from jfmerge.records.checks import as_path, check_names, check_switch, parse_size
 from jfmerge.records.sweep import Cell
+from jfmerge.records.symbols import plain_symbol
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.scaling.options import FrameRange, FrameScaleOptions, PreparationOptions
 
@@ -87,13 +87,6 @@ class Settings:
         return [*self.shadow.paths, *filter(None, [self.reference]), *self.search.paths]
 
 
-def check_names(options: Iterable[str], known: Collection[str], kind: str = "option") -> None:
-    for name in options:
-        if name not in known:
-            (nearest,) = difflib.get_close_matches(name, known, 1, 0)
-            raise InputError(f"unknown {kind} {name!r}; the nearest is {nearest!r}")
-
-
 def make_settings(options: Mapping[str, Any], known: Collection[str] = OPTION_NAMES) -> Settings:
     """An option that is None has its default."""
     check_names(options, known)
@@ -138,8 +131,12 @@ def _as_given(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def _choice(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _space_group(value: Any) -> str | None:
-    text = str(value).strip()
+    text = plain_symbol(str(value))
     return None if text.lower() in ("auto", "input") else text
 
 
@@ -182,8 +179,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "exclude": _exclude,
     "corrections": _corrections,
     "memory_limit": lambda value: parse_size("memory_limit", value),
-    "reference": lambda value: Path(str(value)).expanduser().absolute(),
+    "reference": lambda value: as_path("reference", value),
     "export": lambda value: export_names(_words(value)),
     "labels": lambda value: tuple(_words(value)),
-    "tls": lambda value: Path(str(value)).expanduser(),
+    "tls": lambda value: as_path("tls", value),
+    **dict.fromkeys(("device", "intensity", "ice_rings", "two_theta_axis"), _choice),
 }

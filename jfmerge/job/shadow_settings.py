@@ -1,6 +1,5 @@
 """Where a job's beam-stop mask comes from."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.errors import InputError
 from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.records.checks import as_path
 
 FRAME_OPTIONS = tuple(each.name for each in fields(FrameOptions))
 SHADOW_OPTIONS = ("frames", "mask", "mask_frames", "mask_margin", *FRAME_OPTIONS)
@@ -44,7 +44,7 @@ class ShadowSettings:
 
 
 def shadow_settings(values: Mapping[str, Any]) -> ShadowSettings:
-    """From a job's options. Paths become absolute, since workers have other working folders."""
+    """From a job's options."""
     frames = tuple(as_path("frames", each) for each in as_list(values.get("frames", ())))
     if not frames and (idle := [name for name in ONLY_OF_FRAMES if name in values]):
         raise InputError(f"{idle[0]} is about the frames, and no frames were given")
@@ -59,12 +59,6 @@ def shadow_settings(values: Mapping[str, Any]) -> ShadowSettings:
 
 def as_list(value: Any) -> list[Any]:
     return list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
-
-
-def as_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise InputError(f"{name} must name files, not {value!r}")
-    return Path(value).expanduser().absolute()
 
 
 def _is_pattern(path: Path) -> bool:

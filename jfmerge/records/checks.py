@@ -1,9 +1,40 @@
 """Checks of one value, of an option or in a file."""
 
+import difflib
+import os
 import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from jfmerge.errors import InputError
+
+
+@contextmanager
+def in_file(path: Path) -> Iterator[None]:
+    """The checks within are of values from this file."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def check_names(options: Iterable[str], known: Collection[str], kind: str = "option") -> None:
+    for name in options:
+        if name not in known:
+            raise InputError(f"unknown {kind} {name!r}; the nearest is {nearest(name, known)!r}")
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    return difflib.get_close_matches(name[:100].lower(), known, 1, 0)[0]
+
+
+def as_path(name: str, value: object, folder: Path = Path()) -> Path:
+    """Absolute, since workers have other working folders."""
+    if not isinstance(value, str | os.PathLike) or "\0" in (text := os.fspath(value)) or not text:
+        raise InputError(f"{name} must name files, not {value!r}")
+    # Unlike Path's, this leaves a ~ that begins no user's name as it is.
+    return (folder / os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -13,7 +44,9 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def check_range(name: str, value: object, low: float, high: float) -> None:
     """None passes: it stands for no limit."""
-    if value is not None and not (isinstance(value, int | float) and low <= value <= high):
+    if value is None:
+        return
+    if isinstance(value, bool) or not (isinstance(value, int | float) and low <= value <= high):
         raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
 
 
@@ -32,7 +65,9 @@ def check_format_version(path: Path, version: int, newest: int) -> None:
 
 def parse_size(name: str, value: object) -> int:
     """Bytes, from a number or from text such as 2GiB or 500 MB. A bare G is 2³⁰, as in SLURM."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]?)(i?b?)\s*", str(value).lower())
+    match = re.fullmatch(
+        r"\s*(\d{1,30}(?:\.\d*)?(?:e\+?\d{1,2})?)\s*([kmgt]?)(i?b?)\s*", str(value).lower()
+    )
     if match:
         base = 1000 if match[3] == "b" else 1024
         if size := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):

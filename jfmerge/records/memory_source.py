@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jfmerge.records import limits
 from jfmerge.records.arrays import I64
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.rows import Rows, join_rows, row_count, take_rows
@@ -29,6 +30,7 @@ class MemorySource:
         dropped: Counter[str] = Counter()
         for given in inputs:
             reading = given.reading(len(given)) if isinstance(given, Reflections) else given
+            limits.check_totals([*sweeps, *reading.sweeps])
             offsets = frame_offsets([*sweeps, *reading.sweeps])[len(sweeps) :].tolist()
             for piece in reading.pieces:
                 frame, offset = piece.rows["frame"], offsets[piece.sweep]

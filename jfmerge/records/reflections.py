@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jfmerge.errors import InputError
+from jfmerge.records import limits
 from jfmerge.records.geometry import geometry_predicts
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, Rows, row_count, take_rows
 from jfmerge.records.source import PIECE_ROWS, Notice, Piece, Reading
@@ -35,6 +36,7 @@ class Reflections:
         frame = self.rows["frame"]
         if len(frame) == 0:
             raise InputError("the arrays hold no reflections")
+        limits.check_indices(*(self.rows[name] for name in "hkl"))
         if frame.min() < 0 or frame.max() >= sweep.frames:
             raise InputError(
                 f"frame runs from {frame.min()} to {frame.max()}, but a sweep of {sweep.frames} "

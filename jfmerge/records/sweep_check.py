@@ -8,19 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jfmerge.errors import InputError
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64
 from jfmerge.records.sweep import Geometry, Recording, Sweep
-
-MOST_FRAMES = 10_000_000
 
 
 def checked_sweep(sweep: Sweep) -> Sweep:
     if not isinstance(sweep, Sweep):
         raise InputError(f"Reflections takes a Sweep first, not {type(sweep).__name__}")
-    if not (isinstance(sweep.frames, Integral) and 0 < sweep.frames <= MOST_FRAMES):
-        raise InputError(
-            f"frames must be a whole number from 1 to {MOST_FRAMES}, not {sweep.frames!r}"
-        )
+    most = limits.SWEEP_FRAMES.most
+    if not (isinstance(sweep.frames, Integral) and 0 < sweep.frames <= most):
+        raise InputError(f"frames must be a whole number from 1 to {most}, not {sweep.frames!r}")
     if sweep.recording not in list(Recording):
         raise InputError(
             f"recording must be one of {', '.join(Recording)}, not {sweep.recording!r}"
@@ -38,6 +36,10 @@ def checked_sweep(sweep: Sweep) -> Sweep:
     if sweep.detector_shape is not None:
         shape = _numbers("detector_shape", sweep.detector_shape, (2,))
         changes["detector_shape"] = tuple(shape.astype(int).tolist())
+        limits.check_frame_shape(changes["detector_shape"])
+    cell = tuple(_numbers("cell", sweep.cell, (6,)).tolist())
+    if is_cell(cell):
+        limits.check_cell_size(cell)
     if (geometry := sweep.geometry) is not None:
         ub = _numbers("ub", geometry.ub, (3, 3), (frames, 3, 3))
         changes["geometry"] = Geometry(
@@ -45,7 +47,7 @@ def checked_sweep(sweep: Sweep) -> Sweep:
         )
     return replace(
         sweep,
-        cell=tuple(_numbers("cell", sweep.cell, (6,)).tolist()),
+        cell=cell,
         space_group=str(sweep.space_group),
         frames=frames,
         first_frame=int(_numbers("first_frame", sweep.first_frame, ())),

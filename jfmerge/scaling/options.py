@@ -22,7 +22,7 @@ class FrameRange:
 
     @classmethod
     def parse(cls, text: str) -> "FrameRange":
-        match = re.fullmatch(r"\s*(?:(\d+)\s*:\s*)?(\d+)(?:\s*-\s*(\d+))?\s*", text)
+        match = re.fullmatch(r"\s*(?:(\d{1,9})\s*:\s*)?(\d{1,9})(?:\s*-\s*(\d{1,9}))?\s*", text)
         if match is None or int(match[3] or match[2]) < int(match[2]):
             raise InputError(f"cannot exclude {text!r}: write [SWEEP:]FIRST-LAST, such as 2:10-20")
         sweep = int(match[1]) if match[1] else None

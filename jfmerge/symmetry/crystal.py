@@ -9,8 +9,10 @@ import numpy as np
 
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64
+from jfmerge.records.limits import check_cell_size
 from jfmerge.records.sweep import Cell, Sweep
 from jfmerge.records.sweep_check import is_cell
+from jfmerge.records.symbols import known_group
 from jfmerge.symmetry.basis import as_cell, cells_of, metric_of
 from jfmerge.symmetry.indices import ASU_CONDITIONS, DENOMINATOR, Symmetry
 from jfmerge.symmetry.lattice import OBLIQUITY
@@ -86,11 +88,6 @@ def cell_text(cell: Cell) -> str:
     return " ".join(f"{value:.2f}" for value in cell)
 
 
-def known_group(symbol: str, cell: Cell) -> gemmi.SpaceGroup | None:
-    # The angles choose between hexagonal and rhombohedral axes where the symbol does not.
-    return gemmi.find_spacegroup_by_name(symbol, cell[3], cell[5]) if symbol.strip("0 ") else None
-
-
 def find_group(symbol: str, cell: Cell) -> gemmi.SpaceGroup:
     if (group := known_group(symbol, cell)) is None:
         raise InputError(f"{symbol!r} is not a known space group; give one with --space-group")
@@ -109,6 +106,7 @@ def _label(sweeps: Sequence[Sweep], sweep: Sweep) -> str:
 def _check_cell(cell: Cell, what: str) -> None:
     if not is_cell(cell):
         raise InputError(f"{what}, {cell_text(cell)}, is not a possible unit cell")
+    check_cell_size(cell)
 
 
 def _check_cells_agree(sweeps: Sequence[Sweep]) -> None:

@@ -12,6 +12,7 @@ from jfmerge.records.arrays import F64, I32
 from jfmerge.records.reference import Reference
 from jfmerge.records.sweep import Cell, Sweep
 from jfmerge.records.sweep_check import is_cell
+from jfmerge.records.symbols import known_group
 from jfmerge.symmetry.axes import axes_for_cell, axes_for_group
 from jfmerge.symmetry.basis import (
     as_cell,
@@ -33,7 +34,6 @@ from jfmerge.symmetry.crystal import (
     crystal_in,
     find_group,
     fits,
-    known_group,
     mean_cell,
     rotations_and_centring,
     typical_sweep,

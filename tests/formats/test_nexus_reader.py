@@ -70,7 +70,7 @@ def test_units_are_honoured(tmp_path):
     [
         ({"reflections/lp": None}, "lacks lp"),
         ({"reflections/zeta": [1.0]}, "zeta is not one number for each"),
-        ({"reflections/h": spots().hkl[:, 0] + 70000}, "not a valid value of h"),
+        ({"reflections/h": spots().hkl[:, 0] + 70000}, "as the size of an index"),
         ({"reflections/frame": spots().frame + 1}, "on frame 20"),
         ({"reflections/frame": spots().frame - 1}, "on frame -1"),
         ({"scan/oscillation": 0.0}, "stills"),

@@ -174,7 +174,7 @@ def test_harmless_differences_in_text(tmp_path, old, new):
     assert_allclose(corrected(result.rows), s.intensity, rtol=1e-7)
 
 
-@pytest.mark.parametrize("damage", ["", " *****", " 1 2"])
+@pytest.mark.parametrize("damage", ["", " 100,5", " 1 2"])
 def test_a_bad_line_is_named(tmp_path, monkeypatch, damage):
     monkeypatch.setattr(xds_text, "_BLOCK_BYTES", 2000)
     path = write_xds_ascii(tmp_path / "a.hkl", spots())

@@ -1,0 +1,102 @@
+"""Each parser with its seeds and mutations. A result is checked for what later stages rely on."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import NamedTuple
+
+import numpy as np
+
+from fuzz import mutations, seeds
+from jfmerge.batch.settings import read_settings
+from jfmerge.cluster.slurm_options import read_slurm_options
+from jfmerge.errors import InputError
+from jfmerge.formats.frame_files import open_frames
+from jfmerge.formats.glance import glance
+from jfmerge.formats.mask_file import read_mask
+from jfmerge.formats.merged_file import read_merged
+from jfmerge.formats.model_file import read_model
+from jfmerge.formats.pae_file import read_pae
+from jfmerge.formats.reference_file import read_reference
+from jfmerge.formats.reflection_files import ReadOptions, open_reflections
+from jfmerge.job.request import make_request
+from jfmerge.records.rows import COLUMNS
+from jfmerge.records.sweep_check import checked_sweep
+from tests.formats import handmade_text
+
+
+class Parser(NamedTuple):
+    read: Callable
+    """Takes the path that a seed was asked to write."""
+    seeds: Sequence[Callable]
+    mutations: Sequence[Callable]
+    name: str = "input"
+
+
+def reflections(path):
+    with suppress(InputError):
+        glance(path)
+    reading = open_reflections([path], ReadOptions())
+    for sweep in reading.sweeps:
+        try:
+            checked_sweep(sweep)
+        except InputError as error:
+            raise AssertionError(f"an impossible sweep: {error}") from error
+    for piece in reading.pieces:
+        frame = piece.rows["frame"]
+        assert ((frame >= 0) & (frame < reading.sweeps[piece.sweep].frames)).all()
+        for name, column in piece.rows.items():
+            assert (column.dtype, column.shape) == (COLUMNS[name], frame.shape)
+
+
+def experiments(path):
+    with suppress(InputError):
+        glance(path.with_suffix(".expt"))
+    reflections(path)
+
+
+def frames(path):
+    source = open_frames([path])
+    assert np.isfinite(np.hstack(list(asdict(source.detector).values())).astype(float)).all()
+    assert source.pixel_mask().shape == source.read(0).shape == source.detector.shape
+
+
+def model(path):
+    with suppress(InputError):
+        read_model(path)
+    assert np.isfinite(read_reference(path).intensity).all()
+
+
+def job(path):
+    make_request(path, None, {}).settings.side_files  # noqa: B018
+
+
+TEXT = (mutations.word, mutations.word, mutations.word, mutations.line, mutations.any_bytes)
+MTZ = (mutations.field, mutations.binary_number, mutations.binary_number, mutations.any_bytes)
+JSON = (mutations.json_value,) * 4 + (mutations.word, mutations.any_bytes)
+MSGPACK = (mutations.msgpack_value,) * 2 + (mutations.any_bytes,)
+HDF5 = (mutations.hdf5_object,)
+FIXED = (*TEXT, mutations.field, mutations.field)
+
+PARSERS = {
+    "xds": Parser(reflections, [seeds.xds_ascii, seeds.xscale], TEXT),
+    "integrate": Parser(reflections, [seeds.integrate], TEXT),
+    "xds-inp": Parser(reflections, [seeds.xds_inp], TEXT),
+    "compressed": Parser(reflections, seeds.COMPRESSED, [mutations.any_bytes]),
+    "mtz": Parser(reflections, [seeds.fulls_mtz, seeds.mosflm_mtz, seeds.mtz_without_batches], MTZ),
+    "merged-mtz": Parser(read_merged, [seeds.merged_mtz], MTZ),
+    "refl": Parser(reflections, [seeds.refl], MSGPACK, "input.refl"),
+    "expt": Parser(experiments, [seeds.expt, seeds.new_expt], JSON, "input.refl"),
+    "mmcif": Parser(reflections, [seeds.text(handmade_text.UNMERGED_CIF)], TEXT),
+    "merged-mmcif": Parser(read_merged, [seeds.text(handmade_text.MERGED_CIF)], TEXT),
+    "nexus": Parser(reflections, [seeds.nexus], HDF5),
+    "model": Parser(model, [seeds.text(handmade_text.PDB), seeds.cif_model], FIXED),
+    "pae": Parser(read_pae, seeds.PAE, JSON),
+    "cbf": Parser(frames, [seeds.cbf, seeds.imgcif], TEXT),
+    "smv": Parser(frames, [seeds.smv], FIXED),
+    "nxmx": Parser(frames, [seeds.eiger_master, seeds.nxmx_master], HDF5),
+    "mask": Parser(read_mask, [seeds.mask], HDF5),
+    "job": Parser(job, [seeds.JOB], TEXT, "input.toml"),
+    "batch": Parser(lambda path: read_settings(path, {}), [seeds.BATCH], TEXT),
+    "slurm": Parser(read_slurm_options, [seeds.SLURM], TEXT),
+}
