@@ -1,11 +1,12 @@
 """How many unique reflections each shell could hold."""
 
-from math import ceil, sqrt
+from math import ceil, prod, sqrt
 
 import numpy as np
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.records import limits
 from jfmerge.records.arrays import F64, I32
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import (
@@ -33,7 +34,9 @@ def possible_reflections(device: Device, crystal: Crystal, edges: F64) -> F64:
 
 
 def _reach(crystal: Crystal, edges: F64) -> list[int]:
-    return [ceil(length * sqrt(edges[-1])) for length in crystal.cell[:3]]
+    reach = [ceil(length * sqrt(edges[-1])) for length in crystal.cell[:3]]
+    limits.LATTICE_POINTS.check(prod(2 * each + 1 for each in reach))
+    return reach
 
 
 @ItemKernel

@@ -244,6 +244,13 @@ def test_past_a_limit_comes_a_refusal_and_no_large_allocation(tmp_path, attempt,
         tracemalloc.stop()
 
 
+def test_a_vast_cell_at_high_resolution_is_refused_before_its_indices_are_counted(tmp_path):
+    keywords = {"UNIT_CELL_CONSTANTS": (3000, 4000, 5000, 90, 90, 90)}
+    path = handmade.write_xds_ascii(tmp_path / "a", replace(S, hkl=300 * S.hkl), 1, keywords)
+    with pytest.raises(InputError, match="indices for this cell and resolution"):
+        merge(path, space_group="input", d_min="all")
+
+
 def test_sweeps_are_limited_in_a_file_and_in_a_job(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "SWEEPS", limits.SWEEPS._replace(most=3))
     sets = [handmade.write_xds_ascii(tmp_path / f"{n}", S, ISET=S.frame % n) for n in (2, 3)]
