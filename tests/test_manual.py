@@ -9,10 +9,9 @@ import sys
 from contextlib import suppress
 
 import pytest
-import typer
 
-from jfmerge.cli.main import app
 from tests.helpers import ROOT, read_summary
+from tests.interface.surface import commands
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -94,12 +93,6 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert [page.name for page in pages if f"(docs/{page.name})" not in PAGES[readme]] == []
 
 
-def commands(group):
-    for command in getattr(group, "commands", {}).values():
-        yield command
-        yield from commands(command)
-
-
 def flags_in(text):
     return set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
 
@@ -110,11 +103,29 @@ def spellings(command):
     return list(filter(None, found))
 
 
-def test_the_manual_has_every_command_and_option_and_no_other():
-    root, options = typer.main.get_command(app), PAGES[ROOT / "docs" / "options.md"]
-    assert [c.name for c in commands(root) if not re.search(rf"[ `]{c.name}[ `]", options)] == []
-    assert [own for own in spellings(root.commands["run"]) if not own & flags_in(options)] == []
-    real = [own for command in [root, *commands(root)] for own in spellings(command)]
-    written = flags_in("\n".join(PAGES.values()))
+def assert_flags(text, real):
+    """One spelling of each, and no other flag."""
+    written = flags_in(text) - {"--help"}
     assert [own for own in real if not own & written] == []
+    assert written.difference(*real) == set()
+
+
+def test_the_options_page_has_every_command_and_flag_and_no_other():
+    page, real = PAGES[ROOT / "docs" / "options.md"], dict(commands())
+    assert_flags(page, [own for command in real.values() for own in spellings(command)])
+    _, listed, of_run, of_others, *_ = page.split("\n## ")
+    named = re.findall(r"`(?:jfmerge )?([a-z]+(?: [a-z]+)?)[ `]", re.sub(r" \| .*", "", listed))
+    assert {"jfmerge", *(f"jfmerge {name}" for name in named)} == real.keys()
+    rows = dict(re.findall(r"^\| `(.*?)` \| (.*)", of_others, re.MULTILINE))
+    like_run = {"run", "submit", "mask", "mr"}
+    assert_flags(
+        f"--output {of_run}", [o for n in like_run for o in spellings(real[f"jfmerge {n}"])]
+    )
+    for name in {*named, *rows} - like_run:
+        assert_flags(rows.get(name, ""), spellings(real[f"jfmerge {name}"]))
+
+
+def test_no_page_names_a_flag_that_does_not_exist():
+    real = [own for _, command in commands() for own in spellings(command)]
+    written = flags_in("\n".join(PAGES.values()))
     assert written.difference({"--help"}, OTHER_PROGRAMS_FLAGS, *real) == set()

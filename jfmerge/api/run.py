@@ -23,7 +23,8 @@ from jfmerge.job.request import (
     make_search_request,
 )
 from jfmerge.job.result import AnyResult, MaskResult, Result, SearchResult
-from jfmerge.job.settings import make_settings
+from jfmerge.job.settings import INGEST_OPTION_NAMES, make_settings
+from jfmerge.records.checks import check_names
 from jfmerge.store.reading import Store
 
 Runner = Callable[[JobRequest, Callable[[JobRecord], None]], AnyResult]
@@ -68,6 +69,7 @@ def place(
 
 def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
     """Reads reflection files or arrays into a store, which `run` then takes as its input."""
+    check_names(options, INGEST_OPTION_NAMES)
     settings, path = make_settings({"device": "cpu"} | options), Path(store)
     sorted_inputs = sort_inputs(listed_inputs(inputs))
     if isinstance(sorted_inputs, Store):

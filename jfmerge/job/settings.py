@@ -55,6 +55,7 @@ OPTION_NAMES = (
     *SEARCH_OPTIONS,
 )
 
+INGEST_OPTION_NAMES = ("polarisation_fraction", "workers", "scheduler", "tls")
 MASK_OPTION_NAMES = (*_PLACEMENT, *_LIMITS, "resume", "mask_frames", *FRAME_OPTIONS)
 SEARCH_OPTION_NAMES = (
     *_PLACEMENT,
