@@ -6,7 +6,7 @@ import pytest
 from jfmerge.compute.device import get_device, gpu_problem
 from tests.browser import browser  # noqa: F401
 
-pytest.register_assert_rewrite("tests.helpers")
+pytest.register_assert_rewrite("tests.helpers", "tests.cli.refusals")
 
 SHARED_DATA = Path(
     os.environ.get("JFMERGE_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data"

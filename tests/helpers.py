@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -148,3 +149,10 @@ def output_of(*args, **options):
 
 def read_summary(folder, name="summary.json"):
     return json.loads((folder / name).read_text(encoding="utf-8"))
+
+
+def unpack(path, folder):
+    with tarfile.open(path) as archive:
+        # Debian 12's Python has no filters yet.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from jfmerge.formats.nexus_writer import write_nexus
-from tests.helpers import clean, merge, python, read_summary
+from tests.cli.refusals import only_message, refusal, results_in
+from tests.helpers import clean, merge, read_summary
 
 
 @pytest.fixture(scope="module")
@@ -25,31 +26,6 @@ def inputs(partials, tmp_path_factory):
 @pytest.fixture
 def output(inputs, tmp_path):
     return shutil.copytree(inputs / "earlier", tmp_path / "out")
-
-
-def results_in(folder):
-    """All but the log, the record, the summaries and what a rerun could resume from."""
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return {
-        path.relative_to(folder): path.read_bytes()
-        for path in files
-        if not path.relative_to(folder)
-        .parts[0]
-        .startswith(("summary.", "jfmerge.log", "job.json", ".jfmerge"))
-    }
-
-
-def refusal(*args, code=2, **options):
-    finished = python("-m", "jfmerge", *args, **options)
-    assert finished.returncode == code, finished.stderr
-    assert "Traceback" not in finished.stdout + finished.stderr
-    return finished.stderr
-
-
-def only_message(text):
-    (line,) = text.splitlines()
-    assert line.startswith("jfmerge: ")
-    return line.removeprefix("jfmerge: ")
 
 
 @pytest.mark.parametrize(

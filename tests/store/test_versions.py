@@ -1,17 +1,18 @@
 """version_1.tar.gz was written once from the values below. Never write it again: it stands for
 the stores that users hold. A new format version gets an archive of its own."""
 
-import tarfile
 from pathlib import Path
 
 import numpy as np
 
-from jfmerge.records.source import Notice
+from jfmerge.records.source import Notice, Piece, Reading
 from jfmerge.records.sweep import Geometry, Recording
 from jfmerge.store.reading import Store
-from jfmerge.store.results import read_result
-from tests.store.examples import as_stored, assert_same_arrays, assert_same_sweep, sweep
+from jfmerge.store.results import read_result, write_result
+from tests.helpers import unpack
+from tests.store.examples import as_stored, assert_same_arrays, assert_same_sweep, build, sweep
 
+ARCHIVE = Path(__file__).with_name("version_1.tar.gz")
 SWEEP = sweep(
     2,
     recording=Recording.PARTIALS,
@@ -33,11 +34,9 @@ ROWS = {
 
 
 def test_a_store_of_version_1_opens(tmp_path):
-    with tarfile.open(Path(__file__).with_name("version_1.tar.gz")) as archive:
-        # Debian 12's Python has no filters yet.
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(tmp_path)
+    unpack(ARCHIVE, tmp_path)
     store = Store.open(tmp_path)
+    store.verify()
     assert store.digest == "0d3aa1d1673dcc4300d825cbe7c73194fbedbe53268cedbfc096f9e878ed7d62"
     assert_same_sweep(store.sweeps[0], sweep(3))
     assert_same_sweep(store.sweeps[1], SWEEP)
@@ -46,3 +45,17 @@ def test_a_store_of_version_1_opens(tmp_path):
     assert (store.dropped, store.notices) == ({"reason": 2}, (Notice("code", "message"),))
     assert store.inputs[0].files[0].name == "pyproject.toml"
     np.testing.assert_equal(read_result(tmp_path, "scales"), ({"a": np.eye(2)}, {"cc": np.nan}))
+
+
+def test_the_same_values_are_still_written_as_the_same_bytes(tmp_path):
+    def content(store):
+        # The root's metadata hold the time of an input file.
+        files = (path for path in store.glob("*/**/*") if path.is_file())
+        return {path.relative_to(store): path.read_bytes() for path in files}
+
+    unpack(ARCHIVE, tmp_path / "then")
+    pieces, notices = [Piece(1, ROWS, {"reason": 2})], (Notice("code", "message"),)
+    store = build(tmp_path / "now", Reading("test", (sweep(3), SWEEP), pieces, notices))
+    write_result(store.path, "scales", {"a": np.eye(2)}, {"cc": np.nan})
+    assert len(content(store.path)) == 26
+    assert content(store.path) == content(tmp_path / "then")
