@@ -55,9 +55,9 @@ class Device(ABC):
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         """A host array on the device, flattened. It may share memory: do not write to it."""
 
-    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        """Faster than one by one."""
-        return [self.upload(array) for array in arrays]
+    def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
+        """Each is given in pieces of one type. It is faster than joining and uploading each."""
+        return [self.upload(np.concatenate(x) if len(x) > 1 else x[0]) for x in columns]
 
     @abstractmethod
     def download(self, array: NDArray[Any]) -> NDArray[Any]: ...

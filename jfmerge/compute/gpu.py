@@ -45,19 +45,21 @@ class Gpu(Device):
         return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB"
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
-        return self.upload_all([array])[0]
+        return self.upload_columns([[np.asarray(array)]])[0]
 
-    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         uploaded, parts = [], []
-        for array in arrays:
-            host = np.ascontiguousarray(array).reshape(-1)
-            uploaded.append(cupy.empty(host.shape, host.dtype))
-            raw, pointer = host.view(np.uint8), uploaded[-1].data
-            if host.nbytes > _STAGING_BYTES:
-                starts = range(0, len(raw), _STAGING_BYTES)
-                parts += [(pointer + n, raw[n : n + _STAGING_BYTES]) for n in starts]
-            elif host.nbytes:
-                pointer.copy_from_host(raw.ctypes.data, len(raw))
+        for pieces in columns:
+            uploaded.append(cupy.empty(sum(piece.size for piece in pieces), pieces[0].dtype))
+            pointer = uploaded[-1].data
+            for piece in (piece for piece in pieces if piece.size):
+                raw = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
+                if len(raw) > _STAGING_BYTES:
+                    starts = range(0, len(raw), _STAGING_BYTES)
+                    parts += [(pointer + n, raw[n : n + _STAGING_BYTES]) for n in starts]
+                else:
+                    pointer.copy_from_host(raw.ctypes.data, len(raw))
+                pointer = pointer + len(raw)
         if parts:
             # The driver copies pageable memory on one thread; several fill pinned buffers faster.
             cupy.cuda.get_current_stream().synchronize()

@@ -50,7 +50,10 @@ class MemorySource:
         return bool((frame[1:] >= frame[:-1]).all())
 
     def rows_per_frame(self) -> I64:
-        return np.bincount(self.columns["frame"], minlength=frame_offsets(self.sweeps)[-1])
+        frame, frames = self.columns["frame"], frame_offsets(self.sweeps)[-1]
+        if self._in_frame_order:
+            return np.diff(np.searchsorted(frame, np.arange(frames + 1, dtype=frame.dtype)))
+        return np.bincount(frame, minlength=frames)
 
     def read(self, first: int, stop: int) -> Rows:
         if first <= 0 and stop >= frame_offsets(self.sweeps)[-1]:

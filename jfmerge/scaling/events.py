@@ -51,9 +51,10 @@ class EventOrder(NamedTuple):
     """By row number: whether it begins an event, and whether that repeats the one before."""
 
 
-def upload_rows(device: Device, rows: Rows) -> InputRows:
-    columns = [rows.get(name, np.empty(0, dtype)) for name, dtype in COLUMNS.items()]
-    return InputRows(**dict(zip(COLUMNS, device.upload_all(columns), strict=True)))
+def upload_rows(device: Device, parts: list[Rows]) -> InputRows:
+    """The parts have the same columns."""
+    columns = [[x.get(name, np.empty(0, dtype)) for x in parts] for name, dtype in COLUMNS.items()]
+    return InputRows(**dict(zip(COLUMNS, device.upload_columns(columns), strict=True)))
 
 
 def find_events(device: Device, rows: InputRows, frames: FrameFacts) -> EventOrder:

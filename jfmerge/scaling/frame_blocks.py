@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from jfmerge.records.arrays import I64
-from jfmerge.records.rows import Rows, join_rows, take_rows
+from jfmerge.records.rows import Rows, take_rows
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Recording, frame_offsets
 
@@ -45,20 +45,21 @@ def plan_spans(source: RowSource, block_rows: int) -> list[FrameSpan]:
     return [span(*ends) for ends in pairwise([0, *cuts.tolist(), frames])]
 
 
-def read_span(source: RowSource, span: FrameSpan) -> Rows:
+def read_span(source: RowSource, span: FrameSpan) -> list[Rows]:
     """Every row of the span's events, and enough others to see which events began earlier."""
     offsets = frame_offsets(source.sweeps)
     parts = [source.read(max(0, span.first - MAX_FRAME_GAP), span.stop)]
     last_sweep = int(np.searchsorted(offsets, span.stop - 1, side="right")) - 1
     stop, sweep_stop = span.stop, int(offsets[last_sweep + 1])
     while stop < sweep_stop and source.sweeps[last_sweep].recording != Recording.FULLS:
-        unfinished = _indices(take_rows(parts[-1], parts[-1]["frame"] >= stop - MAX_FRAME_GAP))
+        last = np.flatnonzero(parts[-1]["frame"] >= stop - MAX_FRAME_GAP)
+        unfinished = _indices(take_rows(parts[-1], last))
         if len(unfinished) == 0:
             break
         ahead = source.read(stop, min(stop + _FOLLOW_FRAMES * len(parts), sweep_stop))
         stop += _FOLLOW_FRAMES * len(parts)
         parts.append(take_rows(ahead, np.isin(_indices(ahead), unfinished)))
-    return join_rows(parts)
+    return parts
 
 
 def _indices(rows: Rows) -> I64:

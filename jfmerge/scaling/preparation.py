@@ -9,7 +9,7 @@ from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.records.arrays import I32
-from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED, Rows
+from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED, Rows, join_rows
 from jfmerge.records.source import RowSource
 from jfmerge.scaling.events import (
     REPEATS,
@@ -78,13 +78,17 @@ def _preparation_bytes(span: FrameSpan, source: RowSource, device_name: DeviceNa
     return span.rows * (read + max(sorting, 9 + row_bytes(Partials) + row_bytes(Events)))
 
 
-def _read(span: FrameSpan, source: RowSource, *_: Any) -> tuple[FrameSpan, Rows]:
-    return span, read_span(source, span)
+def _read(
+    span: FrameSpan, source: RowSource, device_name: DeviceName, *_: Any
+) -> tuple[FrameSpan, list[Rows]]:
+    parts = read_span(source, span)
+    # A card joins them as they arrive. The CPU would hold them twice throughout the step.
+    return span, [join_rows(parts)] if device_name == "cpu" else parts
 
 
 @declares(_preparation_bytes, load=_read)
 def prepare_block(
-    read: tuple[FrameSpan, Rows],
+    read: tuple[FrameSpan, list[Rows]],
     source: RowSource,
     device_name: DeviceName,
     frames: FrameFacts,

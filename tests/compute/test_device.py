@@ -14,6 +14,13 @@ def test_arrays_survive_the_journey_to_the_device(device, count):
     assert_array_equal(device.download(device.upload(given)), given.ravel(), strict=True)
 
 
+def test_columns_given_in_pieces_arrive_joined(device):
+    columns = [np.arange(2_500_003, dtype=np.int32), np.arange(7, dtype=np.int16), np.zeros(0)]
+    pieces = [np.split(column, [3, 3, 1_200_000, 2_500_000]) for column in columns]
+    for arrived, column in zip(device.upload_columns(pieces), columns, strict=True):
+        assert_array_equal(device.download(arrived), column, strict=True)
+
+
 @pytest.mark.parametrize("count", [0, 1, 70_000])
 @pytest.mark.parametrize("bits", [0, 39, 40, 56])
 def test_the_sort_is_stable_for_keys_of_any_size(device, count, bits):
