@@ -1,8 +1,10 @@
 """Ways to spoil a file. Each takes its path and a source of random numbers."""
 
 import json
+import posixpath
 import re
 import struct
+from contextlib import suppress
 
 import h5py
 import msgpack
@@ -88,9 +90,15 @@ def hdf5_object(path, random):
     with h5py.File(path, "r+") as file:
         names = []
         file.visit_links(names.append)
-        if not names:
+        if not (names := [name for name in names if isinstance(name, str)]):
             return
-        name, choice = random.choice(names), random.randrange(10)
+        name, choice = random.choice(names), random.randrange(11)
+        if choice == 10:
+            new = random.choice((b"\xe9", "é", name.swapcase(), name + name[-1:]))
+            folder = posixpath.dirname(name)
+            with suppress(ValueError):  # The name is taken.
+                file[folder or "/"].move(posixpath.basename(name), posixpath.basename(new))
+            return
         node = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
         attributes = dict(node.attrs) if node is not None else {}
         if node is not None and choice < 2:

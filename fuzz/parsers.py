@@ -95,7 +95,8 @@ PARSERS = {
     "cbf": Parser(frames, [seeds.cbf, seeds.imgcif], TEXT),
     "smv": Parser(frames, [seeds.smv], FIXED),
     "nxmx": Parser(frames, [seeds.eiger_master, seeds.nxmx_master], HDF5),
-    "mask": Parser(read_mask, [seeds.mask], HDF5),
+    # Its detector is slow to read, and is read by the parser above.
+    "mask": Parser(read_mask, [seeds.mask, *[seeds.bare_mask] * 4], HDF5),
     "job": Parser(job, [seeds.JOB], TEXT, "input.toml"),
     "batch": Parser(lambda path: read_settings(path, {}), [seeds.BATCH], TEXT),
     "slurm": Parser(read_slurm_options, [seeds.SLURM], TEXT),

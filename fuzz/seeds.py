@@ -7,6 +7,7 @@ import lzma
 from dataclasses import replace
 
 import gemmi
+import h5py
 import numpy as np
 
 from jfmerge.formats.frame_files import open_frames
@@ -147,6 +148,12 @@ def nxmx_master(path):
 
 def mask(path):
     write_mask(path, np.zeros(handmade_frames.SHAPE, np.uint8), _frames(path).detector)
+    return path
+
+
+def bare_mask(path):
+    with h5py.File(path, "w") as file:
+        file["entry/mask"] = np.eye(*handmade_frames.SHAPE, dtype=np.uint8)
     return path
 
 

@@ -50,15 +50,19 @@ class FrameSeries:
         given = (self.options.pixel_mask,) if self.options.pixel_mask else ()
         return (*(self._path(index) for index in range(self.count)), *given)
 
+    @property
+    def pedestal(self) -> int:
+        return self.header.pedestal if self.options.pedestal is None else self.options.pedestal
+
     def pixel_mask(self) -> Mask:
         if self.options.pixel_mask:
             return read_mask_image(self.options.pixel_mask, self.detector.shape)
         # Gaps and bad pixels are negative, or 0 on a detector that adds a pedestal to the rest.
-        return self._stored(0) < (1 if self._pedestal else 0)
+        return self._stored(0) < (1 if self.pedestal else 0)
 
     def read(self, index: int) -> NDArray[np.integer[Any]]:
         frame = self._stored(index)
-        if pedestal := self._pedestal:
+        if pedestal := self.pedestal:
             counts = (frame >= 0) & (frame < self.detector.saturation)
             return np.where(counts, np.maximum(frame, pedestal) - pedestal, frame)
         return frame
@@ -69,10 +73,6 @@ class FrameSeries:
             if frame_kind(path) is not self.kind:
                 raise UnusableError(f"this is no {self.kind} frame, as {self._path(0).name} is")
             self._compare(_HEADER_READERS[self.kind](path))
-
-    @property
-    def _pedestal(self) -> int:
-        return self.header.pedestal if self.options.pedestal is None else self.options.pedestal
 
     def _path(self, index: int) -> Path:
         return Path(self.prefix + self.endings[index])
@@ -105,6 +105,11 @@ def open_series(paths: Sequence[Path], kind: FrameKind, options: FrameOptions) -
     prefix = os.path.commonprefix(names)  # noqa: RUF071
     endings = tuple(name.removeprefix(prefix) for name in names)
     series = FrameSeries(kind, prefix, endings, header, options, detector)
+    if series.pedestal >= detector.saturation:
+        raise InputError(
+            f"{paths[0]}: the pedestal, {series.pedestal}, is not below the saturation, "
+            f"{detector.saturation}; give --pedestal or --saturation"
+        )
     for index in sorted({series.count // 2, series.count - 1} - {0}):
         series.check_header(index)
     return series

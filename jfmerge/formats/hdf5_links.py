@@ -83,16 +83,46 @@ def check_written(data: Any, index: int) -> None:
             raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
 
 
-def check_whole(data: Any) -> None:
+def check_whole(data: Any, depth: int = 0) -> None:
     """Of a list of values. What was never written, or has lost its file, would read as zeros."""
     if data.is_virtual:
-        for mapping in data.virtual_sources():
-            followed(_beside(Path(data.file.filename), mapping.file_name), mapping.dset_name)
+        _check_sources(data, depth)
     elif data.chunks:
-        if data.id.get_num_chunks() < math.ceil(len(data) / data.chunks[0]):
+        chunks = math.prod(-(-size // x) for size, x in zip(data.shape, data.chunks, strict=True))
+        if data.id.get_num_chunks() < chunks:
             raise UnusableError(f"the file is truncated: part of {data.name} was never written")
     elif data.id.get_storage_size() == 0:
         raise UnusableError(f"the file is truncated: {data.name} was never written")
+
+
+def _check_sources(data: Any, depth: int) -> None:
+    if depth > _MOST_LINKS:
+        raise UnusableError(f"the sources of {data.name} run in a circle")
+    mapped = 0
+    for mapping in data.virtual_sources():
+        path, name = followed(
+            _beside(Path(data.file.filename), mapping.file_name), mapping.dset_name
+        )
+        # An unlimited selection has no size, and the data set ends where its sources do.
+        if _is_unlimited(mapping.vspace):
+            count, needed = data.size, 0
+        else:
+            count = needed = mapping.vspace.get_select_npoints()
+            if mapping.src_space.get_select_type() != _ALL:
+                needed = math.prod(last + 1 for last in mapping.src_space.get_select_bounds()[1])
+        with open_hdf5(path) as file:
+            if (file[name].size or 0) < needed:
+                raise UnusableError(f"the file is truncated: {name} is too short for {data.name}")
+            check_whole(file[name], depth + 1)
+        mapped += count
+    if mapped < data.size:
+        raise UnusableError(f"the file is truncated: part of {data.name} was never written")
+
+
+def _is_unlimited(space: Any) -> bool:
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    return any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
 
 
 def _beside(path: Path, name: str) -> Path:
@@ -168,10 +198,10 @@ def _frames_of(space: Any, count: int) -> I64:
         return np.arange(count)
     if len(space.shape) == 2:
         return np.arange(1)
+    if _is_unlimited(space):
+        raise UnusableError("virtual data sets of unlimited length are not read")
     if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
         start, stride, blocks, block = (part[0] for part in space.get_regular_hyperslab())
-        if h5py.h5s.UNLIMITED in (blocks, block):
-            raise UnusableError("virtual data sets of unlimited length are not read")
         return (start + stride * np.arange(blocks)[:, None] + np.arange(block)).ravel()
     first, last = space.get_select_bounds()
     return np.arange(first[0], last[0] + 1)

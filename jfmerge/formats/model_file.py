@@ -21,6 +21,13 @@ _PDB_RECORD = re.compile(
     rb"|(TITLE|ATOM|MODEL|HELIX|SHEET|LINK)\s)"
 )
 _ATOM_LINE = re.compile(rb"(?im)^(?:ATOM|HETA).*")
+# What would make gemmi lose atoms without a word.
+_PDB_FAULTS = {
+    rb"[\0\x1b]": "has a control character",
+    rb"(?im)^ +(?:ATOM  |HETATM)": "has an atom that does not begin in column 1",
+}
+_END = re.compile(rb"(?im)^END(?![a-z])")
+_ATOM_SITE_NEEDS = ("id", "type_symbol", "label_alt_id", "label_asym_id", "Cartn_y", "Cartn_z")
 
 _PREDICTORS = re.compile(
     rb"alpha-?fold|colabfold|esmfold|openfold|boltz-?\d|plddt|^PARENT |^_ma_model_list",
@@ -83,6 +90,7 @@ def check_real(xyz: F64, b_factor: F64) -> None:
 def structure_of_pdb(content: bytes) -> gemmi.Structure:
     # An editor may have put tabs for runs of blanks.
     content = content.expandtabs() if b"\t" in content else content
+    _check_nothing_is_lost(content)
     _check_atom_lines(content)
     # Old entries have their name and a line number where the element now stands.
     for width in (0, 72):
@@ -95,10 +103,25 @@ def structure_of_pdb(content: bytes) -> gemmi.Structure:
 
 def structure_of_block(block: gemmi.cif.Block) -> gemmi.Structure:
     limits.ATOMS.check(len(block.find_values("_atom_site.Cartn_x")))
+    # Without one of these gemmi finds no atoms, and does not say why.
+    if missing := [x for x in _ATOM_SITE_NEEDS if not cif_file.has(block, f"_atom_site.{x}")]:
+        raise UnusableError(f"_atom_site lacks {', '.join(missing)}")
     try:
         return gemmi.make_structure_from_block(block)
     except (RuntimeError, ValueError, IndexError) as error:
         raise damage(error, "mmCIF model") from error
+
+
+def _check_nothing_is_lost(content: bytes) -> None:
+    def refuse(at: int, cause: str) -> UnusableError:
+        line = content.count(b"\n", 0, at) + 1
+        return UnusableError(f"line {line} {cause}")
+
+    for pattern, cause in _PDB_FAULTS.items():
+        if found := re.search(pattern, content):
+            raise refuse(found.start(), cause)
+    if (end := _END.search(content)) and _ATOM_LINE.search(content, end.end()):
+        raise refuse(end.start(), "is END, but atoms follow; remove it, or give one model")
 
 
 def _check_atom_lines(content: bytes) -> None:
@@ -116,6 +139,8 @@ def _check_atom_lines(content: bytes) -> None:
             raise UnusableError(
                 f"columns 31 to 54 do not hold three coordinates in {line[:80].decode()!r}"
             ) from None
+        if b"*" in line[54:66] or b"," in line[54:66]:
+            raise UnusableError(f"occupancy or B is not a number in {line[:80].decode()!r}")
 
 
 def _structure(path: Path) -> tuple[gemmi.Structure, bool]:

@@ -93,9 +93,10 @@ def _reflections(file: Any) -> dict[str, Any]:
     limits.ROWS.check(len(columns["h"]))
     if any(column.chunks or column.is_virtual for column in columns.values()):
         load_filters()
-    # The others may well be left at their fill value.
-    for name in (*"hkl", "int_sum", "int_sum_errors"):
-        check_whole(columns[name])
+    for name in _REQUIRED:
+        # A constant factor may well be left at its fill value, as may any optional column.
+        if not (name in ("partiality", "lp") and columns[name].fillvalue > 0):
+            check_whole(columns[name])
     return columns
 
 

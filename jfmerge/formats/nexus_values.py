@@ -27,13 +27,20 @@ def attribute(node: Any, name: str) -> str:
     return text(node.attrs.get(name, ""))
 
 
+def names_in(group: Any) -> list[str]:
+    """h5py gives a name that is not UTF-8 as bytes, and none that is looked for is such."""
+    return [name for name in group if isinstance(name, str)]
+
+
 def child(group: Any, path: str) -> Any:
     """None where it is absent. Letter case counts only where it tells two names apart."""
+    if "/" in path and isinstance(group, h5py.Group) and (found := group.get(path)) is not None:
+        return found
     for name in path.split("/"):
         if not isinstance(group, h5py.Group):
             return None
         if (found := group.get(name)) is None:
-            alike = [own for own in group if own.lower() == name]
+            alike = [own for own in names_in(group) if own.lower() == name]
             if alike == [name]:
                 raise UnusableError(f"the link {group.name}/{name} leads nowhere")
             found = group.get(alike[0]) if len(alike) == 1 else None
@@ -45,7 +52,7 @@ def groups_of_class(parent: Any, nx_class: str, usual_name: str) -> list[Any]:
     """The children of a class, and the one of the usual name, whose class may not be stated."""
     return [
         group
-        for name in parent
+        for name in names_in(parent)
         if not isinstance(parent.get(name, getlink=True), h5py.ExternalLink) or name == usual_name
         if isinstance(group := parent.get(name), h5py.Group)
         if name == usual_name or attribute(group, "NX_class").lower() == nx_class.lower()

@@ -60,12 +60,12 @@ def _with_beam(header: FrameHeader, entry: Any) -> FrameHeader:
     holders = groups_of_class(entry, "NXinstrument", "instrument")
     holders += groups_of_class(entry, "NXsample", "sample")
     beams = [beam for holder in holders for beam in groups_of_class(holder, "NXbeam", "beam")]
-    stated = [_number(beam, "incident_wavelength", WAVELENGTHS) for beam in beams]
-    stated += [_number(holder, "monochromator/wavelength", WAVELENGTHS) for holder in holders]
+    stated = [_number(beam.get("incident_wavelength"), WAVELENGTHS) for beam in beams]
+    stated += [_number(holder.get("monochromator/wavelength"), WAVELENGTHS) for holder in holders]
     header = replace(header, wavelength=next(filter(None, map(positive, stated)), None))
     # NXmx has changed the spelling.
     names = ("incident_polarisation_stokes", "incident_polarization_stokes")
-    for stokes in (_values(beam, name) for beam in beams for name in names):
+    for stokes in (_values(beam.get(name)) for beam in beams for name in names):
         if len(stokes) >= 4 and stokes[0] > 0 and np.isfinite(stokes[:3]).all():
             q, u = stokes[1:3] / stokes[0]
             # Of the two principal planes, the one nearer to the horizontal.
@@ -81,22 +81,22 @@ def _with_beam(header: FrameHeader, entry: Any) -> FrameHeader:
 
 def _with_plain_fields(header: FrameHeader, detector: Any) -> FrameHeader:
     def length(name: str) -> float | None:
-        return positive(_number(detector, name, _MILLIMETRES, "m"))
+        return positive(_number(detector.get(name), _MILLIMETRES, "m"))
 
     pixel_size = positive_pair(length("x_pixel_size"), length("y_pixel_size"))
 
     def centre(name: str, along: int) -> float | None:
-        if (field := detector.get(name)) is not None and attribute(
-            field, "units"
-        ).lower() in _MILLIMETRES:
-            value = _number(detector, name, _MILLIMETRES)
+        field = detector.get(name)
+        if field is not None and attribute(field, "units").lower() in _MILLIMETRES:
+            value = _number(field, _MILLIMETRES)
             return value / pixel_size[along] if pixel_size and value is not None else None
-        return _number(detector, name)
+        return _number(field)
 
     cutoffs = ("saturation_value", "detectorSpecific/countrate_correction_count_cutoff")
-    saturation = next(filter(None, (positive(_number(detector, name)) for name in cutoffs)), None)
+    stated = (positive(_number(detector.get(name))) for name in cutoffs)
+    saturation = next(filter(None, stated), None)
     # The frames may have been stored in a wider type than the one whose top marks bad pixels.
-    if (bits := _number(detector, "bit_depth_image")) in (8, 16, 32):
+    if (bits := _number(detector.get("bit_depth_image"))) in (8, 16, 32):
         saturation = min(saturation or np.inf, 2**bits - 1)
     return replace(
         header,
@@ -109,11 +109,11 @@ def _with_plain_fields(header: FrameHeader, detector: Any) -> FrameHeader:
 
 def _with_dectris_axes(header: FrameHeader, detector: Any) -> FrameHeader:
     """`geometry/translation` is not used: it repeats the beam position, with z of either sign."""
-    if len(cosines := _values(detector, "geometry/orientation/value")) == 6 and cosines.any():
+    if len(cosines := _values(detector.get("geometry/orientation/value"))) == 6 and cosines.any():
         fast, slow = (as_vector(direction(axis)) for axis in cosines.reshape(2, 3) * TO_XDS)
         header = replace(header, fast_axis=fast, slow_axis=slow)
     for name in ("goniometer/two_theta", "goniometer/two_theta_start"):
-        if (angle := _number(detector, name, ANGLES)) is not None:
+        if (angle := _number(detector.get(name), ANGLES)) is not None:
             header = replace(header, two_theta=angle)
             if "vector" in detector[name].attrs:
                 axis = direction(_vector(detector[name], "vector"))
@@ -140,7 +140,7 @@ def _module_place(module: Any) -> tuple[F64, F64, list[Axis]]:
     fast, slow = (_linked(module, f"{name}_pixel_direction") for name in ("fast", "slow"))
     fast_axis, slow_axis = _axis(fast), _axis(slow)
     steps = np.array([axis.setting * axis.vector for axis in (fast_axis, slow_axis)])
-    start = _values(module, "data_origin")[::-1][:2]
+    start = _values(module.get("data_origin"))[::-1][:2]
     corner = fast_axis.offset - (start @ steps if len(start) == 2 else 0)
     links = [fast]
     while (name := attribute(links[-1], "depends_on")) not in ("", "."):
@@ -162,7 +162,7 @@ def _linked(group: Any, name: str) -> Any:
 def _axis(link: Any) -> Axis:
     kind = attribute(link, "transformation_type").lower()
     rotates = kind == "rotation" or (not kind and attribute(link, "units").lower() in ANGLES)
-    setting = _number(link.file, link.name, ANGLES if rotates else _MILLIMETRES)
+    setting = _number(link, ANGLES if rotates else _MILLIMETRES)
     if setting is None or "vector" not in link.attrs:
         raise BrokenChainError(f"the axis {link.name} has no value or no vector")
     offset = _vector(link, "offset")
@@ -180,9 +180,8 @@ def _vector(link: Any, name: str) -> F64:
     return vector * TO_XDS
 
 
-def _values(group: Any, name: str) -> F64:
+def _values(field: Any) -> F64:
     """Empty where the field is absent or holds no numbers."""
-    field = group.get(name)
     if not isinstance(field, h5py.Dataset) or not field.size or field.dtype.kind not in "iuf":
         return np.zeros(0)
     # No field that is used has more than a few values for each frame.
@@ -190,15 +189,13 @@ def _values(group: Any, name: str) -> F64:
     return np.asarray(field[()], np.float64).ravel()
 
 
-def _number(
-    group: Any, name: str, units: dict[str, float] | None = None, default: str = ""
-) -> float | None:
+def _number(field: Any, units: dict[str, float] | None = None, default: str = "") -> float | None:
     """The first value, where there is one for each frame."""
-    values = _values(group, name)
+    values = _values(field)
     if not len(values) or not np.isfinite(values[0]):
         return None
-    given = attribute(group[name], "units") or default
-    factor = _factor(group[name], given, units) if units and given else 1.0
+    given = attribute(field, "units") or default
+    factor = _factor(field, given, units) if units and given else 1.0
     return round(float(values[0]) * factor, 12)
 
 

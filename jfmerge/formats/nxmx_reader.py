@@ -22,7 +22,7 @@ from jfmerge.formats.frame_options import FrameOptions
 from jfmerge.formats.hdf5_file import open_hdf5
 from jfmerge.formats.hdf5_links import Stack, check_written, followed, stacks_of
 from jfmerge.formats.mask_image import read_mask_image
-from jfmerge.formats.nexus_values import attribute, groups_of_class
+from jfmerge.formats.nexus_values import attribute, groups_of_class, names_in
 from jfmerge.formats.nxmx_geometry import detector_group, read_nxmx_header
 from jfmerge.records.arrays import Mask
 from jfmerge.records.detector import Detector
@@ -115,7 +115,7 @@ def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
 def _frame_names(entry: Any) -> list[str]:
     """By name alone, since a link to a missing file must be reported and not passed over."""
     for group in groups_of_class(entry, "NXdata", "data"):
-        names = list(group)
+        names = names_in(group)
         numbered = [name for name in names if re.fullmatch(r"data_\d+", name)]
         numbered.sort(key=lambda name: int(name[5:]))
         signal = attribute(group, "signal")
@@ -145,7 +145,7 @@ def _stored_masks(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[tuple
     for group in (detector, detector.get("detectorSpecific")):
         if not isinstance(group, h5py.Group):
             continue
-        names = [name for name in group if re.fullmatch(r"pixel_mask(_\d+)?", name)]
+        names = [name for name in names_in(group) if re.fullmatch(r"pixel_mask(_\d+)?", name)]
         places = (followed(path, f"{group.name}/{name}") for name in names)
         if found := tuple(place for place in places if _holds_mask(*place, shape)):
             return found

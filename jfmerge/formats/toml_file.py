@@ -32,6 +32,8 @@ def _advice(text: str, error: Exception) -> str:
     if not (place := re.search(r"at line (\d+)", str(error))):
         return ""
     line = text.split("\n")[int(place[1]) - 1].strip()[:120]
+    if "\xa0" in line:
+        return f": {line!r}; type a plain space for the no-break one"
     if "\\" in line:
         return f": {line!r}; write a path with /, or in single quotes"
     return f": {line!r}; write key = value, with text in straight quotes, and true in lower case"

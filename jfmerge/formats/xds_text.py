@@ -77,9 +77,7 @@ def read_header(path: Path) -> XdsHeader:
                 listed += re.findall(r"\w+", line.upper())
             else:
                 keywords.read(line)
-    raise UnusableError(
-        "no line reads !END_OF_HEADER: the file is truncated, or its lines end in CR alone"
-    )
+    raise UnusableError("the file is truncated: it has no !END_OF_HEADER")
 
 
 def read_columns(
@@ -107,7 +105,7 @@ def read_columns(
 
 def _line(stream: BinaryIO) -> bytes:
     line = stream.readline(limits.LINE_BYTES.most + 1)
-    if len(line) > limits.LINE_BYTES.most and b"\r" in line:
+    if b"\r!" in line.lstrip() or (len(line) > limits.LINE_BYTES.most and b"\r" in line):
         raise UnusableError("its lines end in CR alone; give the file as XDS wrote it")
     limits.LINE_BYTES.check(len(line))
     return line

@@ -165,6 +165,8 @@ def _exclude(value: Any) -> tuple[FrameRange, ...]:
 
 def _corrections(value: Any) -> tuple[str, ...]:
     names = tuple(word.lower() for word in _words(value))
+    if isinstance(value, str) and not names:
+        raise InputError("corrections is empty; write none, all, or their names")
     return CORRECTIONS if names == ("all",) else () if names == ("none",) else names
 
 

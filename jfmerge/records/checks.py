@@ -47,7 +47,8 @@ def check_range(name: str, value: object, low: float, high: float) -> None:
     if value is None:
         return
     if isinstance(value, bool) or not (isinstance(value, int | float) and low <= value <= high):
-        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
+        given = f"the text {value!r}" if isinstance(value, str) else repr(value)
+        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {given}")
 
 
 def check_switch(name: str, value: object) -> None:

@@ -5,6 +5,7 @@ import re
 import tracemalloc
 from dataclasses import replace
 
+import gemmi
 import h5py
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from jfmerge.formats.frame_files import open_frames
 from jfmerge.formats.mask_file import read_mask
 from jfmerge.formats.merged_file import read_merged
 from jfmerge.formats.model_file import read_model
+from jfmerge.formats.pae_file import read_pae
 from jfmerge.formats.reference_file import read_reference
+from jfmerge.formats.toml_file import read_toml
 from jfmerge.job.settings import make_settings
 from jfmerge.records import limits
 from tests.formats import handmade
@@ -80,6 +83,18 @@ def test_xds_fields_that_overflowed(tmp_path, monkeypatch, block_bytes):
     np.testing.assert_allclose(corrected(result.rows), [np.nan, 100, *S.intensity], rtol=1e-6)
 
 
+def test_an_integrate_row_without_its_beam_angles_is_counted(tmp_path):
+    s = spots(frames=60)
+    s.intensity[:] = 1000 + s.sigma
+    options = {"space_group": "input", "d_min": "all", "corrections": "none"}
+    clean = merge(handmade.write_integrate(tmp_path / "a", s), **options)
+    s.s1[0] = np.nan
+    content = handmade.write_integrate(tmp_path / "b", s).read_text().replace("nan", "****")
+    result = merge(written(tmp_path / "b", content), **options)
+    assert result.summary["dropped"]["invalid"] == clean.summary["dropped"].get("invalid", 0) + 1
+    assert np.isfinite(result.merged.intensity).all()
+
+
 def test_rows_without_an_index_or_a_frame_are_counted(tmp_path):
     def spoilt(values):
         return np.where(np.arange(len(S)) == 0, np.nan, values)
@@ -120,9 +135,82 @@ def test_a_model_cut_within_an_atom_is_refused(tmp_path):
         read_model(written(tmp_path / "a", PDB[: PDB.index("9.00    ")]))
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("HETATM    4", "END\nHETATM    4", "line 6 is END, but atoms follow"),
+        ("ATOM      2", " ATOM      2", "line 4 .* column 1"),
+        ("6.00           C", "6.00           C\0", "line 4 has a control character"),
+        ("  6.00", "******", "B is not a number"),
+        ("0.50  8.00", "0,50  8.00", "occupancy or B is not a number"),
+    ],
+)
+def test_a_pdb_file_that_gemmi_would_misread_in_silence(tmp_path, old, new, cause):
+    for reader in (read_model, read_reference):
+        with pytest.raises(InputError, match=cause):
+            reader(written(tmp_path / "a", PDB.replace(old, new)))
+
+
+def test_a_missing_column_of_an_mmcif_model_is_named(tmp_path):
+    content = gemmi.read_pdb_string(PDB).make_mmcif_document().as_string()
+    with pytest.raises(InputError, match="_atom_site lacks label_alt_id"):
+        read_model(written(tmp_path / "a", content.replace("label_alt_id", "other")))
+
+
+def test_mmcif_cut_within_its_last_number_is_refused(tmp_path):
+    with pytest.raises(InputError, match="its last line does not end"):
+        read(written(tmp_path / "a", UNMERGED_CIF.replace("#\n", "")[:-2]))
+
+
+def test_xds_lines_that_end_in_cr_alone_are_named(tmp_path):
+    content = (path := handmade.write_xds_ascii(tmp_path / "a", S)).read_bytes()
+    path.write_bytes(content.replace(b"\n", b"\r"))
+    with pytest.raises(InputError, match="a: its lines end in CR alone"):
+        read(path)
+
+
+def test_a_pedestal_above_every_reading_is_refused(tmp_path):
+    with pytest.raises(InputError, match="pedestal, 70000, is not below the saturation, 65535"):
+        open_frames([write_smv(tmp_path / "a", pixels(), IMAGE_PEDESTAL=70_000)])
+
+
+@pytest.mark.parametrize(
+    ("mapped", "held", "written_rows", "cause"),
+    [
+        (len(S), len(S), len(S), None),
+        (20, 20, 20, "a: .*never written"),
+        (len(S), 20, 20, r"part\.h5: .*too short"),
+        (len(S), len(S), 20, r"part\.h5: .*never written"),
+    ],
+)
+def test_the_source_of_a_virtual_nexus_column_must_be_whole(
+    tmp_path, mapped, held, written_rows, cause
+):
+    path = handmade.write_nexus(tmp_path / "a", S, {"reflections/int_sum": None})
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        source = file.create_dataset("a", (held,), "f4", chunks=(10,))
+        source[:written_rows] = S.intensity[:written_rows]
+    virtual = h5py.VirtualLayout((len(S),), "f4")
+    virtual[:mapped] = h5py.VirtualSource("part.h5", "a", (mapped,))
+    with h5py.File(path, "r+") as file:
+        file.create_virtual_dataset("entry/reflections/int_sum", virtual)
+    if cause:
+        with pytest.raises(InputError, match=cause):
+            read(path)
+    else:
+        assert np.array_equal(read(path).rows["intensity"], S.intensity)
+
+
+def test_a_nexus_factor_may_be_left_at_its_fill_value(tmp_path):
+    with h5py.File(handmade.write_nexus(tmp_path / "a", S, {"reflections/lp": None}), "r+") as file:
+        file.create_dataset("entry/reflections/lp", (len(S),), "f4", fillvalue=2)
+    assert (read(tmp_path / "a").rows["correction"] == 2).all()
+
+
+@pytest.mark.parametrize("column", ["int_sum", "frame", "partiality"])
 @pytest.mark.parametrize("layout", ["chunked", "unwritten", "virtual"])
-def test_a_nexus_column_that_would_read_as_zeros_is_refused(tmp_path, layout):
-    name = "entry/reflections/int_sum"
+def test_a_nexus_column_that_would_read_as_zeros_is_refused(tmp_path, layout, column):
+    name = f"entry/reflections/{column}"
     path = handmade.write_nexus(tmp_path / "a", S, {name[6:]: None})
     with h5py.File(path, "r+") as file:
         if layout == "virtual":
@@ -268,6 +356,23 @@ def test_expansion_is_limited(tmp_path, monkeypatch, start):
     (tmp_path / "a").write_bytes(gzip.compress(start + (b" " * 999 + b"\n") * 2000))
     with pytest.raises(InputError, match=r"a: .*expands to over 200 times"):
         read(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("limit", "reader", "content"),
+    [
+        ("ATOMS", read_model, PDB),
+        ("ATOMS", read_model, gemmi.read_pdb_string(PDB).make_mmcif_document().as_string()),
+        ("ROWS", read, UNMERGED_CIF),
+        ("JSON_BYTES", read_pae, '{"pae": [[0]]}'),
+        ("SETTINGS_BYTES", read_toml, "d_min = 2"),
+    ],
+    ids=["PDB", "mmCIF model", "mmCIF rows", "JSON", "TOML"],
+)
+def test_text_past_a_lowered_limit(tmp_path, monkeypatch, limit, reader, content):
+    monkeypatch.setattr(limits, limit, lowered := getattr(limits, limit)._replace(most=3))
+    with pytest.raises(InputError, match=f"/a: .* {lowered.what}, where the limit is 3"):
+        reader(written(tmp_path / "a", content))
 
 
 def test_the_manual_states_every_limit():

@@ -5,8 +5,10 @@ import gzip
 import io
 import json
 import os
+import re
 import tarfile
 import zipfile
+from dataclasses import replace
 
 import gemmi
 import h5py
@@ -24,6 +26,7 @@ from jfmerge.formats.pae_file import read_pae
 from jfmerge.formats.reference_file import read_reference
 from jfmerge.job.request import make_request
 from jfmerge.job.settings import make_settings
+from jfmerge.records.rows import take_rows
 from jfmerge.records.symbols import known_group
 from tests.formats import handmade
 from tests.formats.handmade import CELL, read, spots
@@ -68,6 +71,10 @@ def noted(write):
     return lambda path: text(write(path, S).read_text().replace("!NUM", "!FILE=note\n!NUM"))(path)
 
 
+def xscale(path, s):
+    return handmade.write_xds_ascii(path, s, 1, {"DATA_RANGE": None}, ISET=s.hkl[:, 0] % 2 + 1)
+
+
 def model(path):
     return vars(read_model(path).atoms), read_model(path).crystal, read_reference(path).intensity
 
@@ -81,6 +88,7 @@ JOB = '# note\ninputs = ["a"]\nspace-group = "P21"\nintensity = "sum"\ndevice = 
 TEXT_FILES = {
     "XDS_ASCII": (noted(handmade.write_xds_ascii), reflections),
     "INTEGRATE": (noted(handmade.write_integrate), reflections),
+    "XSCALE": (noted(xscale), reflections),
     "XDS.INP": (xds_inp, reflections),
     "expt": (expt, reflections),
     "unmerged mmCIF": (text(UNMERGED_CIF.replace("'a program'", "note")), reflections),
@@ -178,6 +186,57 @@ def test_xds_items_in_another_order_and_with_extras(tmp_path):
     assert_equal(reflections(path), clean)
 
 
+def test_integrate_items_in_another_order(tmp_path):
+    clean = reflections(path := handmade.write_integrate(tmp_path / "a", S))
+    header, mark, rest = path.read_text().partition("!END_OF_HEADER\n")
+    header, _, listed = header.partition("!H,")
+    names = ",".join(re.findall(r"\w+", f"H,{listed}")[::-1])
+    lines = [" ".join(line.split()[::-1]) for line in rest.splitlines()]
+    assert_equal(reflections(text(f"{header}!{names}\n{mark}" + "\n".join(lines))(path)), clean)
+
+
+@pytest.mark.parametrize("kind", ["unmerged mmCIF", "merged mmCIF", "mmCIF model"])
+def test_cif_columns_in_another_order_and_case_and_with_extras(tmp_path, kind):
+    write, result_of = TEXT_FILES[kind]
+    clean = result_of(path := write(tmp_path / "a"))
+    document = gemmi.cif.read_string(path.read_text())
+    for loop in (item.loop for item in document[0] if item.loop):
+        table = np.reshape(loop.values, (-1, loop.width())).T[::-1].tolist()
+        tags = [tag.partition(".") for tag in loop.tags[::-1]]
+        names = ["extra", *(name.swapcase() for *_, name in tags)]
+        document[0].init_mmcif_loop(tags[0][0], names).set_all_values([table[-1], *table])
+    assert_equal(result_of(text(document.as_string())(path)), clean)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        *(handmade.write_fulls_mtz, handmade.write_xds_ascii, handmade.write_integrate, xscale),
+        *(handmade.write_dials, handmade.write_nexus),
+    ],
+)
+def test_unsorted_rows(tmp_path, write):
+    order = np.random.default_rng(0).permutation(len(S))
+    shuffled = replace(S, **{k: x[order] for k, x in vars(S).items() if isinstance(x, np.ndarray)})
+    results = []
+    for s in (S, shuffled):
+        rows, *rest = reflections(write(tmp_path / "à b.refl", s))
+        order = np.lexsort([rows[name] for name in ("frame", *"hkl")])
+        results.append((take_rows(rows, order), rest))
+    assert_equal(*results)
+
+
+def test_a_big_endian_mtz_file(tmp_path):
+    clean = reflections(path := handmade.write_fulls_mtz(tmp_path / "a", S))
+    content = bytearray(path.read_bytes())
+    batches = [(x.start() + 160, x.start() + 900) for x in re.finditer(b"BH     ", content)]
+    for start, stop in ((4, 8), (80, content.index(b"VERS MTZ")), *batches):
+        content[start:stop] = np.frombuffer(content[start:stop], "u4").byteswap().tobytes()
+    content[8:10] = b"\x11\x11"
+    path.write_bytes(content)
+    assert_equal(reflections(path), clean)
+
+
 def rearranged(path, order, label=str):
     """gemmi would not write the indices anywhere but first."""
     content, mtz = path.read_bytes(), gemmi.read_mtz_file(str(path))
@@ -231,6 +290,7 @@ def test_nexus_names_in_another_case_and_other_types(tmp_path):
         file.create_dataset("entry/reflections/H", data=h, **hdf5plugin.Bitshuffle())
         file["entry/sample/Space_Group"] = 16.0
         file["entry/instrument/beam/incident_wavelength"].attrs["units"] = "Ångström"
+        file["entry/reflections"][b"\xe9"] = 1
         file.move("entry", "ENTRY")
     assert_equal(reflections(path), clean)
 
@@ -259,6 +319,14 @@ def test_frame_headers(tmp_path, write):
 def test_a_decimal_comma_in_a_frame_header_is_named(tmp_path):
     with pytest.raises(InputError, match="Wavelength has a decimal comma"):
         open_frames([write_cbf(tmp_path / "a", pixels(), Wavelength="1,542 A")])
+
+
+def test_latin_1_names_in_a_master_are_passed_over(tmp_path):
+    frames = open_frames([write_sweep(tmp_path / "cbf", 1)])
+    with h5py.File(master := repack_as_virtual(frames, tmp_path), "r+") as file:
+        for group in ("entry/data", "entry/instrument/detector"):
+            file[group][b"\xe9"] = 1
+    assert_equal(open_frames([master]).read(0), frames.read(0))
 
 
 def test_further_nxmx_masks_add_to_the_first(tmp_path):
@@ -310,6 +378,7 @@ def test_a_path_in_a_latin_1_job_file_names_the_same_bytes(tmp_path):
         ('inputs = "a"\nd_min = 2\nD-MIN = 3', "d_min is given twice"),
         ('[job]\ninputs = "a"', "'job' is a table"),
         ("space_group = P21", "'space_group = P21'; .*quotes"),
+        ('inputs =\xa0"a"', "no-break"),
         (r'inputs = "C:\data"', "write a path with /"),
         (r'inputs = "a\u0000"', "inputs must name files"),
     ],
@@ -317,3 +386,12 @@ def test_a_path_in_a_latin_1_job_file_names_the_same_bytes(tmp_path):
 def test_a_mistake_in_a_job_file_is_explained(tmp_path, content, cause):
     with pytest.raises(InputError, match=rf"a\.toml: .*{cause}"):
         job(text(content)(tmp_path / "a.toml"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"d_max": "40"}, "not the text '40'"), ({"corrections": " "}, "empty; write none")],
+)
+def test_a_value_that_is_not_guessed_at(options, cause):
+    with pytest.raises(InputError, match=cause):
+        make_settings(options)
