@@ -10,7 +10,7 @@ from jfmerge.errors import InputError
 from jfmerge.job.attempt import Attempt, Host, memory_faults
 from jfmerge.job.executor import FileTasks, InProcess
 from jfmerge.job.ingest import check_replaceable, ingest_to_store, sort_inputs
-from jfmerge.job.output_folder import staged_file
+from jfmerge.job.output_folder import staged_store
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import (
@@ -83,7 +83,7 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
             cluster = stack.enter_context(open_cluster(settings.placement))
             files = [file for item in sorted_inputs if isinstance(item, tuple) for file in item]
             tasks = file_tasks_on(cluster, files, path)
-        with memory_faults(), staged_file(path) as new:
+        with memory_faults(), staged_store(path) as new:
             ingest_to_store(sorted_inputs, new, settings.reading, tasks)
     return path
 
@@ -101,14 +101,34 @@ def open_runner(placement: Placement) -> Iterator[Runner]:
 
 
 def _run(request: JobRequest, progress: bool) -> AnyResult:
-    with ExitStack() as stack:
-        runner = stack.enter_context(open_runner(request.settings.placement))
-        if not progress:
-            return runner(request, lambda record: None)
-        from jfmerge.report.progress import stage_bar
+    last: JobRecord | None = None
 
-        show = stack.enter_context(stage_bar())
-        return runner(request, lambda record: show(record.as_dict()))
+    def on_change(record: JobRecord) -> None:
+        nonlocal last
+        last = record
+        if progress:
+            show(record.as_dict())
+
+    try:
+        with ExitStack() as stack:
+            runner = stack.enter_context(open_runner(request.settings.placement))
+            if progress:
+                from jfmerge.report.progress import stage_bar
+
+                show = stack.enter_context(stage_bar())
+            return runner(request, on_change)
+    except KeyboardInterrupt as interrupt:
+        if request.output is not None:
+            interrupt.add_note(_after_interrupt(last, request.output))
+        raise
+
+
+def _after_interrupt(record: JobRecord | None, output: Path) -> str:
+    if record is not None and record.state == "ok":
+        return f"the job had finished, and its results are in {output}"
+    if record is not None and not record.has_ended:
+        return f"job {record.id} may go on; see `jfmerge status {output}`"
+    return "earlier results are as they were"
 
 
 def _run_here(request: JobRequest, on_change: Callable[[JobRecord], None]) -> AnyResult:

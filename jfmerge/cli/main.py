@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
@@ -18,7 +19,20 @@ from jfmerge.errors import JfmergeError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:
+            # Typer would leave with code 130 and no word.
+            words = "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())])
+            print(f"jfmerge: {words}", file=sys.stderr)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Scale and merge X-ray reflections from rotation experiments, and place models in them.",
     no_args_is_help=True,
     add_completion=False,

@@ -1,6 +1,5 @@
 """`jfmerge run` and `jfmerge ingest`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,11 +21,7 @@ from jfmerge.cli.signatures import takes
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
     require_output(inputs, output)
-    try:
-        result = jfmerge.run(inputs, output, progress=True, **options)
-    except KeyboardInterrupt:
-        print("jfmerge: interrupted; earlier results are as they were", file=sys.stderr)
-        raise
+    result = jfmerge.run(inputs, output, progress=True, **options)
     print(result)
     print(f"Results are in {result.output}")
 

@@ -24,6 +24,7 @@ from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerE
 from jfmerge.formats.reflection_files import group_inputs
 from jfmerge.job.executor import FileTasks
 from jfmerge.job.ingest import fingerprint, stamp_of
+from jfmerge.job.interrupts import interrupts_held
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import Inputs, JobRequest, PathName, make_request
@@ -180,14 +181,18 @@ def open_cluster(placement: Placement) -> Iterator[Cluster]:
 
 def run_on(cluster: Cluster, request: JobRequest, on_change: Callable[[JobRecord], None]) -> Result:
     """Submits and waits. Ctrl-C cancels the job, unless it was on its way already."""
-    job, is_new = cluster._submit(request)
+    is_new = False
     try:
+        # Without the scheduler's answer there would be a job that nobody can cancel.
+        with interrupts_held(at_most=1):
+            job, is_new = cluster._submit(request)
+            on_change(job._record)
         for record in job._changes(None):
             on_change(record)
     except KeyboardInterrupt:
         with suppress(JfmergeError):
             if is_new:
-                job.cancel()
+                on_change(JobRecord.from_dict(job.cancel()))
         raise
     return job.result()
 

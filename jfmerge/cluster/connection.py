@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
 from jfmerge.compute.threads import available_cores
 from jfmerge.errors import ResourceError
+from jfmerge.job.interrupts import interrupts_held
 
 _PATIENCE_SECONDS = 3
 # Ctrl-C reaches the whole process group, but it is for the client to close the workers.
@@ -52,12 +55,23 @@ def client_of(address: str, tls: Path | None = None) -> Client:
 @contextmanager
 def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
     start = _gpu_cluster if device == "gpu" else _cpu_cluster
-    with dask.config.set(KEEP_NANNIES):
-        with _own_environment():
-            cluster = start(workers)
-        # A worker that is restarted sets the variables again.
-        with _own_environment(), cluster, Client(cluster, set_as_default=False) as client:
-            yield client
+    with dask.config.set(KEEP_NANNIES), ExitStack() as stack:
+        # Dask cannot close a cluster that is starting.
+        with interrupts_held(at_most=1):
+            with _own_environment(), ThreadPoolExecutor(1, initializer=_block_ctrl_c) as thread:
+                cluster = thread.submit(start, workers).result()
+            # A worker that is restarted sets the variables again.
+            stack.enter_context(_own_environment())
+            stack.enter_context(cluster)
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        yield client
+
+
+def _block_ctrl_c() -> None:
+    """Processes that this thread starts inherit it, which covers them until their preload."""
+    # Starting the tracker later would lift the block.
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from jfmerge.errors import InputError
-from jfmerge.formats.file_content import written_to
 from jfmerge.formats.reflection_files import (
     ReadOptions,
     files_read,
@@ -17,7 +16,7 @@ from jfmerge.formats.reflection_files import (
     reads_no_others,
 )
 from jfmerge.job.executor import FileTasks
-from jfmerge.job.output_folder import STORE, OutputFolder, replace_path
+from jfmerge.job.output_folder import STORE, OutputFolder, replace_path, writing_aside
 from jfmerge.records import limits
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
@@ -75,7 +74,7 @@ def ingest_to_folder(
     known = {
         n: stored[checksums[key]] for n, key in enumerate(keys) if checksums.get(key) in stored
     }
-    with written_to(folder.path):
+    with writing_aside(folder.path):
         # A name of its own: a task of a cancelled job may still be writing.
         staged = folder.staging / f"{uuid.uuid4().hex}.zarr"
         reused = ingest_to_store(inputs, staged, options, tasks, known)

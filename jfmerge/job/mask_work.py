@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
+from jfmerge.job.output_folder import writing_aside
 from jfmerge.job.result import MaskResult
 from jfmerge.job.result_files import read_summary_of
 from jfmerge.job.shadow import MASK
@@ -25,12 +25,12 @@ def mask_work(context: Context) -> MaskResult:
     }
     if folder is None:
         return MaskResult(shadow.mask, summary | context.closing_facts(), None)
-    with written_to(folder.path):
+    with writing_aside(folder.path):
         with context.clock.stage("write"):
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()
         context.log.block(mask_text(summary) + "\n")
-        folder.publish(summary, None, stale=[])
+        folder.publish(summary)
     return MaskResult(shadow.mask, summary, folder.path)
 
 

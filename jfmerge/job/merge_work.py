@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from jfmerge.errors import TooLargeError
-from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
 from jfmerge.job.diagnosis import diagnosed
 from jfmerge.job.exports import plan_exports, write_exports
 from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.notices import ignored_options
+from jfmerge.job.output_folder import writing_aside
 from jfmerge.job.result import Result
 from jfmerge.job.result_files import (
     FINISHED,
@@ -97,7 +97,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         return Result(outcome.merged, summary, None, findings_of(outcome), placed)
 
     assert isinstance(source, Store)
-    with written_to(folder.path):
+    with writing_aside(folder.path):
         if earlier:
             context.clock.recalled(*STAGES[1:], *(LAST_STAGES if last else ()))
             files, placed = earlier.files, placed_in(folder.path, summary["mr"])
@@ -107,7 +107,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
                 if solution is not None:
                     solution.write_files(folder.staging)
                 files = stage_files(folder, outcome)
-        add_results(folder, outcome, source)
+        store = add_results(folder, outcome, source)
         if shadow is not None:
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()
@@ -115,7 +115,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         mask = None if shadow is None else shadow.mask
         write_report(folder.staging / "report.html", summary, outcome, mask, picture)
         context.log.block(summary_text(summary, details=True) + "\n")
-        publish(folder, Finished(outcome, summary, files), source, of_finish)
+        publish(folder, Finished(outcome, summary, files), store, of_finish)
     return Result(outcome.merged, summary, folder.path, findings_of(outcome), placed)
 
 

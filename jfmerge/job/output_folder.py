@@ -2,17 +2,20 @@
 
 import errno
 import fcntl
+import glob
 import json
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jfmerge.errors import FolderInUseError, InputError
+from jfmerge.errors import NO_ROOM, FolderInUseError, InputError, JfmergeError, ResourceError
 from jfmerge.formats.file_content import written_to
+from jfmerge.job.interrupts import interrupts_held
 from jfmerge.store.shelf import Shelf
 
 STORE = "store.zarr"
@@ -34,9 +37,17 @@ class OutputFolder:
         self.shelf = Shelf(path / _WORK / "stages")
         self.next_store = path / _WORK / STORE
         """Outlives a job that fails, without replacing the store of the earlier results."""
+        self.file_list = path / _WORK / "files.json"
+        """Beside the shelf, which a job that does not resume clears."""
+        self.closing = ExitStack()
+        """Once files move, Ctrl-C waits until the job has recorded its end and left the folder."""
 
     def publish(
-        self, summary: Mapping[str, Any], store: Path | None, stale: Sequence[Path]
+        self,
+        summary: Mapping[str, Any],
+        store: Path | None = None,
+        stale: Sequence[Path] = (),
+        files: Mapping[str, Any] | None = None,
     ) -> None:
         """Moves everything staged into place. A summary never stands beside other runs' files."""
         staged = [*self.staging.iterdir(), *([store] if store else [])]
@@ -46,17 +57,25 @@ class OutputFolder:
                 raise InputError(
                     f"{target}: an input, which the results would replace; name another folder"
                 )
-        ready = self._stage_summary(summary)
+        # All that needs room on the disk comes before the first move.
+        ready, listed = self._stage_summary(summary), self.staging / self.file_list.name
+        if files is not None:
+            self.file_list.parent.mkdir(exist_ok=True)
+            listed.write_text(json.dumps(files), encoding="utf-8")
+        self.closing.enter_context(interrupts_held())
         for name in (SUMMARY, PREVIOUS_SUMMARY):
             (self.path / name).unlink(missing_ok=True)
         for item in (path for path in stale if path.resolve() not in inputs):
             item.replace(self.staging / f"{item.name}.stale")
         for item in staged:
             replace_path(item, self.path / item.name)
+        if files is not None:
+            listed.replace(self.file_list)
         ready.replace(self.path / SUMMARY)
 
     def publish_failure(self, summary: Mapping[str, Any]) -> None:
         """The files of an earlier run stay, and so does its summary, under another name."""
+        self.closing.enter_context(interrupts_held())
         shutil.rmtree(self.staging)
         self.staging.mkdir()
         ready = self._stage_summary(summary)
@@ -76,7 +95,7 @@ def open_output(
 ) -> Iterator[OutputFolder]:
     """Holds the folder against other jobs, and clears up after one that was killed."""
     folder = OutputFolder(path, inputs)
-    with ExitStack() as stack:
+    with folder.closing, ExitStack() as stack:
         with written_to(path):
             path.mkdir(parents=True, exist_ok=True)
             _lock(stack.enter_context((path / _LOCK).open("a")).fileno(), path, patience)
@@ -98,19 +117,47 @@ def is_held(path: Path) -> bool:
 
 
 @contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """A name to write a file or folder to, which becomes `path` if all goes well."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def writing_aside(path: Path) -> Iterator[None]:
+    """As `written_to`, but a full disk is told of `path` and not of the hidden file that met it."""
     try:
         with written_to(path):
+            yield
+    except JfmergeError as error:
+        if isinstance(cause := error.__cause__, OSError) and cause.errno in NO_ROOM:
+            raise ResourceError(f"cannot write to {path}: {os.strerror(cause.errno)}") from cause
+        raise
+
+
+@contextmanager
+def staged_store(path: Path) -> Iterator[Path]:
+    """As `staged_file`, for one writer at a time, who clears up after one that was killed."""
+    real = path.resolve()
+    lock = real.parent / f".{real.name}{_LOCK}"
+    with writing_aside(path), ExitStack() as stack:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = stack.enter_context(lock.open("a")).fileno()
+        _lock(descriptor, path, 0)
+        # The writer before has removed the file that this one waited for.
+        if not (lock.exists() and os.path.samestat(os.fstat(descriptor), lock.stat())):
+            raise FolderInUseError(f"another job has just written {path}")
+        stack.callback(lock.unlink, missing_ok=True)
+        for abandoned in real.parent.glob(f".{glob.escape(real.name)}.{'?' * 32}.partial*"):
+            remove_path(abandoned)
+        with staged_file(real) as new:
+            yield new
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """A name to write a file or folder to, which becomes `path` if all goes well."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with writing_aside(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             replace_path(scratch, path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        elif scratch.exists():
-            scratch.unlink()
+        remove_path(scratch)
 
 
 def replace_path(new: Path, target: Path) -> None:
@@ -119,10 +166,18 @@ def replace_path(new: Path, target: Path) -> None:
         return
     # A rename cannot replace a folder that has files in it.
     old = new.with_name(f"{new.name}.replaced")
-    shutil.rmtree(old, ignore_errors=True)
-    target.replace(old)
-    new.replace(target)
-    shutil.rmtree(old)
+    remove_path(old)
+    with interrupts_held():
+        target.replace(old)
+        new.replace(target)
+        remove_path(old)
+
+
+def remove_path(path: Path) -> None:
+    """As far as it can be. Of a link, only the link."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _lock(descriptor: int, path: Path, patience: float) -> None:

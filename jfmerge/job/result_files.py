@@ -1,15 +1,17 @@
 """The files that a finished job leaves, and knowing them again."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from jfmerge.disk.links import link_or_copy
 from jfmerge.errors import InputError
 from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
-from jfmerge.job.output_folder import STORE, SUMMARY, OutputFolder
+from jfmerge.job.output_folder import STORE, SUMMARY, OutputFolder, remove_path
 from jfmerge.job.result import Result, SearchResult
 from jfmerge.job.search_files import SEARCH_FILES, placed_in
 from jfmerge.job.summary import Summary, merged_file
@@ -61,36 +63,39 @@ def staged_stamps(folder: OutputFolder) -> Stamps:
     return _stamps(folder.staging, [path.name for path in folder.staging.iterdir()])
 
 
-def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> None:
+def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> Path:
+    """Gives the store of the results. That of earlier results is not touched before they go."""
+    path, here = store.path.resolve(), folder.path.resolve()
+    if path == here / STORE:
+        remove_path(folder.next_store)
+        path = shutil.copytree(path, folder.next_store.resolve(), copy_function=link_or_copy)
     # A store from elsewhere is an input, and inputs are never changed.
-    if store.path.resolve().is_relative_to(folder.path.resolve()):
+    if path.is_relative_to(here):
         merged = vars(outcome.merged)
-        write_result(store.path, "frames", vars(outcome.frames), {})
+        write_result(path, "frames", vars(outcome.frames), {})
         arrays = {name: item for name, item in merged.items() if isinstance(item, np.ndarray)}
         facts = {name: item for name, item in merged.items() if name not in arrays}
-        write_result(store.path, "merged", arrays, facts)
+        write_result(path, "merged", arrays, facts)
+    return path
 
 
-def publish(folder: OutputFolder, finished: Finished, store: Store, checkpoint: Checkpoint) -> None:
+def publish(folder: OutputFolder, finished: Finished, store: Path, checkpoint: Checkpoint) -> None:
     light = replace(finished, outcome=replace(finished.outcome, unmerged=None))
     folder.shelf.put(checkpoint.name, light)
     stale = files_replaced(folder, finished.files, SEARCH_FILES if finished.summary["mr"] else ())
-    own, used = folder.path / STORE, store.path.resolve()
-    if used == folder.next_store.resolve():
-        folder.publish(finished.summary, folder.next_store, stale)
+    if store == folder.next_store.resolve():
+        folder.publish(finished.summary, folder.next_store, stale, finished.files)
     else:
         # An earlier run's store would pass for that of results which came from a store elsewhere.
-        stores = (own, folder.next_store)
-        stale += [path for path in stores if is_store(path) and path.resolve() != used]
-        folder.publish(finished.summary, None, stale)
+        stores = (folder.path / STORE, folder.next_store)
+        stale += [path for path in stores if is_store(path) and path.resolve() != store]
+        folder.publish(finished.summary, None, stale, finished.files)
 
 
 def files_replaced(folder: OutputFolder, files: Stamps, own: Iterable[str]) -> list[Path]:
-    """Notes this run's files, and gives those to remove. `own` go even if they were changed."""
+    """Those to remove, given this run's. `own` go even if they were changed."""
     stale = _files_left_over(folder, files)
     stale += [folder.path / name for name in _stamps(folder.path, set(own) - set(files))]
-    _file_list(folder).parent.mkdir(exist_ok=True)
-    _file_list(folder).write_text(json.dumps(files), encoding="utf-8")
     return list(dict.fromkeys(stale))
 
 
@@ -117,15 +122,10 @@ def read_result(path: Path, job: str) -> Result:
     )
 
 
-def _file_list(folder: OutputFolder) -> Path:
-    """Beside the shelf, which a job that does not resume clears."""
-    return folder.shelf.folder.with_name("files.json")
-
-
 def _files_left_over(folder: OutputFolder, files: Stamps) -> list[Path]:
     """The last run's files that this one does not replace, unless someone has changed them."""
     try:
-        earlier = dict(json.loads(_file_list(folder).read_text(encoding="utf-8")))
+        earlier = dict(json.loads(folder.file_list.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError):
         return []
     there = _stamps(folder.path, {path.name for path in folder.path.iterdir()} & set(earlier))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
+from jfmerge.job.output_folder import writing_aside
 from jfmerge.job.replacement import build_solution, run_search
 from jfmerge.job.result import SearchResult
 from jfmerge.job.result_files import files_replaced, staged_stamps
@@ -48,12 +48,12 @@ def search_work(context: Context, path: Path) -> SearchResult:
     }
     if folder is None:
         return SearchResult(found.placed, summary | context.closing_facts(), None)
-    with written_to(folder.path):
+    with writing_aside(folder.path):
         with context.clock.stage("write"):
             found.write_files(folder.staging)
         files = staged_stamps(folder)
         summary |= context.closing_facts()
         write_search_report(folder.staging / "report.html", summary)
         context.log.block(search_job_text(summary, details=True) + "\n")
-        folder.publish(summary, None, files_replaced(folder, files, SEARCH_FILES))
+        folder.publish(summary, None, files_replaced(folder, files, SEARCH_FILES), files)
     return SearchResult(found.placed, summary, folder.path)

@@ -1,6 +1,5 @@
 """Writing a store: begin it, write its inputs in any order and at the same time, finish it."""
 
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jfmerge.disk.links import link_or_copy
 from jfmerge.disk.threads import side_by_side
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import I64
@@ -103,7 +103,7 @@ def link_input(path: Path | str, index: int, earlier: Store, record: InputRecord
     with refusing(store), reporting_full_disk(store), staging(store) as group:
         check_unfinished(store)
         source = input_node(earlier.path, record.index)
-        shutil.copytree(source, group, copy_function=_link_or_copy, dirs_exist_ok=True)
+        shutil.copytree(source, group, copy_function=link_or_copy, dirs_exist_ok=True)
         publish(group, input_node(store, index))
     return replace(record, index=index)
 
@@ -210,13 +210,6 @@ class _RowWriter:
         # NumPy's stable sort is a radix sort for keys of up to 16 bits.
         key_type = np.min_scalar_type(self._sweeps[piece.sweep].frames)
         return np.argsort(frame.astype(key_type), kind="stable")
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _stamp(file: Path) -> InputFile:

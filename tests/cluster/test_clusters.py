@@ -1,15 +1,20 @@
 """Real Dask clusters on this machine's loopback interface."""
 
 import os
+import signal
 import time
 
 import psutil
 import pytest
-from distributed import LocalCluster
+from distributed import LocalCluster, get_worker
 
 import jfmerge
 from jfmerge import InputError
+from jfmerge.admission.claims import Claimant
 from jfmerge.cluster.connection import LOOPBACK, local_cluster
+from jfmerge.cluster.matching import resource_name
+from jfmerge.cluster.on_worker import OnWorker
+from jfmerge.job.simulated_files import write_partials
 from jfmerge.store.reading import Store
 from tests.cluster.commands import until
 from tests.helpers import assert_agree, assert_identical, merge, output_of, read_summary
@@ -57,13 +62,31 @@ def test_a_local_cluster_listens_on_loopback_alone_and_only_while_it_runs(device
     assert not listening() & opened
 
 
-def test_a_local_cluster_leaves_this_process_its_threads(monkeypatch):
+def test_a_local_cluster_leaves_this_process_its_threads_and_ctrl_c(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     with local_cluster("cpu", 1) as client:
         assert list(client.run(os.getenv, "OMP_NUM_THREADS").values()) == ["1"]
         assert "OMP_NUM_THREADS" not in os.environ
+        # Blocked since before the worker's first import, where it would print a traceback.
+        (blocked,) = client.run(signal.pthread_sigmask, signal.SIG_BLOCK, []).values()
+        assert signal.SIGINT in blocked - signal.pthread_sigmask(signal.SIG_BLOCK, [])
         client.restart()
     assert "OMP_NUM_THREADS" not in os.environ
+
+
+def test_the_tasks_of_a_job_on_a_gpu_worker_never_go_to_a_plain_one():
+    """Without a card: the workers have the resources that their agents would give them."""
+
+    def where():
+        time.sleep(0.02)
+        return get_worker().address
+
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=False, **LOOPBACK) as cluster:
+        plain, on_card = cluster.workers.values()
+        for worker, kind in ((plain, "cpu"), (on_card, "gpu")):
+            cluster.sync(worker.set_resources, **{resource_name(k): 99 for k in (kind, "any")})
+        executor = OnWorker(on_card, Claimant("job"), "cpu", peers=2, priority=0)
+        assert set(executor.run_all(where, [()] * 12)) == {on_card.address}
 
 
 def test_a_scheduler_with_a_job_but_no_task_does_not_count_as_idle(partials):
@@ -126,9 +149,9 @@ def test_a_single_block_runs_on_a_cluster_with_every_stage_timed(scheduler, part
     assert_identical(here, there)
 
 
-def test_a_file_rewritten_in_place_gives_a_new_result(scheduler, partials, data, tmp_path):
-    path = tmp_path / "input"
-    for source in (partials, data / "reflections" / "brap_peak.mtz"):
+def test_a_file_rewritten_in_place_gives_a_new_result(scheduler, partials, tmp_path):
+    path, other = tmp_path / "input", write_partials(small(d_min=4.0, frames=60), tmp_path)
+    for source in (partials, other):
         path.write_bytes(source.read_bytes())
         assert_identical(merge(source), merge(path, tmp_path / "out", scheduler=scheduler))
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import resource
 import shutil
+import signal
 
 import pytest
 from distributed import Nanny
@@ -11,6 +13,7 @@ import jfmerge
 from jfmerge import InputError, ResourceError
 from jfmerge.job.output_folder import open_output
 from jfmerge.job.record import read_record, vouch_for
+from tests.cli.refusals import results_in
 from tests.cluster.commands import until
 from tests.cluster.hooks import holding, hooked_cluster
 from tests.helpers import assert_identical, merge, output_of, python, read_summary
@@ -123,6 +126,38 @@ def test_jobs_of_several_blocks_share_two_small_workers(device, data, tmp_path):
             assert_identical(usual, job.result())
         with pytest.raises(ResourceError, match=r"^too large: .* the worker's memory limit"):
             oversize.result()
+
+
+def test_a_worker_without_room_fails_the_job_and_keeps_the_earlier_results(
+    both, partials, tmp_path
+):
+    cluster, client = both
+    before = results_in(merge(partials, tmp_path, d_min=5).output)
+    (usual,) = client.run(resource.getrlimit, resource.RLIMIT_FSIZE).values()
+    client.run(resource.setrlimit, resource.RLIMIT_FSIZE, (9000, usual[1]))
+    try:
+        with pytest.raises(ResourceError, match=f"cannot write to {tmp_path}: File too large"):
+            cluster.submit(partials, tmp_path, resume=False).result()
+    finally:
+        client.run(resource.setrlimit, resource.RLIMIT_FSIZE, usual)
+    assert results_in(tmp_path) == before
+
+
+def test_ctrl_c_during_the_submission_cancels_the_job(cluster, partials, tmp_path, monkeypatch):
+    def ask(self, handler, usual=jfmerge.Cluster._ask, **arguments):
+        reply = usual(self, handler, **arguments)
+        if handler == "submit" and arguments["record"]["name"] == "second":
+            signal.raise_signal(signal.SIGTERM)
+        return reply
+
+    monkeypatch.setattr(jfmerge.Cluster, "_ask", ask)
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with holding(tmp_path, "ingest"), pytest.raises(KeyboardInterrupt) as raised:
+        first = cluster.submit(partials, tmp_path / "first", d_min=5)
+        jfmerge.run(partials, tmp_path / "second", scheduler=cluster.address)
+    signal.signal(signal.SIGTERM, usual)
+    assert raised.value.__notes__ == ["earlier results are as they were"]
+    assert (read_record(tmp_path / "second").state, first.wait()["state"]) == ("cancelled", "ok")
 
 
 def test_a_job_without_a_folder_ends_with_its_client(cluster, partials, tmp_path):

@@ -5,7 +5,6 @@ from numpy.testing import assert_array_equal
 
 import jfmerge
 from jfmerge import InputError
-from jfmerge.job.output_folder import open_output
 from tests.helpers import assert_identical, clean, merge, read_summary
 
 
@@ -97,11 +96,6 @@ def test_the_earlier_summary_outlives_failures_until_a_run_succeeds(partials, tm
         assert read_summary(tmp_path, "summary.previous.json") == first.summary
     assert merge(partials, tmp_path, d_min=4).summary == read_summary(tmp_path)
     assert not (tmp_path / "summary.previous.json").exists()
-
-
-def test_two_jobs_cannot_write_to_one_folder(partials, tmp_path):
-    with open_output(tmp_path), pytest.raises(InputError, match="another job"):
-        merge(partials, tmp_path)
 
 
 def test_a_folder_that_is_not_a_store_is_never_replaced(partials, tmp_path):

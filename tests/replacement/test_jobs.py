@@ -130,6 +130,16 @@ def test_labels_choose_the_columns_and_free_flags_are_kept(files, model, tmp_pat
             jfmerge.place(data, model, folder, device="cpu", **options)
 
 
+def test_the_search_gets_both_groups_of_an_axis_that_was_not_measured(model, monkeypatch):
+    truth = crystal("P 1 21 1")
+    whole = sweep_of(truth, "P 1 2 1", d_min=3.5, frames=180)
+    calls = dictate(monkeypatch, truth)
+    sweep = altered(whole, keep=(whole.rows["h"] != 0) | (whole.rows["l"] != 0))
+    result = merge(sweep, model=model, space_group="auto")
+    assert list(map(list, calls)) == [["P 1 2 1", "P 1 21 1"]]
+    assert result.merged.space_group == "P 1 21 1"
+
+
 def test_a_settled_group_is_that_of_every_merged_file(model, tmp_path, monkeypatch):
     truth = crystal("P 21 21 2")
     whole = sweep_of(truth, "P 21 21 21", frames=180)
