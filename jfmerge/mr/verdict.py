@@ -70,11 +70,15 @@ def _doubt(rounds: Rounds, checks: Checks) -> str | None:
         return f"the model fits much better in {checks.better_group}, which was not searched"
     if missing := wanted_bodies(rounds.bodies, best):
         return f"a wanted copy of {', '.join(rounds.bodies[n].name for n in missing)} was not found"
+    clashes = max(each.clashes for each in best.evidence)
+    overlap = f"{clashes:.0%} of a copy's residues run into other molecules"
     if checks.idle_chain:
-        return f"{checks.idle_chain} explains nothing there; give the chains as separate models"
-    if (clashes := max(each.clashes for each in best.evidence)) > CLEAN_PACKING:
+        idle = f"{checks.idle_chain} explains nothing there"
+        also = f", and {overlap}" * (clashes > CLEAN_PACKING)
+        return f"{idle}{also}; give the chains as separate models"
+    if clashes > CLEAN_PACKING:
         advice = "; if symmetry relates its chains, give one" * (clashes > _MOSTLY_OVERLAPPING)
-        return f"{clashes:.0%} of a copy's residues run into other molecules{advice}"
+        return overlap + advice
     if rivals:
         return f"{rivals[0].space_group} fits as well as {best.space_group}"
     if checks.twinning and not checks.has_twin_law:

@@ -149,7 +149,7 @@ def test_every_form_of_pae_gives_the_same_table(tmp_path):
         (b'{"pae": [[1, 2, 3], [1, 2, 3]]}', "2 × 3"),
         (b'{"pae": [[1, null], [1, 2]]}', "missing"),
         (b'{"plddt": [1]}', "no PAE"),
-        (b"1 2\n3 4", "must be JSON"),
+        (b"1 2\n3 4", "is not JSON"),
         (pickle.dumps({"pae": [[0]]}), "pickle"),
         (b'{"pae": [[0, 1], [1, 0]]}', f"wrong size: .* 2 residues, but m.pdb has {RESIDUES}"),
     ],
