@@ -17,6 +17,12 @@ FAULTS = {
     "off-centre stop": {"stop_offset": (24.0, -8.0), "air_scatter": 8.0},
     "leak": {"leak": 500.0, "leak_width": 6.0},
     "leak at the rim": {"leak": 100.0, "leak_offset": (0.0, 30.0), "leak_width": 6.0},
+    "off-centre stop with a leak, beside a gap": {
+        "beam_position": (240.0, 225.0),
+        "stop_offset": (12.0, -8.0),
+        "leak": 500.0,
+        "leak_width": 6.0,
+    },
     "beam in a gap": {"beam_position": (240.0, 203.0), "arm_angle": 2.0, "arm_width": 30.0},
     "arm along a gap": {"beam_position": (240.0, 225.0), "arm_angle": 184.0},
     "arm into the corner": {"beam_position": (100.0, 120.0), "arm_angle": 52.2},

@@ -12,8 +12,9 @@ import jfmerge
 from jfmerge import InputError
 from jfmerge.admission.claims import Claimant
 from jfmerge.cluster.connection import LOOPBACK, local_cluster
-from jfmerge.cluster.matching import resource_name
+from jfmerge.cluster.matching import cluster_versions, resource_name
 from jfmerge.cluster.on_worker import OnWorker
+from jfmerge.cluster.roster import Roster
 from jfmerge.job.simulated_files import write_partials
 from jfmerge.store.reading import Store
 from tests.cluster.commands import until
@@ -83,8 +84,13 @@ def test_the_tasks_of_a_job_on_a_gpu_worker_never_go_to_a_plain_one():
 
     with LocalCluster(n_workers=2, threads_per_worker=1, processes=False, **LOOPBACK) as cluster:
         plain, on_card = cluster.workers.values()
+        roster = Roster(cluster.scheduler)
         for worker, kind in ((plain, "cpu"), (on_card, "gpu")):
             cluster.sync(worker.set_resources, **{resource_name(k): 99 for k in (kind, "any")})
+            facts = {"device": kind, "versions": cluster_versions(), "problem": None}
+            roster.announced(worker.address, facts)
+        until(lambda: len(cluster.scheduler.running) == 2)
+        assert (roster.automatic_device(0), roster.usable("gpu")) == ("gpu", [on_card.address])
         executor = OnWorker(on_card, Claimant("job"), "cpu", peers=2, priority=0)
         assert set(executor.run_all(where, [()] * 12)) == {on_card.address}
 

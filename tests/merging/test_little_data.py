@@ -23,15 +23,20 @@ def test_a_thin_wedge_gives_true_intensities(device, tmp_path, frames, block_row
 
 @pytest.mark.parametrize("count", [1, 14])
 @pytest.mark.parametrize("block_rows", [100, 3])
-def test_a_few_reflections_without_mates_pass_through_unchanged(device, count, block_rows):
+def test_a_few_reflections_without_mates_pass_through_unchanged(
+    device, tmp_path, count, block_rows
+):
     simulation = exact()
     truth = simulation.truth
     unique = truth.unique[one_row_per_event(simulation)]
     events = 1000 + 1500 * np.arange(count)
     assert len(set(unique[events]) - {-1}) == count
     few = altered(simulation.reflections, keep=np.isin(truth.event, events))
-    merged = merge(few, device=device, block_rows=block_rows).merged
-    assert_allclose(merged.intensity, truth.intensity[np.sort(unique[events])], rtol=1e-3)
+    result = merge(few, tmp_path, device, block_rows=block_rows)
+    written = gemmi.read_mtz_file(str(tmp_path / "merged.mtz")).column_with_label("IMEAN").array
+    for found in (result.merged.intensity, written):
+        assert_allclose(found, truth.intensity[np.sort(unique[events])], rtol=1e-3)
+    assert read_unmerged(result).nreflections == count
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,9 @@ def test_p21_with_slightly_positive_absences_and_with_the_axis_unmeasured(device
     leaking = altered(
         fulls, intensity=rows["intensity"] + 4 * rows["sigma"] * (axial & (k % 2 == 1))
     )
-    found = automatic(leaking, device=device).summary["symmetry"]
+    result = automatic(leaking, device=device)
+    found = result.summary["symmetry"]
+    assert result.merged.space_group == "P 1 21 1"
     assert (found["candidates"], found["screw_axes"][0]["verdict"]) == (["P 1 21 1"], "present")
     found = automatic(altered(fulls, keep=~axial), device=device).summary["symmetry"]
     assert found["candidates"] == ["P 1 2 1", "P 1 21 1"]
