@@ -18,7 +18,6 @@ from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
 from jfmerge.cluster.tls import security_of
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
-from jfmerge.compute.threads import available_cores
 from jfmerge.errors import ResourceError
 from jfmerge.job.interrupts import interrupts_held
 
@@ -97,11 +96,10 @@ def _common_settings() -> dict[str, Any]:
 
 
 def _cpu_cluster(workers: int) -> Any:
-    threads = max(available_cores() // workers, 1)
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
-        env={"JFMERGE_THREADS": str(threads)},
+        env=WorkerOptions().environment(workers),
         **_common_settings(),
     )
 

@@ -5,6 +5,7 @@ import socket
 import sys
 from dataclasses import replace
 
+import dask
 from dask_jobqueue.slurm import SLURMJob
 
 from jfmerge.cluster.address import Address
@@ -50,18 +51,20 @@ class WorkerJob(SLURMJob):  # type: ignore[misc]
         if slurm.gpus:
             kind = f"{slurm.gpu_type}:" if slurm.gpu_type else ""
             directives.append(f"--gres=gpu:{kind}{slurm.gpus}")
-        super().__init__(
-            job_name="jfmerge-worker",
-            queue=slurm.queue,
-            account=slurm.account,
-            walltime=slurm.walltime,
-            cores=1,
-            processes=1,
-            memory=slurm.bytes,
-            job_cpu=slurm.cpus,
-            job_mem=f"{-(-slurm.bytes // 2**20)}M",
-            job_extra_directives=[*directives, *slurm.directives],
-        )
+        # A folder of logs in Dask's configuration would take the errors away from `log_file`.
+        with dask.config.set({"jobqueue.slurm.log-directory": None}):
+            super().__init__(
+                job_name="jfmerge-worker",
+                queue=slurm.queue,
+                account=slurm.account,
+                walltime=slurm.walltime,
+                cores=1,
+                processes=1,
+                memory=slurm.bytes,
+                job_cpu=slurm.cpus,
+                job_mem=f"{-(-slurm.bytes // 2**20)}M",
+                job_extra_directives=[*directives, *slurm.directives],
+            )
 
     def job_script(self) -> str:
         """dask-jobqueue's own runs Dask's worker command, and quotes none of its words."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from distributed import Client, Future, KilledWorker, Worker, get_worker, secede, wait
-from distributed.client import ClosedClientError, FutureCancelledError
+from distributed.client import ClosedClientError, FutureCancelledError, FuturesCancelledError
 from distributed.comm.core import CommClosedError
 
 from jfmerge.admission.claims import Claimant, Limits
@@ -167,5 +167,8 @@ def _cluster_faults() -> Iterator[None]:
     except KilledWorker as error:
         step = str(error.task).rpartition("-")[0]
         raise LostWorkerError(f"workers kept dying in {step}") from error
-    except (FutureCancelledError, ClosedClientError, CommClosedError) as error:
+    # `gather` raises the first kind and `wait` the second, which is no subclass of it.
+    except (FutureCancelledError, FuturesCancelledError) as error:
+        raise LostWorkerError("the cluster lost a part of the job and cancelled it") from error
+    except (ClosedClientError, CommClosedError) as error:
         raise LostWorkerError(f"the cluster lost a part of the job ({error})") from error

@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from distributed import LocalCluster, get_worker
+from distributed import Client, LocalCluster, get_worker
 
 import jfmerge
 from jfmerge import InputError
@@ -15,6 +15,8 @@ from jfmerge.cluster.connection import LOOPBACK, local_cluster
 from jfmerge.cluster.matching import cluster_versions, resource_name
 from jfmerge.cluster.on_worker import OnWorker
 from jfmerge.cluster.roster import Roster
+from jfmerge.cluster.tasks import Submitter
+from jfmerge.errors import LostWorkerError
 from jfmerge.job.simulated_files import write_partials
 from jfmerge.store.reading import Store
 from tests.cluster.commands import until
@@ -65,7 +67,9 @@ def test_a_local_cluster_listens_on_loopback_alone_and_only_while_it_runs(device
 
 def test_a_local_cluster_leaves_this_process_its_threads_and_ctrl_c(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("JFMERGE_THREADS", "37")
     with local_cluster("cpu", 1) as client:
+        assert list(client.run(os.getenv, "JFMERGE_THREADS").values()) == ["37"]
         assert list(client.run(os.getenv, "OMP_NUM_THREADS").values()) == ["1"]
         assert "OMP_NUM_THREADS" not in os.environ
         # Blocked since before the worker's first import, where it would print a traceback.
@@ -93,6 +97,20 @@ def test_the_tasks_of_a_job_on_a_gpu_worker_never_go_to_a_plain_one():
         assert (roster.automatic_device(0), roster.usable("gpu")) == ("gpu", [on_card.address])
         executor = OnWorker(on_card, Claimant("job"), "cpu", peers=2, priority=0)
         assert set(executor.run_all(where, [()] * 12)) == {on_card.address}
+
+
+def test_tasks_that_the_cluster_drops_during_a_wait_count_as_a_loss():
+    with (
+        LocalCluster(n_workers=0, **LOOPBACK) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        # The check comes just before each wait.
+        claimant = Claimant("job", check=lambda: futures[0].cancel())
+        submitter = Submitter(client, claimant, "cpu", resource_name("any"), 0)
+        futures = submitter.plain(abs, [(1,)])
+        with pytest.raises(LostWorkerError, match="lost a part of the job") as loss:
+            submitter.gather(futures)
+    assert "\n" not in str(loss.value)
 
 
 def test_a_scheduler_with_a_job_but_no_task_does_not_count_as_idle(partials):

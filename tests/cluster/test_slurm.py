@@ -35,10 +35,12 @@ def described(folder, **values):
     return path
 
 
-def test_the_example_gives_a_script_without_submitting():
+def test_the_example_gives_a_script_without_submitting(tmp_path):
     example = ROOT / "deploy" / "slurm" / "workers.toml"
     flags = ["--print-script", "--host=login1", "--insecure", "--memory-limit=2 GiB"]
-    lines = output_of("-m", "jfmerge", "cluster", "--slurm", example, *flags, PATH="").splitlines()
+    site = {"PATH": "", "DASK_JOBQUEUE__SLURM__LOG_DIRECTORY": str(tmp_path)}
+    lines = output_of("-m", "jfmerge", "cluster", "--slurm", example, *flags, **site).splitlines()
+    assert not any(str(tmp_path) in line for line in lines), "the log would be split"
     wanted = ["-p gpu", "-t 04:00:00", "--gres=gpu:1", "--cpus-per-task=8", "--mem=32768M"]
     assert {f"#SBATCH {each}" for each in wanted} <= set(lines)
     assert lines[-1].endswith(
