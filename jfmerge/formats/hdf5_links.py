@@ -37,6 +37,11 @@ class Stack:
     """The other files that it needs: those that link to it, and those that HDF5 reads for it."""
 
 
+def place_in(group: Any, name: str) -> tuple[Path, str]:
+    """The file and the name of a member. A group behind a link has its name in another file."""
+    return Path(group.file.filename), posixpath.join(group.name, name)
+
+
 def followed(path: Path, name: str) -> tuple[Path, str]:
     """The file and the name of the data set at the end of any links."""
     for _ in range(_MOST_LINKS):
@@ -76,11 +81,14 @@ def stacks_of(path: Path, name: str, depth: int = 0) -> list[Stack]:
 
 
 def check_written(data: Any, index: int) -> None:
-    """A chunk that was never written would read as a frame without counts."""
+    """What was never written would read as a frame without counts."""
     if data.chunks:
         start = (index - index % data.chunks[0], 0, 0) if data.ndim == 3 else (0, 0)
-        if data.id.get_chunk_info_by_coord(start).byte_offset is None:
-            raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
+        is_written = data.id.get_chunk_info_by_coord(start).byte_offset is not None
+    else:
+        is_written = data.is_virtual or data.id.get_storage_size() > 0
+    if not is_written:
+        raise UnusableError(f"the file is truncated: frame {index + 1} was never written")
 
 
 def check_whole(data: Any, depth: int = 0) -> None:
@@ -100,9 +108,7 @@ def _check_sources(data: Any, depth: int) -> None:
         raise UnusableError(f"the sources of {data.name} run in a circle")
     mapped = 0
     for mapping in data.virtual_sources():
-        path, name = followed(
-            _beside(Path(data.file.filename), mapping.file_name), mapping.dset_name
-        )
+        path, name = followed(*_source_of(Path(data.file.filename), mapping))
         # An unlimited selection has no size, and the data set ends where its sources do.
         if _is_unlimited(mapping.vspace):
             count, needed = data.size, 0
@@ -125,6 +131,12 @@ def _is_unlimited(space: Any) -> bool:
     return any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
 
 
+def _source_of(path: Path, mapping: Any) -> tuple[Path, str]:
+    """HDF5 keeps the names of a virtual data set's sources with each % doubled."""
+    file, name = (text.replace("%%", "%") for text in (mapping.file_name, mapping.dset_name))
+    return _beside(path, file), name
+
+
 def _beside(path: Path, name: str) -> Path:
     """As HDF5 looks for it: as named, or else in the folder of the file that names it."""
     if name == ".":
@@ -141,8 +153,8 @@ def _virtual_stacks(whole: Stack, data: Any, depth: int) -> list[Stack]:
     sources: list[Stack] = []
     mappings = data.virtual_sources()
     for mapping in mappings:
-        source = _beside(whole.path, mapping.file_name)
-        stacks = stacks_of(source, mapping.dset_name, depth + 1)
+        source, name = _source_of(whole.path, mapping)
+        stacks = stacks_of(source, name, depth + 1)
         stacks = [replace(x, sources=(*x.sources, source, whole.path)) for x in stacks]
         sources += stacks
         held = sum(stack.count for stack in stacks)

@@ -20,7 +20,7 @@ from jfmerge.formats.frame_header import (
 )
 from jfmerge.formats.frame_options import FrameOptions
 from jfmerge.formats.hdf5_file import open_hdf5
-from jfmerge.formats.hdf5_links import Stack, check_written, followed, stacks_of
+from jfmerge.formats.hdf5_links import Stack, check_written, followed, place_in, stacks_of
 from jfmerge.formats.mask_image import read_mask_image
 from jfmerge.formats.nexus_values import attribute, groups_of_class, names_in
 from jfmerge.formats.nxmx_geometry import detector_group, read_nxmx_header
@@ -73,7 +73,7 @@ def is_master(path: Path) -> bool:
     """Whether the file has both a detector and frames, as a data file or a mask does not."""
     with open_hdf5(path) as file:
         entries = groups_of_class(file, "NXentry", "entry")
-        return any(detector_group(entry) is not None and _frame_names(entry) for entry in entries)
+        return any(detector_group(entry) is not None and _frame_places(entry) for entry in entries)
 
 
 def open_masters(paths: Sequence[Path], options: FrameOptions) -> Hdf5Frames:
@@ -96,9 +96,9 @@ def open_masters(paths: Sequence[Path], options: FrameOptions) -> Hdf5Frames:
 def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
     with open_hdf5(path) as file:
         entries = groups_of_class(file, "NXentry", "entry")
-        if (entry := next(filter(_frame_names, entries), None)) is None:
+        if (entry := next(filter(_frame_places, entries), None)) is None:
             raise UnusableError("this HDF5 file has no frames in /entry/data; give the master file")
-        found = [stack for name in _frame_names(entry) for stack in stacks_of(path, name)]
+        found = [stack for place in _frame_places(entry) for stack in stacks_of(*place)]
         if not (stacks := [stack for stack in found if stack.count]):
             raise UnusableError("the file holds no frames")
         _check_alike(stacks)
@@ -108,11 +108,11 @@ def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
                 header, problem="this is not a master file, which describes a detector"
             )
         detector = detector_of(header, options)
-        masks = () if options.pixel_mask else _stored_masks(path, entry, detector.shape)
+        masks = () if options.pixel_mask else _stored_masks(entry, detector.shape)
     return Hdf5Frames((path,), tuple(stacks), detector, masks, options.pixel_mask)
 
 
-def _frame_names(entry: Any) -> list[str]:
+def _frame_places(entry: Any) -> list[tuple[Path, str]]:
     """By name alone, since a link to a missing file must be reported and not passed over."""
     for group in groups_of_class(entry, "NXdata", "data"):
         names = names_in(group)
@@ -122,9 +122,9 @@ def _frame_names(entry: Any) -> list[str]:
         # Where there are both, `data` is the numbered ones put together.
         chosen = ["data"] if "data" in names else numbered or [signal] * (signal in names)
         if chosen:
-            return [f"{group.name}/{name}" for name in chosen]
+            return [place_in(group, name) for name in chosen]
     detector = detector_group(entry)
-    return [f"{detector.name}/data"] if detector is not None and "data" in list(detector) else []
+    return [place_in(detector, "data")] if detector is not None and "data" in list(detector) else []
 
 
 def _check_alike(stacks: list[Stack]) -> None:
@@ -138,7 +138,7 @@ def _check_alike(stacks: list[Stack]) -> None:
                 )
 
 
-def _stored_masks(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[tuple[Path, str], ...]:
+def _stored_masks(entry: Any, shape: tuple[int, int]) -> tuple[tuple[Path, str], ...]:
     """NXmx lets pixel_mask_2 and so on add to pixel_mask."""
     if (detector := detector_group(entry)) is None:
         return ()
@@ -146,7 +146,7 @@ def _stored_masks(path: Path, entry: Any, shape: tuple[int, int]) -> tuple[tuple
         if not isinstance(group, h5py.Group):
             continue
         names = [name for name in names_in(group) if re.fullmatch(r"pixel_mask(_\d+)?", name)]
-        places = (followed(path, f"{group.name}/{name}") for name in names)
+        places = (followed(*place_in(group, name)) for name in names)
         if found := tuple(place for place in places if _holds_mask(*place, shape)):
             return found
     return ()

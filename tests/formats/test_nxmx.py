@@ -130,6 +130,39 @@ def test_a_short_data_file(sweep, tmp_path, layout, shape, message):
         assert_same_frames(open_frames([master]), sweep)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_groups_that_lie_in_another_file(sweep, tmp_path, layout):
+    inner = LAYOUTS[layout](sweep, tmp_path / "h5", 2)
+    master = shutil.copy(inner, tmp_path / "master.h5")
+    with h5py.File(inner, "r+") as theirs, h5py.File(master, "r+") as file:
+        theirs.move("entry/data", "frames")
+        theirs["entry/data"] = h5py.SoftLink("/frames")
+        del file["entry/data"]
+        file["entry/data"] = h5py.ExternalLink(f"h5/{inner.name}", "/frames")
+    source = open_frames([master])
+    assert_same_frames(source, sweep)
+    assert set(source.files) >= set(inner.parent.glob("*_data_*"))
+
+
+def test_a_percent_sign_in_the_source_of_a_virtual_data_set(sweep, tmp_path):
+    master = repack_with_links(sweep, tmp_path)
+    with h5py.File(tmp_path / "5%PEG.h5", "w") as file:
+        file["5%"] = pixels()[None]
+    layout = h5py.VirtualLayout((1, *SHAPE), np.int32)
+    layout[:] = h5py.VirtualSource("5%%PEG.h5", "5%%", (1, *SHAPE))
+    with h5py.File(master, "r+") as file:
+        assert_array_equal(file["entry/data"].create_virtual_dataset("data", layout)[0], pixels())
+    assert_array_equal(open_frames([master]).read(0), pixels())
+
+
+def test_unchunked_frames_that_were_never_written(sweep, tmp_path):
+    master = repack_with_links(sweep, tmp_path)
+    with h5py.File(master, "r+") as file:
+        file["entry/data"].create_dataset("data", (2, *SHAPE), np.int32)
+    with pytest.raises(InputError, match="frame 1 was never written"):
+        open_frames([master]).read(0)
+
+
 def test_files_that_are_no_master(sweep, tmp_path):
     master = repack_with_links(sweep, tmp_path)
     with pytest.raises(InputError, match=r"000001.h5: no geometry: this is not a master file"):
