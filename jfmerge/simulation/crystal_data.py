@@ -104,7 +104,6 @@ def measure(
     d_min: float = 2.5,
     *,
     noise: float = 0.05,
-    k_solvent: float = 0.35,
     header: str | None = None,
     seed: int = 0,
 ) -> Measured:
@@ -116,7 +115,7 @@ def measure(
     group = gemmi.SpaceGroup(header or crystal.spacegroup_hm)
     hkl = np.array(gemmi.make_miller_array(crystal.cell, group, d_min), np.int32)
     hkl = hkl[np.lexsort(hkl.T[::-1])]
-    true = np.abs(structure_factors(crystal, hkl, k_solvent)) ** 2
+    true = np.abs(structure_factors(crystal, hkl)) ** 2
     d = crystal.cell.calculate_d_array(hkl)
     sigma = noise * np.hypot(true, 4 * true[d <= np.quantile(d, 0.1)].mean())
     return Measured(
