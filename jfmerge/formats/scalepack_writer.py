@@ -62,4 +62,5 @@ def write_unmerged_scalepack(path: Path, data: ExportedSet, factor: float) -> No
 
 def _symbol(group: gemmi.SpaceGroup) -> str:
     origin = f":{group.ext}" if group.ext in ("1", "2") else ""
-    return group.short_name().lower() + origin
+    # gemmi shortens B 1 2 1 to B2, which stands for B 1 1 2.
+    return "b121" if group.hm == "B 1 2 1" else group.short_name().lower() + origin

@@ -193,6 +193,13 @@ def test_the_factor_changes_where_the_field_ends(tmp_path, extreme, factor):
     assert values[np.abs(values).argmax()] == pytest.approx(factor * extreme)
 
 
+@pytest.mark.parametrize("symbol", ["B 1 2 1", "B 1 1 2", "P 1 1 21"])
+def test_the_scalepack_symbol_keeps_the_unique_axis(tmp_path, symbol):
+    data, _ = exported(symbol, cell=SETTINGS["P 21 2 21"])
+    write_merged_scalepack(path := tmp_path / "a.sca", data, 1.0)
+    assert gemmi.SpaceGroup(path.read_text().splitlines()[2][61:]).hm == symbol
+
+
 def test_a_thousand_sweeps_share_one_shelx_batch(tmp_path):
     write_hklf4(tmp_path / "a.hkl", exported(first_frames=[1] * 2000)[0], 1.0)
     assert set(fixed_columns(tmp_path / "a.hkl", [4, 4, 4, 8, 8, 4])[5, :-1]) == {1}
