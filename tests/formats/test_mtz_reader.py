@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_reader
+from jfmerge.formats.glance import glance
 from jfmerge.records.geometry import middle_angles, rotate
 from jfmerge.records.rows import FIRST_PART, LAST_PART, OVERLOADED, REJECTED
 from jfmerge.records.sweep import Recording
@@ -292,3 +293,14 @@ def test_big_endian_is_the_same_as_little(data, tmp_path):
     for name, column in little.rows.items():
         assert_array_equal(big.rows[name], column)
     assert_array_equal(big.sweeps[0].geometry.ub, little.sweeps[0].geometry.ub)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_in_a_batch_header_is_no_warning(tmp_path):
+    s = spots(frames=3)
+    batches = {number: floats | {100: 12345.0} for number, floats in mtz_batches(s).items()}
+    path = write_fulls_mtz(tmp_path / "a.mtz", s, batches)
+    content, marker = path.read_bytes(), struct.pack("<f", 12345.0)
+    assert content.count(marker) == 3
+    path.write_bytes(content.replace(marker, struct.pack("<I", 0x7F800001)))
+    assert glance(path) is not None
