@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+import numpy as np
+
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_batches as layout
 from jfmerge.formats.cif_file import mentions
@@ -54,7 +56,7 @@ def glance(path: Path) -> Glance | None:
         if _is_plain_table(path):
             return None
         raise
-    with blamed_on(path):
+    with blamed_on(path), np.errstate(all="ignore"):
         match kind:
             case FileKind.MTZ:
                 return _mtz(path)

@@ -173,10 +173,11 @@ class MtzFile:
         number_array, first = np.unique(np.array(numbers, np.int64), return_index=True)
         if len(first) < len(numbers):
             raise UnusableError("two batch headers have the same number")
-        # Words that a program left unset can be signalling NaN, which warn when they are widened.
-        with np.errstate(invalid="ignore"):
-            reals = words.view(self._order + "f4")[first, INTEGERS:].astype(np.float64)
-        return BatchHeaders(number_array, words[first, :INTEGERS].astype(np.int64), reals)
+        return BatchHeaders(
+            number_array,
+            words[first, :INTEGERS].astype(np.int64),
+            words.view(self._order + "f4")[first, INTEGERS:].astype(np.float64),
+        )
 
 
 @contextmanager
