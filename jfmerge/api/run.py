@@ -127,7 +127,7 @@ def _after_interrupt(record: JobRecord | None, output: Path) -> str:
     if record is not None and record.state == "ok":
         return f"the job had finished, and its results are in {output}"
     if record is not None and not record.has_ended:
-        return f"job {record.id} may go on; see `jfmerge status {output}`"
+        return f"`jfmerge status {output}` tells what became of job {record.id}"
     return "earlier results are as they were"
 
 

@@ -50,6 +50,8 @@ class Gpu(Device):
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         uploaded, parts = [], []
         for pieces in columns:
+            if any(piece.dtype != pieces[0].dtype for piece in pieces):
+                raise TypeError("the pieces of a column are copied as bytes, so need one type")
             uploaded.append(cupy.empty(sum(piece.size for piece in pieces), pieces[0].dtype))
             pointer = uploaded[-1].data
             for piece in (piece for piece in pieces if piece.size):

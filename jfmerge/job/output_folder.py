@@ -23,6 +23,7 @@ SUMMARY = "summary.json"
 PREVIOUS_SUMMARY = "summary.previous.json"
 LOG = "jfmerge.log"
 RECORD = "job.json"
+_OF_A_MERGE = ("merged.mtz", "unmerged.mtz", SUMMARY)
 _STAGING = ".jfmerge-staging"
 _WORK = ".jfmerge"
 _LOCK = ".jfmerge-lock"
@@ -41,6 +42,20 @@ class OutputFolder:
         """Beside the shelf, which a job that does not resume clears."""
         self.closing = ExitStack()
         """Once files move, Ctrl-C waits until the job has recorded its end and left the folder."""
+
+    def listed_files(self) -> dict[str, Any]:
+        """The stamps of the files that the last job to finish has left."""
+        try:
+            return dict(json.loads(self.file_list.read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def holds_merge(self) -> bool:
+        """Whether any file of one is left. A `merged.mtz` alone may be the user's own."""
+        listed = self.listed_files()
+        if _OF_A_MERGE[0] in listed and any((self.path / name).exists() for name in listed):
+            return True
+        return all((self.path / name).exists() for name in _OF_A_MERGE)
 
     def publish(
         self,
@@ -135,6 +150,9 @@ def staged_store(path: Path) -> Iterator[Path]:
     lock = real.parent / f".{real.name}{_LOCK}"
     with writing_aside(path), ExitStack() as stack:
         real.parent.mkdir(parents=True, exist_ok=True)
+        if path.name == STORE:
+            # A job in that folder would replace it.
+            _lock(stack.enter_context((path.parent / _LOCK).open("a")).fileno(), path, 0)
         descriptor = stack.enter_context(lock.open("a")).fileno()
         _lock(descriptor, path, 0)
         # The writer before has removed the file that this one waited for.

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from jfmerge.errors import InputError
 from jfmerge.job.job_file import is_job_file, read_job_file
+from jfmerge.job.output_folder import OutputFolder
 from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import (
     MASK_OPTION_NAMES,
@@ -31,8 +32,6 @@ from jfmerge.store.reading import is_store
 
 PathName = str | os.PathLike[str]
 Inputs = PathName | Reflections | Iterable[PathName | Reflections]
-
-_OF_A_MERGE = ("merged.mtz", "unmerged.mtz", "summary.json")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +88,7 @@ def make_mask_request(
     if not listed:
         raise InputError("no frames were given")
     settings, folder = make_settings({**options, "frames": listed}), _folder(output)
-    if folder is not None and (folder / "merged.mtz").exists():
+    if folder and ((folder / "merged.mtz").exists() or OutputFolder(folder).holds_merge()):
         raise InputError(f"{folder}: it holds a merge, whose summary would be lost; name another")
     return JobRequest((), folder, settings, shlex.join(sys.argv), "mask")
 
@@ -107,7 +106,7 @@ def make_search_request(
         raise InputError("no model was given")
     settings = make_settings({**options, "model": listed}, (*SEARCH_OPTION_NAMES, "model"))
     folder = _folder(output)
-    if folder is not None and all((folder / name).exists() for name in _OF_A_MERGE):
+    if folder is not None and OutputFolder(folder).holds_merge():
         raise InputError(
             f"{folder}: it holds a merge, whose summary would be lost; name another, or add "
             "--model to jfmerge run"

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.report.findings import findings_of
 from jfmerge.store.reading import Store, is_store
-from jfmerge.store.results import write_result
+from jfmerge.store.results import has_result, write_result
 
 FINISHED = "finished"
 _UNMERGED = "unmerged.mtz"
@@ -69,8 +69,8 @@ def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> Path:
     if path == here / STORE:
         remove_path(folder.next_store)
         path = shutil.copytree(path, folder.next_store.resolve(), copy_function=link_or_copy)
-    # A store from elsewhere is an input, and inputs are never changed.
-    if path.is_relative_to(here):
+    # Any other store is an input, and inputs are never changed.
+    if path == folder.next_store.resolve():
         merged = vars(outcome.merged)
         write_result(path, "frames", vars(outcome.frames), {})
         arrays = {name: item for name, item in merged.items() if isinstance(item, np.ndarray)}
@@ -87,16 +87,18 @@ def publish(folder: OutputFolder, finished: Finished, store: Path, checkpoint: C
         folder.publish(finished.summary, folder.next_store, stale, finished.files)
     else:
         # An earlier run's store would pass for that of results which came from a store elsewhere.
-        stores = (folder.path / STORE, folder.next_store)
-        stale += [path for path in stores if is_store(path) and path.resolve() != store]
+        stores = [folder.next_store] * is_store(folder.next_store)
+        stores += [folder.path / STORE] * has_result(folder.path / STORE, "merged")
+        stale += [path for path in stores if path.resolve() != store]
         folder.publish(finished.summary, None, stale, finished.files)
 
 
-def files_replaced(folder: OutputFolder, files: Stamps, own: Iterable[str]) -> list[Path]:
-    """Those to remove, given this run's. `own` go even if they were changed."""
-    stale = _files_left_over(folder, files)
-    stale += [folder.path / name for name in _stamps(folder.path, set(own) - set(files))]
-    return list(dict.fromkeys(stale))
+def files_replaced(folder: OutputFolder, files: Stamps, own: Collection[str]) -> list[Path]:
+    """The last job's that are not among this one's. Those changed since stay, except `own`."""
+    earlier = folder.listed_files()
+    there = _stamps(folder.path, {path.name for path in folder.path.iterdir()} & set(earlier))
+    left = there.keys() - files
+    return [folder.path / name for name in left if name in own or there[name] == earlier[name]]
 
 
 def read_summary_of(path: Path, job: str) -> Summary:
@@ -120,16 +122,6 @@ def read_result(path: Path, job: str) -> Result:
     return Result(
         outcome.merged, summary, path, findings_of(outcome), placed_in(path, summary.get("mr"))
     )
-
-
-def _files_left_over(folder: OutputFolder, files: Stamps) -> list[Path]:
-    """The last run's files that this one does not replace, unless someone has changed them."""
-    try:
-        earlier = dict(json.loads(folder.file_list.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return []
-    there = _stamps(folder.path, {path.name for path in folder.path.iterdir()} & set(earlier))
-    return [folder.path / name for name in there.keys() - files if there[name] == earlier[name]]
 
 
 def _stamps(folder: Path, names: Iterable[str]) -> Stamps:

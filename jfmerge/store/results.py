@@ -50,6 +50,10 @@ def write_result(
         publish(group, node)
 
 
+def has_result(path: Path, stage: str) -> bool:
+    return _result_node(path, stage).is_dir()
+
+
 def read_result(path: Path | str, stage: str) -> Result | None:
     """The arrays and attributes of a stage, or None if the store has no such result."""
     store = Path(path)

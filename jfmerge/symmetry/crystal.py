@@ -90,7 +90,10 @@ def cell_text(cell: Cell) -> str:
 
 def find_group(symbol: str, cell: Cell) -> gemmi.SpaceGroup:
     if (group := known_group(symbol, cell)) is None:
-        raise InputError(f"{symbol!r} is not a known space group; give one with --space-group")
+        raise InputError(
+            f"{symbol!r} is not a known space group; --space-group takes a symbol or a number, "
+            "such as P43212 or 96"
+        )
     return group
 
 

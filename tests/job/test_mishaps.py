@@ -172,9 +172,30 @@ def test_a_second_job_leaves_the_folder_to_the_first(inputs, output):
         (first.staging / "merged.mtz").touch()
         message = only_message(refusal("run", inputs / "a.nxs", "-o", output))
         assert (first.staging / "merged.mtz").exists()
+        with pytest.raises(InputError, match="another job is writing to"):
+            jfmerge.ingest(inputs / "a.nxs", output / "store.zarr")
     assert message == f"another job is writing to {output}"
     for name in ("summary.json", "job.json"):
         assert read_summary(output, name) == read_summary(inputs / "earlier", name)
+
+
+def test_a_search_or_mask_leaves_what_remains_of_a_merge(inputs, output):
+    (output / "merged.mtz").unlink()
+    with pytest.raises(InputError, match="holds a merge"):
+        jfmerge.place(inputs / "earlier" / "merged.mtz", "model.pdb", output)
+    with pytest.raises(InputError, match="holds a merge"):
+        jfmerge.mask("frames.h5", output)
+
+
+def test_a_search_removes_no_file_that_it_did_not_write(tmp_path, monkeypatch):
+    data, model = tmp_path / "merged.mtz", saved(molecule(), tmp_path / "model.pdb")
+    write_measured_mtz(data, measure(crystal(), 4.0))
+    (tmp_path / "partial.pdb").write_text("mine")
+    for verdict in ("solved", "not solved"):
+        dictate(monkeypatch, crystal(), verdict)
+        jfmerge.place(data, model, tmp_path, device="cpu", resume=False)
+        assert (tmp_path / "placed.pdb").exists() == (verdict == "solved")
+        assert (tmp_path / "partial.pdb").read_text() == "mine"
 
 
 def test_one_ingest_at_a_time_writes_a_store_and_clears_up_after_a_killed_one(inputs, tmp_path):

@@ -5,6 +5,7 @@ from numpy.testing import assert_array_equal
 
 import jfmerge
 from jfmerge import InputError
+from tests.cli.refusals import results_in
 from tests.helpers import assert_identical, clean, merge, read_summary
 
 
@@ -128,6 +129,15 @@ def test_an_earlier_store_does_not_stay_beside_results_of_another(partials, tmp_
         merge(partials, store)
     merge(store, tmp_path / "out")
     assert not (tmp_path / "out" / "store.zarr").exists()
+
+
+def test_stores_that_are_not_an_earlier_runs_are_left_as_they_are(partials, tmp_path):
+    ingested = jfmerge.ingest(partials, tmp_path / "store.zarr")
+    below = merge(partials, tmp_path / "first", d_min=5).output / "store.zarr"
+    before = results_in(ingested), results_in(below)
+    merge(below, tmp_path, d_min=4)
+    assert (results_in(ingested), results_in(below)) == before
+    assert all(before)
 
 
 def test_an_input_is_never_replaced_by_the_results(partials, tmp_path):
