@@ -10,6 +10,7 @@ from typing import Any
 
 from jfmerge.bench.dials import run_dials
 from jfmerge.bench.processes import Cost, run_measured
+from jfmerge.errors import ResourceError
 from jfmerge.formats.reflection_files import files_read
 from jfmerge.job.simulated_files import write_fulls
 from jfmerge.report.text import number, table_text
@@ -34,8 +35,7 @@ def measure_whole(
             stages.append(summary["seconds"])
     theirs: Cost | None = None
     if with_dials and {path.suffix for path in files_read(files)} == {".refl", ".expt"}:
-        with TemporaryDirectory(prefix="jfmerge-bench-") as name:
-            theirs = run_dials(files_read(files), Path(name), "unmerged_mtz=unmerged.mtz")
+        theirs = _dials_cost(files_read(files))
     return {
         "file": files[0].name,
         "rows": summary["rows"]["input"],
@@ -45,6 +45,15 @@ def measure_whole(
         "stages": {stage: median(run[stage] for run in stages) for stage in stages[0]},
         "dials": theirs._asdict() if theirs else None,
     }
+
+
+def _dials_cost(files: Sequence[Path]) -> Cost:
+    with TemporaryDirectory(prefix="jfmerge-bench-") as name:
+        try:
+            return run_dials(files, Path(name), "unmerged_mtz=unmerged.mtz")
+        except ResourceError:
+            # Its report fails for experiments that name no frames. It is faster without one.
+            return run_dials(files, Path(name), "unmerged_mtz=unmerged.mtz", "html=None")
 
 
 def measure_simulated(
