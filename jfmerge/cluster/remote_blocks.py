@@ -1,6 +1,7 @@
 """Blocks as Dask futures. A worker that dies takes nothing that the scheduler cannot make again."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from jfmerge.admission.residents import Resident
@@ -23,5 +24,13 @@ class RemoteBlocks(Blocks[Block]):
     def _shuffled(self) -> list[Any]:
         # Each part is taken out where its block lies, so only the part travels.
         count, submit = len(self), self._submitter.plain
-        parts = submit(Resident.part, [(block, n) for n in range(count) for block in self._blocks])
-        return submit(Resident.listed, [parts[n * count : (n + 1) * count] for n in range(count)])
+        pairs = [(n, m) for n in range(count) for m in range(count) if m != n]
+        parts = iter(submit(Resident.part, [(self._blocks[m], n) for n, m in pairs]))
+        # New block n takes old block n whole, and so is made beside it. By their parts alone,
+        # Dask would give one worker more of the new blocks, and every later step would wait for it.
+        calls = [(n, block, *islice(parts, count - 1)) for n, block in enumerate(self._blocks)]
+        return submit(_listed_beside, calls)
+
+
+def _listed_beside(number: int, block: Resident, *others: Resident) -> Resident:
+    return Resident.listed(*others[:number], block.part(number), *others[number:])
