@@ -91,6 +91,30 @@ def whole(
 
 
 @app.command()
+def growth(
+    preset: Preset = "lysozyme",
+    changes: Changes = None,
+    times: Annotated[int, typer.Option(min=2, metavar="N", help="As many frames.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs of each.")] = 3,
+    space_group: SpaceGroup = None,
+    device: Device = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="N", help="Instead, the longer on one worker and on so many."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the preset and a longer sweep in turns."""
+    from jfmerge.bench.growth import growth_text, measure_growth
+    from jfmerge.simulation.presets import preset_settings
+
+    sweep = preset_settings(preset, changes or ())
+    options = {"space_group": space_group, "device": device}
+    found = measure_growth(sweep, times, workers, repeats, options)
+    print(json.dumps(found, indent=2) if as_json else growth_text(found))
+
+
+@app.command()
 def memory(
     preset: Preset = "lysozyme",
     files: Annotated[

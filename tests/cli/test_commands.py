@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jfmerge
+from jfmerge.bench.growth import growth_text
 from tests.helpers import frames_noted, merge, output_of, read_summary
 
 SMALL_SWEEP = ("--preset", "strong", "--set", "d_min=3.5", "--set", "frames=200")
@@ -84,6 +85,13 @@ def test_bench_reports_each_stage(device):
     assert found["r_against_truth"] < 0.05
     assert found["floor_seconds"].keys() == found["seconds"].keys() - {"ingest"}
     assert found["least_bytes"]["prepare"] > 18 * found["partials"]
+
+
+def test_bench_sets_a_longer_sweep_beside_the_preset():
+    arguments = ("bench", "growth", *SMALL_SWEEP, "--times", 2, "--repeats", 1, "--device=cpu")
+    short, long = json.loads(command(*arguments, "--json")).values()
+    assert long["rows"] / short["rows"] == pytest.approx(2, rel=0.05)
+    assert growth_text({"a": short, "b": long}).count("total") == 1
 
 
 def test_bench_measures_the_memory_of_a_job_and_not_its_own(partials):
