@@ -26,6 +26,12 @@ _PATIENCE_SECONDS = 3
 IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 # A LocalCluster would close the nanny of a worker that is restarting 15 s after an earlier death.
 KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "100 days"}
+# Without a dashboard nobody reads Dask's measurements of itself, and they cost CPU time.
+_UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+}
 
 # Dask's HTTP servers bind every interface unless each is given its address.
 LOOPBACK: dict[str, Any] = {
@@ -54,7 +60,7 @@ def client_of(address: str, tls: Path | None = None) -> Client:
 @contextmanager
 def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
     start = _gpu_cluster if device == "gpu" else _cpu_cluster
-    with dask.config.set(KEEP_NANNIES), ExitStack() as stack:
+    with dask.config.set(KEEP_NANNIES | _UNWATCHED), ExitStack() as stack:
         # Dask cannot close a cluster that is starting.
         with interrupts_held(at_most=1):
             with _own_environment(), ThreadPoolExecutor(1, initializer=_block_ctrl_c) as thread:
