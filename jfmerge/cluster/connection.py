@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
@@ -67,9 +67,15 @@ def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
                 cluster = thread.submit(start, workers).result()
             # A worker that is restarted sets the variables again.
             stack.enter_context(_own_environment())
-            stack.enter_context(cluster)
+            stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
+
+
+def _close(cluster: Any) -> None:
+    # A worker that was starting again is killed, but Dask may time out waiting for its end.
+    with suppress(TimeoutError):
+        cluster.close()
 
 
 def _block_ctrl_c() -> None:

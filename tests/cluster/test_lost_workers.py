@@ -97,6 +97,8 @@ def test_the_driver_of_several_blocks_can_die_and_a_job_that_always_kills_fails(
                 os.kill(driver["pid"], signal.SIGKILL)
         with pytest.raises(jfmerge.ResourceError, match="lost 3 workers in the stage"):
             job.result()
+        # Dask can time out when it closes a worker that is starting again.
+        until(lambda: len(cluster.workers()) == 2)
     assert read_record(tmp_path / "out").fault == "lost_worker"
     assert read_summary(tmp_path / "out")["status"] == "failed"
     assert read_summary(tmp_path / "out", "summary.previous.json")["status"] == "ok"
