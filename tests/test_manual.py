@@ -34,7 +34,8 @@ def printed_by_shell(script, folder):
     launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m jfmerge "$@"\n')
     launcher.chmod(0o755)
     path = f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"
-    own = {"PATH": path, "PYTHONPATH": str(ROOT), "JFMERGE_SCHEDULER": "", "JFMERGE_TLS": ""}
+    modules = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    own = {"PATH": path, "PYTHONPATH": modules, "JFMERGE_SCHEDULER": "", "JFMERGE_TLS": ""}
     with log.open("w") as stream:
         shell = subprocess.Popen(
             ["bash", "-euc", script],
