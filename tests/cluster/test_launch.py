@@ -59,6 +59,8 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
         os.kill(*client.run(os.getpid).values(), signal.SIGKILL)
         until(lambda: cluster.log.count(f"worker {name} joined") == 2)
         assert client.submit(abs, -2).result(MOST_SECONDS) == 2
+        # Dask does not retire the only holder of a result.
+        until(lambda: not any(client.has_what().values()))
         client.retire_workers(list(client.nthreads()))
         until(lambda: cluster.log.count(f"worker {name} joined") == 3)
         assert client.submit(abs, -1).result(MOST_SECONDS) == 1
