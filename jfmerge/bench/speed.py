@@ -2,17 +2,15 @@
 
 import resource
 import sys
-import time
 from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from jfmerge.api.run import open_runner
 from jfmerge.bench.floor import floor_seconds, least_bytes, measure_rates
+from jfmerge.bench.turns import in_turns
 from jfmerge.compute.device import get_device, gpu_problem
 from jfmerge.compute.steps import array_bytes
 from jfmerge.job.request import make_request
-from jfmerge.job.result import Result
 from jfmerge.report.text import number, table_text
 from jfmerge.simulation.comparison import compare_with_truth
 from jfmerge.simulation.result import Simulation
@@ -22,14 +20,8 @@ def measure_speed(
     simulation: Simulation, repeats: int, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """One run warms the caches and is reported apart; the figures are medians of the others."""
-    request, runs = make_request(simulation.reflections, None, options), []
-    with open_runner(request.settings.placement) as runner:
-        for _ in range(repeats + 1):
-            start = time.perf_counter()
-            result = runner(request, lambda record: None)
-            runs.append(result.summary["seconds"] | {"total": time.perf_counter() - start})
-    assert isinstance(result, Result)
-    first, *warm = runs
+    request = make_request(simulation.reflections, None, options)
+    ((result, (first, *warm)),) = in_turns([request], repeats + 1)
     merged, summary = result.merged, result.summary
     truth = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
