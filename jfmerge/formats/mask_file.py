@@ -1,6 +1,7 @@
 """mask.h5: the shadow in /entry/mask, and the detector that it was found on."""
 
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 
 import h5py
@@ -29,7 +30,8 @@ class MaskFile:
 
 
 def write_mask(path: Path, mask: U8, detector: Detector) -> None:
-    with written_to(path), h5py.File(path, "w") as file:
+    # In memory first, since HDF5 can crash the process when a disk fills under it.
+    with h5py.File(content := BytesIO(), "w") as file:
         entry = new_group(file, "entry", "NXentry")
         # Gzip, which every HDF5 reader has.
         stored = entry.create_dataset(
@@ -37,6 +39,8 @@ def write_mask(path: Path, mask: U8, detector: Detector) -> None:
         )
         stored.attrs["description"] = _MEANING
         write_instrument(entry, detector)
+    with written_to(path):
+        path.write_bytes(content.getvalue())
 
 
 def read_mask(path: Path) -> MaskFile:

@@ -1,9 +1,8 @@
 """A job's beam-stop mask, and its files."""
 
 from dataclasses import dataclass
-from io import BytesIO
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -76,9 +75,7 @@ class SearchedShadow:
         from jfmerge.formats.mask_image import write_pyfai_mask
         from jfmerge.formats.xds_untrusted import write_untrusted
 
-        # h5py takes a buffer as well, and HDF5 can crash the process when a disk fills under it.
-        write_mask(cast(Path, content := BytesIO()), self.mask, self.frames.detector)
-        (folder / MASK).write_bytes(content.getvalue())
+        write_mask(folder / MASK, self.mask, self.frames.detector)
         (folder / PICTURE).write_bytes(self.finding.picture.tobytes())
         write_pyfai_mask(folder / _FOR_PYFAI, self.mask, self.frames.pixel_mask())
         write_untrusted(folder / _FOR_XDS, self.mask)
