@@ -127,12 +127,17 @@ def assert_agree(result, other, factor=1.0):
     assert np.mean(sigmas <= 0.01) >= 0.999, f"median {np.median(sigmas)}, most {sigmas.max()} σ"
 
 
+def child_environment():
+    """In which the package is found whether or not it is installed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path}
+
+
 def python(*args, cwd=None, **environment):
     """A new interpreter that finds the package whether or not it is installed."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, *map(str, args)],
-        env=os.environ | {"PYTHONPATH": path} | environment,
+        env=child_environment() | environment,
         cwd=cwd,
         capture_output=True,
         encoding="utf-8",

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.helpers import ROOT, read_summary
+from tests.helpers import ROOT, child_environment, read_summary
 from tests.interface.surface import commands
 
 PAGES = {
@@ -34,13 +34,12 @@ def printed_by_shell(script, folder):
     launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m jfmerge "$@"\n')
     launcher.chmod(0o755)
     path = f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"
-    modules = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    own = {"PATH": path, "PYTHONPATH": modules, "JFMERGE_SCHEDULER": "", "JFMERGE_TLS": ""}
+    own = {"PATH": path, "JFMERGE_SCHEDULER": "", "JFMERGE_TLS": ""}
     with log.open("w") as stream:
         shell = subprocess.Popen(
             ["bash", "-euc", script],
             cwd=folder,
-            env=os.environ | own,
+            env=child_environment() | own,
             stdout=stream,
             stderr=stream,
             start_new_session=True,

@@ -1,6 +1,5 @@
 """Work that stands beside a step: a thread, a second jfmerge process, another program."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 
 from jfmerge.admission.claims import Claimant
 from jfmerge.admission.controller import Request
-from tests.helpers import ROOT
+from tests.helpers import child_environment
 
 _PROMISE_ALL = """
 from jfmerge.admission.ledger import Ledger
@@ -47,11 +46,10 @@ def running_step(controller, size, job="holder"):
 @contextmanager
 def other_process(program, *args):
     """Runs the program, keeps what it made while inside, and is then killed."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     text = f"import sys\n{program}\nprint('ready', flush=True)\nsys.stdin.read()"
     with subprocess.Popen(
         [sys.executable, "-c", text, *map(str, args)],
-        env=os.environ | {"PYTHONPATH": path},
+        env=child_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         encoding="utf-8",

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.helpers import ROOT
+from tests.helpers import child_environment
 
 # Only a guard against a hang.
 MOST_SECONDS = 120
@@ -26,12 +26,11 @@ def until(condition, seconds=MOST_SECONDS):
 
 class Command:
     def __init__(self, log, args, environment):
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self._log = log
         with log.open("w") as errors:
             self.process = psutil.Popen(
                 [sys.executable, "-m", "jfmerge", *map(str, args)],
-                env=os.environ | {"PYTHONPATH": path} | environment,
+                env=child_environment() | environment,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 encoding="utf-8",
