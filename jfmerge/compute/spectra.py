@@ -1,5 +1,7 @@
 """Fourier transforms and products of large matrices, in single precision on either device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import numpy as np
@@ -14,12 +16,26 @@ def synthesis(device: Device, halves: C64, shape: tuple[int, ...]) -> F32:
     axes = tuple(range(1, len(shape) + 1))
     if device.name == "gpu":
         fft = import_module("cupyx.scipy.fft")
-        maps = fft.irfftn(halves, shape, axes, norm="forward", overwrite_x=True)
-        # A plan keeps its work area, which admission would not know of.
-        device.xp.fft.config.get_plan_cache().clear()
+        with _keeping_no_plan(device):
+            maps = fft.irfftn(halves, shape, axes, norm="forward", overwrite_x=True)
         return device.xp.ascontiguousarray(maps)
     fft = import_module("scipy.fft")
     return fft.irfftn(halves, shape, axes, "forward", overwrite_x=True, workers=thread_count())
+
+
+@contextmanager
+def _keeping_no_plan(device: Device) -> Iterator[None]:
+    """A cached plan keeps its work area, which admission would not know of.
+
+    Clearing the cache afterwards would run Python's garbage collector, at 50 times a plan's cost.
+    """
+    plans = device.xp.fft.config.get_plan_cache()
+    size = plans.get_size()
+    plans.set_size(0)
+    try:
+        yield
+    finally:
+        plans.set_size(size)
 
 
 def add_triple_product(device: Device, total: C64, first: C64, second: C64, third: C64) -> None:

@@ -1,0 +1,28 @@
+import gc
+
+import numpy as np
+import pytest
+
+from jfmerge.compute.spectra import synthesis
+
+
+def halves_of(device, maps):
+    halves = np.fft.rfftn(maps, axes=(1, 2, 3), norm="forward").astype(np.complex64)
+    return device.xp.asarray(halves)
+
+
+@pytest.mark.parametrize("shape", [(6, 10, 9), (8, 1, 12), (1, 5, 4), (15, 4, 1)])
+def test_a_synthesis_gives_back_the_maps(device, shape):
+    maps = np.random.default_rng(0).normal(size=(3, *shape))
+    found = device.download(synthesis(device, halves_of(device, maps), shape))
+    np.testing.assert_allclose(found, maps, atol=1e-5)
+
+
+def test_a_synthesis_keeps_no_memory_and_collects_no_garbage(gpu):
+    # A prime size makes cuFFT ask for a work area.
+    maps = np.ones((4, 8, 8, 1031))
+    pool, plans = gpu.xp.get_default_memory_pool(), gpu.xp.fft.config.get_plan_cache()
+    gc.collect()
+    before = pool.used_bytes(), plans.get_size(), gc.get_stats()[-1]["collections"]
+    synthesis(gpu, halves_of(gpu, maps), maps.shape[1:])
+    assert (pool.used_bytes(), plans.get_size(), gc.get_stats()[-1]["collections"]) == before
