@@ -9,7 +9,6 @@ from math import pi
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import i0e, i1e
 
 from jfmerge.mr.target import Target
@@ -18,7 +17,6 @@ from jfmerge.records.arrays import C128, F64
 USUAL_RMSD = 0.8
 """Å; for a body that has not been placed yet."""
 MOST_EXPLAINED = 0.97
-_RMSD_RANGE = (0.2, 2.5)
 # Bulk solvent is missing from the model, and by Babinet's principle cancels it at low resolution.
 _SOLVENT_SHARE, _SOLVENT_B = 0.95, 400.0
 
@@ -90,30 +88,3 @@ def combined(target: Target, parts: C128, sigmas: F64) -> tuple[C128, F64]:
     """The model and the variance, from each copy's E and σA."""
     weighted = sigmas * target.weight
     return (weighted * parts).sum(axis=0), 1 - (weighted**2).sum(axis=0)
-
-
-def fit_errors(
-    target: Target, parts: C128, shares: F64, explained: float, rmsd: F64
-) -> tuple[float, float, F64]:
-    """The gain, with the share of the scattering in all copies and the error of each.
-
-    `shares` add up to one. The last two arguments are where to start.
-    """
-    base = sigma_a(target.inverse_d2, 1.0, 0.0) * target.weight * np.sqrt(shares)[:, None]
-    fall = -2 * pi**2 / 3 * target.inverse_d2
-    # The optimiser's first step suits a function of order one.
-    unit = max(float(np.sqrt(len(fall))), 1.0)
-
-    def loss(x: F64) -> tuple[float, F64]:
-        sigmas = np.exp(x[0] / 2 + np.multiply.outer(x[1:], fall)) * base
-        models = sigmas * parts
-        llg, pull, unexplained = response(target, models.sum(axis=0), 1 - (sigmas**2).sum(axis=0))
-        by_log = 2 * (models.real * pull.real + models.imag * pull.imag - sigmas**2 * unexplained)
-        slopes = np.concatenate([[by_log.sum() / 2], (by_log * fall).sum(axis=1)])
-        return -llg / unit, -slopes / unit
-
-    bounds = [np.log([MOST_EXPLAINED / 200, MOST_EXPLAINED])] + [np.square(_RMSD_RANGE)] * len(rmsd)
-    start = np.clip(np.concatenate([[np.log(explained)], rmsd**2]), *np.transpose(bounds))
-    options = {"maxiter": 20, "ftol": 1e-4}
-    best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-    return float(-best.fun * unit), float(np.exp(best.x[0])), np.sqrt(best.x[1:])

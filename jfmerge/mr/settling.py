@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from jfmerge.mr import likelihood
+from jfmerge.mr.error_fit import fit_errors
 from jfmerge.mr.factors import poses_of
 from jfmerge.mr.positioning import refined
 from jfmerge.mr.problem import Evidence, Move, Partial, Problem
@@ -129,7 +130,7 @@ def _with_pose(scene: Scene, partial: Partial, copy: int) -> Partial:
 def _with_errors(scene: Scene, partial: Partial) -> Partial:
     target, volumes = scene.problem.target, scene.problem.volumes(partial.bodies)
     parts, total = scene.parts(partial, len(target.hkl)), volumes.sum()
-    llg, explained, rmsd = likelihood.fit_errors(
+    llg, explained, rmsd = fit_errors(
         target, parts, volumes / total, partial.density * total, partial.rmsd
     )
     return replace(partial, llg=llg, density=explained / total, rmsd=rmsd)

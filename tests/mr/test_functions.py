@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 
 from jfmerge.mr import likelihood, rotation, translation
+from jfmerge.mr.error_fit import fit_errors
 from jfmerge.mr.factors import Mates, poses_of, structure_factors
 from jfmerge.mr.molecule import molecule_of
 from jfmerge.mr.problem import Move, Partial, Problem
@@ -187,16 +188,32 @@ def test_the_gain_is_that_of_the_rice_and_folded_normal_distributions():
     assert relative_error(2 * pull.real, by_real) < 1e-3
 
 
-def test_the_fit_recovers_a_known_coordinate_error_and_share():
+def copies_with_errors(shares, explained, rmsd):
     random, n = RANDOM(1), 20000
     inverse_d2 = np.sort(random.uniform(15**-2, 2.2**-2, n))
-    parts, noise = (random.normal(size=(*shape, 2)) @ [1, 1j] / 2**0.5 for shape in ((2, n), (n,)))
-    sigmas = likelihood.sigma_a(inverse_d2, 0.35, np.array([0.4, 0.9]))
+    shapes = (len(shares), n), (n,)
+    parts, noise = (random.normal(size=(*shape, 2)) @ [1, 1j] / 2**0.5 for shape in shapes)
+    sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(inverse_d2, explained, np.array(rmsd))
     true = (sigmas * parts).sum(axis=0) + np.sqrt(1 - (sigmas**2).sum(axis=0)) * noise
     ones = np.ones(n)
-    target = Target(np.zeros((n, 3)), inverse_d2, np.abs(true), ones, ones == 0, ones)
-    _, share, rmsd = likelihood.fit_errors(target, parts, np.full(2, 0.5), 0.9, np.full(2, 0.8))
+    return Target(np.zeros((n, 3)), inverse_d2, np.abs(true), ones, ones == 0, ones), parts
+
+
+def test_the_fit_recovers_a_known_coordinate_error_and_share():
+    shares = np.full(2, 0.5)
+    target, parts = copies_with_errors(shares, 0.7, [0.4, 0.9])
+    _, share, rmsd = fit_errors(target, parts, shares, 0.9, np.full(2, 0.8))
     assert (share, *rmsd) == pytest.approx((0.7, 0.4, 0.9), abs=0.07)
+
+
+@pytest.mark.parametrize("start", [0.2, 1.4, 2.5])
+def test_small_copies_beside_a_strong_one_are_fitted_from_any_start(start):
+    shares, true = np.array([0.88, 0.04, 0.04, 0.04]), np.array([0.25, 0.4, 1.0, 2.0])
+    target, parts = copies_with_errors(shares, 0.9, true)
+    best, share, near = fit_errors(target, parts, shares, 0.9, true)
+    llg, _, rmsd = fit_errors(target, parts, shares, share, np.array([near[0], *[start] * 3]))
+    assert llg == pytest.approx(best, abs=0.5)
+    assert rmsd[:3] == pytest.approx(true[:3], abs=0.1)
 
 
 @pytest.mark.parametrize("space_group", ["C 1 2 1", "P 31 2 1"])
