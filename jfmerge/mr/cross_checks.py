@@ -1,27 +1,31 @@
 """Ways in which a solution with decisive copies can still be half wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jfmerge.mr.effort import EFFORTS
 from jfmerge.mr.evidence import RIVAL_GAP
-from jfmerge.mr.factors import poses_of, rotations_of
+from jfmerge.mr.factors import rotations_of
 from jfmerge.mr.growth import moves_of
-from jfmerge.mr.molecule import molecule_of
+from jfmerge.mr.molecule import Molecule
 from jfmerge.mr.orienting import as_given
 from jfmerge.mr.positioning import position
 from jfmerge.mr.problem import Partial
-from jfmerge.mr.settling import contribution, reweigh
+from jfmerge.mr.settling import quick_contributions
 from jfmerge.mr.tasks import Stations
+from jfmerge.records.arrays import F64
 from jfmerge.records.search import Body
 
 # Of the gain in the solution's own group, which a translation alone can move by some per cent.
 _CLEARLY_BETTER = 1.15
 _LEAST_CHAIN_SHARE = 0.12
-# Of the gain per volume of the body's best chain.
+# A chain's gain per volume against the best chain's, or a half's gain against the whole.
 _IDLE_SHARE = 0.1
+_STRETCHES = 6
+# Residues. A shorter body is little more than one helix or strand.
+_LEAST_CUT = 20
 
 
 def better_group(stations: Stations, best: Partial, unsearched: Sequence[str]) -> str | None:
@@ -41,38 +45,59 @@ def better_group(stations: Stations, best: Partial, unsearched: Sequence[str]) -
 
 def idle_chain(stations: Stations, bodies: Sequence[Body], best: Partial) -> str | None:
     """A chain that explains nothing where its model puts it, though the others do."""
-    chains = [_large_chains(body) for body in bodies]
-    if all(len(own) == 1 for own in chains):
-        return None
-    parts = [part for own in chains for part in own]
-    first, molecules = np.cumsum([0, *map(len, chains)]), tuple(map(molecule_of, parts))
-    rows = [
-        (n, first[body] + k) for n, body in enumerate(best.bodies) for k in range(len(chains[body]))
-    ]
-    poses = []
-    for n, part in rows:
-        whole, own = stations.problem.molecules[best.bodies[n]], molecules[part]
-        turn = rotations_of(best.poses)[n] @ whole.axes.T
-        poses.append(
-            poses_of(turn @ own.axes, best.poses[n, 9:] + turn @ (own.centre - whole.centre))
-        )
-    copy, part = np.transpose(rows)
-    apart = replace(best.only(copy.tolist()), bodies=tuple(part.tolist()), poses=np.vstack(poses))
-    stations = stations.with_molecules(molecules)
-    (apart,) = stations.run(reweigh, [(apart,)])
-    gains = stations.run(contribution, [(apart, n) for n in range(len(rows))])
-    worth = gains / stations.problem.volumes(apart.bodies)
-    idle = (n for n in range(len(rows)) if worth[n] < _IDLE_SHARE * worth[copy == copy[n]].max())
-    return next((parts[part[n]].name for n in idle), None)
+    molecules = stations.problem.molecules
+    chains = {n: _large_chains(bodies[n], molecules[n]) for n in best.bodies}
+    cut = {n: list(chains[body].values()) for n, body in enumerate(best.bodies) if chains[body]}
+    for n, gains in _gains_of_parts(stations, best, cut).items():
+        worth, body = gains / [part.volume for part in cut[n]], best.bodies[n]
+        if worth.min() < _IDLE_SHARE * worth.max():
+            return f"chain {list(chains[body])[worth.argmin()]} of {bodies[body].name}"
+    return None
 
 
-def _large_chains(body: Body) -> list[Body]:
-    """Or the body itself, if it has fewer than two."""
+def half_idle_body(stations: Stations, bodies: Sequence[Body], best: Partial) -> str | None:
+    """One helix can lie on a helix of any protein, and one lobe can carry another that has moved.
+
+    Of each body the copy with the largest error is cut into stretches of its chain.
+    """
+    worst = {best.bodies[n]: n for n in np.argsort(best.rmsd, kind="stable").tolist()}
+    cut = {
+        n: _stretches(stations.problem.molecules[body])
+        for body, n in worst.items()
+        if bodies[body].trace.sum() >= _LEAST_CUT
+    }
+    for n, gains in _gains_of_parts(stations, best, cut).items():
+        if np.sort(gains)[: _STRETCHES // 2].sum() < _IDLE_SHARE * gains.sum():
+            return bodies[best.bodies[n]].name
+    return None
+
+
+def _large_chains(body: Body, molecule: Molecule) -> dict[str, Molecule]:
+    """Empty if it has fewer than two."""
     if body.chain is None:
-        return [body]
+        return {}
     names, counts = np.unique(body.chain, return_counts=True)
-    chains = [
-        replace(body.only(body.chain == name), name=f"chain {name} of {body.name}")
-        for name in names[counts >= _LEAST_CHAIN_SHARE * counts.sum()]
-    ]
-    return chains if len(chains) > 1 else [body]
+    large = names[counts >= _LEAST_CHAIN_SHARE * counts.sum()].tolist()
+    return {name: molecule.part(body.chain == name) for name in large} if len(large) > 1 else {}
+
+
+def _stretches(molecule: Molecule) -> list[Molecule]:
+    stretch = np.arange(len(molecule.xyz)) * _STRETCHES // len(molecule.xyz)
+    return [molecule.part(stretch == n) for n in range(_STRETCHES)]
+
+
+def _gains_of_parts(
+    stations: Stations, best: Partial, cut: Mapping[int, Sequence[Molecule]]
+) -> dict[int, F64]:
+    """Of the copies that are cut. A part stays where its copy puts it, with an error of its own."""
+    if not cut:
+        return {}
+    wholes = [stations.problem.molecules[body] for body in best.bodies]
+    rows = [(n, part) for n, whole in enumerate(wholes) for part in cut.get(n, [whole])]
+    molecules = tuple(dict.fromkeys(part for _, part in rows))
+    copies = [n for n, _ in rows]
+    apart = replace(best.only(copies), bodies=tuple(molecules.index(part) for _, part in rows))
+    offsets = [(part.centre - wholes[n].centre) @ part.axes for n, part in rows]
+    apart.poses[:, 9:] += np.einsum("nij,nj->ni", rotations_of(apart.poses), offsets)
+    (gains,) = stations.with_molecules(molecules).run(quick_contributions, [(apart,)])
+    return {n: gains[np.equal(copies, n)] for n in cut}

@@ -1,13 +1,13 @@
 """A body on its own principal axes, and what it weighs in the cell."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gemmi
 import numpy as np
 from scipy.spatial import cKDTree
 
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F64
+from jfmerge.records.arrays import F64, Mask
 from jfmerge.records.search import Body
 
 PROTEIN_VOLUME = 1.23
@@ -48,6 +48,22 @@ class Molecule:
     def radius(self) -> float:
         """Of gyration."""
         return float(np.sqrt(self.spread.sum()))
+
+    def part(self, atoms: Mask) -> "Molecule":
+        """For structure factors alone. On the same axes, its grid is no larger than the whole's."""
+        xyz, electrons = self.xyz[atoms], self.electrons[atoms]
+        middle = (xyz.min(axis=0) + xyz.max(axis=0)) / 2
+        share = float(electrons.sum() / self.electrons.sum())
+        return replace(
+            self,
+            centre=self.centre + self.axes @ middle,
+            xyz=xyz - middle,
+            electrons=electrons,
+            b_factor=self.b_factor[atoms],
+            trace=xyz[:1] - middle,
+            mass=self.mass * share,
+            volume=self.volume * share,
+        )
 
 
 def molecule_of(body: Body) -> Molecule:

@@ -11,7 +11,7 @@ from jfmerge.compute.device import DeviceName
 from jfmerge.compute.threads import serial_blas
 from jfmerge.diagnoses.crystal_faults import examine_crystal
 from jfmerge.mr.content import Room
-from jfmerge.mr.cross_checks import better_group, idle_chain
+from jfmerge.mr.cross_checks import better_group, half_idle_body, idle_chain
 from jfmerge.mr.factors import rotations_of
 from jfmerge.mr.growth import with_tfz
 from jfmerge.mr.molecule import Molecule, molecule_of
@@ -75,6 +75,7 @@ def search(
                 checks,
                 better_group=better_group(rounds.stations, best, unsearched_groups(searched)),
                 idle_chain=idle_chain(rounds.stations, bodies, best),
+                half_idle_body=half_idle_body(rounds.stations, bodies, best),
             )
         return _outcome(rounds, searched, checks)
 

@@ -70,8 +70,18 @@ def polish(scene: Scene, partial: Partial) -> Partial:
 
 
 @piecework(_partial_bytes)
-def reweigh(scene: Scene, partial: Partial) -> Partial:
-    return _with_errors(scene, partial)
+def quick_contributions(scene: Scene, partial: Partial) -> F64:
+    """What the likelihood loses without each copy, after one fit of all their errors."""
+    partial, target = _with_errors(scene, partial), scene.problem.target
+    parts = scene.parts(partial, len(target.hkl))
+    shares = partial.density * scene.problem.volumes(partial.bodies)
+    sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(target.inverse_d2, 1.0, partial.rmsd)
+    model, variance = likelihood.combined(target, parts, sigmas)
+    without = (
+        likelihood.response(target, model - own * part, variance + own**2).llg
+        for own, part in zip(sigmas * target.weight, parts, strict=True)
+    )
+    return partial.llg - np.fromiter(without, np.float64)
 
 
 @piecework(_partial_bytes)

@@ -28,6 +28,7 @@ class Checks:
 
     better_group: str | None = None
     idle_chain: str | None = None
+    half_idle_body: str | None = None
     twinning: Twinning | None = None
     """Only if it was found."""
     has_twin_law: bool = False
@@ -72,10 +73,12 @@ def _doubt(rounds: Rounds, checks: Checks) -> str | None:
         return f"a wanted copy of {', '.join(rounds.bodies[n].name for n in missing)} was not found"
     clashes = max(each.clashes for each in best.evidence)
     overlap = f"{clashes:.0%} of a copy's residues run into other molecules"
+    idle = "explains nothing there" + f", and {overlap}" * (clashes > CLEAN_PACKING)
     if checks.idle_chain:
-        idle = f"{checks.idle_chain} explains nothing there"
-        also = f", and {overlap}" * (clashes > CLEAN_PACKING)
-        return f"{idle}{also}; give the chains as separate models"
+        return f"{checks.idle_chain} {idle}; give the chains as separate models"
+    if checks.half_idle_body:
+        advice = "it may be the wrong model, or have domains that need to be placed apart"
+        return f"half of {checks.half_idle_body} {idle}; {advice}"
     if clashes > CLEAN_PACKING:
         advice = "; if symmetry relates its chains, give one" * (clashes > _MOSTLY_OVERLAPPING)
         return overlap + advice

@@ -1,7 +1,7 @@
 """What molecular replacement takes and what it finds."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,12 +49,6 @@ class Body:
     """The space group and cell that the file names, if it is a crystal structure."""
     chain: NDArray[np.str_] | None = None
     """Of each atom."""
-
-    def only(self, atoms: Mask) -> "Body":
-        columns: dict[str, Any] = {
-            name: item[atoms] for name, item in vars(self).items() if isinstance(item, np.ndarray)
-        }
-        return replace(self, **columns)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,9 +12,9 @@ from jfmerge.bench.memory import MeasuringExecutor
 from jfmerge.errors import InputError, TooLargeError
 from jfmerge.job.executor import InProcess
 from jfmerge.mr.search import search
-from jfmerge.simulation.crystal_data import structure_factors
-from jfmerge.simulation.molecules import coordinates, moved_to
-from tests.mr.crystals import agreement, body_of, crystal_and_data, model_of, search_for
+from jfmerge.simulation.crystal_data import make_crystal, measure, structure_factors
+from jfmerge.simulation.molecules import bent, coordinates, make_molecule, moved_to, turned
+from tests.mr.crystals import agreement, body_of, crystal_and_data, model_of, molecule, search_for
 
 
 def assert_solved(outcome, models, crystal, copies):
@@ -141,6 +141,23 @@ def test_a_chain_that_has_moved_is_named(degrees, verdict):
     assert outcome.verdict == verdict
     # Either chain may be the one that stays.
     assert ("of model 0 explains nothing" in outcome.reason) == (verdict == "partial")
+
+
+def test_a_helix_that_lies_on_another_molecule_does_not_solve_its_model():
+    crystal = make_crystal([molecule(1, 80), molecule(21, 30)], "P 1 21 1")
+    data, facts = measure(crystal, 2.0), {"groups": ["P 1 21 1"], "copies": 1}
+    right = [model_of(1, 80, 0.3), model_of(21, 30, 0.7)]
+    assert_solved(search_for(data, right, **facts), right, crystal, 2)
+    outcome = search_for(data, [right[0], model_of(41, 30, 0.1)], **facts)
+    assert outcome.verdict == "partial" and "half of model 1 explains nothing" in outcome.reason
+
+
+def test_a_model_whose_other_lobe_has_moved_is_partial(device):
+    hinged = make_molecule(80, domains=2)
+    data = measure(make_crystal([hinged], "P 1 21 1", solvent=0.7), 2.3)
+    model = turned(bent(hinged, 40, 40))
+    outcome = search_for(data, [model], device.name, groups=["P 1 21 1"], copies=1)
+    assert outcome.verdict == "partial" and "half of model 0 explains nothing" in outcome.reason
 
 
 def test_a_twin_is_named_and_is_not_solved_in_the_higher_group():
