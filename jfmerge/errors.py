@@ -78,3 +78,9 @@ def error_of(fault: str | None, message: str) -> JfmergeError:
     kinds: list[type[JfmergeError]] = [InputError, FolderInUseError, CancelledError, ResourceError]
     known = {kind.fault: kind for kind in [*kinds, *ResourceError.__subclasses__()]}
     return known.get(fault or "", JfmergeError)(message)
+
+
+def first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error) or type(error).__name__

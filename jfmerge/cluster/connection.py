@@ -18,7 +18,7 @@ from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
 from jfmerge.cluster.tls import security_of
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
-from jfmerge.errors import ResourceError
+from jfmerge.errors import JfmergeError, ResourceError, first_cause
 from jfmerge.job.interrupts import interrupts_held
 
 _PATIENCE_SECONDS = 3
@@ -59,17 +59,26 @@ def client_of(address: str, tls: Path | None = None) -> Client:
 
 @contextmanager
 def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
-    start = _gpu_cluster if device == "gpu" else _cpu_cluster
     with dask.config.set(KEEP_NANNIES | _UNWATCHED), ExitStack() as stack:
         # Dask cannot close a cluster that is starting.
         with interrupts_held(at_most=1):
             with _own_environment(), ThreadPoolExecutor(1, initializer=_block_ctrl_c) as thread:
-                cluster = thread.submit(start, workers).result()
+                cluster = thread.submit(_start, device, workers).result()
             # A worker that is restarted sets the variables again.
             stack.enter_context(_own_environment())
             stack.callback(_close, cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
+
+
+def _start(device: DeviceName, workers: int) -> Any:
+    try:
+        return _gpu_cluster(workers) if device == "gpu" else _cpu_cluster(workers)
+    except JfmergeError:
+        raise
+    # Dask's settings and a failing card can raise anything.
+    except Exception as error:
+        raise ResourceError(f"the workers did not start: {first_cause(error)}") from error
 
 
 def _close(cluster: Any) -> None:

@@ -17,7 +17,7 @@ from jfmerge.cluster.racing import first_of
 from jfmerge.cluster.tls import security_of
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import gpu_count, gpu_problem
-from jfmerge.errors import ResourceError
+from jfmerge.errors import ResourceError, first_cause
 from jfmerge.records.checks import check_choice, check_range
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class LocalWorkers:
         # A nanny cannot be closed while it starts, so each is waited for.
         for outcome in await asyncio.gather(*self._nannies, return_exceptions=True):
             if isinstance(outcome, BaseException):
-                raise ResourceError(f"a worker did not start: {_first_cause(outcome)}") from outcome
+                raise ResourceError(f"a worker did not start: {first_cause(outcome)}") from outcome
 
     async def one_ended(self) -> None:
         """For good: its nanny has given up too."""
@@ -130,7 +130,7 @@ class LocalWorkers:
                 pause = _FIRST_PAUSE
             # A card that has failed raises anything, and the other workers must go on.
             except Exception as error:
-                log.error("a worker did not start: %s", _first_cause(error))
+                log.error("a worker did not start: %s", first_cause(error))
                 pause = min(4 * pause, _LONGEST_PAUSE)
 
     def _prepare(self) -> list[Nanny]:
@@ -167,9 +167,3 @@ async def _close(nanny: Nanny) -> None:
     # The worker has been killed by then, and the system is slow to take it away.
     with suppress(TimeoutError):
         await nanny.close()
-
-
-def _first_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error) or type(error).__name__

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import dask
 import psutil
 import pytest
 from distributed import Client, LocalCluster, get_worker
@@ -16,7 +17,7 @@ from jfmerge.cluster.matching import cluster_versions, resource_name
 from jfmerge.cluster.on_worker import OnWorker
 from jfmerge.cluster.roster import Roster
 from jfmerge.cluster.tasks import Submitter
-from jfmerge.errors import LostWorkerError
+from jfmerge.errors import LostWorkerError, ResourceError
 from jfmerge.job.simulated_files import write_partials
 from jfmerge.store.reading import Store
 from tests.cluster.commands import until
@@ -77,6 +78,16 @@ def test_a_local_cluster_leaves_this_process_its_threads_and_ctrl_c(monkeypatch)
         assert signal.SIGINT in blocked - signal.pthread_sigmask(signal.SIG_BLOCK, [])
         client.restart()
     assert "OMP_NUM_THREADS" not in os.environ
+
+
+def test_a_local_cluster_that_cannot_start_names_the_cause(device, tmp_path):
+    (tmp_path / "file").touch()
+    with (
+        dask.config.set({"temporary-directory": str(tmp_path / "file" / "scratch")}),
+        pytest.raises(ResourceError, match=r"the workers did not start: .*file/scratch"),
+        local_cluster(device.name, 1),
+    ):
+        pass
 
 
 def test_the_tasks_of_a_job_on_a_gpu_worker_never_go_to_a_plain_one():
