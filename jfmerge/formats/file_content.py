@@ -105,7 +105,8 @@ def read_text(path: Path, limit: limits.Limit | None = None) -> str:
         limit.check(path.stat().st_size)
     with open_stream(path) as stream:
         refuse_wrapped(stream.peek(512))  # type: ignore[attr-defined]
-        text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape").read()
+        with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as decoded:
+            text = decoded.read()
     if limit:
         limit.check(len(text))
     # DOS editors mark the end.

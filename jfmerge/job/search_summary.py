@@ -12,12 +12,13 @@ from jfmerge.job.replacement import Replacement
 from jfmerge.job.summary import Summary
 from jfmerge.mr.domains import SearchModel
 from jfmerge.records.atoms import Atoms
-from jfmerge.records.search import Body, Solution
+from jfmerge.records.search import Solution
 
 _MOST_SOLUTIONS = 10
 _WITHOUT_A_SEARCH: Summary = {
     "verdict": "not solved",
     "reason": None,
+    "doubts": [],
     "error": None,
     "space_group": None,
     "llg": None,
@@ -26,7 +27,7 @@ _WITHOUT_A_SEARCH: Summary = {
     "r_work": None,
     "r_free": None,
     "mean_fom": None,
-    "solvent": None,
+    "bulk_solvent": None,
     "in_place": False,
     "space_groups": [],
     "d_min": None,
@@ -40,13 +41,19 @@ _WITHOUT_A_SEARCH: Summary = {
 
 
 def search_summary(found: Replacement, models: Sequence[SearchModel], written: bool) -> Summary:
-    outcome, bodies = found.outcome, [body for model in models for body in model.bodies]
+    outcome = found.outcome
+    bodies = [
+        {"body": body.name, "model": body.model, "domain": at}
+        for model in models
+        for at, body in enumerate(model.bodies)
+    ]
     solutions = [_solution(each, bodies) for each in outcome.solutions[:_MOST_SOLUTIONS]]
     accepted = outcome.solutions[0] if found.structure is not None else None
     described = _models(models, accepted, outcome.rmsd)
     summary = _WITHOUT_A_SEARCH | {
         "verdict": outcome.verdict,
         "reason": outcome.reason,
+        "doubts": outcome.doubts,
         "copies": sum(model["copies"] for model in described),
         "in_place": outcome.in_place,
         "space_groups": outcome.space_groups,
@@ -55,7 +62,7 @@ def search_summary(found: Replacement, models: Sequence[SearchModel], written: b
         "files": found.files if written else [],
         "models": described,
         "solutions": solutions,
-        "rounds": list(map(asdict, outcome.rounds)),
+        "rounds": [asdict(each) | bodies[each.body] for each in outcome.rounds],
         "content": list(map(asdict, outcome.content)),
     }
     if solutions:
@@ -65,7 +72,7 @@ def search_summary(found: Replacement, models: Sequence[SearchModel], written: b
             "r_work": phased.r_work,
             "r_free": phased.r_free,
             "mean_fom": phased.figure_of_merit.mean(),
-            "solvent": {"k": phased.k_solvent, "b": phased.b_solvent},
+            "bulk_solvent": {"k": phased.k_solvent, "b": phased.b_solvent},
         }
     return _for_json(summary)
 
@@ -75,13 +82,13 @@ def failed_search_summary(message: str, models: Sequence[SearchModel]) -> Summar
     return _for_json(_WITHOUT_A_SEARCH | failure)
 
 
-def _solution(solution: Solution, bodies: Sequence[Body]) -> Summary:
+def _solution(solution: Solution, bodies: Sequence[Summary]) -> Summary:
     return {
         "space_group": solution.space_group,
         "llg": solution.llg,
         "tfz": solution.tfz,
         "clashes": solution.clashes,
-        "bodies": [asdict(copy) | {"body": bodies[copy.body].name} for copy in solution.copies],
+        "bodies": [asdict(copy) | bodies[copy.body] for copy in solution.copies],
     }
 
 

@@ -48,7 +48,7 @@ class Room:
 
     def table(self, molecules: Sequence[Molecule]) -> tuple[CellContent, ...]:
         """The likeliest numbers of copies, in order."""
-        volume, mass = sum(m.volume for m in molecules), sum(m.mass for m in molecules)
+        volume, mass = sum(m.bulk for m in molecules), sum(m.mass / m.present for m in molecules)
         copies = np.arange(1, max(int((1 - LEAST_SOLVENT) * self.volume / volume), 1) + 1)
         weights = self._weights(copies * np.float64(volume))
         return tuple(

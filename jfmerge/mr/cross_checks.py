@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jfmerge.mr.effort import EFFORTS
-from jfmerge.mr.evidence import RIVAL_GAP
+from jfmerge.mr.evidence import LEAST_GAIN, RIVAL_GAP
 from jfmerge.mr.factors import rotations_of
 from jfmerge.mr.growth import moves_of
 from jfmerge.mr.molecule import Molecule
@@ -46,11 +46,11 @@ def better_group(stations: Stations, best: Partial, unsearched: Sequence[str]) -
 def idle_chain(stations: Stations, bodies: Sequence[Body], best: Partial) -> str | None:
     """A chain that explains nothing where its model puts it, though the others do."""
     molecules = stations.problem.molecules
-    chains = {n: _large_chains(bodies[n], molecules[n]) for n in best.bodies}
-    cut = {n: list(chains[body].values()) for n, body in enumerate(best.bodies) if chains[body]}
-    for n, gains in _gains_of_parts(stations, best, cut).items():
-        worth, body = gains / [part.volume for part in cut[n]], best.bodies[n]
-        if worth.min() < _IDLE_SHARE * worth.max():
+    chains = {n: own for n in set(best.bodies) if (own := _large_chains(bodies[n], molecules[n]))}
+    parts = {body: list(own.values()) for body, own in chains.items()}
+    for body, gains in _gains_of_parts(stations, best, parts):
+        worth = gains / [part.volume for part in parts[body]]
+        if worth.min() < _IDLE_SHARE * worth.max() and gains[worth.argmin()] < LEAST_GAIN:
             return f"chain {list(chains[body])[worth.argmin()]} of {bodies[body].name}"
     return None
 
@@ -58,17 +58,16 @@ def idle_chain(stations: Stations, bodies: Sequence[Body], best: Partial) -> str
 def half_idle_body(stations: Stations, bodies: Sequence[Body], best: Partial) -> str | None:
     """One helix can lie on a helix of any protein, and one lobe can carry another that has moved.
 
-    Of each body the copy with the largest error is cut into stretches of its chain.
+    A half that is only mobile brings little too, but still as much as would prove a copy.
     """
-    worst = {best.bodies[n]: n for n in np.argsort(best.rmsd, kind="stable").tolist()}
-    cut = {
-        n: _stretches(stations.problem.molecules[body])
-        for body, n in worst.items()
-        if bodies[body].trace.sum() >= _LEAST_CUT
+    parts = {
+        n: _stretches(bodies[n], stations.problem.molecules[n])
+        for n in set(best.bodies)
+        if bodies[n].trace.sum() >= _LEAST_CUT
     }
-    for n, gains in _gains_of_parts(stations, best, cut).items():
-        if np.sort(gains)[: _STRETCHES // 2].sum() < _IDLE_SHARE * gains.sum():
-            return bodies[best.bodies[n]].name
+    for body, gains in _gains_of_parts(stations, best, parts):
+        if np.sort(gains)[: len(gains) // 2].sum() < min(_IDLE_SHARE * gains.sum(), LEAST_GAIN):
+            return bodies[body].name
     return None
 
 
@@ -81,23 +80,30 @@ def _large_chains(body: Body, molecule: Molecule) -> dict[str, Molecule]:
     return {name: molecule.part(body.chain == name) for name in large} if len(large) > 1 else {}
 
 
-def _stretches(molecule: Molecule) -> list[Molecule]:
-    stretch = np.arange(len(molecule.xyz)) * _STRETCHES // len(molecule.xyz)
-    return [molecule.part(stretch == n) for n in range(_STRETCHES)]
+def _stretches(body: Body, molecule: Molecule) -> list[Molecule]:
+    """Each has its share of every chain, since the chains of an oligomer bend alike."""
+    chains = np.zeros(len(body.xyz)) if body.chain is None else body.chain
+    stretch = np.zeros(len(chains), np.int64)
+    for name, size in zip(*np.unique(chains, return_counts=True), strict=True):
+        stretch[chains == name] = np.arange(size) * _STRETCHES // size
+    return [molecule.part(stretch == n) for n in np.unique(stretch)]
 
 
 def _gains_of_parts(
-    stations: Stations, best: Partial, cut: Mapping[int, Sequence[Molecule]]
-) -> dict[int, F64]:
-    """Of the copies that are cut. A part stays where its copy puts it, with an error of its own."""
-    if not cut:
-        return {}
+    stations: Stations, best: Partial, parts: Mapping[int, Sequence[Molecule]]
+) -> list[tuple[int, F64]]:
+    """For each copy of these bodies in turn, cut up beside the others: the body, and the gains."""
     wholes = [stations.problem.molecules[body] for body in best.bodies]
-    rows = [(n, part) for n, whole in enumerate(wholes) for part in cut.get(n, [whole])]
-    molecules = tuple(dict.fromkeys(part for _, part in rows))
-    copies = [n for n, _ in rows]
-    apart = replace(best.only(copies), bodies=tuple(molecules.index(part) for _, part in rows))
-    offsets = [(part.centre - wholes[n].centre) @ part.axes for n, part in rows]
-    apart.poses[:, 9:] += np.einsum("nij,nj->ni", rotations_of(apart.poses), offsets)
-    (gains,) = stations.with_molecules(molecules).run(quick_contributions, [(apart,)])
-    return {n: gains[np.equal(copies, n)] for n in cut}
+    cut = {n: parts[body] for n, body in enumerate(best.bodies) if body in parts}
+    if not cut:
+        return []
+    beside = {n: [*wholes[:n], *wholes[n + 1 :], *own] for n, own in cut.items()}
+    molecules = tuple(dict.fromkeys(each for own in beside.values() for each in own))
+    pieces = []
+    for n, own in cut.items():
+        apart = best.only([*range(n), *range(n + 1, len(wholes)), *[n] * len(own)])
+        offsets = np.array([(part.centre - wholes[n].centre) @ part.axes for part in own])
+        apart.poses[-len(own) :, 9:] += offsets @ rotations_of(best.poses)[n].T
+        pieces.append((replace(apart, bodies=tuple(map(molecules.index, beside[n]))),))
+    found = stations.with_molecules(molecules).run(quick_contributions, pieces)
+    return [(best.bodies[n], own[len(wholes) - 1 :]) for n, own in zip(cut, found, strict=True)]

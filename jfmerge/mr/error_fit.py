@@ -16,8 +16,8 @@ from jfmerge.records.arrays import C128, F64
 _RMSD_RANGE = (0.2, 2.5)
 _MOST_TRIALS = 25
 _SETTLED = 0.05
-# Keeps the step finite for a copy that explains nothing.
-_LEAST_CURVATURE = 1e-3
+# Keep the step finite for a copy that explains nothing, and for copies that coincide.
+_LEAST_CURVATURE, _LEAST_INDEPENDENCE = 1e-3, 1e-3
 
 
 def fit_errors(
@@ -43,6 +43,10 @@ def fit_errors(
     low, high = np.transpose(bounds)
     x = np.clip(np.concatenate([[np.log(explained)], rmsd**2]), low, high)
     (llg, scores), damping = scored(x), 1.0
+    # Where the model is worse than none, the scores are no guide to the curvature.
+    while llg < 0 and x[0] > low[0]:
+        x[0] = max(x[0] - 1, low[0])
+        llg, scores = scored(x)
     for _ in range(_MOST_TRIALS):
         slope = scores.sum(axis=1)
         step = _best_step(slope, damping * scores @ scores.T, low - x, high - x)
@@ -58,5 +62,6 @@ def fit_errors(
 
 def _best_step(slope: F64, curvature: F64, low: F64, high: F64) -> F64:
     """To the top of the parabola, within bounds."""
-    factor = np.linalg.cholesky(curvature + _LEAST_CURVATURE * np.eye(len(slope)))
+    ridge = np.diag(_LEAST_CURVATURE + _LEAST_INDEPENDENCE * curvature.diagonal())
+    factor = np.linalg.cholesky(curvature + ridge)
     return lsq_linear(factor.T, np.linalg.solve(factor, slope), (low, high), "bvls").x

@@ -46,11 +46,10 @@ def chance_of_more(
 ) -> float:
     """That the crystal holds another of this body's model, beyond all that the job asks for."""
     own = tuple(n for n, other in enumerate(bodies) if other.model == bodies[body].model)
-    unit = problem.volumes(own).sum()
-    filled = problem.volumes((*partial.bodies, *wanted_bodies(bodies, partial))).sum()
-    if bodies[body].copies is not None or not room.holds(filled + unit):
+    known = (*partial.bodies, *wanted_bodies(bodies, partial))
+    if bodies[body].copies is not None or not room.holds(problem.bulk((*known, *own))):
         return 0.0
     # The fitted share is no more than the true one, short of its own error.
-    if partial.bodies and partial.density * (filled + unit) > 1.35:
+    if partial.bodies and partial.density * problem.volumes((*known, *own)).sum() > 1.35:
         return 0.0
-    return room.chance_of_more(filled, unit)
+    return room.chance_of_more(problem.bulk(known), problem.bulk(own))

@@ -14,6 +14,8 @@ PROTEIN_VOLUME = 1.23
 """Å³ per dalton, after Matthews, J. Mol. Biol. 33 (1968) 491."""
 _NUCLEIC_VOLUME = 0.83
 _WITH_HYDROGEN = 1.07
+# Daltons. Few proteins have lighter residues, so a model that has is missing side chains.
+_LEAST_RESIDUE_MASS = 105.0
 _PHOSPHORUS = 15
 # sin²θ / λ² at 3 Å, where one Gaussian stands in for an element's form factor.
 _FITTED_AT = 1 / 36
@@ -42,7 +44,14 @@ class Molecule:
     """Å² of mean square coordinate along each axis."""
     mass: float
     volume: float
-    """Å³"""
+    """Å³ of its atoms, by which it scatters."""
+    present: float
+    """The part of its residues' mass that it has: less than one without their side chains."""
+
+    @property
+    def bulk(self) -> float:
+        """Å³ that it fills in the crystal."""
+        return self.volume / self.present
 
     @property
     def radius(self) -> float:
@@ -106,6 +115,7 @@ def molecule_of(body: Body) -> Molecule:
         spread=np.maximum(spread, 1.0),
         mass=mass,
         volume=mass * float(PROTEIN_VOLUME + nucleic * (_NUCLEIC_VOLUME - PROTEIN_VOLUME)),
+        present=mass / max(mass, _LEAST_RESIDUE_MASS * float(body.occupancy @ body.trace)),
     )
 
 

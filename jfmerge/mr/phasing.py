@@ -21,6 +21,8 @@ _OVERSAMPLING = 1.2
 # 0.9 Å by which gemmi shrinks it.
 _SOLVENT_D_MIN, _MASK_SPACING = 3.0, 0.85
 _MOST_FITTED = 3000
+# e/Å³ and Å². Beyond these the solvent stands in for what a model lacks.
+_SOLVENT_K, _SOLVENT_B = (0.0, 0.6), (10.0, 300.0)
 _PER_SHELL, _MOST_SHELLS, _SAMPLED_PER_SHELL = 400, 20, 500
 _SIGMA_A = np.sin(np.linspace(0.02, 1.45, 24))
 
@@ -58,7 +60,7 @@ def phase(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
     inverse_d2 = structure.cell.calculate_1_d2_array(hkl).astype(np.float64)
     of_atoms = _atom_factors(structure, hkl, inverse_d2.max() ** -0.5)
     of_mask = _mask_factors(structure, hkl, inverse_d2)
-    scaling = _fit_scales(observed, of_atoms, of_mask, work)
+    scaling = _fit_scales(observed, of_atoms, of_mask, inverse_d2, work)
     solvent = scaling.k_sol * np.exp(-scaling.b_sol * inverse_d2 / 4)
     calculated = scaling.get_overall_scale_factor(hkl) * (of_atoms + solvent * of_mask)
     f_calc = np.abs(calculated)
@@ -109,23 +111,36 @@ def _mask_factors(structure: gemmi.Structure, hkl: I32, inverse_d2: F64) -> Comp
 
 
 def _fit_scales(
-    observed: Amplitudes, of_atoms: Complex, of_mask: Complex, work: Mask
+    observed: Amplitudes, of_atoms: Complex, of_mask: Complex, inverse_d2: F64, work: Mask
 ) -> gemmi.Scaling:
     cell, group = gemmi.UnitCell(*observed.cell), gemmi.SpaceGroup(observed.space_group)
     rows = np.flatnonzero(work)
     rows = rows[:: -(-len(rows) // _MOST_FITTED)]
-    hkl = observed.hkl[rows]
-    atoms, mask = (
-        gemmi.ComplexAsuData(cell, group, hkl, factors[rows].astype(np.complex64))
-        for factors in (of_atoms, of_mask)
-    )
+    hkl, atoms, mask = observed.hkl[rows], of_atoms[rows], of_mask[rows]
     values = np.column_stack([observed.amplitude[rows], np.ones(len(rows))]).astype(np.float32)
-    scaling = gemmi.Scaling(cell, group)
-    scaling.use_solvent = bool(of_mask[rows].any())
-    scaling.prepare_points(atoms, gemmi.ValueSigmaAsuData(cell, group, hkl, values), mask)
-    scaling.fit_isotropic_b_approximately()
-    scaling.fit_parameters()
-    return scaling
+
+    def fitted(fixed: Complex, with_solvent: bool) -> gemmi.Scaling:
+        own, solvent = (
+            gemmi.ComplexAsuData(cell, group, hkl, each.astype(np.complex64))
+            for each in (fixed, mask)
+        )
+        scaling = gemmi.Scaling(cell, group)
+        scaling.use_solvent = with_solvent
+        scaling.prepare_points(own, gemmi.ValueSigmaAsuData(cell, group, hkl, values), solvent)
+        scaling.fit_isotropic_b_approximately()
+        scaling.fit_parameters()
+        return scaling
+
+    free = fitted(atoms, bool(mask.any()))
+    b_sol = float(np.clip(free.b_sol, *_SOLVENT_B))
+    if b_sol == free.b_sol and _SOLVENT_K[0] <= free.k_sol <= _SOLVENT_K[1]:
+        return free
+    # gemmi's fit takes no bounds.
+    damped, levels = np.exp(-b_sol * inverse_d2[rows] / 4) * mask, np.linspace(*_SOLVENT_K, 9)
+    trials = {float(k): fitted(atoms + k * damped, False) for k in levels}
+    k_sol = min(trials, key=lambda k: trials[k].calculate_r_factor())
+    trials[k_sol].k_sol, trials[k_sol].b_sol = k_sol, b_sol
+    return trials[k_sol]
 
 
 def _weights(

@@ -38,6 +38,9 @@ class Problem:
     def volumes(self, bodies: tuple[int, ...]) -> F64:
         return np.array([self.molecules[body].volume for body in bodies])
 
+    def bulk(self, bodies: tuple[int, ...]) -> float:
+        return sum(self.molecules[body].bulk for body in bodies)
+
 
 @dataclass(frozen=True)
 class Evidence:

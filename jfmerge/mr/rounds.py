@@ -84,7 +84,7 @@ class Rounds:
             if n in wanted or chance_of_more(problem, self.room, self.bodies, parent, n) > least:
                 rows = []
                 if (found := self.translation) is not None:
-                    filled = problem.volumes((*parent.bodies, *[n] * found.repeats)).sum()
+                    filled = problem.bulk((*parent.bodies, *[n] * found.repeats))
                     count = parent.bodies.count(n) + found.repeats
                     if self.room.holds(filled) and count <= (body.copies or count):
                         rows = [(found.repeats, step) for step in found.steps]
@@ -123,7 +123,7 @@ class Rounds:
             self.best_by_group.setdefault(child.partial.space_group, weighed.partial)
             attempt = Attempted(
                 copy=len(child.partial.bodies),
-                body=self.bodies[child.move.body].name,
+                body=child.move.body,
                 space_group=child.partial.space_group,
                 rfz=evidence.rfz,
                 tfz=evidence.tfz,

@@ -86,7 +86,7 @@ def _finest_affordable(molecules: Sequence[Molecule]) -> float:
 
 def _outcome(rounds: Rounds, groups: Sequence[str], checks: Checks) -> SearchOutcome:
     stations, problem, best = rounds.stations, rounds.stations.problem, rounds.proven[0]
-    verdict, reason = verdict_on(rounds, checks)
+    verdict, reason, doubts = verdict_on(rounds, checks)
     partials = [each for each in rounds.proven if each.bodies]
     if partials:
         placed = {each.space_group for each in partials}
@@ -102,6 +102,7 @@ def _outcome(rounds: Rounds, groups: Sequence[str], checks: Checks) -> SearchOut
     return SearchOutcome(
         verdict=verdict,
         reason=reason,
+        doubts=doubts,
         solutions=tuple(_solution(stations, partial) for partial in partials),
         space_groups=tuple(groups),
         rounds=tuple(rounds.log),

@@ -92,8 +92,8 @@ def normalise(data: Measured) -> Normalised:
     count = np.count_nonzero(usable & (inverse_d2 >= D_MAX**-2))
     if count < LEAST_REFLECTIONS or not (data.intensity[usable] > 0).any():
         raise InputError(
-            f"the data have {count} reflections between {D_MAX:g} and {FINEST:g} Å; molecular "
-            f"replacement needs {LEAST_REFLECTIONS}, and some above zero"
+            f"molecular replacement needs {LEAST_REFLECTIONS} reflections between {D_MAX:g} and "
+            f"{FINEST:g} Å, some of them above zero; the data have {count}"
         )
     rows = np.flatnonzero(usable)
     rows = rows[np.lexsort((*data.hkl[rows].T, inverse_d2[rows]))]

@@ -83,7 +83,7 @@ class Attempted:
 
     copy: int
     """From 1."""
-    body: str
+    body: int
     space_group: str
     rfz: float
     tfz: float
@@ -107,6 +107,8 @@ class SearchOutcome:
     verdict: Verdict
     reason: str
     """A sentence that gives the evidence for the verdict."""
+    doubts: tuple[str, ...] = ()
+    """A code for each cause of the verdict `partial`. The sentence gives the first."""
     solutions: tuple[Solution, ...]
     """The best first. There may be none."""
     space_groups: tuple[str, ...]

@@ -216,6 +216,13 @@ def test_small_copies_beside_a_strong_one_are_fitted_from_any_start(start):
     assert rmsd[:3] == pytest.approx(true[:3], abs=0.1)
 
 
+def test_copies_that_coincide_are_fitted_as_a_smaller_share():
+    target, parts = copies_with_errors(np.ones(1), 0.3, [0.5])
+    shares, start = np.full(6, 1 / 6), np.linspace(0.3, 0.8, 6)
+    llg, share, _ = fit_errors(target, np.tile(parts, (6, 1)), shares, 0.9, start)
+    assert llg > 0 and share < 0.3
+
+
 @pytest.mark.parametrize("space_group", ["C 1 2 1", "P 31 2 1"])
 def test_clashes_are_those_of_all_distances(device, space_group):
     scene = scene_in(space_group, device)

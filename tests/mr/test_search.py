@@ -150,6 +150,7 @@ def test_a_helix_that_lies_on_another_molecule_does_not_solve_its_model():
     assert_solved(search_for(data, right, **facts), right, crystal, 2)
     outcome = search_for(data, [right[0], model_of(41, 30, 0.1)], **facts)
     assert outcome.verdict == "partial" and "half of model 1 explains nothing" in outcome.reason
+    assert outcome.doubts == ("idle_half", "clashes")
 
 
 def test_a_model_whose_other_lobe_has_moved_is_partial(device):
@@ -158,6 +159,54 @@ def test_a_model_whose_other_lobe_has_moved_is_partial(device):
     model = turned(bent(hinged, 40, 40))
     outcome = search_for(data, [model], device.name, groups=["P 1 21 1"], copies=1)
     assert outcome.verdict == "partial" and "half of model 0 explains nothing" in outcome.reason
+
+
+def add_b(residues, b_factor):
+    for residue in residues:
+        for atom in residue:
+            atom.b_iso += b_factor
+
+
+def test_a_lobe_that_is_only_mobile_is_no_doubt():
+    hinged = make_molecule(80, domains=2)
+    crystal = make_crystal([hinged], "P 1 21 1", solvent=0.7)
+    add_b(crystal[0][0][40:], 80)
+    outcome = search_for(measure(crystal, 2.0), [hinged], groups=["P 1 21 1"], copies=1)
+    assert (outcome.verdict, outcome.doubts) == ("solved", ())
+
+
+def test_a_bent_copy_is_found_beside_a_more_mobile_one_that_fits():
+    hinged = make_molecule(80, domains=2)
+    crystal = make_crystal([hinged, bent(hinged, 40, 40)], "P 1 21 1", solvent=0.7)
+    add_b(crystal[0][0], 40)
+    outcome = search_for(measure(crystal, 2.3), [hinged], groups=["P 1 21 1"], copies=2)
+    assert outcome.doubts[0] == "idle_half"
+
+
+def test_a_dimer_whose_chains_are_both_bent_is_partial():
+    crystal = make_crystal([make_molecule(80, domains=2)], "P 1 21 1", copies=2, solvent=0.7)
+    xyz, turn = coordinates(crystal), Rotation.from_euler("x", 35, degrees=True)
+    first = sum(len(residue) for residue in crystal[0][0][:40])
+    for lobe in xyz.reshape(2, -1, 3)[:, first:]:
+        lobe[:] = lobe[0] + turn.apply(lobe - lobe[0])
+    facts = {"groups": ["P 1 21 1"], "crystal": ("P 1 21 1", crystal.cell.parameters), "copies": 1}
+    outcome = search_for(measure(crystal, 2.3), [moved_to(crystal, xyz)], **facts)
+    assert outcome.doubts[0] == "idle_half"
+
+
+def test_a_model_without_side_chains_fills_as_much_as_its_protein():
+    _, data = crystal_and_data("P 21 21 21", solvent=0.5)
+    bare = model_of().clone()
+    bare[0][0].trim_to_alanine()
+    whole, own = (search_for(data, [model], copies=1) for model in (model_of(), bare))
+    assert own.verdict == "solved"
+    assert own.content[0].solvent == pytest.approx(whole.content[0].solvent, abs=0.1)
+
+
+def test_a_short_model_is_solved_with_a_caution():
+    _, data = crystal_and_data("P 1 21 1", residues=25)
+    outcome = search_for(data, [model_of(residues=25)], copies=1)
+    assert outcome.verdict == "solved" and "Check model 0 in the map" in outcome.reason
 
 
 def test_a_twin_is_named_and_is_not_solved_in_the_higher_group():
@@ -186,7 +235,7 @@ def test_what_cannot_be_searched_is_refused_by_name():
         search_for(data, [moved_to(model_of(), strayed)])
     with pytest.raises(InputError, match="mirror or a centre"):
         search_for(replace(data, space_group="P m m m"), [model_of()])
-    with pytest.raises(InputError, match="needs 100, and some above zero"):
+    with pytest.raises(InputError, match=r"needs 100 reflections .* above zero"):
         search_for(replace(data, intensity=0 * data.intensity), [model_of()])
 
 

@@ -241,6 +241,11 @@ def test_a_hinged_prediction_is_solved_as_two_domains(device, tmp_path):
         ["A1-50"],
         ["A51-100"],
     ]
+    for rows in (search["solutions"][0]["bodies"], search["rounds"]):
+        assert {(row["model"], row["domain"], row["body"]) for row in rows} == {
+            (0, 0, "m.pdb domain 1"),
+            (0, 1, "m.pdb domain 2"),
+        }
     # Distances within the chain do not depend on the origin, and show that the hinge has closed.
     found, true = (
         np.linalg.norm(x[:, None] - x, axis=2) for x in map(alphas, (result.placed, truth))

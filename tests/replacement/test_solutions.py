@@ -94,6 +94,13 @@ def test_the_true_model_fits_through_solvent_and_anisotropy(observed):
     assert np.abs(phased.difference_map).mean() < 0.1 * np.abs(phased.best_map).mean()
 
 
+def test_the_solvent_does_not_stand_in_for_missing_atoms(observed):
+    trace = crystal("P 43 21 2").clone()
+    gemmi.Selection("/*/*/*/CA").remove_not_selected(trace)
+    phased = phase(observed, trace)
+    assert 0 <= phased.k_solvent <= 0.6 and 10 <= phased.b_solvent <= 300
+
+
 def test_the_figure_of_merit_is_the_cosine_of_the_phase_error(observed):
     truth = crystal("P 43 21 2")
     phased = phase(observed, with_errors(truth, 0.9))
