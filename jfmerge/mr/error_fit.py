@@ -1,7 +1,7 @@
 """The σA of a partial solution: how much its copies scatter, and how far off each is.
 
-The scores of the single reflections give the curvature (Berndt, Hall, Hall and Hausman, Ann. Econ.
-Soc. Meas. 3 (1974) 653). A weak copy beside a strong one then gets as long a step as it needs.
+The outer products of the reflections' scores stand for the curvature, as in the BHHH method. A weak
+copy beside a strong one then gets as long a step as it needs.
 """
 
 from math import pi
