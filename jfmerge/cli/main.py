@@ -4,7 +4,6 @@ import atexit
 import gc
 import logging
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
 from jfmerge.cli.signatures import ManyFrames
 from jfmerge.errors import JfmergeError
+from jfmerge.job.interrupts import stop_on_signals
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -79,7 +79,7 @@ def _shorten_start_and_end() -> None:
 def main() -> None:
     _shorten_start_and_end()
     # A batch system's request to stop is handled like Ctrl-C, so that the job is recorded.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_on_signals()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,9 +1,35 @@
-"""Putting off Ctrl-C, for steps that must not be left half done."""
+"""When Ctrl-C acts: not in a step that must not be left half done, and not unheard."""
 
+import _thread
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+_SECONDS_TO_LEAVE_FINALIZER = 0.05
+
+
+def stop_on_signals() -> None:
+    """SIGTERM acts like Ctrl-C, and one that Python drops because a finalizer ran comes again."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    main, usual = threading.get_ident(), sys.unraisablehook
+
+    def repeat() -> None:
+        time.sleep(_SECONDS_TO_LEAVE_FINALIZER)
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    def hook(dropped: "sys.UnraisableHookArgs") -> None:
+        if dropped.exc_type is not KeyboardInterrupt:
+            usual(dropped)
+            return
+        # No thread starts once Python is ending, and none is needed then.
+        with suppress(RuntimeError):
+            # `threading` takes locks, which the code under the finalizer may hold.
+            _thread.start_new_thread(repeat, ())
+
+    sys.unraisablehook = hook
 
 
 @contextmanager

@@ -141,6 +141,20 @@ def test_ctrl_c_while_a_store_is_written(inputs, output, command, target, messag
     assert results_in(output) == results_in(inputs / "earlier")
 
 
+def test_a_stop_that_arrives_in_a_finalizer_still_stops(inputs, output):
+    script = (
+        "import signal, time, weakref\n"
+        "from jfmerge.cli.main import main; from jfmerge.job import ingest\n"
+        "def stopped_in_finalizer(*_):\n"
+        "    weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)\n"
+        "    time.sleep(20)\n"
+        "ingest.finish_store = stopped_in_finalizer\n"
+        "main()"
+    )
+    ended = python("-c", script, "ingest", inputs / "a.nxs", "-o", output / "store.zarr")
+    assert (ended.returncode, only_message(ended.stderr)) == (130, "interrupted")
+
+
 def test_ctrl_c_while_the_files_move_lets_the_job_finish(inputs, output, monkeypatch, ctrl_c):
     def replace_path(new, target, usual=output_folder.replace_path):
         usual(new, target)
