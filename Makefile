@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 
 help:
 	@echo "make demo             simulate a sweep, merge it into demo/ and place a model"
-	@echo "make test             run the tests; PYTEST_ARGS='-m gpu' selects those on a GPU"
+	@echo "make test             run the tests on every core; PYTEST_ARGS='-m gpu' selects those on a GPU"
 	@echo "make lint             check style and types"
 	@echo "make kernel-compiler  install CuPy and NVRTC, so that the tests compile every GPU kernel"
 
@@ -17,7 +17,7 @@ demo: $(VENV)/has-jfmerge
 	$(BIN)/python -m jfmerge demo --output demo
 
 test: $(VENV)/has-extra-test
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto --dist=worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/has-extra-lint
 	$(BIN)/ruff check .

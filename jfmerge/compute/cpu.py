@@ -12,7 +12,7 @@ from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
 from jfmerge.compute.radix_sort import sort_by_bits
 from jfmerge.compute.source import KernelSource
-from jfmerge.compute.threads import in_threads, serial_blas, thread_count
+from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.records.arrays import F64, I32, I64
 
 _ROWS_PER_SUM = 1 << 16
@@ -67,8 +67,7 @@ class Cpu(Device):
 
     def gram(self, matrix: F64) -> F64:
         slabs = [matrix[row : row + _GRAM_ROWS] for row in range(0, len(matrix), _GRAM_ROWS)]
-        with serial_blas():
-            products = in_threads(lambda slab: slab.T @ slab, slabs)
+        products = in_threads(lambda slab: slab.T @ slab, slabs)
         return sum(products, np.zeros((matrix.shape[1],) * 2))
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:

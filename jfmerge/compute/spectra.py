@@ -7,7 +7,7 @@ from importlib import import_module
 import numpy as np
 
 from jfmerge.compute.device import Device
-from jfmerge.compute.threads import in_threads, serial_blas, thread_count
+from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.records.arrays import C64, F32
 
 
@@ -48,8 +48,7 @@ def add_triple_product(device: Device, total: C64, first: C64, second: C64, thir
     def add_plane(i: int) -> None:
         np.add(total[i], (second * first[i]) @ third.T, out=total[i])
 
-    with serial_blas():
-        in_threads(add_plane, range(len(first)))
+    in_threads(add_plane, range(len(first)))
 
 
 def fast_size(least: float) -> int:

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from jfmerge.compute.arguments import column_types
+from jfmerge.compute.threads import serial_blas
 
 P = ParamSpec("P")
 Value = TypeVar("Value")
@@ -46,6 +47,7 @@ def declaration_of(step: Callable[..., Any]) -> Declaration:
     return vars(step)["declaration"]
 
 
+@serial_blas()
 def run_step(step: Callable[..., Value], block: Any, *args: Any) -> Value:
     """The step with its files, and without admission."""
     declared = declaration_of(step)

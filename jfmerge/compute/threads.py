@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _BLAS_LOCK = threading.Lock()
-_BLAS_LIMITS: list[Any] = []
+_USUAL_THREADS: dict[str, tuple[LibController, int]] = {}
+_blas_users = 0
 
 
 def available_cores() -> int:
@@ -35,7 +36,7 @@ def thread_count() -> int:
 
 def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
     """Results in the order of the items. The function must not call this again."""
-    work = list(items)
+    work, function = list(items), serial_blas()(function)
     if len(work) < 2 or thread_count() == 1:
         return [function(item) for item in work]
     return list(_pool().map(function, work))
@@ -45,17 +46,32 @@ def in_threads(function: Callable[[Item], Value], items: Iterable[Item]) -> list
 def serial_blas() -> Iterator[None]:
     """BLAS rounds differently with different numbers of threads; inside this it has one.
 
-    The setting is the whole process's, so the last to leave restores it.
+    OpenBLAS has one setting for the whole process, so the last to leave restores it. Other
+    libraries have one for each thread, so everyone who enters sets it.
     """
+    global _blas_users
     with _BLAS_LOCK:
-        _BLAS_LIMITS.append(
-            _blas_libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
-        )
+        for library in _blas_libraries("scipy.linalg" in sys.modules):
+            _USUAL_THREADS.setdefault(library.filepath, (library, library.num_threads))
+            _set_threads(library, 1)
+        _blas_users += 1
     try:
         yield
     finally:
         with _BLAS_LOCK:
-            _BLAS_LIMITS.pop().restore_original_limits()
+            _blas_users -= 1
+            while _USUAL_THREADS and not _blas_users:
+                _set_threads(*_USUAL_THREADS.popitem()[1])
+
+
+def _set_threads(library: LibController, count: int) -> None:
+    if library.num_threads == count:
+        return
+    # Newer threadpoolctl ignores, without a word, all but the first thread that set OpenBLAS.
+    release = getattr(library, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    library.set_num_threads(count)
+    release(force=True)
 
 
 @cache
@@ -64,9 +80,9 @@ def _pool() -> ThreadPoolExecutor:
 
 
 @cache
-def _blas_libraries(_with_scipy: bool) -> ThreadpoolController:
+def _blas_libraries(_with_scipy: bool) -> list[LibController]:
     """SciPy brings a second BLAS, which is found only once it is loaded."""
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 if hasattr(os, "register_at_fork"):
