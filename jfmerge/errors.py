@@ -1,9 +1,14 @@
 """The failures that a user can act on. Each carries one message that names the cause."""
 
 import errno
+import os
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-"""The numbers of the OSErrors that are the machine's fault, and so worth another try."""
+_LACKS = (
+    *NO_ROOM,
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOLCK),
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN),
+)
 
 
 class JfmergeError(Exception):
@@ -84,3 +89,17 @@ def first_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return str(error) or type(error).__name__
+
+
+def lack_behind(error: BaseException | None) -> str | None:
+    """In the system's words, the lack of resources that caused an error, if one did.
+
+    That is the machine's fault and never the data's, and so is worth another try.
+    """
+    while error is not None:
+        if isinstance(error, MemoryError):
+            return os.strerror(errno.ENOMEM)
+        if isinstance(error, OSError) and error.errno in _LACKS:
+            return os.strerror(error.errno)
+        error = error.__cause__
+    return None

@@ -1,1 +1,1 @@
-"""Moving large arrays to and from files: few system calls, on several threads."""
+"""Files on disk: moving large arrays, syncing, locks, permissions and numbered names."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -41,6 +42,7 @@ class JobRecord:
     output: str | None
     options: dict[str, Any]
     priority: int = 0
+    user: str | None = None
     scheduler: str | None = None
     worker: str | None = None
     device: str | None = None
@@ -65,6 +67,7 @@ class JobRecord:
             output=None if output is None else as_utf8(str(output)),
             options=json.loads(json.dumps(request.settings.given, default=_plain)),
             priority=placement.priority,
+            user=_user(),
             scheduler=placement.scheduler,
             submitted=time.time(),
         )
@@ -149,6 +152,14 @@ def _read(path: Path) -> JobRecord:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: not the record of a job") from error
+
+
+def _user() -> str:
+    """By the process's user id, which the environment cannot change."""
+    try:
+        return as_utf8(pwd.getpwuid(os.geteuid()).pw_name)
+    except KeyError:
+        return str(os.geteuid())
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,89 @@
+"""Files that appear whole, and are on the disk before they have their name. All raise OSError."""
+
+import errno
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from jfmerge.disk.permissions import OPEN, Readers
+
+# Threads that wait for the disk together share its commits.
+_SYNCING_THREADS = 16
+
+
+def write_durably(
+    path: Path, content: bytes, readers: Readers = OPEN, scratch: Path | None = None
+) -> None:
+    """Replaces whatever has the name. After a power failure it has the old content or the new.
+
+    The holder of a lock can name one `scratch` file, so that kills leave no growing litter.
+    """
+    scratch = scratch or path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        scratch.unlink(missing_ok=True)
+        with readers.create(scratch) as file:
+            file.write(content)
+            file.flush()
+            _sync_descriptor(file.fileno())
+        scratch.replace(path)
+    finally:
+        remove_path(scratch)
+    sync(path.parent)
+
+
+def make_folder(path: Path) -> None:
+    """Makes it and its parents where they are missing, so that they outlast a power failure."""
+    missing = [each for each in (path, *path.parents) if not each.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync(each.parent)
+
+
+def sync(path: Path) -> None:
+    """Waits until the disk has a file's content, or the names in a folder."""
+    # A folder may let files be put into it without letting itself be opened.
+    with suppress(PermissionError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync_descriptor(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def sync_all(paths: Iterable[Path]) -> None:
+    """Syncs files, and folders with all that is in them."""
+    work = [each for path in paths for each in tree(path)]
+    shares = [work[n::_SYNCING_THREADS] for n in range(min(_SYNCING_THREADS, len(work)))]
+    with ThreadPoolExecutor(_SYNCING_THREADS, "jfmerge-sync") as pool:
+        list(pool.map(lambda share: list(map(sync, share)), shares))
+
+
+def tree(path: Path) -> Iterator[Path]:
+    """The path and everything below it. Links are not followed."""
+    yield path
+    if stat.S_ISDIR(path.lstat().st_mode):
+        for child in path.iterdir():
+            yield from tree(child)
+
+
+def remove_path(path: Path) -> None:
+    """As far as it can be. Of a link, only the link."""
+    with suppress(OSError):
+        if stat.S_ISDIR(path.lstat().st_mode):
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+
+
+def _sync_descriptor(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
