@@ -62,7 +62,7 @@ def mask_of(
         complete_disc(device, grid, mask, pixels.expected, glare, beam, background.stop_radius)
     mask = bridge(device, grid, pixels, mask, glare, grow(device, rough, reach))
     drop_specks(device, grid, mask, typical)
-    values = grade(device, grid, pixels, mask, counts, glare, projection.peak)
+    values = grade(device, grid, pixels, mask, counts, glare, projection.peak, detector.gain)
     found = device.download(values).reshape(detector.shape)
     return found, (*notices, *_doubts(found, beam))
 
@@ -88,12 +88,12 @@ def _beam_pixel(detector: Detector) -> tuple[int, int] | None:
 
 
 def _doubts(mask: U8, beam: tuple[int, int] | None) -> list[Notice]:
-    """A wrong header gives a mask too, and only its look can tell."""
+    """What is unusual in a mask, although the background agrees with the geometry."""
     doubts = []
     if (share := np.count_nonzero(mask) / mask.size) > _LARGE_SHARE:
         message = (
-            f"{share:.0%} of the frame is masked. A wrong beam position, 2θ or gain makes false "
-            "shadows: look at the picture."
+            f"{share:.0%} of the frame is masked. A goniometer or a cryostream can cast such a "
+            "shadow: look at the picture."
         )
         doubts.append(Notice("shadow_large", message))
     if beam is not None:

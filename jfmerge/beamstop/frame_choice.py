@@ -1,10 +1,13 @@
-"""Which frames to project."""
+"""Which frames to project, and what their readings are worth in photons."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jfmerge.records.detector import FrameSource
+from jfmerge.beamstop.response import FrameSample, measured_response, sample_of
+from jfmerge.records.detector import Detector, FrameSource
 
 WANTED_COUNTS = 30
 """Per pixel, which places the edge of a 60 % arm to a fraction of a pixel."""
@@ -22,19 +25,28 @@ def spread_over(count: int, wanted: int) -> tuple[int, ...]:
     return tuple((2 * part + 1) * count // (2 * wanted) for part in range(wanted))
 
 
-def frames_needed(source: FrameSource) -> int:
-    """From the weaker of two frames, since a flux that falls must not leave too few counts."""
-    rate = min(_background(source, index) for index in spread_over(source.count, 2))
+def probe_frames(source: FrameSource) -> tuple[Detector, int]:
+    """From two frames: the detector with a checked gain and pedestal, and the frames it needs.
+
+    The weaker frame decides their number, since a flux that falls must not leave too few counts.
+    """
+    samples, readings = zip(*(_probe(source, n) for n in spread_over(source.count, 2)), strict=True)
+    detector = measured_response(samples, source.detector)
+    rate = min(_background(each, detector) for each in readings)
     needed = WANTED_COUNTS / max(rate, WANTED_COUNTS / MOST_BY_DEFAULT)
-    return max(math.ceil(needed), FEWEST_FRAMES)
+    return detector, max(math.ceil(needed), FEWEST_FRAMES)
 
 
-def _background(source: FrameSource, index: int) -> float:
-    """Counts per pixel: a median of means, which neither spots nor sparse counts upset."""
-    frame = source.read(index).reshape(-1)
-    sample = frame[:: frame.size // _SAMPLES | 1].astype(np.int64)
-    sample = sample[(sample >= 0) & (sample < source.detector.saturation)]
-    if len(sample) < _SAMPLE_GROUPS:
+def _probe(source: FrameSource, index: int) -> tuple[FrameSample, NDArray[Any]]:
+    frame, saturation = source.read(index), source.detector.saturation
+    readings = frame.reshape(-1)[:: frame.size // _SAMPLES | 1]
+    return sample_of(frame, saturation), readings[(readings >= 0) & (readings < saturation)]
+
+
+def _background(readings: NDArray[Any], detector: Detector) -> float:
+    """Photons per pixel: a median of means, which neither spots nor sparse counts upset."""
+    if len(readings) < _SAMPLE_GROUPS:
         return 0.0
-    sample = np.minimum(sample, np.quantile(sample, 0.99) + 2)
-    return float(np.median([group.mean() for group in np.array_split(sample, _SAMPLE_GROUPS)]))
+    top = np.quantile(readings, 0.99) + 2 * detector.gain
+    means = [np.minimum(group, top).mean() for group in np.array_split(readings, _SAMPLE_GROUPS)]
+    return (float(np.median(means)) - detector.pedestal) / detector.gain

@@ -22,12 +22,20 @@ _UNSHADED = 0.9
 
 class _Spots(NamedTuple):
     peak: I16
+    least: float
     brightest: float
     around: Counts
 
 
 def grade(
-    device: Device, grid: Grid, pixels: Pixels, mask: U8, counts: Counts, glare: Mask, peak: I16
+    device: Device,
+    grid: Grid,
+    pixels: Pixels,
+    mask: U8,
+    counts: Counts,
+    glare: Mask,
+    peak: I16,
+    gain: float,
 ) -> U8:
     """Flat mask values, from a mask of 0 and 1, the `counts` of all cells, and spots' peaks."""
     masked = cell_counts(device, grid, pixels.observed, pixels.expected, mask & pixels.plain)
@@ -35,7 +43,7 @@ def grade(
         image *= ~glare.reshape(-1)
     behind = pooled(device, grid, masked, _BOX_COUNTS, _BOX_REACH)
     around = pooled(device, grid, counts, _BOX_COUNTS, _BOX_REACH)
-    spots = _Spots(peak, float(peak.max()), around)
+    spots = _Spots(peak, _SPOT_COUNTS * gain, float(peak.max()), around)
     values = device.empty(len(mask), np.uint8)
     _grade(device, len(mask), grid, mask, behind, spots, values)
     return values
@@ -49,7 +57,7 @@ def _is_recorded(grid: Grid, spots: _Spots, row: int, column: int) -> bool:
     if row < 1 or column < 1 or row >= grid.rows - 1 or column >= grid.columns - 1:
         return False
     i = row * grid.columns + column
-    if spots.peak[i] < _SPOT_COUNTS:
+    if spots.peak[i] < spots.least:
         return False
     cell = cell_of(grid, i)
     passed = (spots.around.observed[cell] + 3.0) / max(spots.around.expected[cell], 1.0)
@@ -58,7 +66,7 @@ def _is_recorded(grid: Grid, spots: _Spots, row: int, column: int) -> bool:
     strong = 0
     for down in range(-1, 2):
         for right in range(-1, 2):
-            strong += int(spots.peak[i + down * grid.columns + right] >= _SPOT_COUNTS)
+            strong += int(spots.peak[i + down * grid.columns + right] >= spots.least)
     return strong > _SPOT_NEIGHBOURS
 
 

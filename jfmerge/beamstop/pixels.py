@@ -23,7 +23,7 @@ _LEAST_HARMONIC = 0.6
 
 
 class Pixels(NamedTuple):
-    """Flat images, in counts over the whole projection."""
+    """Flat images, in photons over the whole projection."""
 
     observed: F32
     expected: F32
@@ -45,7 +45,7 @@ def model_background(device: Device, projection: Projection, detector: Detector)
     rays, size = rays_of(detector), len(projection.total)
     pixels = device.empty_record(Pixels, size)
     exposure, place = device.empty(size, np.float32), device.empty(size, np.int32)
-    _prepare(device, size, rays, projection, pixels, exposure, place)
+    _prepare(device, size, rays, projection, detector.gain, pixels, exposure, place)
     rings = max(int(place.max()), 0) // SECTORS + 2
     grouping = device.group_by(place, rings * SECTORS)
     for _ in range(_FITS):
@@ -62,14 +62,20 @@ def is_bright(observed: float, expected: float) -> bool:
 
 @ItemKernel
 def _prepare(
-    i: int, rays: Rays, projection: Projection, pixels: Pixels, exposure: F32, place: I32
+    i: int,
+    rays: Rays,
+    projection: Projection,
+    gain: float,
+    pixels: Pixels,
+    exposure: F32,
+    place: I32,
 ) -> None:
     readings = float(projection.readings[i])
     x, y, ring, solid_angle = ray(rays, i)
     sector = int((atan2(y, x) + _FIRST_AZIMUTH) * _SECTORS_PER_RADIAN) % SECTORS
     place[i] = int(ring + 0.5) * SECTORS + sector if readings > 0 else -1
     exposure[i] = readings * solid_angle
-    pixels.observed[i] = float(projection.total[i])
+    pixels.observed[i] = max(float(projection.total[i]), 0.0) / gain
     pixels.plain[i] = 1
 
 

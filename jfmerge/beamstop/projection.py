@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from jfmerge.compute.device import Device, get_device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F32, I16, I32
-from jfmerge.records.detector import FrameSource
+from jfmerge.records.arrays import F32, I16, I32, Mask
+from jfmerge.records.detector import Detector, FrameSource
 
 U16 = NDArray[np.uint16]
 U32 = NDArray[np.uint32]
@@ -37,7 +38,7 @@ class Projection(NamedTuple):
     """Flat images. Sums and peaks stop at the top of their types."""
 
     total: I32
-    """Of the valid readings that are no spot."""
+    """Of the valid readings that are no spot, each less the pedestal."""
     readings: I16
     """How many those are."""
     peak: I16
@@ -50,19 +51,31 @@ def in_batches(frames: Sequence[int]) -> list[tuple[int, ...]]:
     return [tuple(frames[first::count]) for first in range(count)]
 
 
-def project(source: FrameSource, batches: Sequence[Sequence[int]]) -> Projection:
-    """In host memory, where frames are decoded. It holds a batch and those ahead."""
-    size = source.detector.shape[0] * source.detector.shape[1]
+def project(
+    source: FrameSource, batches: Sequence[Sequence[int]], detector: Detector | None = None
+) -> Projection:
+    """In host memory, where frames are decoded. It holds a batch and those ahead.
+
+    `detector` replaces the source's own, for a gain and a pedestal that were measured.
+    """
+    detector = detector or source.detector
+    size = detector.shape[0] * detector.shape[1]
     projection = Projection(
         np.zeros(size, np.int32), np.zeros(size, np.int16), np.zeros(size, np.int16)
     )
     with closing(_read_ahead(source, [index for batch in batches for index in batch])) as frames:
         for batch in batches:
-            _add_batch(projection, list(islice(frames, len(batch))), source.detector.saturation)
-    unusable = np.flatnonzero(source.pixel_mask())
+            _add_batch(projection, list(islice(frames, len(batch))), detector)
+    unusable = np.flatnonzero(unusable_pixels(source, detector))
     for image in projection:
         image[unusable] = 0
     return projection
+
+
+def unusable_pixels(source: FrameSource, detector: Detector) -> Mask:
+    """(slow, fast). A detector that adds a pedestal marks its gaps and bad pixels with 0."""
+    marked = source.pixel_mask()
+    return marked | (source.read(0) == 0) if detector.pedestal else marked
 
 
 def add_projections(device: Device, parts: Sequence[Projection]) -> Projection:
@@ -95,31 +108,34 @@ def _read_ahead(source: FrameSource, indices: Sequence[int]) -> Generator[NDArra
             yield pending.popleft().result()
 
 
-def _add_batch(projection: Projection, frames: list[NDArray[Any]], saturation: int) -> None:
+def _add_batch(projection: Projection, frames: list[NDArray[Any]], detector: Detector) -> None:
     kind = np.result_type(*frames)
     if kind.itemsize > 4:
         frames, kind = [frame.clip(-1, _MOST_TOTAL) for frame in frames], np.dtype(np.int32)
     kind = np.dtype(f"{kind.kind}{max(kind.itemsize, 2)}")
     # Seen as unsigned, a negative reading is too large, so one comparison finds both faults.
-    limit = min(saturation, int(np.iinfo(kind).max) + 1)
+    limit = min(detector.saturation, int(np.iinfo(kind).max) + 1)
     cpu = get_device("cpu")
     flat = [cpu.upload(f.astype(kind, copy=False)).view(f"u{kind.itemsize}") for f in frames]
-    flat = _lit(flat, limit)
+    flat = _lit(flat, limit, detector)
     spare = BATCH - len(flat)
-    limits = _Limits(*[limit] * len(flat), *[0] * spare)
+    tops = [limit] * len(flat) + [0] * spare
+    limits = _Limits(detector.pedestal, ceil(_SPOT_EXCESS * detector.gain), *tops)
     a, b, c, d = flat + flat[:1] * spare
     kernel = _add_narrow if kind.itemsize == 2 else _add_wide
     kernel(cpu, -(-len(a) // _TILE), a, b, c, d, limits, projection)
 
 
-def _lit(frames: list[NDArray[Any]], limit: int) -> list[NDArray[Any]]:
+def _lit(frames: list[NDArray[Any]], limit: int, detector: Detector) -> list[NDArray[Any]]:
     """Beside frames that got no beam, all of a frame that did would pass for spots."""
     levels = []
     for frame in frames:
         sample = frame[:: len(frame) // _LEVEL_SAMPLES | 1]
         counts = np.sort(sample[sample < limit])
         # Without the top, where the spots are.
-        levels.append(int(counts[: len(counts) - len(counts) // 500].sum()))
+        counts = counts[: len(counts) - len(counts) // 500]
+        photons = (int(counts.sum()) - detector.pedestal * np.count_nonzero(counts)) / detector.gain
+        levels.append(max(photons, 0.0))
     least = _BLANK_SHARE * max(levels) if max(levels) >= _LEAST_LEVEL else 0
     return [frame for frame, level in zip(frames, levels, strict=True) if level >= least]
 
@@ -134,8 +150,9 @@ def _read(source: FrameSource, index: int) -> NDArray[Any]:
 
 
 class _Limits(NamedTuple):
-    """Readings of each frame of a batch count if they are below this."""
-
+    pedestal: int
+    spot_excess: int
+    # Readings of each frame of a batch count if they are below its limit.
     a: int
     b: int
     c: int
@@ -144,14 +161,14 @@ class _Limits(NamedTuple):
 
 def _add_readings(i: int, a: int, b: int, c: int, d: int, limits: _Limits, to: Projection) -> None:
     valid = int(a < limits.a) + int(b < limits.b) + int(c < limits.c) + int(d < limits.d)
-    a = a if a < limits.a else 0
-    b = b if b < limits.b else 0
-    c = c if c < limits.c else 0
-    d = d if d < limits.d else 0
+    a = a - limits.pedestal if a < limits.a else 0
+    b = b - limits.pedestal if b < limits.b else 0
+    c = c - limits.pedestal if c < limits.c else 0
+    d = d - limits.pedestal if d < limits.d else 0
     top = max(max(a, b), max(c, d))
     rest = a + b + c + d - top
     # Over hundreds of frames most pixels meet a spot, and a plain sum would drown in them.
-    is_spot = (top - _SPOT_EXCESS) * max(valid - 1, 0) > _SPOT_FACTOR * rest
+    is_spot = (top - limits.spot_excess) * max(valid - 1, 0) > _SPOT_FACTOR * max(rest, 0)
     spot = top if is_spot else 0
     to.total[i] = min(int(to.total[i]) + rest + top - spot, _MOST_TOTAL)
     to.readings[i] = int(to.readings[i]) + valid - int(is_spot)

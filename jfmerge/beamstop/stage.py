@@ -1,10 +1,16 @@
 """The finder as steps on blocks: runs of frames are projected, added and searched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from jfmerge.beamstop.beam_centre import (
+    background_blocks,
+    check_large_mask,
+    position_text,
+    supported_geometry,
+)
 from jfmerge.beamstop.finder import finder_bytes, mask_of
-from jfmerge.beamstop.frame_choice import FEWEST_FRAMES, frames_needed, spread_over
+from jfmerge.beamstop.frame_choice import probe_frames, spread_over
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.projection import (
     AHEAD,
@@ -31,6 +37,7 @@ _READING_BYTES = 4
 
 Run = Sequence[Sequence[int]]
 """Batches of frames."""
+Probe = tuple[Detector, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +45,11 @@ class FoundShadow:
     mask: U8
     """(slow, fast), with the values of `records.detector`."""
     mean: F32
-    """(slow, fast) counts per frame, without the spots; NaN where a pixel gave no reading."""
+    """(slow, fast) background per frame above the pedestal; NaN where a pixel gave no reading."""
     frames: tuple[int, ...]
     """Those that were projected, from 0."""
+    detector: Detector
+    """What the mask was found with: the source's own, but for what the frames contradict."""
     notices: tuple[Notice, ...]
 
 
@@ -51,20 +60,42 @@ def run_count(source: FrameSource, options: ShadowOptions, workers: int) -> int:
 
 
 def find_shadow(
-    blocks: Blocks[object], source: FrameSource, options: ShadowOptions, device: DeviceName
+    blocks: Blocks[object],
+    source: FrameSource,
+    options: ShadowOptions,
+    device: DeviceName,
+    alternatives: Sequence[Detector] = (),
 ) -> FoundShadow:
-    """Each block projects one run of frames; what it holds is not looked at."""
+    """Each block projects one run of frames; what it holds is not looked at.
+
+    `alternatives` are other geometries that the header may mean. The background chooses among
+    them, and a GeometryError says that it fits none.
+    """
     if source.count == 0:
         raise InputError("there are no frames to find the beam-stop shadow in")
-    wanted = options.frames or source.count
-    if options.frames is None and source.count > FEWEST_FRAMES:
-        (wanted,) = blocks.first().collect(_count_frames, source, device)
-    frames, n = spread_over(source.count, wanted), len(blocks)
+    ((measured, needed),) = blocks.first().collect(_calibrate, source, device)
+    frames, n = spread_over(source.count, options.frames or needed), len(blocks)
     batches = in_batches(frames)
     runs = [batches[len(batches) * run // n : len(batches) * (run + 1) // n] for run in range(n)]
-    projections = blocks.map(_project_run, source, Each(runs), n, device).shuffle().first()
-    ((mask, mean, notices),) = projections.collect(_search, source.detector, device)
-    return FoundShadow(mask, mean, frames, notices)
+    parts = blocks.map(_project_run, source, measured, Each(runs), n, device).shuffle().first()
+    others = [
+        replace(each, gain=measured.gain, pedestal=measured.pedestal) for each in alternatives
+    ]
+    ((mask, mean, detector, notices),) = parts.collect(_search, measured, others, device)
+    notices = (*_corrections(source.detector, detector), *notices)
+    return FoundShadow(mask, mean, frames, detector, notices)
+
+
+def _corrections(stated: Detector, used: Detector) -> list[Notice]:
+    changes = [
+        f"a {name} of {getattr(used, name):g} and not {getattr(stated, name):g}"
+        for name in ("gain", "pedestal")
+        if getattr(used, name) != getattr(stated, name)
+    ]
+    if replace(used, gain=stated.gain, pedestal=stated.pedestal) != stated:
+        changes.append(f"the direct beam at {position_text(used)} and not {position_text(stated)}")
+    message = f"The frames show {'; '.join(changes)}. The mask was found with what they show."
+    return [Notice("header_corrected", message)] if changes else []
 
 
 def _size(detector: Detector) -> int:
@@ -76,17 +107,22 @@ def _probe_bytes(_block: object, source: FrameSource, device: DeviceName) -> flo
     return 2 * _READING_BYTES * _size(source.detector) if device == "cpu" else 0
 
 
-def _probe(_block: object, source: FrameSource, _device: DeviceName) -> int:
-    return frames_needed(source)
+def _probe(_block: object, source: FrameSource, _device: DeviceName) -> Probe:
+    return probe_frames(source)
 
 
 @declares(_probe_bytes, load=_probe)
-def _count_frames(needed: int, source: FrameSource, device: DeviceName) -> int:
-    return needed
+def _calibrate(probe: Probe, source: FrameSource, device: DeviceName) -> Probe:
+    return probe
 
 
 def _run_bytes(
-    _block: object, source: FrameSource, run: Run, _runs: int, device: DeviceName
+    _block: object,
+    source: FrameSource,
+    _detector: Detector,
+    run: Run,
+    _runs: int,
+    device: DeviceName,
 ) -> float:
     # A decoder needs room for up to two frames of its own.
     decoded = (
@@ -96,29 +132,52 @@ def _run_bytes(
 
 
 def _read_run(
-    _block: object, source: FrameSource, run: Run, _runs: int, _device: DeviceName
+    _block: object,
+    source: FrameSource,
+    detector: Detector,
+    run: Run,
+    _runs: int,
+    _device: DeviceName,
 ) -> Projection:
-    return project(source, run)
+    return project(source, run, detector)
 
 
 @declares(_run_bytes, load=_read_run)
 def _project_run(
-    projection: Projection, source: FrameSource, run: Run, runs: int, device: DeviceName
+    projection: Projection,
+    source: FrameSource,
+    detector: Detector,
+    run: Run,
+    runs: int,
+    device: DeviceName,
 ) -> list[Projection | None]:
     """Parts for a shuffle that brings every projection to the first block."""
     return [get_device(device).upload_record(projection), *[None] * (runs - 1)]
 
 
-def _search_bytes(parts: Sequence[Projection], detector: Detector, device: DeviceName) -> float:
+def _search_bytes(
+    parts: Sequence[Projection],
+    detector: Detector,
+    _alternatives: Sequence[Detector],
+    device: DeviceName,
+) -> float:
     added = _PROJECTION_BYTES * _size(detector) if len(parts) > 1 else 0
     return added + finder_bytes(get_device(device), detector)
 
 
 @declares(_search_bytes)
 def _search(
-    parts: Sequence[Projection], detector: Detector, name: DeviceName
-) -> tuple[U8, F32, tuple[Notice, ...]]:
+    parts: Sequence[Projection],
+    detector: Detector,
+    alternatives: Sequence[Detector],
+    name: DeviceName,
+) -> tuple[U8, F32, Detector, tuple[Notice, ...]]:
     device = get_device(name)
     projection = add_projections(device, parts)
+    if background := background_blocks(device, projection, detector):
+        detector = supported_geometry(background, detector, alternatives)
     mask, notices = mask_of(device, projection, detector)
-    return mask, device.download(mean_frame(device, projection)).reshape(detector.shape), notices
+    if background:
+        check_large_mask(background, detector, mask)
+    mean = device.download(mean_frame(device, projection)).reshape(detector.shape)
+    return mask, mean, detector, notices

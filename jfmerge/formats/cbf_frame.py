@@ -1,5 +1,7 @@
 """One miniCBF frame: the Dectris text header and byte-offset pixels."""
 
+import base64
+import hashlib
 import re
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -36,12 +38,21 @@ def read_cbf(path: Path) -> tuple[FrameHeader, NDArray[Any]]:
         stream.read()
     if len(packed) < size:
         raise UnusableError(f"the frame is truncated: {len(packed)} of {size} bytes of pixels")
+    _check_digest(mime, packed)
     count = header.shape[0] * header.shape[1]
     wide = "int32" if header.dtype == "int32" else "int64"
     pixels = np.asarray(decByteOffset(packed, min(count, size), wide))
     if len(pixels) != count:
         raise UnusableError(f"the frame is damaged: it holds {len(pixels)} of {count} pixels")
     return header, pixels.astype(header.dtype, copy=False).reshape(header.shape)
+
+
+def _check_digest(mime: str, packed: bytes) -> None:
+    """Each pixel is stored as a step from the last, so one wrong byte shifts all that follow."""
+    if stated := re.search(r"(?i)Content-MD5:\s*([A-Z0-9+/]{22}==)", mime):
+        digest = hashlib.md5(packed, usedforsecurity=False).digest()
+        if digest != base64.b64decode(stated[1]):
+            raise UnusableError("the frame is damaged: its pixels do not match their Content-MD5")
 
 
 def _texts(stream: BinaryIO) -> tuple[str, str]:

@@ -7,12 +7,12 @@ from jfmerge.errors import InputError
 from jfmerge.formats.frame_kinds import FrameKind, frame_kind
 from jfmerge.formats.frame_options import FrameOptions
 from jfmerge.formats.frame_paths import folder_files, matching_files, natural_order, template_of
-from jfmerge.records.detector import FrameSource
+from jfmerge.records.detector import StoredFrames
 
 _FORMATS = "jfmerge reads NXmx and Eiger HDF5, miniCBF and SMV"
 
 
-def open_frames(paths: Sequence[str | Path], options: FrameOptions | None = None) -> FrameSource:
+def open_frames(paths: Sequence[str | Path], options: FrameOptions | None = None) -> StoredFrames:
     """The frames of one detector position, in natural order. No pixel is read yet.
 
     Each path is a file, a folder that holds one sweep, or a pattern with *, ? or ####.
@@ -30,7 +30,7 @@ def open_frames(paths: Sequence[str | Path], options: FrameOptions | None = None
     return source
 
 
-def _open(files: list[Path], options: FrameOptions) -> FrameSource:
+def _open(files: list[Path], options: FrameOptions) -> StoredFrames:
     if (kind := frame_kind(files[0])) is None:
         cause = "not a file of frames" if files[0].stat().st_size else "the file is empty"
         raise InputError(f"{files[0]}: {cause}; {_FORMATS}")

@@ -3,8 +3,9 @@
 Vectors are in XDS's usual frame: the beam travels along z, and y points down.
 """
 
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,11 +37,15 @@ class FrameHeader:
     fast_axis: Vector = (1.0, 0.0, 0.0)
     slow_axis: Vector = (0.0, 1.0, 0.0)
     two_theta: float = 0.0
-    two_theta_axis: Vector = (1.0, 0.0, 0.0)
+    two_theta_axis: Vector | None = None
+    """None where the header gives an angle alone; the arm then turns about x."""
     polarisation: float | None = None
     polarisation_normal: Vector = (0.0, 1.0, 0.0)
     saturation: int | None = None
+    gain: float = 1.0
     pedestal: int = 0
+    alternatives: tuple["FrameHeader", ...] = ()
+    """The same header under the other conventions that its writer may have followed."""
     problem: str = ""
     """Why geometry that the header does hold was not taken."""
 
@@ -82,7 +87,7 @@ def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
         cause = header.problem or f"the header lacks the {', '.join(missing)}"
         raise UnusableError(f"no geometry: {cause}; give {flags}")
 
-    arm_axis = np.array(header.two_theta_axis)
+    arm_axis = np.array(header.two_theta_axis or (1.0, 0.0, 0.0))
     if options.two_theta_axis is not None:
         arm_axis = _facing_beam(axes)[("fast", "slow").index(options.two_theta_axis)]
     if options.tilt is not None:
@@ -112,7 +117,35 @@ def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
         polarisation=_first(options.polarisation_fraction, fraction),
         polarisation_normal=header.polarisation_normal,
         saturation=min(options.saturation or header.saturation or largest, largest),
+        gain=header.gain,
+        pedestal=_first(options.pedestal, header.pedestal),
     )
+
+
+def alternatives_of(header: FrameHeader, options: FrameOptions) -> tuple[Detector, ...]:
+    """The other detectors that the header may describe. What an option states is not varied."""
+    headers = [header, *(() if options.beam_position else header.alternatives)]
+    arms = [options]
+    angle = _first(options.two_theta, header.two_theta)
+    if angle and abs(angle) <= 180 and header.two_theta_axis is None:
+        senses = (angle, -angle) if options.two_theta is None else (angle,)
+        axes = (options.two_theta_axis,) if options.two_theta_axis else ("fast", "slow")
+        arms = [replace(options, two_theta=x, two_theta_axis=axis) for x in senses for axis in axes]
+    found = []
+    for each in headers:
+        for arm in arms:
+            with suppress(UnusableError):
+                found.append(detector_of(each, arm))
+    first = detector_of(header, options)
+    return tuple(each for each in dict.fromkeys(found) if each != first)
+
+
+def stated_response(gain: float | None, pedestal: float | None) -> dict[str, Any]:
+    """The `gain` and `pedestal` of a header. A value that no detector has counts as not stated."""
+    return {
+        "gain": gain if gain and 1e-3 <= gain <= 1e6 else 1.0,
+        "pedestal": round(pedestal) if pedestal and 0 < pedestal < 2**31 - 1 else 0,
+    }
 
 
 def check_same_shape(shape: tuple[int, ...], first: tuple[int, ...], first_name: str) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from jfmerge.formats.cbf_frame import read_cbf, read_cbf_header
 from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.frame_header import (
     FrameHeader,
+    alternatives_of,
     check_same_detector,
     check_same_shape,
     detector_of,
 )
 from jfmerge.formats.frame_kinds import FrameKind, frame_kind
 from jfmerge.formats.frame_options import FrameOptions
+from jfmerge.formats.frame_paths import template_of
 from jfmerge.formats.mask_image import read_mask_image
 from jfmerge.formats.smv_frame import read_smv, read_smv_header
 from jfmerge.records.arrays import Mask
@@ -51,20 +54,27 @@ class FrameSeries:
         return (*(self._path(index) for index in range(self.count)), *given)
 
     @property
-    def pedestal(self) -> int:
-        return self.header.pedestal if self.options.pedestal is None else self.options.pedestal
+    def alternatives(self) -> tuple[Detector, ...]:
+        return alternatives_of(self.header, self.options)
+
+    @property
+    def sweep_lengths(self) -> tuple[int, ...]:
+        """The files of a sweep share a folder, and a name but for the number."""
+        paths = map(self._path, range(self.count))
+        sweeps = groupby(paths, lambda path: (path.parent, template_of(path)))
+        return tuple(len(list(files)) for _, files in sweeps)
 
     def pixel_mask(self) -> Mask:
         if self.options.pixel_mask:
             return read_mask_image(self.options.pixel_mask, self.detector.shape)
-        # Gaps and bad pixels are negative, or 0 on a detector that adds a pedestal to the rest.
-        return self._stored(0) < (1 if self.pedestal else 0)
+        return self.read(0) < 0
 
     def read(self, index: int) -> NDArray[np.integer[Any]]:
-        frame = self._stored(index)
-        if pedestal := self.pedestal:
-            counts = (frame >= 0) & (frame < self.detector.saturation)
-            return np.where(counts, np.maximum(frame, pedestal) - pedestal, frame)
+        if not 0 <= index < self.count:
+            raise IndexError(f"frame {index} of {self.count}")
+        with blamed_on(path := self._path(index)):
+            header, frame = _READERS[self.kind](path)
+            self._compare(header)
         return frame
 
     def check_header(self, index: int) -> None:
@@ -76,14 +86,6 @@ class FrameSeries:
 
     def _path(self, index: int) -> Path:
         return Path(self.prefix + self.endings[index])
-
-    def _stored(self, index: int) -> NDArray[Any]:
-        if not 0 <= index < self.count:
-            raise IndexError(f"frame {index} of {self.count}")
-        with blamed_on(path := self._path(index)):
-            header, frame = _READERS[self.kind](path)
-            self._compare(header)
-        return frame
 
     def _compare(self, header: FrameHeader) -> None:
         if header != self.header:
@@ -105,9 +107,9 @@ def open_series(paths: Sequence[Path], kind: FrameKind, options: FrameOptions) -
     prefix = os.path.commonprefix(names)  # noqa: RUF071
     endings = tuple(name.removeprefix(prefix) for name in names)
     series = FrameSeries(kind, prefix, endings, header, options, detector)
-    if series.pedestal >= detector.saturation:
+    if detector.pedestal >= detector.saturation:
         raise InputError(
-            f"{paths[0]}: the pedestal, {series.pedestal}, is not below the saturation, "
+            f"{paths[0]}: the pedestal, {detector.pedestal}, is not below the saturation, "
             f"{detector.saturation}; give --pedestal or --saturation"
         )
     for index in sorted({series.count // 2, series.count - 1} - {0}):

@@ -17,7 +17,13 @@ from jfmerge.formats.axis_chain import (
     unplaced,
 )
 from jfmerge.formats.file_content import UnusableError
-from jfmerge.formats.frame_header import FrameHeader, positive, positive_pair, stated_position
+from jfmerge.formats.frame_header import (
+    FrameHeader,
+    positive,
+    positive_pair,
+    stated_position,
+    stated_response,
+)
 from jfmerge.formats.nexus_values import ANGLES, WAVELENGTHS, attribute, groups_of_class
 from jfmerge.records import limits
 from jfmerge.records.arrays import F64
@@ -47,7 +53,7 @@ def read_nxmx_header(entry: Any, shape: tuple[int, int], dtype: str) -> FrameHea
     header = _with_beam(FrameHeader(shape=shape, dtype=dtype), entry)
     if (detector := detector_group(entry)) is None:
         return header
-    header = _with_plain_fields(header, detector)
+    header = replace(_with_plain_fields(header, detector), **_response(entry, detector))
     modules = groups_of_class(detector, "NXdetector_module", "module")
     modules = [module for module in modules if "fast_pixel_direction" in module]
     try:
@@ -77,6 +83,20 @@ def _with_beam(header: FrameHeader, entry: Any) -> FrameHeader:
                 polarisation_normal=as_vector((-np.sin(angle), np.cos(angle), 0)),
             )
     return header
+
+
+def _response(entry: Any, detector: Any) -> dict[str, Any]:
+    """NXmx has photons as (reading + offset) × scale factor. Some writers give a gain instead."""
+    groups = [*groups_of_class(entry, "NXdata", "data"), detector]
+
+    def single(*names: str) -> float | None:
+        # A value for each pixel or frame is passed over, and the frames' scatter decides.
+        fields = (group.get(name) for group in groups for name in names)
+        return next((_number(x) for x in fields if getattr(x, "size", 0) == 1), None)
+
+    factor = positive(single("data_scale_factor", "scaling_factor"))
+    offset = single("data_offset", "offset") or 0.0
+    return stated_response(1 / factor if factor else single("gain"), -offset)
 
 
 def _with_plain_fields(header: FrameHeader, detector: Any) -> FrameHeader:

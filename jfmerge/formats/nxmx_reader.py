@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jfmerge.errors import InputError
 from jfmerge.formats.file_content import UnusableError, blamed_on
 from jfmerge.formats.frame_header import (
+    alternatives_of,
     check_same_detector,
     check_same_shape,
     detector_of,
@@ -38,6 +39,8 @@ class Hdf5Frames:
     detector: Detector
     stored_masks: tuple[tuple[Path, str], ...]
     given_mask: Path | None
+    alternatives: tuple[Detector, ...]
+    sweep_lengths: tuple[int, ...]
 
     @property
     def count(self) -> int:
@@ -82,14 +85,17 @@ def open_masters(paths: Sequence[Path], options: FrameOptions) -> Hdf5Frames:
         raise InputError(f"{paths[0]}: --pedestal is for SMV frames, and this is HDF5")
     first = _open_master(paths[0], options)
     stacks = {(x.path, x.name, x.start): x for x in first.stacks}
+    ends = [0, first.count]
     for path in paths[1:]:
         other = _open_master(path, options)
         with blamed_on(path):
             check_same_detector(other.detector, first.detector, paths[0].name)
             _check_alike([first.stacks[0], other.stacks[0]])
         stacks |= {(x.path, x.name, x.start): x for x in other.stacks}
-    return Hdf5Frames(
-        tuple(paths), tuple(stacks.values()), first.detector, first.stored_masks, first.given_mask
+        ends.append(sum(stack.count for stack in stacks.values()))
+    lengths = tuple(length for length in np.diff(ends).tolist() if length)
+    return replace(
+        first, masters=tuple(paths), stacks=tuple(stacks.values()), sweep_lengths=lengths
     )
 
 
@@ -109,7 +115,8 @@ def _open_master(path: Path, options: FrameOptions) -> Hdf5Frames:
             )
         detector = detector_of(header, options)
         masks = () if options.pixel_mask else _stored_masks(entry, detector.shape)
-    return Hdf5Frames((path,), tuple(stacks), detector, masks, options.pixel_mask)
+    others, count = alternatives_of(header, options), sum(stack.count for stack in stacks)
+    return Hdf5Frames((path,), tuple(stacks), detector, masks, options.pixel_mask, others, (count,))
 
 
 def _frame_places(entry: Any) -> list[tuple[Path, str]]:

@@ -34,6 +34,8 @@ def write_nxmx(
             )
         data = new_group(entry, "data", "NXdata")
         data.attrs["signal"] = "data"
+        if detector.gain != 1 or detector.pedestal:
+            data["data_scale_factor"], data["data_offset"] = 1 / detector.gain, -detector.pedestal
         for index, frame in enumerate(frames):
             if index == 0:
                 stack = data.create_dataset(

@@ -1,6 +1,8 @@
 """One SMV frame, as ADSC detectors write it: KEY=value; lines, then plain pixels."""
 
 import re
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.formats.file_content import UnusableError, open_stream
-from jfmerge.formats.frame_header import FrameHeader, positive, positive_pair, stated_position
+from jfmerge.formats.frame_header import (
+    FrameHeader,
+    positive,
+    positive_pair,
+    stated_position,
+    stated_response,
+)
 from jfmerge.formats.sweep_checks import checked_shape
 
 _SHORTEST_HEADER = 512
@@ -76,17 +84,48 @@ def _header(keywords: dict[str, str]) -> FrameHeader:
     if not (shape := checked_shape(number("SIZE2") or 0, number("SIZE1") or 0)):
         raise UnusableError("the frame's header lacks SIZE1 or SIZE2")
     pixel = positive(number("PIXEL_SIZE"))
-    # In mm, and as MOSFLM has it: X is the slow direction. Beamlines differ in this.
-    centre = stated_position(number("BEAM_CENTER_Y"), number("BEAM_CENTER_X"))
+    centre = stated_position(number("BEAM_CENTER_X"), number("BEAM_CENTER_Y"))
     saturation = positive(number("CCD_IMAGE_SATURATION", "SATURATED_VALUE"))
-    return FrameHeader(
+    header = FrameHeader(
         shape=shape,
         dtype=_TYPES[kind.lower()],
         pixel_size=positive_pair(pixel, pixel),
         wavelength=positive(number("WAVELENGTH")),
-        beam_position=(centre[0] / pixel, centre[1] / pixel) if centre and pixel else None,
         distance=positive(number("DISTANCE")),
         two_theta=number("TWOTHETA", "TWO_THETA") or 0.0,
         saturation=int(saturation) if saturation else None,
-        pedestal=int(positive(number("IMAGE_PEDESTAL")) or 0),
+        **stated_response(number("GAIN"), number("IMAGE_PEDESTAL", "ADC_OFFSET")),
     )
+    if not (centre and pixel):
+        return header
+    first, *others = (replace(header, beam_position=x) for x in _positions(*centre, pixel, shape))
+    return replace(first, alternatives=tuple(others))
+
+
+def _positions(
+    x: float, y: float, pixel_size: float, shape: tuple[int, int]
+) -> list[tuple[float, float]]:
+    """The (fast, slow) pixels that BEAM_CENTER_X and _Y may stand for, the likeliest first.
+
+    ADSC detectors give mm, mostly with X along the slow direction as MOSFLM has it. Converters for
+    electron diffraction give pixels, with X along the fast one. Beamlines also exchange the two,
+    and count from the far edge.
+    """
+    height, width = shape
+    in_mm, in_pixels = (y / pixel_size, x / pixel_size), (x, y)
+
+    def from_middle(position: tuple[float, float]) -> float:
+        """In widths of the frame, so that its edge is at a half."""
+        return max(abs(position[0] / width - 0.5), abs(position[1] / height - 0.5))
+
+    # A detector may be offset so far that the beam just misses it.
+    likelier_pixels = from_middle(in_pixels) <= (0.5 if from_middle(in_mm) > 1 else 0.25)
+    units = (
+        [in_pixels, in_mm] if from_middle(in_mm) > 0.5 and likelier_pixels else [in_mm, in_pixels]
+    )
+    return [
+        position
+        for unit in units
+        for fast, slow in (unit, unit[::-1])
+        for position in product((fast, width - fast), (slow, height - slow))
+    ]

@@ -24,6 +24,7 @@ class Finding:
     picture: U8
     """The bytes of a PNG file."""
     frames_used: int
+    detector: Detector
     notices: list[Notice]
 
 
@@ -55,11 +56,15 @@ class SearchedShadow:
         return self.finding.mask
 
     @property
+    def detector(self) -> Detector:
+        return self.finding.detector
+
+    @property
     def notices(self) -> tuple[Notice, ...]:
         return tuple(self.finding.notices)
 
     def summary(self) -> dict[str, Any]:
-        detector = self.frames.detector
+        detector = self.detector
         return {
             "from": "frames",
             "file": str(self.frames.files[0]),
@@ -71,13 +76,16 @@ class SearchedShadow:
         }
 
     def write_files(self, folder: Path) -> None:
+        from jfmerge.beamstop.projection import unusable_pixels
         from jfmerge.formats.mask_file import write_mask
         from jfmerge.formats.mask_image import write_pyfai_mask
         from jfmerge.formats.xds_untrusted import write_untrusted
 
-        write_mask(folder / MASK, self.mask, self.frames.detector)
+        write_mask(folder / MASK, self.mask, self.detector)
         (folder / PICTURE).write_bytes(self.finding.picture.tobytes())
-        write_pyfai_mask(folder / _FOR_PYFAI, self.mask, self.frames.pixel_mask())
+        write_pyfai_mask(
+            folder / _FOR_PYFAI, self.mask, unusable_pixels(self.frames, self.detector)
+        )
         write_untrusted(folder / _FOR_XDS, self.mask)
 
 

@@ -12,14 +12,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from jfmerge.errors import CancelledError, TooLargeError
+from jfmerge.beamstop.plausibility import impossibility
+from jfmerge.errors import CancelledError, InputError, TooLargeError
 from jfmerge.formats.file_content import blamed_on
 from jfmerge.job.context import Context
 from jfmerge.job.executor import Executor
 from jfmerge.job.ingest import stamp_of
 from jfmerge.job.shadow import PICTURE, Finding, ReadyShadow, SearchedShadow, Shadow
 from jfmerge.job.shadow_fit import MaskSubject
-from jfmerge.records.detector import FrameSource
+from jfmerge.records.detector import FrameSource, StoredFrames
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.stages import SHADOW_STAGE
 
@@ -40,9 +41,13 @@ def shadow_branch(context: Context) -> Iterator[Branch | None]:
 
         file = read_mask(settings.mask)
         ready = ReadyShadow(file.mask, file.detector, settings.mask)
-        yield Branch(
-            MaskSubject(settings.mask, file.mask.shape, file.detector, True), lambda: ready
-        )
+        if file.detector and (fault := impossibility(file.detector)):
+            raise InputError(
+                f"{settings.mask}: this mask rests on an impossible geometry: {fault[0]}; "
+                f"make it again with {fault[1]}"
+            )
+        detectors = (file.detector,) if file.detector else ()
+        yield Branch(MaskSubject(settings.mask, file.mask.shape, detectors, True), lambda: ready)
         return
     if not settings.frames:
         yield None
@@ -50,7 +55,11 @@ def shadow_branch(context: Context) -> Iterator[Branch | None]:
     from jfmerge.formats.frame_files import open_frames
 
     frames = open_frames(settings.frames, settings.reading)
-    subject = MaskSubject(frames.files[0], frames.detector.shape, frames.detector, False)
+    if fault := impossibility(frames.detector):
+        raise InputError(f"{frames.files[0]}: an impossible geometry: {fault[0]}; give {fault[1]}")
+    alternatives = tuple(each for each in frames.alternatives if not impossibility(each))
+    detectors = (frames.detector, *alternatives)
+    subject = MaskSubject(frames.files[0], frames.detector.shape, detectors, False)
     checkpoint = _checkpoint(context, frames)
     if finding := checkpoint.recall(Finding):
         clock.recalled(SHADOW_STAGE)
@@ -69,9 +78,9 @@ def shadow_branch(context: Context) -> Iterator[Branch | None]:
             return SearchedShadow(frames, search.result())
 
     with ThreadPoolExecutor(1, "jfmerge-shadow") as thread:
-        stoppable = cast(FrameSource, _Stoppable(frames, check))
+        stoppable = cast(StoredFrames, _Stoppable(frames, check))
         search = thread.submit(
-            _search, context, context.executor.until(check), stoppable, checkpoint
+            _search, context, context.executor.until(check), stoppable, subject, checkpoint
         )
         try:
             yield Branch(subject, finish)
@@ -89,15 +98,23 @@ def _checkpoint(context: Context, frames: FrameSource) -> Checkpoint:
 
 
 def _search(
-    context: Context, executor: Executor, frames: FrameSource, checkpoint: Checkpoint
+    context: Context,
+    executor: Executor,
+    frames: StoredFrames,
+    subject: MaskSubject,
+    checkpoint: Checkpoint,
 ) -> Finding:
-    from jfmerge.beamstop.stage import find_shadow, run_count
+    from jfmerge.beamstop.beam_centre import GeometryError
+    from jfmerge.beamstop.stage import run_count
+    from jfmerge.beamstop.sweeps import shadow_of_sweeps
     from jfmerge.report.mask_picture import write_mask_picture
 
     options = context.settings.shadow.search
     runs = executor.blocks(range(run_count(frames, options, executor.workers)))
     try:
-        found = find_shadow(runs, frames, options, executor.device)
+        found = shadow_of_sweeps(runs, frames, options, executor.device, subject.detectors[1:])
+    except GeometryError as error:
+        raise InputError(f"{subject.path}: {error}") from error
     except TooLargeError as error:
         raise TooLargeError(f"{error}; give it more memory, or a ready mask") from error
     picture = np.zeros(0, np.uint8)
@@ -105,7 +122,7 @@ def _search(
         with tempfile.TemporaryDirectory() as scratch:
             write_mask_picture(Path(scratch, PICTURE), found.mean, found.mask)
             picture = np.fromfile(Path(scratch, PICTURE), np.uint8)
-    finding = Finding(found.mask, picture, len(found.frames), list(found.notices))
+    finding = Finding(found.mask, picture, len(found.frames), found.detector, list(found.notices))
     checkpoint.keep(finding)
     return finding
 

@@ -48,6 +48,9 @@ class Detector:
     polarisation_normal: Vector = (0.0, 1.0, 0.0)
     # Readings at or above this are not counts.
     saturation: int = 2**31 - 1
+    # A pixel reads pedestal + gain × photons.
+    gain: float = 1.0
+    pedestal: int = 0
 
     @property
     def normal(self) -> Vector:
@@ -67,6 +70,17 @@ class Detector:
         if cosine < 1e-9:
             return None
         return self.position_of(np.multiply(self.beam, self.distance / cosine))
+
+    @property
+    def normal_position(self) -> tuple[float, float]:
+        """Where the normal from the crystal meets the plane. A 2θ arm does not move it."""
+        return self.position_of(np.zeros(3))
+
+    def rays_to(self, fast: NDArray[Any], slow: NDArray[Any]) -> NDArray[np.float64]:
+        """(n, 3) unit vectors from the crystal to these pixel positions."""
+        steps = np.column_stack([fast, slow]) * self.pixel_size
+        rays = self.origin + steps[:, :1] * self.fast_axis + steps[:, 1:] * self.slow_axis
+        return rays / np.linalg.norm(rays, axis=1, keepdims=True)
 
     def position_of(self, point: NDArray[np.float64]) -> tuple[float, float]:
         """The (fast, slow) pixel position of the foot of a laboratory point on the plane."""
@@ -93,7 +107,19 @@ class FrameSource(Protocol):
         """(slow, fast); True where the header marks a pixel as unusable."""
 
     def read(self, index: int) -> NDArray[np.integer[Any]]:
-        """Frame `index`, from 0, as (slow, fast) in its native integer type.
+        """Frame `index`, from 0, as (slow, fast) in its native integer type, with any pedestal.
 
         Negative values, and values at or above the detector's saturation, are not counts.
         """
+
+
+class StoredFrames(FrameSource, Protocol):
+    """Frames from files, whose headers can be ambiguous and which can be of several sweeps."""
+
+    @property
+    def alternatives(self) -> tuple[Detector, ...]:
+        """What the header means under other conventions than the one that gave `detector`."""
+
+    @property
+    def sweep_lengths(self) -> tuple[int, ...]:
+        """The number of frames in each sweep, in their order."""

@@ -9,7 +9,7 @@ from jfmerge.beamstop.frame_choice import (
     FEWEST_FRAMES,
     MOST_BY_DEFAULT,
     WANTED_COUNTS,
-    frames_needed,
+    probe_frames,
     spread_over,
 )
 from jfmerge.beamstop.options import ShadowOptions
@@ -95,7 +95,7 @@ def test_frames_are_spread_over_the_sweep():
 
 
 def test_a_weaker_background_takes_more_frames():
-    needed = [frames_needed(scene(frames=3600, background=rate)) for rate in (0, 0.002, 0.3, 50)]
+    needed = [probe_frames(scene(frames=3600, background=rate))[1] for rate in (0, 0.002, 0.3, 50)]
     assert needed[:2] == [MOST_BY_DEFAULT] * 2
     assert needed[2] * 0.3 == pytest.approx(WANTED_COUNTS, rel=0.25)
     assert needed[3] == FEWEST_FRAMES

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jfmerge.beamstop.projection import project, unusable_pixels
 from jfmerge.errors import InputError
 from jfmerge.formats import cbf_frame, frame_kinds
 from jfmerge.formats.frame_files import open_frames
@@ -165,9 +166,10 @@ def test_smv_has_x_along_the_slow_direction_and_a_pedestal(tmp_path, order):
     source = open_frames([path])
     # From dxtbx, for this header with its rotation angles added.
     assert_allclose(in_dxtbx_frame(source.detector), [(-0.5, 0.2, -150), *UPRIGHT])
-    assert (source.read(0)[0, :4].tolist(), source.detector.saturation) == ([0, 0, 65535, 7], 65535)
-    assert_array_equal(source.pixel_mask(), frame == 0)
-    assert_array_equal(open_frames([path], FrameOptions(pedestal=0)).read(0), frame)
+    assert (source.detector.pedestal, source.detector.saturation) == (40, 65535)
+    assert_array_equal(project(source, [[0]]).total[:4], [0, -2, 0, 7])
+    assert_array_equal(unusable_pixels(source, source.detector), frame == 0)
+    assert open_frames([path], FrameOptions(pedestal=0)).detector.pedestal == 0
 
 
 @pytest.mark.parametrize("name", ["", "x_*.cbf", "x_?*"])

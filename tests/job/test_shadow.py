@@ -243,7 +243,8 @@ def test_masks_that_look_wrong_are_warned_of(shadowed, files, tmp_path):
         return warning_codes(jfmerge.mask(files[1], device="cpu", **options))
 
     assert not {"shadow_large", "shadow_not_at_beam"} & codes()
-    assert {"shadow_large", "shadow_not_at_beam"} & codes(beam_position=(300, 700))
+    with pytest.raises(InputError, match=r"frames\.h5: .* give --beam-position 51\d 51\d"):
+        codes(beam_position=(300, 700))
     shapeless = altered(shadowed.reflections, sweep={"detector_shape": None})
     empty = bare_mask(tmp_path / "mask.h5", np.zeros((2500, 2400)))
     assert {"mask_empty", "mask_geometry"} <= warning_codes(merge(shapeless, mask=empty))

@@ -1,0 +1,200 @@
+"""A detector's gain and pedestal, checked against the scatter of its own readings.
+
+The variance of a reading is gain × (mean − pedestal), plus any read noise. The finder judges
+deficits as Poisson counts, so a gain that is too low makes false shadows of noise, and a wrong
+pedestal changes the depth of every shadow.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jfmerge.records.arrays import F64, Mask
+from jfmerge.records.detector import Detector
+
+_TILE = 8
+"""Pixels along a side. Each tile gives one mean and one variance."""
+_PATCH = 4
+"""Tiles along a side. The tiles of a patch are compared to tell spots from background."""
+_MOST_PATCHES = 24
+"""Along a side of the frame."""
+_FAR = 4
+"""Pixels this far apart share no photon, even behind a phosphor."""
+_FEWEST_TILES = 100
+_ROUNDS = 3
+# Real counting detectors measure 0.9 to 1.2, and the finder does not notice such a factor.
+_GAIN_TOLERANCE = 1.4
+_LEAST_CORRELATION = 0.15
+_MOST_CORRELATION = 0.9
+# A pedestal that is off by this part of the background makes a 60 % arm pass 64 %.
+_PEDESTAL_TOLERANCE = 0.1
+_LEVELS = 8
+_DARK_BLOCK = 12
+_NEAR_BEAM = 0.1
+
+
+class Tiles(NamedTuple):
+    """Statistics of the readings in small squares of a frame, one value for each square."""
+
+    mean: F64
+    around: F64
+    """The median of the means in the tile's patch."""
+    near: F64
+    """Half the mean square difference of adjacent pixels."""
+    far: F64
+    """The same of pixels that are `_FAR` apart, which is the variance."""
+
+
+class FrameSample(NamedTuple):
+    tiles: Tiles
+    darkest: float
+    """The mean of the darkest block of pixels in which none reads 0; infinite if there is none."""
+    darkest_at: tuple[float, float]
+    """(fast, slow) pixels."""
+
+
+def sample_of(frame: NDArray[Any], saturation: int) -> FrameSample:
+    """What `measured_response` needs of a frame, which is small whatever the frame's size."""
+    return FrameSample(_tiles(frame, saturation), *_darkest(frame, saturation))
+
+
+def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Detector:
+    """The detector, with the measured gain or pedestal where the frames contradict its own."""
+    tiles = Tiles(*map(np.concatenate, zip(*(each.tiles for each in samples), strict=True)))
+    if len(tiles.mean) < _FEWEST_TILES:
+        return detector
+    darkest = min(samples, key=lambda each: each.darkest)
+    pedestal = _pedestal(_without_spots(tiles, 0), darkest, detector)
+    plain = _without_spots(tiles, pedestal)
+    gain = detector.gain
+    if len(plain.mean) >= _FEWEST_TILES:
+        # A gain below 1 is believed only of a header: too high a gain makes no false shadow.
+        measured = max(_pixel_gain(plain, pedestal) * _sharing(plain), min(gain, 1.0))
+        if not 1 / _GAIN_TOLERANCE < measured / gain < _GAIN_TOLERANCE:
+            gain = float(f"{measured:.3g}")
+    return replace(detector, gain=gain, pedestal=pedestal)
+
+
+def _tiles(frame: NDArray[Any], saturation: int) -> Tiles:
+    side = _TILE * _PATCH
+
+    def lines(size: int) -> NDArray[np.int64]:
+        starts = np.linspace(0, size - side, min(size // side, _MOST_PATCHES)).astype(np.int64)
+        return (starts[:, None] + np.arange(side)).reshape(-1)
+
+    rows, columns = map(lines, frame.shape)
+    found = [np.zeros((4, 0))]
+    for band in rows.reshape(-1, side) if len(columns) else ():
+        pixels = frame[np.ix_(band, columns)].astype(np.float64)
+        # (patches, tiles, rows, columns)
+        pixels = pixels.reshape(_PATCH, _TILE, -1, _PATCH, _TILE).transpose(2, 0, 3, 1, 4)
+        pixels = pixels.reshape(-1, _PATCH**2, _TILE, _TILE)
+        valid = ((pixels >= 0) & (pixels < saturation)).all(axis=(2, 3))
+        mean = pixels.mean(axis=(2, 3))
+        ordered = np.sort(np.where(valid, mean, np.inf), axis=1)
+        around = np.take_along_axis(ordered, valid.sum(axis=1, keepdims=True) // 2, axis=1)
+        near, far = (_half_square_difference(pixels, lag) for lag in (1, _FAR))
+        found.append(np.array([mean, np.broadcast_to(around, mean.shape), near, far])[:, valid])
+    return Tiles(*np.concatenate(found, axis=1))
+
+
+def _half_square_difference(tiles: F64, lag: int) -> F64:
+    across, down = tiles[..., lag:] - tiles[..., :-lag], tiles[:, :, lag:] - tiles[:, :, :-lag]
+    return ((across**2).mean(axis=(2, 3)) + (down**2).mean(axis=(2, 3))) / 4
+
+
+def _darkest(frame: NDArray[Any], saturation: int) -> tuple[float, tuple[float, float]]:
+    rows, columns = (size // _DARK_BLOCK for size in frame.shape)
+    level = np.full((rows, columns), np.inf)
+    for row in range(rows):
+        band = frame[row * _DARK_BLOCK : (row + 1) * _DARK_BLOCK, : columns * _DARK_BLOCK]
+        low, high, total = (
+            join.reduce(join.reduce(band, axis=0, dtype=np.float64).reshape(-1, _DARK_BLOCK), 1)
+            for join in (np.minimum, np.maximum, np.add)
+        )
+        level[row] = np.where((low > 0) & (high < saturation), total / _DARK_BLOCK**2, np.inf)
+    if level.size < 2:
+        return np.inf, (0.0, 0.0)
+    # The second darkest, so that one faulty block does not decide.
+    row, column = divmod(int(np.argpartition(level, 1, axis=None)[1]), columns)
+    return float(level[row, column]), ((column + 0.5) * _DARK_BLOCK, (row + 0.5) * _DARK_BLOCK)
+
+
+def _among(tiles: Tiles, chosen: Mask) -> Tiles:
+    return Tiles(*(values[chosen] for values in tiles))
+
+
+def _without_spots(tiles: Tiles, pedestal: int) -> Tiles:
+    """The tiles that have a signal, and are no brighter than their patch allows."""
+    plain = tiles = _among(tiles, tiles.mean > pedestal)
+    for _ in range(_ROUNDS):
+        if len(plain.mean) < _FEWEST_TILES:
+            break
+        photon = _pixel_gain(plain, pedestal) * _sharing(plain) / _TILE**2
+        noise = np.sqrt(photon * (np.maximum(tiles.around - pedestal, 0) + photon))
+        plain = _among(tiles, tiles.mean <= tiles.around + 2 * noise)
+    return plain
+
+
+def _pixel_gain(tiles: Tiles, pedestal: int) -> float:
+    return float(np.median(tiles.far / (tiles.mean - pedestal)))
+
+
+def _sharing(tiles: Tiles) -> float:
+    """How much more a sum of many pixels scatters than the pixels' own variances suggest.
+
+    A phosphor spreads each photon. For a Gaussian spread, pixels that are n apart have the
+    correlation of adjacent ones to the power n².
+    """
+    varied = tiles.far > 0
+    if not varied.any():
+        return 1.0
+    correlation = 1 - float(np.median(tiles.near[varied] / tiles.far[varied]))
+    if correlation < _LEAST_CORRELATION:
+        return 1.0
+    return float((min(correlation, _MOST_CORRELATION) ** (np.arange(-8, 9) ** 2)).sum() ** 2)
+
+
+def _pedestal(tiles: Tiles, darkest: FrameSample, detector: Detector) -> int:
+    stated = detector.pedestal
+    if len(tiles.mean) < _FEWEST_TILES:
+        return stated
+    typical, scatter = float(np.median(tiles.mean)), float(np.sqrt(np.median(tiles.far)))
+    # Under a pedestal only gaps read 0, and without one the darkest places do.
+    if not np.isfinite(darkest.darkest) or typical < 3 * scatter:
+        return 0 if typical < stated else stated
+    allowed = max(_PEDESTAL_TOLERANCE * abs(typical - stated), scatter / 2, 1.0)
+    silent = min(_level_without_variance(tiles), darkest.darkest)
+    if stated - allowed <= darkest.darkest and silent <= stated + allowed:
+        return stated
+    # Read noise puts that level too low. Behind the stop the pedestal itself can be seen.
+    beam = detector.beam_position or (np.inf, np.inf)
+    at_beam = np.hypot(*np.subtract(darkest.darkest_at, beam)) < _NEAR_BEAM * max(detector.shape)
+    return round(darkest.darkest if at_beam and silent > allowed else silent)
+
+
+def _level_without_variance(tiles: Tiles) -> float:
+    """Where the line of variance against mean reaches 0, less two standard errors; at least 0."""
+    # Groups of equal width in level, so that the few tiles behind the stop form their own.
+    top = np.quantile(tiles.around, 0.8)
+    smooth = _among(tiles, tiles.around <= top)
+    edges = np.linspace(smooth.mean.min(), top, _LEVELS + 1)[1:-1]
+    group = np.digitize(smooth.mean, edges)
+    counts = np.bincount(group)
+    points = [
+        (np.median(smooth.mean[group == n]), np.median(smooth.near[group == n]), counts[n])
+        for n in np.flatnonzero(counts >= 4)
+    ]
+    if len(points) < 2:
+        return 0.0
+    mean, variance, count = np.transpose(points)
+    # A tile's variance is known to a quarter, and no group's is trusted beyond 2 %.
+    error = np.maximum(variance, 0.1) * np.hypot(0.25 / np.sqrt(count), 0.02)
+    (slope, intercept), covariance = np.polyfit(mean, variance, 1, w=1 / error, cov="unscaled")
+    if slope <= 3 * np.sqrt(covariance[0, 0]):
+        return 0.0
+    along = np.array([-intercept / slope, 1.0])
+    return max(float(along[0] - 2 * np.sqrt(along @ covariance @ along) / slope), 0.0)
