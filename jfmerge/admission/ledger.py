@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from glob import escape
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -98,12 +99,34 @@ def _shared_file(identity: str) -> int | None:
     """None where there is no private place with locks; each process then decides alone."""
     # Not TMPDIR, which a batch system sets for each job.
     shared = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
-    folder = Path(os.environ.get("JFMERGE_LEDGER") or shared / f"jfmerge-{os.getuid()}")
+    wanted = Path(os.environ.get("JFMERGE_LEDGER") or shared / f"jfmerge-{os.geteuid()}")
     with suppress(OSError):
-        folder.mkdir(0o700, exist_ok=True)
-        status = folder.lstat()
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
-            descriptor = os.open(folder / identity, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        path = _own_folder(wanted) / identity
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        if os.fstat(descriptor).st_uid == os.geteuid():
             fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, 0)
             return descriptor
+        os.close(descriptor)
     return None
+
+
+def _own_folder(wanted: Path) -> Path:
+    """If another user has taken its name, the first of this user's folders that begin with it."""
+    with suppress(FileExistsError):
+        wanted.mkdir(0o700)
+    if _is_own_folder(wanted):
+        return wanted
+    prefix = f"{wanted.name}-"
+    while not (found := list(filter(_is_own_folder, wanted.parent.glob(f"{escape(prefix)}*")))):
+        # A file system that gives new folders to someone else would never end this.
+        if not _is_own_folder(made := Path(tempfile.mkdtemp(prefix=prefix, dir=wanted.parent))):
+            made.rmdir()
+            raise PermissionError(made)
+    return min(found)
+
+
+def _is_own_folder(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        status = path.lstat()
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    return False

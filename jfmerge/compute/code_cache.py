@@ -6,6 +6,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,13 +21,12 @@ def shared_folder() -> Path:
 @cache
 def cache_folder() -> Path:
     """The user's: a private temporary folder if nowhere else is writable."""
-    try:
-        folder = _named_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    except (OSError, RuntimeError):
-        pass
+    with suppress(OSError, RuntimeError):
+        # In a folder that others can write to, each user gets one of their own.
+        for folder in (_named_folder(), _named_folder() / f"user-{os.geteuid()}"):
+            folder.mkdir(0o755, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK) and _is_trusted(folder, folder.stat()):
+                return folder
     return Path(tempfile.mkdtemp(prefix="jfmerge-kernels-"))
 
 
@@ -58,9 +58,19 @@ def keep_code(name: str, code: bytes) -> None:
 
 
 def read_code(path: Path) -> bytes | None:
-    """None if it is absent or damaged. A damaged one could compute anything."""
+    """None if it is absent or damaged, or another user could have put it there."""
     try:
-        content = path.read_bytes()
+        with ExitStack() as stack:
+            # Through descriptors, so that what is read is what was checked.
+            stack.callback(os.close, folder := os.open(path.parent, os.O_PATH))
+            if not _is_trusted(path.parent, os.fstat(folder)):
+                return None
+            file = stack.enter_context(
+                os.fdopen(os.open(path.name, os.O_RDONLY, dir_fd=folder), "rb")
+            )
+            if not _is_trusted(path.parent, os.fstat(file.fileno())):
+                return None
+            content = file.read()
     except OSError:
         return None
     code = content[_CHECK_BYTES:]
@@ -77,6 +87,15 @@ def write_code(path: Path, code: bytes) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _is_trusted(folder: Path, status: os.stat_result) -> bool:
+    """Whether only this user or root can change a folder of kernels, or a file in it.
+
+    Whoever can write to the installation decides what jfmerge runs in any case.
+    """
+    is_own = status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+    return is_own or folder == shared_folder()
 
 
 def _check(code: bytes) -> bytes:
