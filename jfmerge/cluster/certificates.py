@@ -18,7 +18,7 @@ def make_certificates(folder: Path) -> datetime:
     files = _issue(now - timedelta(days=1), now + _VALID_FOR)
     written: list[Path] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o755, parents=True, exist_ok=True)
         for name, content in files.items():
             mode = 0o600 if name.endswith(".key") else 0o644
             descriptor = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -54,8 +54,28 @@ def _issue(start: datetime, end: datetime) -> dict[str, bytes]:
         builder = x509.CertificateBuilder(
             issuer, subject, key.public_key(), x509.random_serial_number(), start, end
         )
-        limits = x509.BasicConstraints(ca=key is signer, path_length=0 if key is signer else None)
-        return builder.add_extension(limits, critical=True)
+        is_authority = key is signer
+        limits = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
+        # Strict verification, after RFC 5280, asks for the usage and for both identifiers.
+        usage = x509.KeyUsage(
+            digital_signature=not is_authority,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=is_authority,
+            crl_sign=is_authority,
+            encipher_only=False,
+            decipher_only=False,
+        )
+        own_id = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+        issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+        return (
+            builder.add_extension(limits, critical=True)
+            .add_extension(usage, critical=True)
+            .add_extension(own_id, critical=False)
+            .add_extension(issuer_id, critical=False)
+        )
 
     files = {AUTHORITY: draft(issuer, signer).sign(signer, hashes.SHA256()).public_bytes(pem)}
     for role in get_args(Role):
