@@ -13,5 +13,8 @@
 # Leaves it time to cancel the worker jobs before its own wall time.
 #SBATCH --signal=B:TERM@120
 
+# The log names every job and its errors.
+chmod go= "jfmerge-scheduler-$SLURM_JOB_ID.log"
+
 exec jfmerge cluster --slurm workers.toml --host "$(hostname)" --port 0 --tls tls \
     --address-file address "$@"

@@ -19,7 +19,7 @@ Workers = Annotated[
 ]
 Tls = Annotated[Path | None, flag("Use mutual TLS, with the certificates in this folder.", "DIR")]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Allow addresses other than loopback without TLS.")
+    bool, typer.Option("--insecure", help="Admit anyone who can connect, and on any address.")
 ]
 MemoryLimit = Annotated[
     str | None, flag("What jobs may use per worker: of the card, or of the host.", "SIZE")
@@ -141,8 +141,8 @@ def worker(
     from jfmerge.cluster.worker_options import WorkerOptions
     from jfmerge.records.checks import check_range
 
-    scheduler = parse_address(address, tls)
-    check_listening(scheduler, host, insecure)
+    scheduler = parse_address(address, tls, insecure=insecure)
+    check_listening(scheduler, host)
     options = WorkerOptions(
         memory_limit=memory_limit,
         busy_timeout=busy_timeout,
@@ -181,9 +181,11 @@ def _log_to_stderr() -> None:
 
 def _write_address(path: Path, address: str) -> None:
     """Whole or not at all, since scripts wait for it to appear."""
-    draft = path.parent / f".{path.name}.{os.getpid()}"
+    # In a shared folder, another user could leave a link under a name that can be foreseen.
+    draft = path.parent / f".{path.name}.{os.urandom(8).hex()}"
     try:
-        draft.write_text(f"{address}\n", encoding="utf-8")
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb") as file:
+            file.write(f"{address}\n".encode())
         draft.replace(path)
     except OSError as error:
         with suppress(OSError):

@@ -49,11 +49,23 @@ def status(
     workers: Annotated[
         bool, typer.Option("--workers", help="Show the workers and their memory instead.")
     ] = False,
+    dashboard: Annotated[
+        bool,
+        typer.Option("--dashboard", help="Print a link that admits its holder to the dashboard."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the named jobs, or all that a cluster knows."""
     from jfmerge.report.jobs_text import jobs_text, workers_text
 
+    if dashboard:
+        from jfmerge.cluster.client import dashboard_link
+
+        if names or workers or as_json:
+            raise InputError("--dashboard prints only a link: give no job, --workers or --json")
+        with jfmerge.connect(_required(scheduler), tls) as cluster:
+            print(dashboard_link(cluster))
+        return
     if names and not workers:
         with _jobs(names, scheduler, tls) as jobs:
             found = [job.status() for job in jobs]

@@ -197,6 +197,14 @@ def run_on(cluster: Cluster, request: JobRequest, on_change: Callable[[JobRecord
     return job.result()
 
 
+def dashboard_link(cluster: Cluster) -> str:
+    """With the token, which lets anyone in."""
+    with cluster._contact():
+        if (link := page_link(cluster._client, with_token=True)) is None:
+            raise InputError(f"the scheduler at {cluster.address} serves no dashboard")
+        return link
+
+
 def file_tasks_on(cluster: Cluster, inputs: list[Path], output: Path) -> FileTasks:
     cluster._check_fit([path.absolute() for path in inputs], output.absolute().parent, "cpu")
     last_seen = time.monotonic()

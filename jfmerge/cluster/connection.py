@@ -1,4 +1,4 @@
-"""A client for an existing scheduler, or for workers started here. Everything binds loopback."""
+"""A client for an existing scheduler, or for workers started here. Those admit only this user."""
 
 import asyncio
 import logging
@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import dask
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
 
-from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address
-from jfmerge.cluster.tls import security_of
+from jfmerge.cluster.address import REPLY_SECONDS, check_answers, parse_address, with_trusted_owner
+from jfmerge.cluster.owner_only import OwnerOnly
+from jfmerge.cluster.scratch import preload_file, private_scratch
+from jfmerge.cluster.socket_owners import owners_are_known
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import DeviceName, gpu_count, gpu_problem
 from jfmerge.errors import JfmergeError, ResourceError, first_cause
@@ -32,6 +34,8 @@ _UNWATCHED = {
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "5s",
 }
+# Even without a dashboard a scheduler serves its logs and tasks, to any user.
+_NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": []}
 
 # Dask's HTTP servers bind every interface unless each is given its address.
 LOOPBACK: dict[str, Any] = {
@@ -44,11 +48,11 @@ LOOPBACK: dict[str, Any] = {
 
 def client_of(address: str, tls: Path | None = None) -> Client:
     """`tls` is the folder of certificates, by default that in JFMERGE_TLS."""
-    scheduler = parse_address(address, tls)
+    scheduler = with_trusted_owner(parse_address(address, tls))
     # In a notebook this thread already runs an event loop.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, check_answers(scheduler, "client", _PATIENCE_SECONDS)).result()
-    security = security_of(scheduler.tls, "client")
+    security = scheduler.security("client")
     try:
         return Client(
             str(scheduler), security=security, timeout=REPLY_SECONDS, set_as_default=False
@@ -62,8 +66,9 @@ def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
     with dask.config.set(KEEP_NANNIES | _UNWATCHED), ExitStack() as stack:
         # Dask cannot close a cluster that is starting.
         with interrupts_held(at_most=1):
+            scratch = stack.enter_context(private_scratch())
             with _own_environment(), ThreadPoolExecutor(1, initializer=_block_ctrl_c) as thread:
-                cluster = thread.submit(_start, device, workers).result()
+                cluster = thread.submit(_start, device, workers, scratch).result()
             # A worker that is restarted sets the variables again.
             stack.enter_context(_own_environment())
             stack.callback(_close, cluster)
@@ -71,9 +76,10 @@ def local_cluster(device: DeviceName, workers: int) -> Iterator[Client]:
         yield client
 
 
-def _start(device: DeviceName, workers: int) -> Any:
+def _start(device: DeviceName, workers: int, scratch: Path) -> Any:
     try:
-        return _gpu_cluster(workers) if device == "gpu" else _cpu_cluster(workers)
+        with dask.config.set(_NO_PAGES):
+            return (_gpu_cluster if device == "gpu" else _cpu_cluster)(workers, scratch)
     except JfmergeError:
         raise
     # Dask's settings and a failing card can raise anything.
@@ -106,30 +112,37 @@ def _own_environment() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _common_settings() -> dict[str, Any]:
+def _common_settings(scratch: Path, preload: str) -> dict[str, Any]:
+    # Keys that only these processes hold serve where the system does not name a socket's user.
+    security = OwnerOnly() if owners_are_known() else Security.temporary()
     return LOOPBACK | {
-        "scheduler_kwargs": {"dashboard": False},
+        "security": security,
+        "protocol": "tcp" if isinstance(security, OwnerOnly) else "tls",
+        "scheduler_kwargs": {"dashboard": False, "local_directory": str(scratch)},
+        # With an address a worker would serve its own dashboard. Without one it binds `host`.
+        "worker_dashboard_address": None,
+        "local_directory": str(scratch),
         # Blocks share arrays, so Dask would overrate them and spill for nothing.
         "memory_limit": 0,
-        "preload": [IGNORE_INTERRUPTS],
+        "preload": [preload_file(scratch, preload)],
         "silence_logs": logging.CRITICAL,
     }
 
 
-def _cpu_cluster(workers: int) -> Any:
+def _cpu_cluster(workers: int, scratch: Path) -> Any:
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
         env=WorkerOptions().environment(workers),
-        **_common_settings(),
+        **_common_settings(scratch, IGNORE_INTERRUPTS),
     )
 
 
-def _gpu_cluster(workers: int) -> Any:
+def _gpu_cluster(workers: int, scratch: Path) -> Any:
     start = dask_cuda_for(workers).LocalCUDACluster
     # It takes no environment, and a nanny would leave each worker one thread for its files.
     environment = f"import os\nos.environ.update({WorkerOptions().environment(workers)!r})\n"
-    settings = _common_settings() | {"preload": [IGNORE_INTERRUPTS + environment]}
+    settings = _common_settings(scratch, IGNORE_INTERRUPTS + environment)
     return start(n_workers=workers, device_memory_limit=None, **settings)
 
 

@@ -4,6 +4,7 @@ The page is plain HTML and not a Bokeh application: those cannot be added to a r
 keep a session on the scheduler for every viewer.
 """
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from distributed.utils import format_dashboard_link
 from tornado.web import RequestHandler
 
 from jfmerge.cluster.board import Board
+from jfmerge.cluster.dashboard_access import guard_pages, token_of
 from jfmerge.report.jobs_html import overview_html
 from jfmerge.report.templating import render
 
@@ -41,7 +43,8 @@ def add_monitoring(scheduler: Scheduler, board: Board) -> None:
             _add_page(scheduler, board, prefix=pattern.removesuffix(_STATICS))
 
 
-def page_link(client: Client) -> str | None:
+def page_link(client: Client, *, with_token: bool = False) -> str | None:
+    """The token lets anyone in, so it is left out of what may be saved, such as a notebook."""
     if (page := client.get_metadata(_METADATA, None)) is None:
         return None
     assert client.scheduler is not None
@@ -49,7 +52,8 @@ def page_link(client: Client) -> str | None:
     host = get_address_host(str(client.scheduler.address)) if everywhere else page["host"]
     # A site can set Dask's link to go through a proxy, and may have put the prefix into it.
     folder = urljoin(format_dashboard_link(host, page["port"]), ".")
-    return f"{folder.removesuffix(page['prefix']).rstrip('/')}{page['prefix']}{_PAGE}"
+    query = f"?token={page['token']}" if with_token and page.get("token") else ""
+    return f"{folder.removesuffix(page['prefix']).rstrip('/')}{page['prefix']}{_PAGE}{query}"
 
 
 def _add_page(scheduler: Scheduler, board: Board, prefix: str) -> None:
@@ -65,10 +69,18 @@ def _add_page(scheduler: Scheduler, board: Board, prefix: str) -> None:
         def get(self) -> None:
             self.write(overview.html())
 
+    # Whoever reaches someone's plain scheduler can ask it for the jobs anyway.
+    if scheduler.address.startswith("tls://") and token_of(scheduler) is None:
+        guard_pages(scheduler, f"{re.escape(prefix)}{_PAGE}.*")
     routes: list[Any] = [(f"{prefix}{_PAGE}", Page), (f"{prefix}{_PAGE}/overview", Refresh)]
     scheduler.http_application.add_handlers(".*", routes)
     server: Any = scheduler.http_server
-    place = {"host": server.address, "port": server.port, "prefix": prefix}
+    place = {
+        "host": server.address,
+        "port": server.port,
+        "prefix": prefix,
+        "token": token_of(scheduler),
+    }
     scheduler.set_metadata([_METADATA], place)
 
 

@@ -6,18 +6,21 @@ import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm.addressing import get_address_host_port
 
 from jfmerge.cluster.address import Address, check_answers
+from jfmerge.cluster.dashboard_access import ALL_BUT_GAUGES, guard_pages
 from jfmerge.cluster.local_workers import Crew, LocalWorkers
 from jfmerge.cluster.network import Network, check_free, is_loopback
 from jfmerge.cluster.plugins import install_board
 from jfmerge.cluster.racing import first_of
+from jfmerge.cluster.scratch import private_scratch
 from jfmerge.cluster.slurm_options import SlurmOptions
-from jfmerge.cluster.tls import security_of
+from jfmerge.cluster.socket_owners import owners_are_known
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.errors import ResourceError
 
@@ -44,31 +47,39 @@ class ClusterPlan:
 
 def serve_cluster(plan: ClusterPlan, on_ready: Callable[[str, str], None]) -> None:
     """`on_ready` gets the address and the dashboard's link, once the local workers have joined."""
-    asyncio.run(_cluster(plan, on_ready))
+    with private_scratch() as scratch:
+        asyncio.run(_cluster(plan, on_ready, scratch))
 
 
 def serve_workers(scheduler: Address, crew: Crew, options: WorkerOptions, host: str | None) -> None:
-    asyncio.run(_workers(scheduler, LocalWorkers(scheduler, crew, options, host)))
+    with private_scratch() as scratch:
+        asyncio.run(_workers(scheduler, LocalWorkers(scheduler, crew, options, host, scratch)))
 
 
 def scheduler_settings(network: Network) -> dict[str, Any]:
+    if network.tls is None and not network.insecure and not owners_are_known():
+        raise ResourceError(
+            "this system does not say which user a connection is from, so the cluster could not "
+            "keep others out; give --tls DIR (see `jfmerge certificates`), or --insecure"
+        )
+    address = Address(network.host, network.port, network.tls, network.insecure)
     return {
         "host": network.host,
         "port": network.port,
         "protocol": "tcp" if network.tls is None else "tls",
-        "security": security_of(network.tls, "scheduler"),
+        "security": address.security("scheduler"),
         "dashboard_address": "{}:{}".format(*network.free_dashboard_socket()),
     }
 
 
-async def _cluster(plan: ClusterPlan, on_ready: Callable[[str, str], None]) -> None:
+async def _cluster(plan: ClusterPlan, on_ready: Callable[[str, str], None], scratch: Path) -> None:
     stop, network = _on_signal(), plan.network
     async with AsyncExitStack() as stack:
-        scheduler = await _start_scheduler(network)
+        scheduler = await _start_scheduler(network, scratch)
         stack.push_async_callback(scheduler.close)
         await install_board(scheduler, worker_timeout=plan.worker_timeout)
-        address = Address(*get_address_host_port(scheduler.address), network.tls)
-        pools: list[_Pool] = [LocalWorkers(address, plan.crew, plan.options, None)]
+        address = Address(*get_address_host_port(scheduler.address), network.tls, network.insecure)
+        pools: list[_Pool] = [LocalWorkers(address, plan.crew, plan.options, None, scratch)]
         if plan.slurm is not None:
             pools.append(_slurm_workers(scheduler, address, plan.slurm, plan))
         for pool in pools:
@@ -115,9 +126,14 @@ async def _started(pool: _Pool, stop: asyncio.Event) -> bool:
     return not stop.is_set()
 
 
-async def _start_scheduler(network: Network) -> Scheduler:
+async def _start_scheduler(network: Network, scratch: Path) -> Scheduler:
     check_free("--port", network.host, network.port)
-    return await Scheduler(plugins=[_Roll()], **scheduler_settings(network))
+    settings = scheduler_settings(network)
+    scheduler = Scheduler(plugins=[_Roll()], local_directory=str(scratch), **settings)
+    # Its HTTP server is listening already, and answers as soon as anything is awaited.
+    names = (network.host, network.dashboard_socket[0])
+    guard_pages(scheduler, ALL_BUT_GAUGES, names=names, any_user=network.insecure)
+    return await scheduler
 
 
 def _slurm_workers(
@@ -127,16 +143,18 @@ def _slurm_workers(
     from jfmerge.cluster.slurm import SlurmWorkers
     from jfmerge.cluster.slurm_job import worker_command
 
-    command = worker_command(address, plan.network.insecure, slurm, plan.options)
+    command = worker_command(address, slurm, plan.options)
     return SlurmWorkers(scheduler, slurm, command)
 
 
 def _warn_of_exposure(plan: ClusterPlan) -> None:
     network = plan.network
-    if network.tls is None and not is_loopback(network.host):
+    if network.tls is None and network.insecure:
         log.warning("there is no TLS: whoever reaches this port can run code on the workers")
-    if not is_loopback(network.dashboard_socket[0]):
-        log.warning("the dashboard has no TLS and no password: whoever reaches it sees every job")
+    if network.insecure:
+        log.warning("the dashboard is open: whoever reaches it sees every job")
+    elif not is_loopback(network.dashboard_socket[0]):
+        log.warning("the dashboard has no TLS: its token and pages cross the network in the clear")
     if plan.slurm is not None and is_loopback(network.host):
         log.warning("SLURM jobs on other machines cannot reach this scheduler; give --host")
 

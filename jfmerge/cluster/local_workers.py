@@ -6,6 +6,7 @@ import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from distributed import Nanny
@@ -14,7 +15,7 @@ from jfmerge.cluster.address import Address
 from jfmerge.cluster.connection import IGNORE_INTERRUPTS, dask_cuda_for
 from jfmerge.cluster.network import LOCAL_HOST, check_exposure, check_free, check_host, is_loopback
 from jfmerge.cluster.racing import first_of
-from jfmerge.cluster.tls import security_of
+from jfmerge.cluster.scratch import preload_file
 from jfmerge.cluster.worker_options import WorkerOptions
 from jfmerge.compute.device import gpu_count, gpu_problem
 from jfmerge.errors import ResourceError, first_cause
@@ -63,9 +64,9 @@ def name_prefix(slurm_job: str) -> str:
     return f"slurm{slurm_job}-"
 
 
-def check_listening(scheduler: Address, host: str | None, insecure: bool) -> None:
+def check_listening(scheduler: Address, host: str | None) -> None:
     """Workers listen for each other, by default on the network that their scheduler is on."""
-    allowed = scheduler.tls is not None or insecure
+    allowed = scheduler.tls is not None or scheduler.insecure
     check_exposure("the scheduler's host", scheduler.host, allowed=allowed)
     if host is not None:
         check_host("--host", host)
@@ -73,26 +74,33 @@ def check_listening(scheduler: Address, host: str | None, insecure: bool) -> Non
         check_free("--host", host, 0)
 
 
-def nanny_settings(scheduler: Address, host: str | None) -> dict[str, Any]:
+def nanny_settings(scheduler: Address, host: str | None, scratch: Path) -> dict[str, Any]:
     return {
         # Given none, Dask takes the one interface that leads to the scheduler.
         "host": host or (LOCAL_HOST if is_loopback(scheduler.host) else None),
         "dashboard": False,
         "dashboard_address": f"{LOCAL_HOST}:0",
-        "security": security_of(scheduler.tls, "worker"),
+        "security": scheduler.security("worker"),
+        "local_directory": str(scratch),
         "nthreads": 1,
         # jfmerge evicts by itself. Blocks share arrays, so Dask would overrate them.
         "memory_limit": 0,
-        "preload": [IGNORE_INTERRUPTS + _NO_FALSE_ALARM],
+        "preload": [preload_file(scratch, IGNORE_INTERRUPTS + _NO_FALSE_ALARM)],
         "death_timeout": _START_SECONDS,
     }
 
 
 class LocalWorkers:
     def __init__(
-        self, scheduler: Address, crew: Crew, options: WorkerOptions, host: str | None
+        self,
+        scheduler: Address,
+        crew: Crew,
+        options: WorkerOptions,
+        host: str | None,
+        scratch: Path,
     ) -> None:
         self._scheduler, self._crew, self._options, self._host = scheduler, crew, options, host
+        self._scratch = scratch
         self._nannies: list[Nanny] = []
 
     @property
@@ -134,16 +142,16 @@ class LocalWorkers:
                 pause = min(4 * pause, _LONGEST_PAUSE)
 
     def _prepare(self) -> list[Nanny]:
-        nannies = _nannies(self._scheduler, self._crew, self._host)
+        nannies = _nannies(self._scheduler, self._crew, self._host, self._scratch)
         for nanny in nannies:
             nanny.env |= self._options.environment(len(nannies))
         return nannies
 
 
-def _nannies(scheduler: Address, crew: Crew, host: str | None) -> list[Nanny]:
+def _nannies(scheduler: Address, crew: Crew, host: str | None, scratch: Path) -> list[Nanny]:
     if crew == Crew(0, 0):
         return []
-    settings = nanny_settings(scheduler, host)
+    settings = nanny_settings(scheduler, host, scratch)
     job = os.environ.get("SLURM_JOB_ID")
     name = f"{name_prefix(job) if job else ''}{socket.gethostname()}-{_COMMAND}"
     nannies: list[Nanny] = []

@@ -1,4 +1,4 @@
-"""Where a cluster may listen. Whoever reaches one of its ports can run code on the workers."""
+"""Where a cluster may listen. Off loopback, nothing but TLS can tell who is connecting."""
 
 import errno
 import ipaddress

@@ -17,9 +17,7 @@ def files_of(role: Role) -> tuple[str, str]:
     return f"{role}.pem", f"{role}.key"
 
 
-def security_of(folder: Path | None, role: Role) -> Security:
-    if folder is None:
-        return Security()
+def security_of(folder: Path, role: Role) -> Security:
     # Dask takes any text with a line break for the certificate itself.
     if "\n" in str(folder.absolute()):
         raise InputError(f"the path of the certificates has a line break: {str(folder)!r}")

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -24,12 +26,25 @@ def until(condition, seconds=MOST_SECONDS):
     return value
 
 
+def get(link, **headers):
+    """The status, the text and the headers of the reply, without following a redirection."""
+    parts = urlsplit(link)
+    connection = HTTPConnection(parts.netloc, timeout=MOST_SECONDS)
+    try:
+        connection.request("GET", link.partition(parts.netloc)[2], headers=headers)
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode(), reply.headers
+    finally:
+        connection.close()
+
+
 class Command:
     def __init__(self, log, args, environment):
         self._log = log
         with log.open("w") as errors:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "jfmerge", *map(str, args)],
+                # As with the installed command, the working directory is not searched for modules.
+                [sys.executable, "-P", "-m", "jfmerge", *map(str, args)],
                 env=child_environment() | environment,
                 stdout=subprocess.PIPE,
                 stderr=errors,

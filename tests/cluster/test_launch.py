@@ -124,17 +124,17 @@ def test_every_way_off_loopback_is_guarded(host):
     for attempt in (
         lambda: Network(host=host),
         lambda: Network(dashboard=f"{host}:8787"),
-        lambda: check_listening(parse_address(f"tcp://{host}:1", None), None, insecure=False),
-        lambda: check_listening(here, host, insecure=False),
+        lambda: check_listening(parse_address(f"tcp://{host}:1", None), None),
+        lambda: check_listening(here, host),
     ):
         with pytest.raises(InputError, match="is not loopback"):
             attempt()
 
 
-def test_http_servers_stay_on_loopback_when_the_cluster_does_not():
+def test_http_servers_stay_on_loopback_when_the_cluster_does_not(tmp_path):
     settings = scheduler_settings(Network(host=ELSEWHERE, port=0, insecure=True))
     assert (settings["host"], settings["dashboard_address"]) == (ELSEWHERE, "127.0.0.1:0")
-    settings = nanny_settings(parse_address(f"tcp://{ELSEWHERE}:1", None), None)
+    settings = nanny_settings(parse_address(f"tcp://{ELSEWHERE}:1", None), None, tmp_path)
     assert (settings["host"], settings["dashboard_address"]) == (None, "127.0.0.1:0")
     assert Network(dashboard=":9000").dashboard_socket == ("127.0.0.1", 9000)
 

@@ -57,9 +57,14 @@ def test_paths_reach_the_worker_as_they_are(tmp_path, monkeypatch):
     echo.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(echo))
     tls = tmp_path / f'{AWKWARD} "\\\n#SBATCH --exclusive'
-    script = script_for(Network(tls=tls), SlurmOptions(gpus=0, memory="4GiB"), WorkerOptions())
+    (log := tmp_path / AWKWARD / "jfmerge-worker-7.log").parent.mkdir()
+    log.touch(0o644)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    options = SlurmOptions(gpus=0, memory="4GiB", logs=str(log.parent))
+    script = script_for(Network(tls=tls), options, WorkerOptions())
     words = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True).split("\0")
     assert {f"--tls={tls}", "--device=cpu", "--memory-limit=3072MiB"} <= set(words)
+    assert log.stat().st_mode & 0o777 == 0o600
     assert not (tmp_path / "made").exists()
 
 

@@ -3,16 +3,18 @@
 import shutil
 import socket
 import ssl
+import subprocess
 from contextlib import suppress
 
 import pytest
-from distributed import worker_client
+from distributed import LocalCluster, worker_client
 
+import jfmerge
 from jfmerge import InputError
 from jfmerge.cluster.certificates import make_certificates
-from jfmerge.cluster.connection import client_of
+from jfmerge.cluster.connection import LOOPBACK, client_of
 from jfmerge.cluster.tls import security_of
-from tests.cluster.commands import MOST_SECONDS, running, running_cluster, until
+from tests.cluster.commands import MOST_SECONDS, get, running, running_cluster, until
 from tests.helpers import assert_identical, merge, output_of
 
 pytest.importorskip("cryptography")
@@ -62,6 +64,41 @@ def test_keys_are_private_and_the_authority_keeps_none(ours):
     assert not any("PRIVATE" in path.read_text() for path in ours.glob("*.pem"))
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_certificates_pass_strict_verification_for_their_own_purposes(ours):
+    def passes(name, purpose):
+        command = ["openssl", "verify", "-x509_strict", "-CAfile", "ca.pem", "-purpose", purpose]
+        return subprocess.run([*command, f"{name}.pem"], cwd=ours).returncode == 0
+
+    roles = ("scheduler", "worker", "client")
+    assert passes("ca", "any")
+    assert [passes(role, "sslclient") for role in roles] == [True, True, True]
+    assert [passes(role, "sslserver") for role in roles] == [True, True, False]
+
+
+def test_certificates_without_the_extensions_of_strict_verification_still_serve(
+    tmp_path, monkeypatch
+):
+    """They are in the folders that jfmerge 0.1.0 made."""
+    from cryptography import x509
+
+    def add_if_old(builder, extension, critical, add=x509.CertificateBuilder.add_extension):
+        is_old = isinstance(extension, x509.BasicConstraints | x509.ExtendedKeyUsage)
+        return add(builder, extension, critical) if is_old else builder
+
+    monkeypatch.setattr(x509.CertificateBuilder, "add_extension", add_if_old)
+    make_certificates(tmp_path)
+    settings = LOOPBACK | {"protocol": "tls", "security": security_of(tmp_path, "scheduler")}
+    with (
+        LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **settings) as theirs,
+        jfmerge.connect(theirs.scheduler_address, tmp_path) as cluster,
+    ):
+        assert cluster.jobs() == []
+        # Someone's own scheduler with TLS gets the page, but not for everybody.
+        page = f"http://127.0.0.1:{theirs.scheduler.http_server.port}/jfmerge"
+        assert [get(page)[0], get(page, Host="example.org")[0]] == [200, 403]
+
+
 def test_nothing_is_overwritten_or_left_half_made(tmp_path):
     (tmp_path / "client.key").write_text("mine")
     with pytest.raises(InputError, match=r"client\.key exists"):
@@ -99,7 +136,8 @@ def greeting(address, authority, own=None):
     """What a server of the cluster sends first, which is nothing if it refuses."""
     context = ssl.create_default_context(cafile=authority / "ca.pem")
     context.check_hostname = False
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # The default since Python 3.13.
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
     if own:
         context.load_cert_chain(own / "client.pem", own / "client.key")
     place = ("127.0.0.1", int(address.rpartition(":")[2]))
