@@ -71,6 +71,49 @@ def mtz_without_batches(path):
     return handmade.write_fulls_mtz(path, _spots(), batches={})
 
 
+def mtz_without_symmetry_numbers(path):
+    s = _spots()
+    columns = {"BATCH": 40 * s.frame + 1, "I": s.intensity, "SIGI": s.sigma, "ROT": s.angle}
+    return handmade.write_listed_mtz(path, s.hkl, columns | {"LAMBDA": 1.1})
+
+
+def sparse_mtz(path):
+    s = _spots()
+    batches = handmade.mtz_batches(replace(s, frames=5))
+    return handmade.write_fulls_mtz(path, s, {n: batches[n] for n in (1, 3, 5)})
+
+
+def shelx_ins(path):
+    text(handmade_text.HKLF4)(path)
+    return text(handmade_text.SHELX_INS)(path.with_suffix(".ins"))
+
+
+def shelx(path):
+    shelx_ins(path)
+    return path
+
+
+def shelx_with_instructions(path):
+    return text(handmade_text.HKLF4 + handmade_text.SHELX_INS)(path)
+
+
+def merged_scalepack(path):
+    text(handmade_text.UNMERGED_SCA)(path)
+    return text(handmade_text.MERGED_SCA)(path.with_name("merged.sca"))
+
+
+def scalepack(path):
+    merged_scalepack(path)
+    return path
+
+
+def dials_cif(path):
+    head, _, table = handmade_text.UNMERGED_CIF.partition("_diffrn_radiation_wavelength.id")
+    source = "_entry.id DIALS\n_diffrn_source.pdbx_wavelength_list '0.98, 0.98001'\n"
+    rows = [f"1 {n} 2 3 10 1 {n % 20} {n % 20 + n // 20 * 50} 1\n" for n in range(40)]
+    return text(head + source + table[table.index("#") : -2] + "".join(rows) + "#\n")(path)
+
+
 def mosflm_mtz(path):
     s = _spots()
     columns = {"BATCH": s.frame + 1, "I": s.intensity, "SIGI": s.sigma, "IPR": 5, "SIGIPR": 2}

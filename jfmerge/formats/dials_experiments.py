@@ -8,6 +8,7 @@ import numpy as np
 
 from jfmerge.formats.dials_models import Model, read_models
 from jfmerge.formats.file_content import UnusableError, blamed_on, damage
+from jfmerge.formats.laue import laue_data
 from jfmerge.formats.sweep_checks import (
     cell_of_axes,
     checked_cell,
@@ -51,12 +52,12 @@ def read_experiments(path: Path, table: Path) -> list[Experiment]:
 def _experiment(models: Model, entry: Model, name: str) -> Experiment:
     kinds = ("crystal", "scan", "beam", "goniometer", "detector", "profile")
     crystal, scan, beam, goniometer, detector, profile = (models.named_by(entry, k) for k in kinds)
+    if beam and ("wavelength" not in beam or beam.text("__id__") == "polychromatic"):
+        raise laue_data("the beam is polychromatic")
     if not crystal:
         raise UnusableError("an experiment has no crystal; give the files of dials.integrate")
     if not scan or not goniometer:
         raise UnusableError(f"an experiment has no scan or no goniometer: {_STILLS}")
-    if "wavelength" not in beam:
-        raise UnusableError("the beam is not monochromatic")
     first, last = scan.integers("image_range", 2)
     frames = checked_frame_count(last - first + 1)
     start, oscillation = _angles(scan)

@@ -7,6 +7,7 @@ import numpy as np
 from jfmerge.formats.dials_experiments import Experiment, read_experiments
 from jfmerge.formats.dials_table import DialsTable, read_table
 from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.laue import refuse_wavelength_by_row
 from jfmerge.formats.row_building import REJECTED_BY_INTEGRATOR, pieces_by_sweep, typed_rows
 from jfmerge.formats.row_order import sorting_order
 from jfmerge.formats.sweep_checks import gathered, with_tested_geometry
@@ -21,6 +22,7 @@ _IN_POWDER_RING = 1 << 13
 _SCALED = 1 << 26
 
 _REQUIRED = ("miller_index", "id", "flags", "xyzcal.px", "lp")
+_WAVELENGTHS = ("wavelength", "wavelength_cal", "Wavelength")
 _OPTIONAL = (
     *(f"intensity.{kind}.{part}" for kind in _INTEGRATED for part in ("value", "variance")),
     *("qe", "dqe", "partiality", "partial_id", "panel", "zeta", "background.mean"),
@@ -28,9 +30,12 @@ _OPTIONAL = (
 
 
 def read_dials(table_path: Path, experiments_path: Path) -> Reading:
-    experiments = read_experiments(experiments_path, table_path)
-    table = read_table(table_path, _REQUIRED + _OPTIONAL)
+    table = read_table(table_path, _REQUIRED + _OPTIONAL + _WAVELENGTHS)
     columns = table.columns
+    # Before the experiments, which laue-dials describes as stills in a monochromatic beam.
+    for name in columns.keys() & _WAVELENGTHS if "id" in columns else ():
+        refuse_wavelength_by_row(columns[name], columns["id"], "the table")
+    experiments = read_experiments(experiments_path, table_path)
     valid = _valid_intensities(table)
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise UnusableError(f"the table lacks {', '.join(missing)}; give that of dials.integrate")

@@ -57,6 +57,7 @@ def intensity_fields(values: NDArray[Any], sigmas: NDArray[Any], factor: float) 
 
 def _pairs(sets: Sequence[ExportedSet]) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     for each in sets:
+        yield each.merged.intensity, each.merged.sigma
         yield each.merged.intensity_plus, each.merged.sigma_plus
         yield each.merged.intensity_minus, each.merged.sigma_minus
         yield each.fulls.intensity, each.fulls.sigma

@@ -14,11 +14,15 @@ from jfmerge.formats.cif_file import mentions
 from jfmerge.formats.dials_models import read_models
 from jfmerge.formats.dials_table import read_table
 from jfmerge.formats.file_content import SeekableContent, blamed_on, open_stream
+from jfmerge.formats.mtz_columns import names_operators
 from jfmerge.formats.mtz_file import MtzFile
 from jfmerge.formats.recognition import FileKind, recognise
+from jfmerge.formats.reflection_files import ReadOptions, open_reflections
 from jfmerge.formats.xds_text import read_header
 
 NEXUS, XDS, DIALS, MTZ, MMCIF = "nexus", "xds", "dials", "mtz", "mmcif"
+PLAIN = "plain"
+"""MTZ without M/ISYM; or unmerged Scalepack or HKLF 4, if a cell is at hand for it."""
 EXPERIMENTS = "experiments"
 """Holds no reflections, but the spans of the DIALS table beside it."""
 
@@ -68,6 +72,8 @@ def glance(path: Path) -> Glance | None:
                 return _dials_experiments(path)
             case FileKind.MMCIF:
                 return Glance(MMCIF) if mentions(path, "_diffrn_refln.index_h") else None
+            case FileKind.SCALEPACK | FileKind.SHELX:
+                return _plain_list(path, kind)
             case _:
                 return _xds(path, kind)
 
@@ -82,10 +88,23 @@ def _is_plain_table(path: Path) -> bool:
     return not head.startswith(b"!") and bool(_PLAIN_TABLE.search(head))
 
 
+def _plain_list(path: Path, kind: FileKind) -> Glance | None:
+    """Such files lie beside other programs' results, so one that cannot be merged is no fault."""
+    try:
+        open_reflections([path], ReadOptions())
+    except InputError:
+        return None
+    # By how much of the experiment the format keeps.
+    return Glance(PLAIN, (FileKind.SHELX, FileKind.SCALEPACK, FileKind.MTZ).index(kind))
+
+
 def _mtz(path: Path) -> Glance | None:
     mtz = MtzFile(path)
-    if mtz.position("M/ISYM", "Y") is None or mtz.position("BATCH", "B") is None:
+    if mtz.position("BATCH", "B") is None:
         return None
+    if mtz.position("M/ISYM", "Y") is None:
+        # Some converter's product, which the file that it was made from should outrank.
+        return _plain_list(path, FileKind.MTZ)
     span, floats = Span(), mtz.batches.floats
     starts, ends = floats[:, layout.PHI_START], floats[:, layout.PHI_END]
     # Programs renumber the batches and change the indexing, but keep the angles.
@@ -93,7 +112,8 @@ def _mtz(path: Path) -> Glance | None:
         wavelengths = {f"{each:.4f}" for each in floats[:, layout.WAVELENGTH] if each > 0}
         source = wavelengths.pop() if len(wavelengths) == 1 else ""
         span = Span(source, round(float(starts.min()), 2), round(float(ends.max()), 2))
-    return Glance(MTZ, int(mtz.position("SCALEUSED") is None), (span,))
+    merit = int(mtz.position("SCALEUSED") is None) if names_operators(mtz) else -1
+    return Glance(MTZ, merit, (span,))
 
 
 def _nexus(path: Path) -> Glance | None:

@@ -3,13 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import gemmi
 import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError
-from jfmerge.formats.mtz_runs import LONGEST_GAP_WITHOUT_HEADERS, Run, scan_of, wrapped
+from jfmerge.formats.frame_gaps import median_by_frame, sweep_starts, wrapped
+from jfmerge.formats.index_survey import survey_indices
+from jfmerge.formats.laue import MOST_WAVELENGTHS, refuse_wavelength_by_row
+from jfmerge.formats.mmcif_scans import scans_in_row_order
+from jfmerge.formats.mmcif_wavelengths import Wavelengths, find_wavelength
+from jfmerge.formats.mtz_runs import runs_without_headers, scan_of
+from jfmerge.formats.read_options import ReadOptions
 from jfmerge.formats.row_building import (
     INVALID,
     REJECTED_BY_INTEGRATOR,
@@ -43,17 +51,21 @@ class _Part:
     has_images: bool
 
 
-def read_mmcif(path: Path) -> Reading:
+def read_mmcif(path: Path, options: ReadOptions) -> Reading:
     blocks = cif_file.read_blocks(path)
     tables = [block for block in blocks if cif_file.has(block, f"{_TABLE}.index_h")]
     if not tables:
         raise UnusableError(_what_instead(blocks))
     parts: list[_Part] = []
     dropped = {REJECTED_BY_INTEGRATOR: 0, INVALID: 0}
+    wavelengths = [Wavelengths(block) for block in blocks]
     for block in tables:
         rows, known = _rows(block)
         measured = np.isfinite(rows["intensity"]) & (rows["sigma"] >= 0)
-        own = list(_parts([block, *blocks], rows, np.flatnonzero(measured & known)))
+        good, told = np.flatnonzero(measured & known), [Wavelengths(block), *wavelengths]
+        experiments = _experiments(block, told, good, options.average_wavelengths)
+        own = list(_parts([block, *blocks], rows, experiments))
+        limits.SWEEPS.check(len(parts) + len(own))
         dropped[REJECTED_BY_INTEGRATOR] += int((~measured).sum())
         dropped[INVALID] += int(measured.sum()) - sum(len(part.rows["frame"]) for part in own)
         parts += own
@@ -72,6 +84,8 @@ def read_mmcif(path: Path) -> Reading:
     sweeps, found = gathered(tested)
     sweep_of_row = np.repeat(np.arange(len(parts)), [len(part.rows["frame"]) for part in parts])
     rows = join_rows([part.rows for part in parts])
+    hkl, group = np.stack([rows[name] for name in "hkl"], axis=1), sweeps[0].space_group
+    found += survey_indices(hkl, gemmi.SpaceGroup(group)).notices(path)
     pieces = pieces_by_sweep(rows, sweep_of_row, dropped)
     return Reading("unmerged mmCIF", sweeps, pieces, found)
 
@@ -115,77 +129,108 @@ def _rows(block: gemmi.cif.Block) -> tuple[Rows, Mask]:
     return rows, known
 
 
-def _parts(blocks: Sequence[gemmi.cif.Block], rows: Rows, good: I64) -> Iterator[_Part]:
+def _parts(
+    blocks: Sequence[gemmi.cif.Block], rows: Rows, experiments: Iterator[tuple[float, I64]]
+) -> Iterator[_Part]:
     """The sweeps of the first block. The others may hold what it leaves unsaid."""
     group, cell = cif_file.crystal_of(blocks)
+    crystal = Sweep(cell=cell, space_group=group.xhm(), wavelength=0, frames=1, scaled=True)
     unknown = np.full(len(rows["h"]), np.nan)
     image, angle = (_column(blocks[0], name) for name in ("pdbx_image_id", "pdbx_scan_angle"))
     image, angle = (unknown if values is None else values for values in (image, angle))
-    for wavelength, chosen in _experiments(blocks, good):
+    for wavelength, chosen in experiments:
         has_images = bool(np.isfinite(image[chosen]).any())
         has_angles = bool(np.isfinite(angle[chosen]).any())
         if has_images or has_angles:
             chosen = chosen[np.isfinite((image if has_images else angle)[chosen])]
         assumed = np.floor(angle[chosen]) + 1 if has_angles else np.ones(len(chosen))
         number = whole_numbers(image[chosen] if has_images else assumed, np.int32, "image number")
-        for run in _runs(np.unique(number).astype(np.int64)):
-            inside = (number >= run.first) & (number <= run.last)
-            frame, angles = number[inside].astype(np.int64) - run.first, angle[chosen[inside]]
-            start, oscillation = scan_of(run, frame, angles)
-            if has_angles and not has_images:
-                start, oscillation = run.first - 1.0, 1.0
-            sweep = Sweep(
-                cell=cell,
-                space_group=group.xhm(),
-                wavelength=wavelength,
-                frames=checked_frame_count(run.last - run.first + 1),
-                first_frame=run.first,
-                start_angle=start,
-                oscillation=oscillation,
-                scaled=True,
-            )
-            own = take_rows(rows, chosen[inside]) | {"frame": frame}
-            if oscillation:
-                own["delta_phi"] = wrapped(angles - middle_angles(sweep, frame))
-            yield _Part(sweep, typed_rows(own), has_images)
+        number, angles = number.astype(np.int64), angle[chosen]
+        scans = [np.arange(len(chosen))]
+        if has_images and _is_from_dials(blocks[0]):
+            scans = scans_in_row_order(number, angles)
+        for scan in scans:
+            own = take_rows(rows, chosen[scan]) | {"frame": number[scan]}
+            sweep = replace(crystal, wavelength=wavelength)
+            yield from _runs(sweep, own, angles[scan], has_images)
 
 
-def _experiments(blocks: Sequence[gemmi.cif.Block], good: I64) -> Iterator[tuple[float, I64]]:
+def _runs(crystal: Sweep, rows: Rows, angle: F64, has_images: bool) -> Iterator[_Part]:
+    """The continuous rotations among rows whose `frame` is still the image number."""
+    number = rows["frame"]
+    # Numbers that were made from the angles go on with them across any gap, so prove nothing.
+    used, typical = median_by_frame(number, angle if has_images else None)
+    runs = runs_without_headers(used, sweep_starts(used, typical))
+    run_of_row = np.searchsorted([run.first for run in runs], number, side="right") - 1
+    order = np.argsort(run_of_row, kind="stable")
+    edges = np.searchsorted(run_of_row[order], np.arange(1, len(runs)))
+    for run, inside in zip(runs, np.split(order, edges), strict=True):
+        frame, angles = number[inside] - run.first, angle[inside]
+        start, oscillation = scan_of(run, frame, angles)
+        if not has_images and np.isfinite(angles).any():
+            start, oscillation = run.first - 1.0, 1.0
+        sweep = replace(
+            crystal,
+            frames=checked_frame_count(run.last - run.first + 1),
+            first_frame=run.first,
+            start_angle=start,
+            oscillation=oscillation,
+        )
+        own = take_rows(rows, inside) | {"frame": frame}
+        if oscillation:
+            own["delta_phi"] = wrapped(angles - middle_angles(sweep, frame))
+        yield _Part(sweep, typed_rows(own), has_images)
+
+
+def _is_from_dials(block: gemmi.cif.Block) -> bool:
+    texts = [*cif_file.texts(block, "_entry.id"), *cif_file.texts(block, "_audit.creation_method")]
+    return any(text.upper().startswith("DIALS") for text in [block.name, *texts])
+
+
+def _experiments(
+    block: gemmi.cif.Block, told: Sequence[Wavelengths], good: I64, average: bool
+) -> Iterator[tuple[float, I64]]:
     """The wavelength and the rows of each pair of diffrn_id and wavelength_id."""
     if len(good) == 0:
         return
     names, key = [], np.zeros(len(good), np.int64)
     for item in ("diffrn_id", "wavelength_id"):
-        words = cif_file.words(blocks[0], f"{_TABLE}.{item}")
-        words = np.strings.strip(words[good], "'\"") if len(words) else np.full(len(good), "?")
-        distinct, code = np.unique(words, return_inverse=True)
-        names.append(words)
-        key = key * len(distinct) + code
+        words = cif_file.words(block, f"{_TABLE}.{item}")
+        names.append(
+            np.strings.strip(words[good], "'\"") if len(words) else np.full(len(good), "?")
+        )
+    by_row = _wavelength_by_row(block, told[0], names, good)
+    for column in (*names, by_row):
+        distinct, code = np.unique(column, return_inverse=True)
+        key = np.unique(key * len(distinct) + code, return_inverse=True)[1]
     order = np.argsort(key, kind="stable")
     edges = np.flatnonzero(np.diff(key[order])) + 1
     limits.SWEEPS.check(len(edges) + 1)
     found = np.split(order, edges)
     # By length first, so that 10 follows 9.
     for rows in sorted(found, key=lambda rows: [(len(x[rows[0]]), x[rows[0]]) for x in names]):
-        yield _wavelength(blocks, names[0][rows[0]], names[1][rows[0]]), good[rows]
+        diffrn_id, wavelength_id = (str(column[rows[0]]) for column in names)
+        told[0].refuse_laue(diffrn_id)
+        own = float(by_row[rows[0]])
+        yield own or find_wavelength(told, diffrn_id, wavelength_id, average), good[rows]
 
 
-def _wavelength(blocks: Sequence[gemmi.cif.Block], diffrn_id: str, wavelength_id: str) -> float:
-    def lookup(block: gemmi.cif.Block, category: str, key: str, value: str) -> dict[str, str]:
-        return {row.str(0): row.str(1) for row in block.find(f"{category}.", [key, value])}
-
-    for block in blocks:
-        known = lookup(block, "_diffrn_radiation_wavelength", "id", "wavelength")
-        linked = lookup(block, "_diffrn_radiation", "diffrn_id", "wavelength_id").get(diffrn_id, "")
-        only = next(iter(known.values())) if len(known) == 1 else ""
-        if (value := gemmi.cif.as_number(known.get(wavelength_id, known.get(linked, only)))) > 0:
-            return float(value)
-        if known:
-            break
-    return 0.0
-
-
-def _runs(used: I64) -> list[Run]:
-    breaks = np.flatnonzero(np.diff(used) > LONGEST_GAP_WITHOUT_HEADERS) + 1
-    limits.SWEEPS.check(len(breaks) + 1)
-    return [Run(int(part[0]), int(part[-1]), None) for part in np.split(used, breaks)]
+def _wavelength_by_row(
+    block: gemmi.cif.Block, told: Wavelengths, names: Sequence[NDArray[Any]], good: I64
+) -> F64:
+    """What the table's own column of wavelengths says, or 0. Laue data are refused."""
+    columns = (_column(block, name) for name in ("wavelength", "pdbx_wavelength"))
+    given = next((values[good] for values in columns if values is not None), np.zeros(len(good)))
+    given = np.where(given > 0, given, 0)
+    identifiers, which = np.unique(names[1], return_inverse=True)
+    linked = np.array([told.of_identifier(name) for name in identifiers.tolist()])[which]
+    values = np.where(given > 0, given, linked)
+    if len(np.unique(values)) <= MOST_WAVELENGTHS:
+        return given
+    image = _column(block, "pdbx_image_id")
+    sweep = np.unique(names[0], return_inverse=True)[1]
+    frame = sweep + (sweep.max() + 1) * (0 if image is None else image[good])
+    refuse_wavelength_by_row(values, frame, _TABLE)
+    # The wavelength drifts from image to image, or each diffrn_id has its own.
+    known = np.maximum(np.bincount(sweep, given > 0), 1)
+    return (np.bincount(sweep, given) / known)[sweep].round(6)

@@ -26,12 +26,14 @@ CELL = slice(0, 6)
 U_BY_COLUMNS = slice(6, 15)
 MISSETS_AT_START = slice(15, 18)
 MISSETS_AT_END = slice(18, 21)
+DATUM = slice(33, 36)
 PHI_START = 36
 PHI_END = 37
 SCAN_AXIS = slice(38, 41)
 BATCH_SCALE = 43
 PHI_RANGE = 47
 FIRST_AXIS = slice(59, 62)
+GONIOSTAT = slice(59, 68)
 IDEAL_SOURCE = slice(80, 83)
 SOURCE = slice(83, 86)
 WAVELENGTH = 86
@@ -83,11 +85,33 @@ def geometry_candidates(batches: BatchHeaders) -> list[Geometry]:
     if not batches.floats[:, U_BY_COLUMNS].any():
         return []
     ub = one_if_constant(_orientations(batches))
+    if ub.ndim == 3:
+        # A batch without a header has the orientation of the one before it.
+        ub = np.repeat(ub, np.diff(batches.numbers, append=batches.numbers[-1] + 1), axis=0)
     first = batches.floats[0]
     axis = next(v for v in (first[SCAN_AXIS], first[FIRST_AXIS], CAMBRIDGE_AXIS) if v.any())
     sources = [v for v in (first[SOURCE], first[IDEAL_SOURCE], CAMBRIDGE_SOURCE) if v.any()]
     # The source vector should point against the beam, but some programs write the beam itself.
-    return [Geometry(ub, unit(axis), sign * unit(v)) for v in sources for sign in (-1, 1)]
+    beams = [sign * unit(v) for v in sources for sign in (-1, 1)]
+    settings = [(ub, unit(axis)), *_at_datum(batches, ub)]
+    return [Geometry(turned, about, beam) for turned, about in settings for beam in beams]
+
+
+def _at_datum(batches: BatchHeaders, ub: F64) -> list[tuple[F64, F64]]:
+    """UB and the scan axis with the goniostat's axes at their datum angles, if it has any.
+
+    The axes are listed from the base to the crystal, and the scan's angles count from its datum.
+    """
+    integers, floats = batches.integers[0], batches.floats[0]
+    count, scanned = integers[GONIOSTAT_AXES], integers[SCAN_AXIS_NUMBER]
+    if not (1 <= scanned <= count <= 3 and floats[DATUM][:count].any()):
+        return []
+    turn, axes = np.eye(3), unit(floats[GONIOSTAT].reshape(3, 3)[:count])
+    carried = []
+    for axis, angle in zip(axes, floats[DATUM], strict=False):
+        carried.append(turn @ axis)
+        turn = turn @ rotate(np.eye(3), axis, angle).T
+    return [(turn @ ub, carried[scanned - 1])]
 
 
 def _orientations(batches: BatchHeaders) -> F64:

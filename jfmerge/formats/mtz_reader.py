@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from jfmerge.formats import mtz_batches as layout
 from jfmerge.formats.file_content import UnusableError
+from jfmerge.formats.frame_gaps import wrapped
+from jfmerge.formats.mtz_columns import (
+    PARTIAL,
+    WAVELENGTH,
+    column_positions,
+    names_operators,
+    survey_listed_indices,
+)
 from jfmerge.formats.mtz_file import Dataset, MtzFile
-from jfmerge.formats.mtz_runs import Run, find_runs, scan_of, wrapped
+from jfmerge.formats.mtz_runs import Run, find_runs, scan_of
 from jfmerge.formats.mtz_symmetry import inverse_rotations, measured_indices
 from jfmerge.formats.row_building import (
     INVALID,
@@ -45,11 +53,10 @@ from jfmerge.records.source import PIECE_ROWS, Piece, Reading
 from jfmerge.records.sweep import Geometry, Recording, Sweep
 from jfmerge.records.sweep_check import is_cell
 
-_PARTIAL = 256  # Added to ISYM.
 _FLAG_OVERLOAD = 16
 _SAMPLE_ROWS = 50_000
+_LONGEST_WAVELENGTH = 100
 _LOCATION = ("H", "K", "L", "M/ISYM", "BATCH")
-_OPTIONAL = ("LP", "QE", "SCALEUSED", "FRACTIONCALC", "XDET", "YDET", "ROT", "MPART", "FLAG")
 
 Columns = dict[str, F32]
 
@@ -63,7 +70,8 @@ class _Meaning:
     x_is_slow: bool
     first_centre: float
     """What XDET and YDET are at the centre of the first pixel."""
-    inverses: I32
+    inverses: I32 | None
+    """None where the file has no symmetry numbers."""
     sweeps: tuple[Sweep, ...]
     rot_offsets: F64
     """(sweeps,) what the file's ROT is ahead of its own batch headers."""
@@ -71,15 +79,19 @@ class _Meaning:
 
 def read_mtz(path: Path) -> Reading:
     mtz = MtzFile(path)
-    positions = _column_positions(mtz)
+    positions = column_positions(mtz)
     if mtz.rows == 0:
         raise UnusableError("the file holds no reflections")
-    used, any_partial, sample, lost = _survey(mtz, positions)
+    any_partial, sample, lost = _survey(mtz, positions)
     # Scaling programs that have added the parts up write NPART, and may leave M set.
     partials = any_partial and mtz.position("NPART") is None
     # MOSFLM's X runs along the slow direction of the image, and later programs keep it.
     x_is_slow = any_partial or "MPART" in positions or _mentions(mtz, "MOSFLM")
-    runs = find_runs(mtz.batches, used)
+    rot, wavelength = (
+        sample[label].astype(np.float64) if label in sample else None
+        for label in ("ROT", WAVELENGTH)
+    )
+    runs = find_runs(mtz.batches, sample["BATCH"].astype(np.int64), rot, wavelength)
     run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
     order = np.argsort(run_of_row, kind="stable")
     edges = np.searchsorted(run_of_row[order], np.arange(1, len(runs)))
@@ -88,13 +100,23 @@ def read_mtz(path: Path) -> Reading:
         _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials, x_is_slow)
         for index, (run, rows) in enumerate(zip(runs, samples, strict=True))
     ]
-    candidates = [layout.geometry_candidates(run.headers) if run.headers else [] for run in runs]
+    if wavelength is not None:
+        plain = _with_listed_wavelengths(plain, samples)
+    listed = None if names_operators(mtz) else survey_listed_indices(mtz, plain[0].cell)
+    # A reduced index is seldom the one that diffracted, but often enough to pass the test.
+    reduced = listed is not None and listed.is_reduced
+    candidates = [
+        layout.geometry_candidates(run.headers) if run.headers and not reduced else []
+        for run in runs
+    ]
     trials = list(zip(plain, candidates, samples, strict=True))
-    inverses = _operator_order(mtz, trials)
+    inverses = None if listed else _operator_order(mtz, trials)
     sweeps, notices = gathered(
         with_tested_geometry(sweep, geometries, _located(rows, inverses, sweep.first_frame))
         for sweep, geometries, rows in trials
     )
+    if listed and reduced:
+        notices = listed.notices(path)
     offsets = np.array([_rot_offset(sweep, rows) for sweep, _, rows in trials])
     meaning = _Meaning(
         partials,
@@ -109,61 +131,33 @@ def read_mtz(path: Path) -> Reading:
     return Reading(name, sweeps, _pieces(mtz, positions, meaning, lost), notices)
 
 
-def _column_positions(mtz: MtzFile) -> dict[str, int]:
-    """Where each column is that the reader uses, under its usual label."""
-    positions = dict(zip("HKL", mtz.index_positions(), strict=True))
-    isym, batch = mtz.position("M/ISYM", "Y"), mtz.position("BATCH", "B")
-    if isym is None or batch is None:
-        raise UnusableError(
-            "this MTZ file is merged (it lacks M/ISYM or BATCH); unmerged data are needed"
-        )
-    positions |= {"M/ISYM": isym, "BATCH": batch}
-    positions |= {label: at for label in _OPTIONAL if (at := mtz.position(label)) is not None}
-    kinds = {
-        label: (value, sigma)
-        for label in ("I", "ISUM", "IPR")
-        if (value := mtz.position(label)) is not None
-        if (sigma := mtz.position(f"SIG{label}")) is not None
-    }
-    if not kinds and mtz.types.count("J") == 1:
-        value = mtz.types.index("J")
-        kinds = {} if (sigma := mtz.sigma_position(value)) is None else {"I": (value, sigma)}
-    if not kinds:
-        raise UnusableError(
-            f"no intensities: I and SIGI, or IPR and SIGIPR, are not among {' '.join(mtz.labels)}"
-        )
-    first, *others = kinds
-    positions["I"], positions["SIGI"] = kinds[first]
-    if "IPR" in others:
-        positions["IPR"], positions["SIGIPR"] = kinds["IPR"]
-    return positions
-
-
 def _slices(mtz: MtzFile, positions: dict[str, int], sift: bool) -> Iterator[Columns]:
     for table in mtz.tables(PIECE_ROWS):
         columns = {label: table[:, at] for label, at in positions.items()}
+        columns.setdefault("M/ISYM", np.zeros(len(table), np.float32))
         if sift and not (known := located(*(columns[label] for label in _LOCATION))).all():
             columns = take_rows(columns, known)
         yield columns
 
 
-def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[I64, bool, Columns, int]:
-    """The batches in use, whether any row is a partial, a sample from every batch, and the number
-    of rows that locate no reflection."""
-    wanted = {label: at for label, at in positions.items() if label in (*_LOCATION, "ROT")}
+def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[bool, Columns, int]:
+    """Whether any row is a partial, a sample from every batch, and the number of rows that locate
+    no reflection."""
+    needed = (*_LOCATION, "ROT", WAVELENGTH)
+    wanted = {label: at for label, at in positions.items() if label in needed}
     parts, any_partial, lost = [], False, mtz.rows
     for columns in _slices(mtz, wanted, sift=True):
         batch = whole_numbers(columns["BATCH"], np.int32, "batch number")
         lost -= len(batch)
-        any_partial |= bool((columns["M/ISYM"] >= _PARTIAL).any())
+        any_partial |= bool((columns["M/ISYM"] >= PARTIAL).any())
         chosen = np.zeros(len(batch), bool)
         chosen[:: max(1, mtz.rows // _SAMPLE_ROWS)] = True
         chosen[np.unique(batch, return_index=True)[1]] = True
         parts.append(take_rows(columns, chosen))
     if lost == mtz.rows:
         raise UnusableError("no row has an index, M/ISYM and a batch number")
-    sample = {label: np.concatenate([part[label] for part in parts]) for label in wanted}
-    return np.unique(sample["BATCH"]).astype(np.int64), any_partial, sample, lost
+    sample = {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}
+    return any_partial, sample, lost
 
 
 def _sweep(
@@ -171,8 +165,9 @@ def _sweep(
 ) -> Sweep:
     rot = sample["ROT"].astype(np.float64) if "ROT" in sample else None
     start, oscillation = scan_of(run, sample["BATCH"].astype(np.int64) - run.first, rot)
-    # Dataset 0 is a placeholder that holds only the indices.
+    # Dataset 0 is a placeholder that holds only the indices, unless there is no other.
     dataset = next((d for number, d in mtz.datasets.items() if number > 0), Dataset())
+    only = mtz.datasets[0].wavelength if list(mtz.datasets) == [0] else 0.0
     wavelength, shape = 0.0, None
     if run.headers is not None:
         first = run.headers.floats[0]
@@ -186,7 +181,7 @@ def _sweep(
     return Sweep(
         cell=cell,
         space_group=mtz.space_group(cell).xhm(),
-        wavelength=next((w for w in (wavelength, dataset.wavelength) if w > 0), 0.0),
+        wavelength=next((w for w in (wavelength, dataset.wavelength, only) if w > 0), 0.0),
         frames=checked_frame_count(run.last - run.first + 1),
         recording=Recording.SUMMED_PARTIALS if partials else Recording.FULLS,
         name=name,
@@ -197,6 +192,18 @@ def _sweep(
         or _mentions(mtz, "AIMLESS|SCALA|XSCALE|XDS_ASCII"),
         detector_shape=shape,
     )
+
+
+def _with_listed_wavelengths(sweeps: list[Sweep], samples: list[Columns]) -> list[Sweep]:
+    """A column of wavelengths counts where the headers give none, or fewer than it does."""
+    listed = np.array([np.median(rows[WAVELENGTH]) for rows in samples], np.float64).round(6)
+    tells_more = len(np.unique(listed)) > len({sweep.wavelength for sweep in sweeps})
+    return [
+        replace(sweep, wavelength=value)
+        if 0 < value < _LONGEST_WAVELENGTH and (tells_more or sweep.wavelength == 0)
+        else sweep
+        for sweep, value in zip(sweeps, listed.tolist(), strict=True)
+    ]
 
 
 def _mentions(mtz: MtzFile, programs: str) -> bool:
@@ -227,7 +234,7 @@ def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Colu
         count = 0
         for sweep, geometries, sample in largest:
             for isym in disputed:
-                chosen = take_rows(sample, sample["M/ISYM"] % _PARTIAL == isym)
+                chosen = take_rows(sample, sample["M/ISYM"] % PARTIAL == isym)
                 rows = _located(chosen, inverses, sweep.first_frame)
                 if any(geometry_predicts(sweep, geometry, rows) for geometry in geometries):
                     count += len(rows["frame"])
@@ -236,10 +243,10 @@ def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Colu
     return standard if rows_predicted(standard) > rows_predicted(own) else own
 
 
-def _located(columns: Columns, inverses: I32, first_frame: int | I64) -> Rows:
+def _located(columns: Columns, inverses: I32 | None, first_frame: int | I64) -> Rows:
     stored = whole_numbers(np.stack([columns[name] for name in "HKL"], axis=1), np.int32, "index")
-    isym = whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") % _PARTIAL
-    h, k, l = measured_indices(stored, isym, inverses).T
+    isym = whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") % PARTIAL
+    h, k, l = (stored if inverses is None else measured_indices(stored, isym, inverses)).T
     return {"h": h, "k": k, "l": l, "frame": columns["BATCH"].astype(np.int64) - first_frame}
 
 
@@ -309,7 +316,7 @@ def _delta_phi(rot: F32, sweep: I64, frame: I64, meaning: _Meaning) -> F64:
 
 
 def _is_partial(columns: Columns) -> Mask:
-    return columns["M/ISYM"] >= _PARTIAL
+    return columns["M/ISYM"] >= PARTIAL
 
 
 def _part_numbers(columns: Columns) -> tuple[I64, I64]:

@@ -11,6 +11,19 @@ _HEAD_BYTES = 8192
 _FIRST_BLOCK = re.compile(rb"(?:\s|#[^\r\n]*+)*+data_", re.IGNORECASE)
 _OF_EXPERIMENTS = re.compile(rb'"ExperimentList"|"(experiment|imageset|beam|crystal)"\s*:\s*\[')
 _OF_INTEGRATE = re.compile(rb"=\s*INTEGRATE\.HKL|by\s+INTEGRATE|!H,\s*K,\s*L,", re.IGNORECASE)
+UNMERGED_SCALEPACK = re.compile(
+    rb"\s*+(\d{1,3})[ \t]+([^\r\n]{0,40}?)[ \t]*[\r\n]\s*+(?:-?\d[ \t]*){9}[\r\n]"
+)
+"""The number of operators and the space group, before the first operator."""
+MERGED_SCALEPACK = re.compile(
+    rb"\s*+1\s++-9\d\d[^\r\n]*\s++((?:\d+\.\d*\s+){5}\d+\.\d*)[ \t]*([^\r\n]*)"
+)
+"""The cell and the space group."""
+# Three indices and two numbers: in their columns, or on two lines with blanks between them.
+_HKLF = re.compile(
+    rb"(?:[ \t]*+[\r\n])*+(?:(?:[ \d-]{3}\d){3}(?:[ \d.*Ee+-]{7}[\d.*]){2}"
+    rb"|(?:(?:[ \t]*+-?\d++(?![^ \t-])){3}(?:[ \t]*+[-+]?[\d.][\d.Ee+-]*+){2}[^\r\n]*+\s++){2})"
+)
 
 
 class FileKind(Enum):
@@ -21,6 +34,8 @@ class FileKind(Enum):
     DIALS_EXPERIMENTS = auto()
     HDF5 = auto()
     MMCIF = auto()
+    SCALEPACK = auto()
+    SHELX = auto()
 
 
 def recognise(path: Path) -> FileKind:
@@ -42,6 +57,10 @@ def recognise(path: Path) -> FileKind:
             return FileKind.XDS_INTEGRATE
         if is_cif(head):
             return FileKind.MMCIF
+        if UNMERGED_SCALEPACK.match(text):
+            return FileKind.SCALEPACK
+        if _HKLF.match(head.removeprefix(codecs.BOM_UTF8)):
+            return FileKind.SHELX
         raise UnusableError(_why_not(text))
 
 
@@ -68,6 +87,13 @@ def _why_not(text: bytes) -> str:
             "this is a Python pickle, which is not opened because it can run code; "
             "if you trust it, save it again with a current DIALS"
         )
+    if MERGED_SCALEPACK.match(text):
+        return (
+            "this Scalepack file is merged, or lacks the original indices; "
+            "unmerged data are needed, as NO MERGE ORIGINAL INDEX writes them"
+        )
+    if re.search(rb"(?im)^CELL[ \t]+[\d.]+[ \t]", text) and re.search(rb"(?im)^(LATT|SFAC)", text):
+        return "these are SHELX instructions; name the .hkl file, which reads them from beside it"
     if text.startswith(b"CrystFEL stream"):
         return "this CrystFEL stream holds stills, not rotation data"
     if text.startswith((b"###CBF", b"{\nHEADER_BYTES")):
@@ -76,5 +102,6 @@ def _why_not(text: bytes) -> str:
         return "this PDB file is a model, not a reflection file"
     return (
         "not a reflection file; jfmerge reads unmerged MTZ, XDS_ASCII.HKL, INTEGRATE.HKL, "
-        "DIALS .refl with .expt, unmerged mmCIF and NeXus partials"
+        "DIALS .refl with .expt, unmerged mmCIF, unmerged Scalepack, SHELX HKLF 4 "
+        "and NeXus partials"
     )

@@ -11,13 +11,23 @@ from jfmerge.formats.dials_pairs import complete_pair, pair_up
 from jfmerge.formats.file_content import blamed_on
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.formats.recognition import FileKind, recognise
+from jfmerge.formats.shelx_instructions import instructions_beside
 from jfmerge.formats.xds_polarisation import xds_inp_beside
 from jfmerge.records import limits
-from jfmerge.records.source import Piece, Reading
+from jfmerge.records.source import Notice, Piece, Reading
 
-__all__ = ["ReadOptions", "files_read", "group_inputs", "open_reflections", "reads_no_others"]
+__all__ = [
+    "ReadOptions",
+    "files_read",
+    "group_inputs",
+    "open_reflections",
+    "options_used",
+    "reads_no_others",
+    "refuse_idle_crystal",
+]
 
 _DIALS = (FileKind.DIALS_REFLECTIONS, FileKind.DIALS_EXPERIMENTS)
+_WITHOUT_CELL = (FileKind.SCALEPACK, FileKind.SHELX)
 
 
 def group_inputs(paths: Sequence[Path]) -> list[tuple[Path, ...]]:
@@ -45,6 +55,31 @@ def files_read(paths: Sequence[Path]) -> tuple[Path, ...]:
     return _resolve(paths)[1]
 
 
+def options_used(paths: Sequence[Path], options: ReadOptions) -> ReadOptions:
+    """The options that reach this input's reader, with every other at its default."""
+    match _resolve(paths)[0]:
+        case FileKind.XDS_INTEGRATE:
+            return ReadOptions(polarisation_fraction=options.polarisation_fraction)
+        case FileKind.MMCIF:
+            return ReadOptions(average_wavelengths=options.average_wavelengths)
+        case FileKind.SCALEPACK:
+            return ReadOptions(cell=options.cell, references=options.references)
+        case FileKind.SHELX:
+            return replace(options, polarisation_fraction=None, average_wavelengths=False)
+    return ReadOptions()
+
+
+def refuse_idle_crystal(inputs: Sequence[Sequence[Path]], options: ReadOptions) -> None:
+    """For reading alone, where a cell or space group serves only the files that lack one."""
+    opened = [_resolve(paths) for paths in inputs]
+    if options.cell and not any(kind in _WITHOUT_CELL for kind, _ in opened):
+        raise InputError("every input has its own cell; to replace it, give --cell to run")
+    if options.space_group and (FileKind.SHELX, 1) not in [(k, len(x)) for k, x in opened]:
+        raise InputError(
+            "every input has its own space group; to replace it, give --space-group to run"
+        )
+
+
 def reads_no_others(paths: Sequence[Path]) -> bool:
     """False where the input links to files beyond `files_read`, which could change unnoticed."""
     kind, files = _resolve(paths)
@@ -62,7 +97,14 @@ def open_reflections(paths: Sequence[Path], options: ReadOptions) -> Reading:
     with blamed_on(files[0]), np.errstate(all="ignore"):
         reading = _open(kind, files, options)
         limits.check_totals(reading.sweeps)
-    return replace(reading, pieces=_guarded(files[0], reading.pieces))
+    notices = reading.notices
+    if not all(sweep.wavelength > 0 for sweep in reading.sweeps):
+        message = (
+            f"{files[0].name}: the file gives no wavelength, so it is merged with the first "
+            "input that has one; if none has, the results state none"
+        )
+        notices += (Notice("wavelength_unknown", message),)
+    return replace(reading, pieces=_guarded(files[0], reading.pieces), notices=notices)
 
 
 def _resolve(paths: Sequence[Path]) -> tuple[FileKind, tuple[Path, ...]]:
@@ -74,9 +116,20 @@ def _resolve(paths: Sequence[Path]) -> tuple[FileKind, tuple[Path, ...]]:
     if len(paths) > 1:
         raise InputError(f"{', '.join(map(str, paths))}: these files are not one input")
     ((kind, path),) = kinds.items()
-    if kind is FileKind.XDS_INTEGRATE and (xds_inp := xds_inp_beside(path)):
-        return kind, (path, xds_inp)
-    return kind, (path,)
+    with blamed_on(path):
+        beside = _file_beside(kind, path)
+    return kind, (path, beside) if beside else (path,)
+
+
+def _file_beside(kind: FileKind, path: Path) -> Path | None:
+    """The file that holds what this one leaves unsaid."""
+    if kind is FileKind.XDS_INTEGRATE:
+        return xds_inp_beside(path)
+    if kind is FileKind.SCALEPACK:
+        from jfmerge.formats.scalepack_reader import file_with_cell
+
+        return file_with_cell(path)
+    return instructions_beside(path) if kind is FileKind.SHELX else None
 
 
 def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Reading:
@@ -96,7 +149,16 @@ def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Read
     if kind is FileKind.MMCIF:
         from jfmerge.formats.mmcif_reader import read_mmcif
 
-        return read_mmcif(files[0])
+        return read_mmcif(files[0], options)
+    beside = files[1] if len(files) > 1 else None
+    if kind is FileKind.SCALEPACK:
+        from jfmerge.formats.scalepack_reader import read_scalepack
+
+        return read_scalepack(files[0], beside, options)
+    if kind is FileKind.SHELX:
+        from jfmerge.formats.shelx_reader import read_shelx
+
+        return read_shelx(files[0], beside, options)
     from jfmerge.formats.xds_reader import read_xds
 
     return read_xds(files[0], options, integrate=kind is FileKind.XDS_INTEGRATE)

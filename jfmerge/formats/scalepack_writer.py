@@ -17,11 +17,15 @@ def write_merged_scalepack(path: Path, data: ExportedSet, factor: float) -> None
     merged = data.merged
     # A centric reflection stands once; a second hand would pass for another measurement.
     minus = np.where(merged.centric, np.nan, merged.intensity_minus)
+    # Without Friedel mates the format has the mean in the place of I(+).
+    neither = np.isnan(merged.intensity_plus) & np.isnan(minus)
+    plus = np.where(neither, merged.intensity, merged.intensity_plus)
+    sigma = np.where(neither, merged.sigma, merged.sigma_plus)
 
     def fields(rows: slice) -> list[U8]:
         return [
             *index_fields(merged.hkl[rows]),
-            *intensity_fields(merged.intensity_plus[rows], merged.sigma_plus[rows], factor),
+            *intensity_fields(plus[rows], sigma[rows], factor),
             *intensity_fields(minus[rows], merged.sigma_minus[rows], factor),
         ]
 

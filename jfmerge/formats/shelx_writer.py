@@ -8,9 +8,9 @@ import numpy as np
 from jfmerge.formats.exported_set import ExportedSet
 from jfmerge.formats.fixed_width import index_fields, intensity_fields
 from jfmerge.formats.number_fields import integers, write_rows
+from jfmerge.formats.shelx_instructions import LATTICES
 from jfmerge.records.arrays import U8
 
-_LATTICES = "PIRFABC"
 _LARGEST_BATCH = 999
 
 
@@ -38,15 +38,18 @@ def write_hklf4(path: Path, data: ExportedSet, factor: float) -> None:
 def write_instructions(path: Path, data: ExportedSet) -> None:
     group, merged = data.group, data.merged
     operators = group.operations().sym_ops[1:]
-    lattice = _LATTICES.index(group.centring_type()) + 1
+    lattice = LATTICES.index(group.centring_type()) + 1
     # A positive LATT implies an inversion at the origin, and its products are then left out.
     if gemmi.Op("-x,-y,-z") in operators:
         operators = [operator for operator in operators if operator.det_rot() > 0]
     else:
         lattice = -lattice
     copies = len(group.operations())
+    # Any other number would pass for the true wavelength, and give wrong scattering factors.
+    unknown = ["REM The wavelength is not known: replace the first number of CELL"]
     lines = [
         f"TITL Scaled by jfmerge in {group.xhm()}",
+        *(unknown if merged.wavelength <= 0 else ()),
         f"CELL {merged.wavelength:.5f} " + " ".join(f"{value:.4f}" for value in merged.cell),
         f"ZERR {copies} 0 0 0 0 0 0",
         f"LATT {lattice}",

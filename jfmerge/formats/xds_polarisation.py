@@ -42,8 +42,11 @@ def xds_inp_beside(path: Path) -> Path | None:
 
 def find_polarisation(
     path: Path, given: float | None, wavelength: float, beam: F64 | None
-) -> tuple[Polarisation, list[Notice]]:
-    """The option where it is given, else XDS.INP, else a default with a notice."""
+) -> tuple[Polarisation | None, list[Notice]]:
+    """The option where it is given, else XDS.INP, else a default with a notice.
+
+    None where XDS.INP asks for no correction, as it does by a negative fraction.
+    """
     fraction, normal = given, None
     if xds_inp := xds_inp_beside(path):
         with blamed_on(xds_inp):
@@ -51,8 +54,14 @@ def find_polarisation(
             normal = keywords.numbers("POLARIZATION_PLANE_NORMAL", 3)
             if fraction is None and "FRACTION_OF_POLARIZATION" in keywords:
                 fraction = keywords.number("FRACTION_OF_POLARIZATION", 0)
-                if not 0 <= fraction <= 1:
-                    raise UnusableError(f"FRACTION_OF_POLARIZATION={fraction} is not from 0 to 1")
+                if fraction < 0:
+                    return None, []
+                # XDS makes no correction for these either, but they are more often percentages.
+                if fraction > 1:
+                    raise UnusableError(
+                        f"FRACTION_OF_POLARIZATION={fraction} is above 1; "
+                        "write a fraction, or a negative number for no correction"
+                    )
     normal = unit(_DEFAULT_NORMAL if normal is None else normal)
     if not abs(normal @ unit((0, 0, 1) if beam is None else beam)) < 0.9:
         raise UnusableError(

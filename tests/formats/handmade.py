@@ -133,6 +133,19 @@ def write_mtz(path, hkl, columns, batches, group="P 2 2 2", partial=False, title
     return path
 
 
+def write_listed_mtz(path, hkl, columns, group="P 2 2 2"):
+    """With the indices as they are given, no batch headers and no data set but the base."""
+    mtz = gemmi.Mtz(with_base=True)
+    mtz.spacegroup = gemmi.SpaceGroup(group)
+    mtz.set_cell_for_all(gemmi.UnitCell(*CELL))
+    for label in columns:
+        mtz.add_column(label, {"M/ISYM": "Y", "BATCH": "B", "I": "J", "SIGI": "Q"}.get(label, "R"))
+    values = [np.broadcast_to(column, len(hkl)) for column in columns.values()]
+    mtz.set_data(np.column_stack([hkl, *values]).astype(np.float32))
+    mtz.write_to_file(str(path))
+    return path
+
+
 def write_fulls_mtz(path, s, batches=None, first=1, title="handmade", **columns):
     basic = {"BATCH": s.frame + first, "I": s.intensity, "SIGI": s.sigma, "ROT": s.angle}
     batches = mtz_batches(s, first) if batches is None else batches

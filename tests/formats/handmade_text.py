@@ -62,6 +62,41 @@ _refln.F_meas_sigma_au
 3 2 3 o 30.5 3.5
 #END OF REFLECTIONS
 """
+HKLF4 = """\
+   1   2   3   10.50    1.50   1
+  -1  -2   3   20.50    2.50   1
+   1   2   312345.67 1234.56   2
+-100  -2  -3-1234.56    4.50   2
+   0   0   0    0.00    0.00   0
+"""
+SHELX_INS = """\
+TITL a small crystal
+CELL 0.71073 30 40 50 90 90 90
+ZERR 4 0.01 0.01 0.01 0 0 0
+LATT -1
+SYMM 0.5-X, -Y, 0.5+Z
+SYMM -X, 1/2+Y, 1/2-Z
+SYMM .5+X, .5-Y, -Z
+SFAC C H
+HKLF 4 1 1 0 0 0 1 0 0 0 1
+END
+"""
+UNMERGED_SCA = """\
+    2 P 1 21 1
+  1  0  0  0  1  0  0  0  1
+  0  0  0
+ -1  0  0  0  1  0  0  0 -1
+  0  6  0
+   1   2   3   1   2   3     5 1 0  1    10.5     1.5
+  -1  -2  -3   1   2   3     7 2 1  1    20.5     2.5
+-100   2  -3 100   2   3100001 1 0  2123456.712345.67
+"""
+MERGED_SCA = """\
+    1
+ -987
+    30.000    40.000    50.000    90.000   100.000    90.000 p21
+   1   2   3    10.5     1.5    20.5     2.5
+"""
 IMGCIF = """\
 loop_ _axis.id _axis.type _axis.depends_on
 _axis.vector[1] _axis.vector[2] _axis.vector[3] _axis.offset[1] _axis.offset[2] _axis.offset[3]

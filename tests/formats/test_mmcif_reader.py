@@ -107,3 +107,17 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, text, cause):
 
 def test_a_glance_passes_over_merged_data(tmp_path):
     assert glance(written(tmp_path, f"data_a{CRYSTAL}{MERGED}")) is None
+
+
+def test_the_sweeps_of_dials_are_told_apart_by_their_order(tmp_path):
+    # The second has other angles and the third the same; the last rows are more of the third.
+    rows = [
+        f"{n} {scan} -1 10 1 1 {n // 3 + 1} {start + n // 3 + 0.5}"
+        for scan, start in enumerate([0, 90, 90])
+        for n in range(96)
+    ]
+    rows += [f"{n} 2 -2 10 1 1 {2 * n + 1} {90.5 + 2 * n}" for n in range(16)]
+    table = loop("diffrn_id pdbx_image_id pdbx_scan_angle", *rows)
+    result = read(written(tmp_path, f"data_dials{CRYSTAL}{table}"))
+    assert [set(rows["k"].tolist()) for rows in result.by_sweep] == [{0}, {1}, {2}]
+    assert [each.start_angle for each in result.sweeps] == pytest.approx([0, 90, 90], abs=1e-6)

@@ -6,6 +6,7 @@ import gemmi
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
 
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz_reader
@@ -239,7 +240,7 @@ def test_batches_without_a_header_are_kept(tmp_path):
 
 @pytest.mark.parametrize(
     ("columns", "cause"),
-    [({"M/ISYM": 0}, "M/ISYM"), ({"M/ISYM": 9}, "M/ISYM"), ({"BATCH": np.nan}, "batch number")],
+    [({"M/ISYM": 9}, "M/ISYM"), ({"BATCH": np.nan}, "batch number")],
 )
 def test_impossible_values_are_refused(tmp_path, columns, cause):
     with pytest.raises(InputError, match=cause):
@@ -304,3 +305,15 @@ def test_a_glance_at_a_signalling_nan_in_a_batch_header_is_no_warning(tmp_path):
     assert content.count(marker) == 3
     path.write_bytes(content.replace(marker, struct.pack("<I", 0x7F800001)))
     assert glance(path) is not None
+
+
+def test_the_datum_angles_of_a_goniostat_are_applied(tmp_path):
+    s, kappa = spots(), np.array([0.6, 0, 0.8])
+    turn = Rotation.from_rotvec(np.radians(70) * kappa).as_matrix()
+    goniostat = {34: 70} | dict(enumerate(kappa, 62))
+    batches = {n: floats | goniostat for n, floats in mtz_batches(s, u=turn.T @ U).items()}
+    mtz = gemmi.read_mtz_file(str(path := write_fulls_mtz(tmp_path / "a.mtz", s, batches)))
+    for batch in mtz.batches:
+        batch.ints[15], batch.ints[17] = 1, 2
+    mtz.write_to_file(str(path))
+    assert_allclose(read(path).sweeps[0].geometry.ub, UB, atol=1e-6)

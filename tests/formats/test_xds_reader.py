@@ -133,6 +133,14 @@ def test_a_copper_anode_is_taken_as_unpolarised(tmp_path):
     assert "0.5" in read(path).notices["polarisation_assumed"]
 
 
+def test_a_negative_fraction_in_xds_inp_leaves_the_intensities_as_they_are(tmp_path):
+    s = spots()
+    (tmp_path / "XDS.INP").write_text("FRACTION_OF_POLARIZATION=-1 POLARIZATION_PLANE_NORMAL=0 0 0")
+    result = read(write_integrate(tmp_path / "INTEGRATE.HKL", s))
+    assert_allclose(corrected(result.rows), s.intensity, rtol=1e-6)
+    assert not result.notices
+
+
 @pytest.mark.parametrize("value", ["98", "0,98", "high", ""])
 def test_a_bad_fraction_in_xds_inp_is_refused(tmp_path, value):
     (tmp_path / "XDS.INP").write_text(f"FRACTION_OF_POLARIZATION={value}\n")

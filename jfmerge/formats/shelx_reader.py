@@ -1,0 +1,158 @@
+"""SHELX's HKLF 4: h, k, l, I, σ and a batch number in (3I4, 2F8.2, I4)."""
+
+import codecs
+import re
+from pathlib import Path
+
+import gemmi
+import numpy as np
+
+from jfmerge.formats.file_content import UnusableError, open_stream
+from jfmerge.formats.fixed_columns import Layout, parse_block, refuse_cut_line, text_blocks
+from jfmerge.formats.index_survey import IndexSurvey, survey_indices
+from jfmerge.formats.laue import refuse_wavelength_by_row
+from jfmerge.formats.listed_crystal import GivenCell, find_cell
+from jfmerge.formats.listed_sweeps import Listed, listed_reading, usable_rows
+from jfmerge.formats.read_options import ReadOptions
+from jfmerge.formats.row_building import whole_numbers
+from jfmerge.formats.shelx_instructions import parse_instructions, read_instructions
+from jfmerge.formats.sweep_checks import checked_group
+from jfmerge.records import limits
+from jfmerge.records.arrays import F32, F64, I16
+from jfmerge.records.source import Notice, Reading
+from jfmerge.records.sweep import Sweep
+
+# Six direction cosines may follow the batch number.
+_LAYOUT = Layout((4, 4, 4, 8, 8, 4), 5, (5, 6, 7, 12), "h, k, l, I, sigma and batch of HKLF 4")
+_END = re.compile(rb"^[ \t]*0[ \t]+0[ \t]+0(?![^ \t\n])", re.MULTILINE)
+_REFLECTION = re.compile(
+    rb"^(?![ 0]{12})(?:[ \d-]{3}\d){3}(?:[ \d.-]{7}[\d.]){2}(?![^ \d\n-])", re.MULTILINE
+)
+_SAMPLE_LINES = 1000
+# Programs write the run or the image as the batch. Runs are few, and each has many reflections.
+_MOST_RUNS, _LEAST_ROWS_OF_RUN = 50, 100
+
+
+def read_shelx(path: Path, beside: Path | None, options: ReadOptions) -> Reading:
+    given = read_instructions(beside) if beside else None
+    if given:
+        given.refuse_other_data()
+    table, ending = _read_table(path)
+    if given is None or given.cell is None:
+        ended = parse_instructions(ending)
+        given = ended if given is None or ended.cell else given
+        given.refuse_other_data()
+    _refuse_twin(table)
+    # A negative batch number marks a free reflection.
+    listed = usable_rows(table[:, :3], table[:, 3], table[:, 4], np.abs(table[:, 5]))
+    listed = listed._replace(hkl=_reindexed(listed.hkl, given.matrix))
+    rows_of_batch = np.unique(listed.batch, return_counts=True)[1]
+    _refuse_merged(listed, survey_indices(listed.hkl, given.group))
+    advice = (
+        "an HKLF 4 file has no cell or symmetry; give --cell, and --space-group if it is known, "
+        "or put the .ins or .res of the same name beside it"
+    )
+    found = find_cell(path, given.cell, options, advice)
+    group = given.group or _given_group(found, options)
+    survey = survey_indices(listed.hkl, group)
+    if group is None and (survey.is_reduced or not options.find_space_group):
+        cause = "its indices are reduced by symmetry" if survey.is_reduced else "it has none"
+        raise UnusableError(
+            f"the space group must be given, since {cause}; name it with --space-group, "
+            "or put the .ins or .res of the same name beside the file"
+        )
+    crystal = Sweep(
+        cell=found.cell,
+        space_group=group.xhm() if group else "P 1",
+        wavelength=given.wavelength,
+        frames=1,
+    )
+    notices = (*found.notices, *survey.notices(path))
+    are_runs = len(rows_of_batch) == 1 or (
+        len(rows_of_batch) <= _MOST_RUNS and np.median(rows_of_batch) >= _LEAST_ROWS_OF_RUN
+    )
+    if are_runs:
+        message = f"{path.name}: the file numbers no images, so each batch is taken as one frame"
+        notices += (Notice("frames_assumed", message),)
+    return listed_reading(path, "SHELX HKLF 4", listed, crystal, notices, bool(are_runs))
+
+
+def _read_table(path: Path) -> tuple[F32, str]:
+    """The reflections, and the text that follows the line 0 0 0."""
+    tables, rows, ending = [], 0, b""
+    with open_stream(path) as stream:
+        blocks = text_blocks(stream)
+        for block, first_line in blocks:
+            if first_line == 1:
+                block = block.removeprefix(codecs.BOM_UTF8)
+            if end := _END.search(block):
+                block, ending = block[: end.start()], block[end.start() :]
+            else:
+                refuse_cut_line(block)
+            if first_line == 1:
+                _refuse_wavelengths(block)
+            tables.append(parse_block(block, first_line, _LAYOUT))
+            limits.ROWS.check(rows := rows + len(tables[-1].values))
+            if end:
+                break
+        # Reading to the end also makes a decompressor verify its checksum.
+        for block, _ in blocks:
+            ending += block
+            limits.SETTINGS_BYTES.check(len(ending))
+    if _REFLECTION.search(ending):
+        raise UnusableError("more reflections follow the line 0 0 0; give each file separately")
+    table = np.concatenate([each.values for each in tables])
+    if all(each.implied_points for each in tables):
+        table[:, 3:5] /= 100
+    return table, ending.decode("latin-1")
+
+
+def _refuse_wavelengths(block: bytes) -> None:
+    """In HKLF 2 the wavelength follows the batch number, where HKLF 4 may have six cosines."""
+    lines = list(filter(bytes.strip, block.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]))
+    for layout in (
+        Layout((4, 4, 4, 8, 8, 4, *[8] * 6), 12, (12,), ""),
+        Layout((4, 4, 4, 8, 8, 4, 8), 5, (7,), ""),
+    ):
+        try:
+            values = parse_block(b"\n".join(lines), 1, layout).values
+        except UnusableError:
+            continue
+        if values.shape[1] == 12 and (np.abs(values[:, 6:]) <= 1.001).all():
+            return
+        if (values[:, 6] > 0).all():
+            refuse_wavelength_by_row(values[:, 6], values[:, 5], "as in HKLF 2, a seventh column")
+
+
+def _refuse_twin(table: F32) -> None:
+    """In HKLF 5 a negative batch number joins a line to the next, which has the same intensity."""
+    joined = (table[:-1, 5] < 0) & (table[:-1, 3:5] == table[1:, 3:5]).all(axis=1)
+    if joined.sum() > (table[:, 5] < 0).sum() / 2:
+        raise UnusableError(
+            "this is HKLF 5, the overlapping reflections of a twin; "
+            "unmerged intensities of one lattice, in HKLF 4, are needed"
+        )
+
+
+def _refuse_merged(listed: Listed, survey: IndexSurvey) -> None:
+    in_unit = survey.fills_unit or survey.lacks_equivalents
+    if survey.repeats == 0 and in_unit and listed.batch.max() <= 1:
+        raise UnusableError(
+            "this SHELX file is merged (it has each reflection once, as in HKLF 3 or merged "
+            "HKLF 4); unmerged data are needed"
+        )
+
+
+def _reindexed(hkl: I16, matrix: F64) -> I16:
+    if (matrix == np.eye(3)).all():
+        return hkl
+    exact = hkl @ (np.rint(12 * matrix) / 12).T
+    if np.abs(exact - np.rint(exact)).max() > 0.01:
+        raise UnusableError("the matrix of its HKLF instruction makes indices that are not whole")
+    return whole_numbers(np.rint(exact), np.int16, "index")
+
+
+def _given_group(found: GivenCell, options: ReadOptions) -> gemmi.SpaceGroup | None:
+    if options.space_group is None:
+        return found.reference_group
+    return checked_group(options.space_group, found.cell)
