@@ -205,6 +205,11 @@ def dashboard_link(cluster: Cluster) -> str:
         return link
 
 
+def submit_to(cluster: Cluster, request: JobRequest) -> Job:
+    """For a request that options alone do not describe, such as a batch's."""
+    return cluster._submit(request)[0]
+
+
 def file_tasks_on(cluster: Cluster, inputs: list[Path], output: Path) -> FileTasks:
     cluster._check_fit([path.absolute() for path in inputs], output.absolute().parent, "cpu")
     last_seen = time.monotonic()
