@@ -21,11 +21,23 @@ def jobs_text(jobs: Sequence[Record]) -> str:
             str(job["priority"]),
             f"{datetime.fromtimestamp(job['submitted']):%Y-%m-%d %H:%M:%S}",
             f"{(job['ended'] or time.time()) - job['started']:.1f}" if job["started"] else "-",
+            job["user"] or "-",
             job["error"] or (f"waiting: {job['waiting']}" if job["waiting"] else ""),
         ]
         for job in jobs
     ]
-    headings = ["job", "name", "state", "stage", "device", "priority", "submitted", "seconds", ""]
+    headings = [
+        "job",
+        "name",
+        "state",
+        "stage",
+        "device",
+        "priority",
+        "submitted",
+        "seconds",
+        "user",
+        "",
+    ]
     return _table(headings, rows) if jobs else "No jobs."
 
 

@@ -1,6 +1,7 @@
 """What other Unix users get from a default cluster, and from one that is shared."""
 
 import os
+import pwd
 import socket
 import sys
 from pathlib import Path
@@ -204,6 +205,14 @@ def test_in_a_user_namespace_nobody_stands_for_every_outsider(tmp_path, monkeypa
     for users, expected in [("0 0 4294967295", 65534), ("0 1000 1\n1 100000 65536", None)]:
         (tmp_path / "map").write_text(users)
         assert socket_owners._unambiguous(65534) == expected
+
+
+def test_a_job_shows_who_submitted_it(cluster, capsys):
+    user = pwd.getpwuid(os.geteuid()).pw_name
+    status(scheduler=cluster.address)
+    headings, row = capsys.readouterr().out.splitlines()
+    assert row[headings.index("user") :].split()[0] == cluster.job["user"] == user
+    assert f"<td>{user}</td>" in get(cluster.dashboard)[1]
 
 
 def test_other_users_get_gauges_and_no_page(cluster):
