@@ -2,6 +2,8 @@
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LACKS = (
@@ -99,7 +101,29 @@ def lack_behind(error: BaseException | None) -> str | None:
     while error is not None:
         if isinstance(error, MemoryError):
             return os.strerror(errno.ENOMEM)
-        if isinstance(error, OSError) and error.errno in _LACKS:
-            return os.strerror(error.errno)
+        if number := getattr(error, "errno", None):
+            if number in _LACKS:
+                return os.strerror(number)
+        elif isinstance(error, OSError | RuntimeError | ImportError):
+            # The loader, the threads and some libraries give only words.
+            words = (*map(os.strerror, _LACKS), "can't start new thread", "failed to map segment")
+            if found := next((each for each in words if each in str(error)), None):
+                return found
         error = error.__cause__
     return None
+
+
+@contextmanager
+def resource_faults() -> Iterator[None]:
+    """Whatever error a lack of resources has caused becomes a ResourceError."""
+    try:
+        yield
+    except (ResourceError, CancelledError):
+        raise
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        raise OutOfMemoryError(f"out of memory{detail}; use a machine with more") from error
+    except Exception as error:
+        if (lack := lack_behind(error)) is None:
+            raise
+        raise ResourceError(f"the machine lacks resources: {lack} ({error})") from error

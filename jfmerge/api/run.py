@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from jfmerge.admission.claims import Claimant
-from jfmerge.errors import InputError
-from jfmerge.job.attempt import Attempt, Host, memory_faults
+from jfmerge.errors import InputError, resource_faults
+from jfmerge.job.attempt import Attempt, Host
 from jfmerge.job.executor import FileTasks, InProcess
 from jfmerge.job.ingest import check_replaceable, ingest_to_store, sort_inputs
-from jfmerge.job.output_folder import staged_store
+from jfmerge.job.input_files import files_behind
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import (
@@ -24,12 +24,14 @@ from jfmerge.job.request import (
 )
 from jfmerge.job.result import AnyResult, MaskResult, Result, SearchResult
 from jfmerge.job.settings import INGEST_OPTION_NAMES, make_settings
+from jfmerge.job.staged_files import staged_store
 from jfmerge.records.checks import check_names
 from jfmerge.store.reading import Store
 
 Runner = Callable[[JobRequest, Callable[[JobRecord], None]], AnyResult]
 
 
+@resource_faults()
 def run(
     inputs: Inputs, output: PathName | None = None, *, progress: bool = False, **options: Any
 ) -> Result:
@@ -41,6 +43,7 @@ def run(
     return cast(Result, _run(make_request(inputs, output, options), progress))
 
 
+@resource_faults()
 def mask(
     frames: PathName | Iterable[PathName],
     output: PathName | None = None,
@@ -52,6 +55,7 @@ def mask(
     return cast(MaskResult, _run(make_mask_request(frames, output, options), progress))
 
 
+@resource_faults()
 def place(
     data: PathName,
     models: PathName | Iterable[PathName],
@@ -67,6 +71,7 @@ def place(
     return cast(SearchResult, _run(make_search_request(data, models, output, options), progress))
 
 
+@resource_faults()
 def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
     """Reads reflection files or arrays into a store, which `run` then takes as its input."""
     check_names(options, INGEST_OPTION_NAMES)
@@ -83,7 +88,7 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
             cluster = stack.enter_context(open_cluster(settings.placement))
             files = [file for item in sorted_inputs if isinstance(item, tuple) for file in item]
             tasks = file_tasks_on(cluster, files, path)
-        with memory_faults(), staged_store(path) as new:
+        with staged_store(path, files_behind(sorted_inputs)) as new:
             ingest_to_store(sorted_inputs, new, settings.reading, tasks)
     return path
 

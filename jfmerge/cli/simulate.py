@@ -36,6 +36,7 @@ def simulate(
 ) -> None:
     """Write a simulated sweep and its true intensities."""
     from jfmerge.job.simulated_files import write_frames, write_fulls, write_partials, write_truth
+    from jfmerge.job.staged_files import staged_simulation
     from jfmerge.simulation.presets import preset_settings
     from jfmerge.simulation.simulate import simulate as simulate_sweep
 
@@ -43,15 +44,16 @@ def simulate(
         raise InputError(f"the format must be nexus, dials or both, not {file_format!r}")
     seeded = [] if seed is None else [f"seed={seed}"]
     simulation = simulate_sweep(preset_settings(preset, [*(changes or ()), *seeded]))
-    written = [write_truth(simulation, output)]
-    if file_format != "dials":
-        written.append(write_partials(simulation, output))
-    if file_format != "nexus":
-        written += write_fulls(simulation, output)
-    if frame_count:
-        written.append(write_frames(simulation, output, frame_count))
+    with staged_simulation(output) as staging:
+        written = [write_truth(simulation, staging)]
+        if file_format != "dials":
+            written.append(write_partials(simulation, staging))
+        if file_format != "nexus":
+            written += write_fulls(simulation, staging)
+        if frame_count:
+            written.append(write_frames(simulation, staging, frame_count))
     print(f"{len(simulation.reflections)} partials of {len(simulation.predicted_angle)} events")
-    print(*written, sep="\n")
+    print(*(output / path.name for path in written), sep="\n")
 
 
 def demo(output: Output = Path("demo"), device: Device = None, workers: Workers = None) -> None:
@@ -62,6 +64,7 @@ def demo(output: Output = Path("demo"), device: Device = None, workers: Workers 
         write_search_model,
         write_truth,
     )
+    from jfmerge.job.staged_files import staged_simulation
     from jfmerge.simulation.comparison import compare_with_truth
     from jfmerge.simulation.crystal_data import make_crystal
     from jfmerge.simulation.molecules import make_molecule, turned, with_errors
@@ -73,10 +76,14 @@ def demo(output: Output = Path("demo"), device: Device = None, workers: Workers 
     settings, molecule = PRESETS["shadowed"], make_molecule(_DEMO_RESIDUES)
     crystal = make_crystal([molecule], settings.space_group, cell=settings.cell)
     simulation = simulate_sweep(settings, crystal)
-    model = write_search_model(turned(with_errors(molecule, _DEMO_RMSD)), output / "input")
-    partials = write_partials(simulation, output / "input")
-    write_truth(simulation, output / "input")
-    frames = write_frames(simulation, output / "input", _DEMO_FRAMES)
+    with staged_simulation(output / "input") as staging:
+        write_truth(simulation, staging)
+        staged = (
+            write_search_model(turned(with_errors(molecule, _DEMO_RMSD)), staging),
+            write_partials(simulation, staging),
+            write_frames(simulation, staging, _DEMO_FRAMES),
+        )
+    model, partials, frames = (output / "input" / path.name for path in staged)
     result = jfmerge.run(
         partials, output, frames=frames, model=model, progress=True, device=device, workers=workers
     )

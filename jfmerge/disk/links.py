@@ -2,9 +2,10 @@
 
 import os
 import shutil
+from pathlib import Path
 
 
-def link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:

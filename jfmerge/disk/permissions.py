@@ -91,30 +91,29 @@ def readers_of(inputs: Iterable[Path], output: Path | None = None) -> Readers:
     if output is not None:
         real = Path(os.path.realpath(output))
         folders -= {real, *real.parents}
-    each = [*(_allowed(path, _READ) for path in paths), *(_allowed(f, _SEARCH) for f in folders)]
-    return reduce(and_, each, OPEN)
+    return reduce(and_, map(readers_of_one, paths | folders), OPEN)
 
 
-def _allowed(path: Path, bit: int) -> Readers:
+def readers_of_one(path: Path, listing: bool = False) -> Readers:
+    """Who may read a file or enter a folder, and with `listing` list it, once they reach it."""
     try:
         status, entries = path.stat(), _acl(path)
     except (FileNotFoundError, NotADirectoryError):
         return OPEN
     except OSError:
         return OWNER_ONLY
-    if stat.S_ISDIR(status.st_mode):
-        bit = _SEARCH
+    need = _SEARCH | _READ * listing if stat.S_ISDIR(status.st_mode) else _READ
     # With an ACL, the mode's bits for the group are the mask of all of these entries.
-    mask = status.st_mode >> 3 & bit
+    mask = status.st_mode >> 3 & need
     entries = entries or [(_OWN_GROUP, mask, 0)]
-    if any(tag == _NAMED_USER and not bits & mask for tag, bits, _ in entries):
+    if any(tag == _NAMED_USER and bits & mask != need for tag, bits, _ in entries):
         return OWNER_ONLY
     groups = {
-        status.st_gid if tag == _OWN_GROUP else name: bits & mask
+        status.st_gid if tag == _OWN_GROUP else name: bits & mask == need
         for tag, bits, name in entries
         if tag in (_OWN_GROUP, _NAMED_GROUP)
     }
-    if status.st_mode & bit and all(groups.values()):
+    if status.st_mode & need == need and all(groups.values()):
         return OPEN
     return Readers(frozenset(group for group, may in groups.items() if may))
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jfmerge.errors import NO_ROOM, InputError, JfmergeError, ResourceError
+from jfmerge.errors import NO_ROOM, InputError, JfmergeError, ResourceError, lack_behind
 from jfmerge.records import limits
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -45,6 +45,7 @@ def blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
     except (UnusableError, limits.LimitError) as error:
+        _raise_lack(path, error)
         raise InputError(f"{path}: {error}") from error
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such file") from error
@@ -59,10 +60,16 @@ def blamed_on(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise ResourceError(f"{path}: not enough memory to read it") from error
     except (OSError, zlib.error, lzma.LZMAError) as error:
+        _raise_lack(path, error)
         # Only the system's errors have a number; gzip, bzip2 and HDF5 raise theirs without.
         if reason := getattr(error, "errno", None) and getattr(error, "strerror", None):
             raise InputError(f"{path}: cannot be read: {reason}") from error
         raise InputError(f"{path}: {damage(error)}") from error
+
+
+def _raise_lack(path: Path, error: Exception) -> None:
+    if lack := lack_behind(error):
+        raise ResourceError(f"{path}: cannot be read: {lack}") from error
 
 
 def damage(error: Exception, what: str = "file") -> UnusableError:
@@ -72,12 +79,19 @@ def damage(error: Exception, what: str = "file") -> UnusableError:
 
 @contextmanager
 def written_to(path: str | Path) -> Iterator[None]:
+    """Names `path` in the message. Of several, the outermost tells of a full disk, so that the
+    message names the user's folder and not the hidden file that met it."""
     try:
         yield
     except OSError as error:
-        kind: type[JfmergeError] = ResourceError if error.errno in NO_ROOM else InputError
+        if lack := lack_behind(error):
+            raise ResourceError(f"cannot write to {path}: {lack}") from error
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
-        raise kind(f"cannot write to {path}: {reason}") from error
+        raise InputError(f"cannot write to {path}: {reason}") from error
+    except JfmergeError as error:
+        if isinstance(cause := error.__cause__, OSError) and cause.errno in NO_ROOM:
+            raise ResourceError(f"cannot write to {path}: {lack_behind(cause)}") from cause
+        raise
 
 
 def open_stream(path: Path) -> BinaryIO:

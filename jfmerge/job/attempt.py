@@ -1,31 +1,37 @@
 """One attempt at a job, in the process that drives it."""
 
+import os
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jfmerge.admission.claims import Claimant
-from jfmerge.errors import JfmergeError, LostWorkerError, OutOfMemoryError
+from jfmerge.compute.threads import serial_blas
+from jfmerge.disk.locks import SILENCE_SECONDS
+from jfmerge.errors import LostWorkerError, resource_faults
 from jfmerge.job.context import Context
 from jfmerge.job.executor import Executor
+from jfmerge.job.guarded_reading import GuardedReading
+from jfmerge.job.input_files import files_of_options
 from jfmerge.job.log import JobLog
 from jfmerge.job.mask_work import mask_work
 from jfmerge.job.merge_work import merge_work
-from jfmerge.job.output_folder import LOG, OutputFolder, open_output
-from jfmerge.job.record import JobRecord, write_record
+from jfmerge.job.output_folder import OutputFolder
+from jfmerge.job.record import JobRecord, host_name, open_for, record_failure, write_record
 from jfmerge.job.request import JobRequest
 from jfmerge.job.result import AnyResult
-from jfmerge.job.summary import summarise_failure
 from jfmerge.job.versions import versions
 from jfmerge.reduction.checkpoints import Checkpoint
-from jfmerge.reduction.stages import StageClock
+from jfmerge.reduction.stages import READING_STAGE, SHADOW_STAGE, StageClock
 
 # A worker that was given up may take a while to let go of the folder.
-_RETRY_PATIENCE = 60.0
+_RETRY_PATIENCE = SILENCE_SECONDS + 30
+_READING_STAGES = ("ingest", SHADOW_STAGE, READING_STAGE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,30 +54,58 @@ class Attempt:
         self._log = JobLog(None)
         self._clock = StageClock(self._on_stage)
         self._noting = threading.Lock()
+        self._reading: GuardedReading | None = None
 
     def run(self) -> AnyResult:
         """However it ends, `record` says so."""
         with ExitStack() as stack:
             try:
-                if (output := self._request.output) is not None:
-                    patience = _RETRY_PATIENCE if self.record.attempts else 0
-                    inputs = [*self._request.paths, *self._settings.side_files]
-                    self._folder = stack.enter_context(open_output(output, patience, inputs))
-                    self._log = JobLog(output / LOG)
-                self._begin()
-                with memory_faults():
-                    result = self._work()
+                with resource_faults():
+                    if (output := self._request.output) is not None:
+                        self._open(stack, output)
+                    self._begin()
+                    # A job's bits must not depend on what runs beside it.
+                    with serial_blas(), self._guarded():
+                        result = self._work()
             except BaseException as error:
                 self._record_failure(error)
                 raise
             self._note(state="ok", stage=None, ended=time.time())
             return result
 
+    def _open(self, stack: ExitStack, output: Path) -> None:
+        patience = _RETRY_PATIENCE if self.record.attempts else 0
+        inputs = [*self._request.paths, *self._settings.side_files]
+        folder = self._folder = stack.enter_context(open_for(self.record, output, patience, inputs))
+        self._log = folder.log
+        if (confinement := self._request.confinement) is not None:
+            folder.narrow_to(confinement.readers)
+        assert folder.lock is not None
+        folder.lock.on_heartbeat = self._on_heartbeat
+
     def _begin(self) -> None:
         request, record = self._request, self.record
         self._log.begin(record.id, request.command, request.inputs, self._settings.given)
         started = record.started or time.time()
+        self.record = replace(record, host=host_name(), process=os.getpid())
         self._note(state="running", waiting=None, started=started, attempts=record.attempts + 1)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        if self._request.confinement is not None:
+            self._reading = GuardedReading(self._request, self._folder)
+        try:
+            yield
+        except Exception:
+            # The job's own error might quote a file that it should not have read.
+            if self._reading is not None and not self._reading.is_verified:
+                self._reading.verify()
+            raise
+
+    def _verify_inputs(self) -> None:
+        # The frames' pixel mask is read again when the files are written.
+        if self._reading and (self._settings.shadow.frames or not self._reading.is_verified):
+            self._reading.verify()
 
     def _work(self) -> AnyResult:
         folder, settings = self._folder, self._settings
@@ -86,6 +120,8 @@ class Attempt:
             origin = Checkpoint(folder.shelf).then("", versions())
         context = Context(
             job=self.record.id,
+            kind=self.record.kind,
+            inputs=self.record.inputs,
             command=self._request.command,
             settings=settings,
             folder=folder,
@@ -94,8 +130,11 @@ class Attempt:
             executor=executor,
             origin=origin,
             check=self._host.check,
+            verify_inputs=self._verify_inputs,
         )
         with closing(executor):
+            if folder is not None:
+                folder.also_reads(files_of_options(settings))
             if self._request.kind == "mask":
                 return mask_work(context)
             if self._request.kind == "mr":
@@ -108,13 +147,23 @@ class Attempt:
         # The search for the shadow reports its waits from a thread of its own.
         with self._noting:
             seconds, resumed = dict(self._clock.seconds), self._clock.resumed()
-            self.record = replace(self.record, seconds=seconds, resumed=resumed, **changes)
+            changes |= {"seconds": seconds, "resumed": resumed, "heartbeat": time.time()}
+            self.record = replace(self.record, **changes)
             if self._folder is not None:
-                write_record(self._folder.path, self.record)
+                write_record(self._folder, self.record, "state" in changes or self.record.has_ended)
             self._host.on_change(self.record)
+
+    def _on_heartbeat(self) -> None:
+        with self._noting:
+            if self._folder is not None and self.record.state == "running":
+                write_record(self._folder, replace(self.record, heartbeat=time.time()), False)
 
     def _on_stage(self, stage: str) -> None:
         self._host.check()
+        if self._folder is not None:
+            self._folder.check_held()
+        if self._reading and not self._reading.is_verified and stage not in _READING_STAGES:
+            self._reading.verify()
         self._note(stage=stage)
         self._log.line(f"stage: {stage}")
 
@@ -124,6 +173,8 @@ class Attempt:
         self._note(waiting=reason)
 
     def _record_failure(self, error: BaseException) -> None:
+        if self._folder is not None and self._folder.is_lost:
+            self._folder, self._log = None, JobLog(None)
         if isinstance(error, LostWorkerError) and self._host.is_retried:
             self._log.line(f"interrupted: {error}\n")
             self.record = self.record.failed_with(error)
@@ -133,19 +184,5 @@ class Attempt:
             self._log.block("".join(traceback.format_exception(error)))
         self._log.line(f"{record.state}: {record.error}\n")
         if self._folder is not None:
-            seconds = self._clock.seconds
-            summary = summarise_failure(record.state, str(record.error), record.device, seconds)
-            # With the disk full there is no room for this either, and the first error says why.
-            with suppress(OSError, JfmergeError):
-                self._folder.publish_failure(summary | {"job": record.id})
+            record_failure(self._folder, replace(record, seconds=self._clock.seconds))
         self._note()
-
-
-@contextmanager
-def memory_faults() -> Iterator[None]:
-    """For what happens outside the admitted steps."""
-    try:
-        yield
-    except MemoryError as error:
-        detail = f" ({error})" if str(error) else ""
-        raise OutOfMemoryError(f"out of memory{detail}; use a machine with more") from error

@@ -1,10 +1,12 @@
-"""jfmerge.log. Each run in a folder is appended to it."""
+"""jfmerge.log. Each run in a folder is appended to it, unless someone else has written to it."""
 
+import hashlib
 import os
 import platform
 import re
 import socket
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -12,15 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge import __version__
-from jfmerge.errors import InputError
+from jfmerge.disk.contents import Stamp, bytes_of, is_plain_file, stamp_of
+from jfmerge.disk.durable import write_durably
+from jfmerge.disk.permissions import OPEN, Readers
+from jfmerge.formats.file_content import blamed_on
+from jfmerge.job.folder_names import LOG, LOG_ASIDE, LOG_DIGEST, RECORD
 
 _LIBRARIES = ("numpy", "scipy", "numba", "gemmi", "cupy", "dask", "distributed", "dask_cuda")
 _BEGINNING = re.compile(r"^(?=[-\d]+ [:\d]+ job (\w+): jfmerge )", re.MULTILINE)
 
 
 class JobLog:
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, path: Path | None, readers: Readers = OPEN) -> None:
+        self._path, self._readers = path, readers
+        self._digest = hashlib.sha256()
+        self._stamp: Stamp | None = None
+        """That of the log after the last line that was written here."""
+        self._writing = threading.RLock()
 
     def begin(
         self, job: str, command: str, inputs: Sequence[object], options: Mapping[str, Any]
@@ -41,21 +51,92 @@ class JobLog:
         self.block(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S} {text}")
 
     def block(self, text: str) -> None:
-        if self._path is None:
+        if (path := self._path) is None:
             return
+        data = (text + "\n").encode(errors="replace")
         # A log that cannot be written must not hide the error that it would have told of.
-        with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(text + "\n")
+        with self._writing, suppress(OSError):
+            if (self._stamp is None or self._stamp != stamp_of(path)) and not self._take(path):
+                self._append(path.with_name(LOG_ASIDE), data)
+                return
+            self._extend(path, data)
+
+    def restrict(self, readers: Readers) -> None:
+        """From the next line on. A log is never opened wider, since its earlier runs stay in it."""
+        with self._writing:
+            self._readers, self._stamp = readers, None
+
+    def adopt(self) -> None:
+        """Gives a digest to a log that has none, while the record's time still tells of it."""
+        if self._path is not None and not (path := self._path.with_name(LOG_DIGEST)).exists():
+            content = _own_content(self._path) or b""
+            write_durably(path, hashlib.sha256(content).hexdigest().encode(), self._readers)
+
+    def _take(self, path: Path) -> bool:
+        """False if the file is not jfmerge's to write to."""
+        if (content := _own_content(path)) is None:
+            return False
+        if content and (path.stat().st_nlink > 1 or not os.access(path, os.W_OK)):
+            # The file's other name is someone's copy, which must not grow.
+            mode = path.stat().st_mode
+            write_durably(path, content, self._readers, path.with_name(f"{LOG_ASIDE}.partial"))
+            path.chmod(path.stat().st_mode & (mode | 0o700))
+        self._digest = hashlib.sha256(content)
+        if aside := bytes_of(path.with_name(LOG_ASIDE)):
+            self._extend(path, aside)
+            path.with_name(LOG_ASIDE).unlink()
+        return True
+
+    def _extend(self, path: Path, data: bytes) -> None:
+        after, self._stamp = self._digest.copy(), None
+        after.update(data)
+        # Both hold, since the process may be killed before the line is written.
+        both = f"{self._digest.hexdigest()}\n{after.hexdigest()}\n".encode()
+        descriptor = os.open(path.with_name(LOG_DIGEST), os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            self._readers.restrict(descriptor)
+            os.write(descriptor, both)
+            self._append(path, data)
+            os.pwrite(descriptor, f"{after.hexdigest()}\n".encode(), 0)
+        finally:
+            os.close(descriptor)
+        self._digest, self._stamp = after, stamp_of(path)
+
+    def _append(self, path: Path, data: bytes) -> None:
+        with suppress(FileExistsError):
+            self._readers.create(path).close()
+        self._readers.restrict(path)
+        size = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+        except OSError:
+            os.truncate(path, size)
+            raise
+
+
+def is_log_foreign(folder: Path) -> bool:
+    return _own_content(folder / LOG) is None
 
 
 def log_of_job(path: Path, job: str) -> str:
     """What its attempts have written; nothing if it has not begun."""
-    try:
-        _, *pieces = _BEGINNING.split(path.read_text(encoding="utf-8", errors="replace"))
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    with blamed_on(path):
+        files = [each for each in (path, path.with_name(LOG_ASIDE)) if is_plain_file(each)]
+        text = "".join(each.read_text(encoding="utf-8", errors="replace") for each in files)
+    _, *pieces = _BEGINNING.split(text)
     return "".join(
         text for name, text in zip(pieces[::2], pieces[1::2], strict=True) if name == job
     )
+
+
+def _own_content(path: Path) -> bytes | None:
+    """Empty where there is no log yet, and None for a file that someone else wrote or changed."""
+    if (content := bytes_of(path)) is None:
+        return None if os.path.lexists(path) else b""
+    if digests := bytes_of(path.with_name(LOG_DIGEST)):
+        return content if hashlib.sha256(content).hexdigest().encode() in digests else None
+    # Version 0.1.0 kept no digest, and wrote its record after its last line.
+    record = stamp_of(path.with_name(RECORD))
+    is_older = record is not None and path.stat().st_mtime_ns <= record[2]
+    return content if is_older and _BEGINNING.match(content[:200].decode("latin-1")) else None

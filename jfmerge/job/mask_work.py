@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
-from jfmerge.job.output_folder import writing_aside
 from jfmerge.job.result import MaskResult
-from jfmerge.job.result_files import read_summary_of
+from jfmerge.job.result_files import publish_results, read_summary_of
 from jfmerge.job.shadow import MASK
 from jfmerge.job.shadow_branch import shadow_branch
 from jfmerge.job.summary import heading
@@ -25,12 +25,12 @@ def mask_work(context: Context) -> MaskResult:
     }
     if folder is None:
         return MaskResult(shadow.mask, summary | context.closing_facts(), None)
-    with writing_aside(folder.path):
+    with written_to(folder.path):
         with context.clock.stage("write"):
             shadow.write_files(folder.staging)
         summary |= context.closing_facts()
-        context.log.block(mask_text(summary) + "\n")
-        folder.publish(summary)
+        context.log.block(mask_text(summary))
+        summary = publish_results(context, summary, shadow=shadow)
     return MaskResult(shadow.mask, summary, folder.path)
 
 

@@ -5,25 +5,28 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from jfmerge.errors import TooLargeError
+from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
 from jfmerge.job.diagnosis import diagnosed
 from jfmerge.job.exports import plan_exports, write_exports
+from jfmerge.job.folder_names import REPORT
 from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
+from jfmerge.job.input_files import files_behind
 from jfmerge.job.notices import ignored_options
-from jfmerge.job.output_folder import writing_aside
 from jfmerge.job.result import Result
 from jfmerge.job.result_files import (
     FINISHED,
     Finished,
     add_results,
     earlier_finish,
-    publish,
+    keep_finish,
+    publish_results,
     stage_files,
 )
 from jfmerge.job.search_files import placed_in
 from jfmerge.job.shadow import SearchedShadow
 from jfmerge.job.shadow_branch import shadow_branch
-from jfmerge.job.shadow_fit import check_fit
+from jfmerge.job.shadow_fit import fitted_shadow
 from jfmerge.job.summary import summarise
 from jfmerge.job.symmetry_summary import symmetry_summary
 from jfmerge.records.reflections import Reflections
@@ -37,7 +40,7 @@ from jfmerge.report.findings import findings_of
 from jfmerge.report.report_page import write_report
 from jfmerge.report.text import summary_text
 from jfmerge.scaling.frame_blocks import plan_spans
-from jfmerge.scaling.shadow_map import shadow_map
+from jfmerge.store.contents import observations_of
 from jfmerge.store.reading import Store
 
 # Later steps can need twice as much for a row as the one that was refused.
@@ -47,6 +50,7 @@ _ADVISED_SHARE = 0.4
 def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     folder, settings, executor = context.folder, context.settings, context.executor
     inputs = sort_inputs(given)
+    context.also_reads(files_behind(inputs))
     notices = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
     options, shadow = settings.reduction, None
     if settings.reference is not None:
@@ -63,10 +67,10 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
             source = _ingest(context, inputs)
         context.log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
         if branch is not None:
-            on_sweep, of_fit = check_fit(source, options.cell, branch.subject)
-            shadow = branch.finish()
-            notices += [*of_fit, *shadow.notices]
-            found = shadow_map(shadow.mask, settings.shadow.margin, on_sweep)
+            shadow, found, of_shadow = fitted_shadow(
+                source, options.cell, branch.subject, branch.finish, settings.shadow.margin
+            )
+            notices += of_shadow
             options = replace(options, preparation=replace(options.preparation, shadow=found))
 
     origin = context.origin
@@ -97,7 +101,7 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         return Result(outcome.merged, summary, None, findings_of(outcome), placed)
 
     assert isinstance(source, Store)
-    with writing_aside(folder.path):
+    with written_to(folder.path):
         if earlier:
             context.clock.recalled(*STAGES[1:], *(LAST_STAGES if last else ()))
             files, placed = earlier.files, placed_in(folder.path, summary["mr"])
@@ -113,9 +117,17 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
         summary |= context.closing_facts()
         picture = shadow.finding.picture.tobytes() if isinstance(shadow, SearchedShadow) else None
         mask = None if shadow is None else shadow.mask
-        write_report(folder.staging / "report.html", summary, outcome, mask, picture)
-        context.log.block(summary_text(summary, details=True) + "\n")
-        publish(folder, Finished(outcome, summary, files), store, of_finish)
+        write_report(folder.staging / REPORT, summary, outcome, mask, picture)
+        context.log.block(summary_text(summary, details=True))
+        keep_finish(folder, Finished(outcome, summary, files), of_finish)
+        summary = publish_results(
+            context,
+            summary,
+            reflections=observations_of(source),
+            shadow=shadow,
+            store=store,
+            in_place=files if earlier else None,
+        )
     return Result(outcome.merged, summary, folder.path, findings_of(outcome), placed)
 
 
@@ -126,6 +138,8 @@ def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:
     if folder is None:
         return ingest_to_memory(inputs, reading)
     store, reused = ingest_to_folder(inputs, folder, reading, context.executor, context.origin)
+    with written_to(folder.path):
+        folder.restrict(store.path)
     if reused:
         context.log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
     if reused == len(inputs):

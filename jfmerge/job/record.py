@@ -3,17 +3,31 @@
 import json
 import os
 import pwd
+import socket
 import time
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from jfmerge import __version__
-from jfmerge.errors import FolderInUseError, InputError, JfmergeError, LostWorkerError
-from jfmerge.job.output_folder import RECORD, is_held, open_output, staged_file
+from jfmerge.disk.links import link_or_copy
+from jfmerge.disk.locks import SILENCE_SECONDS
+from jfmerge.errors import (
+    FolderInUseError,
+    InputError,
+    JfmergeError,
+    LostWorkerError,
+    ResourceError,
+    lack_behind,
+)
+from jfmerge.formats.file_content import blamed_on, written_to
+from jfmerge.job.folder_names import RECORD
+from jfmerge.job.output_folder import OutputFolder, is_held, open_output
+from jfmerge.job.publishing import publish_failure
+from jfmerge.job.record_file import own_record, put_record, record_path
 from jfmerge.job.request import JobRequest
 from jfmerge.job.summary import summarise_failure
 from jfmerge.records.checks import check_format_version
@@ -43,8 +57,12 @@ class JobRecord:
     options: dict[str, Any]
     priority: int = 0
     user: str | None = None
+    batch: str | None = None
     scheduler: str | None = None
     worker: str | None = None
+    host: str | None = None
+    process: int | None = None
+    heartbeat: float | None = None
     device: str | None = None
     attempts: int = 0
     submitted: float
@@ -58,6 +76,7 @@ class JobRecord:
         output, placement = request.output and request.output.resolve(), request.settings.placement
         inputs = [str(i.absolute()) if isinstance(i, Path) else "arrays" for i in request.inputs]
         inputs = inputs or [str(path) for path in request.settings.shadow.frames]
+        batch = request.confinement and request.confinement.folder
         return cls(
             kind=request.kind,
             stages=list(request.stages),
@@ -68,6 +87,7 @@ class JobRecord:
             options=json.loads(json.dumps(request.settings.given, default=_plain)),
             priority=placement.priority,
             user=_user(),
+            batch=as_utf8(str(batch)) if batch else None,
             scheduler=placement.scheduler,
             submitted=time.time(),
         )
@@ -85,6 +105,12 @@ class JobRecord:
     def has_ended(self) -> bool:
         return self.state in ENDED
 
+    @property
+    def beats_elsewhere(self) -> bool:
+        """Whether it runs on another host, as far as its heartbeat tells."""
+        is_recent = self.heartbeat is not None and time.time() - self.heartbeat < SILENCE_SECONDS
+        return self.state == "running" and self.host != host_name() and is_recent
+
     def interrupted(self, message: str) -> Self:
         return replace(self, state="interrupted", fault=LostWorkerError.fault, error=message)
 
@@ -94,15 +120,46 @@ class JobRecord:
             fault, message = "cancelled", "the job was interrupted"
         elif isinstance(error, JfmergeError):
             fault, message = error.fault, str(error)
+        elif lack := lack_behind(error):
+            fault, message = ResourceError.fault, f"the machine lacks resources: {lack}"
         state = "cancelled" if fault == "cancelled" else "failed"
         ended = replace(self, state=state, fault=fault, error=as_utf8(message))
         return replace(ended, waiting=None, ended=time.time())
 
 
-def write_record(folder: Path, record: JobRecord) -> None:
-    """For whoever holds the folder. A disk that cannot take it is reported with the results."""
-    with suppress(JfmergeError), staged_file(folder / RECORD) as new:
-        new.write_text(json.dumps(record.as_dict(), indent=2) + "\n", encoding="utf-8")
+@contextmanager
+def open_for(
+    record: JobRecord, path: Path, patience: float = 0, inputs: Sequence[Path] = ()
+) -> Iterator[OutputFolder]:
+    """As `open_output`, and heeds the record too, which a network's caches may show sooner."""
+    other = None
+    with suppress(InputError):
+        other = _read(path)
+    if other is not None and other.id != record.id and other.beats_elsewhere:
+        where = f"process {other.process} on {other.host}"
+        raise FolderInUseError(f"another job is writing to {path} ({where})")
+    with open_output(path, patience, inputs) as folder:
+        with written_to(path):
+            earlier = own_record(path / RECORD)
+            if earlier is not None and earlier["state"] == "ok":
+                folder.earlier_record.unlink(missing_ok=True)
+                link_or_copy(path / RECORD, folder.earlier_record)
+        yield folder
+
+
+def write_record(folder: OutputFolder, record: JobRecord, durably: bool = True) -> None:
+    """A disk that cannot take it is reported with the results."""
+    with suppress(OSError):
+        if not folder.is_lost:
+            put_record(folder.path, record.as_dict(), folder.readers, durably)
+
+
+def record_failure(folder: OutputFolder, record: JobRecord) -> None:
+    """In summary.json."""
+    summary = summarise_failure(record.state, str(record.error), record.device, record.seconds)
+    # With the disk full there is no room for this either, and the first error says why.
+    with suppress(OSError, JfmergeError):
+        publish_failure(folder, summary | {"job": record.id})
 
 
 def record_from_outside(record: JobRecord) -> bool:
@@ -110,13 +167,10 @@ def record_from_outside(record: JobRecord) -> bool:
     if record.output is None:
         return True
     try:
-        with open_output(Path(record.output)) as folder:
+        with open_for(record, Path(record.output), 0, list(map(Path, record.inputs))) as folder:
             if record.error is not None:
-                summary = summarise_failure(
-                    record.state, record.error, record.device, record.seconds
-                )
-                folder.publish_failure(summary | {"job": record.id})
-            write_record(folder.path, record)
+                record_failure(folder, record)
+            write_record(folder, record)
     except (JfmergeError, OSError) as error:
         return not isinstance(error, FolderInUseError)
     return True
@@ -126,30 +180,46 @@ def vouch_for(records: Iterable[JobRecord]) -> None:
     """Tells readers of these queued jobs' folders that their scheduler lives."""
     for output in filter(None, (record.output for record in records)):
         with suppress(OSError):
-            os.utime(Path(output, RECORD))
+            os.utime(record_path(Path(output)))
 
 
 def read_record(folder: Path) -> JobRecord:
     """A job whose process or scheduler has died without a word is `interrupted`."""
-    path = folder / RECORD
-    record = _read(path)
-    if record.state == "queued" and time.time() - path.stat().st_mtime > 4 * VOUCH_SECONDS:
+    record = _read(folder)
+    if record.state == "queued" and _seconds_untouched(folder) > 4 * VOUCH_SECONDS:
         return record.interrupted("the job's scheduler has gone; run the job again")
+    if record.state != "running" or record.beats_elsewhere:
+        return record
+    with blamed_on(folder):
+        is_alive = is_held(folder)
     # Read again, since it may have ended between the two looks.
-    if record.state == "running" and not is_held(folder) and _read(path) == record:
+    if (again := _read(folder)) == record and not is_alive:
         return record.interrupted(
             "the job's process ended without a result; run it again to resume"
         )
-    return _read(path) if record.state == "running" else record
+    return again
 
 
-def _read(path: Path) -> JobRecord:
+def host_name() -> str:
+    return as_utf8(socket.gethostname())
+
+
+def _seconds_untouched(folder: Path) -> float:
+    with blamed_on(folder):
+        return time.time() - record_path(folder).stat().st_mtime
+
+
+def _read(folder: Path) -> JobRecord:
+    path = folder / RECORD
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        path = record_path(folder)
+        # Reading a pipe of that name would never end.
+        content = json.loads("" if path.is_fifo() else path.read_text(encoding="utf-8"))
         check_format_version(path, content["format_version"], FORMAT_VERSION)
         return JobRecord.from_dict(content)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+        kind = ResourceError if lack_behind(error) else InputError
+        raise kind(f"{path}: cannot be read: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: not the record of a job") from error
 

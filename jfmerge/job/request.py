@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jfmerge.errors import InputError
+from jfmerge.job.confinement import Confinement
 from jfmerge.job.job_file import is_job_file, read_job_file
 from jfmerge.job.output_folder import OutputFolder
 from jfmerge.job.search_settings import over_models
@@ -41,6 +42,7 @@ class JobRequest:
     settings: Settings
     command: str
     kind: Literal["merge", "mask", "mr"] = "merge"
+    confinement: Confinement | None = None
 
     @property
     def paths(self) -> list[Path]:

@@ -1,37 +1,45 @@
 """The files that a finished job leaves, and knowing them again."""
 
+import hashlib
 import json
-import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from jfmerge.disk.links import link_or_copy
-from jfmerge.errors import InputError
+from jfmerge.disk.contents import digest_of, stamp_of
+from jfmerge.disk.durable import remove_path
+from jfmerge.errors import InputError, lack_behind
+from jfmerge.formats.file_content import blamed_on
 from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
-from jfmerge.job.output_folder import STORE, SUMMARY, OutputFolder, remove_path
+from jfmerge.job.context import Context
+from jfmerge.job.folder_names import STORE, SUMMARY, UNMERGED
+from jfmerge.job.manifest import Written, read_manifest
+from jfmerge.job.output_folder import OutputFolder
+from jfmerge.job.publishing import publish
 from jfmerge.job.result import Result, SearchResult
-from jfmerge.job.search_files import SEARCH_FILES, placed_in
+from jfmerge.job.search_files import placed_in
+from jfmerge.job.shadow import SearchedShadow, Shadow
 from jfmerge.job.summary import Summary, merged_file
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.outcome import Outcome
 from jfmerge.report.findings import findings_of
-from jfmerge.store.reading import Store, is_store
-from jfmerge.store.results import has_result, write_result
+from jfmerge.store.contents import link_observations
+from jfmerge.store.reading import Store
+from jfmerge.store.results import write_result
 
 FINISHED = "finished"
-_UNMERGED = "unmerged.mtz"
 
-Stamps = dict[str, list[int]]
+Digests = dict[str, str]
 
 
 @dataclass(frozen=True, eq=False)
 class Finished:
     outcome: Outcome
     summary: Summary
-    files: Stamps
+    files: Digests
 
 
 def earlier_finish(folder: OutputFolder, checkpoint: Checkpoint) -> Finished | None:
@@ -40,74 +48,99 @@ def earlier_finish(folder: OutputFolder, checkpoint: Checkpoint) -> Finished | N
     # What stopped a search, such as a lack of memory, may have passed.
     if finished is None or (finished.summary["mr"] or {}).get("error"):
         return None
-    return finished if finished.files == _stamps(folder.path, finished.files) else None
+    listed = {item for each in read_manifest(folder.path) for item in each.files.items()}
+    is_there = all(
+        (name, digest) in listed and digest_of(folder.path / name) == digest
+        for name, digest in finished.files.items()
+    )
+    return finished if is_there else None
 
 
-def stage_files(folder: OutputFolder, outcome: Outcome) -> Stamps:
-    """Writes the MTZ files. The stamps are of every file that is staged by now."""
+def stage_files(folder: OutputFolder, outcome: Outcome) -> Digests:
+    """Writes the MTZ files. The digests are of every file that is staged by now."""
     assert outcome.unmerged is not None
     for number, data_set in enumerate(outcome.data_sets):
         write_merged_mtz(folder.staging / merged_file(number), data_set.merged)
     write_unmerged_mtz(
-        folder.staging / _UNMERGED,
+        folder.staging / UNMERGED,
         outcome.unmerged,
         outcome.sweeps,
         outcome.merged.space_group,
         outcome.merged.cell,
         {data_set.merged.wavelength: data_set.sweeps for data_set in outcome.data_sets},
     )
-    return staged_stamps(folder)
+    return {path.name: str(digest_of(path)) for path in folder.staging.iterdir()}
 
 
-def staged_stamps(folder: OutputFolder) -> Stamps:
-    return _stamps(folder.staging, [path.name for path in folder.staging.iterdir()])
+def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> Path | None:
+    """Gives the store to publish. Any but the folder's own is an input, and is never changed."""
+    folder.check_held()
+    path, target = store.path.resolve(), folder.next_store
+    if path != target.resolve():
+        remove_path(target)
+        if path != folder.path.resolve() / STORE:
+            return None
+        link_observations(store, target)
+    merged = vars(outcome.merged)
+    write_result(target, "frames", vars(outcome.frames), {})
+    arrays = {name: item for name, item in merged.items() if isinstance(item, np.ndarray)}
+    facts = {name: item for name, item in merged.items() if name not in arrays}
+    write_result(target, "merged", arrays, facts)
+    return target
 
 
-def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> Path:
-    """Gives the store of the results. That of earlier results is not touched before they go."""
-    path, here = store.path.resolve(), folder.path.resolve()
-    if path == here / STORE:
-        remove_path(folder.next_store)
-        path = shutil.copytree(path, folder.next_store.resolve(), copy_function=link_or_copy)
-    # Any other store is an input, and inputs are never changed.
-    if path == folder.next_store.resolve():
-        merged = vars(outcome.merged)
-        write_result(path, "frames", vars(outcome.frames), {})
-        arrays = {name: item for name, item in merged.items() if isinstance(item, np.ndarray)}
-        facts = {name: item for name, item in merged.items() if name not in arrays}
-        write_result(path, "merged", arrays, facts)
-    return path
-
-
-def publish(folder: OutputFolder, finished: Finished, store: Path, checkpoint: Checkpoint) -> None:
+def keep_finish(folder: OutputFolder, finished: Finished, checkpoint: Checkpoint) -> None:
     light = replace(finished, outcome=replace(finished.outcome, unmerged=None))
     folder.shelf.put(checkpoint.name, light)
-    stale = files_replaced(folder, finished.files, SEARCH_FILES if finished.summary["mr"] else ())
-    if store == folder.next_store.resolve():
-        folder.publish(finished.summary, folder.next_store, stale, finished.files)
-    else:
-        # An earlier run's store would pass for that of results which came from a store elsewhere.
-        stores = [folder.next_store] * is_store(folder.next_store)
-        stores += [folder.path / STORE] * has_result(folder.path / STORE, "merged")
-        stale += [path for path in stores if path.resolve() != store]
-        folder.publish(finished.summary, None, stale, finished.files)
 
 
-def files_replaced(folder: OutputFolder, files: Stamps, own: Collection[str]) -> list[Path]:
-    """The last job's that are not among this one's. Those changed since stay, except `own`."""
-    earlier = folder.listed_files()
-    there = _stamps(folder.path, {path.name for path in folder.path.iterdir()} & set(earlier))
-    left = there.keys() - files
-    return [folder.path / name for name in left if name in own or there[name] == earlier[name]]
+def publish_results(
+    context: Context,
+    summary: Summary,
+    *,
+    reflections: str | None = None,
+    shadow: Shadow | None = None,
+    store: Path | None = None,
+    in_place: Mapping[str, str] | None = None,
+) -> Summary:
+    """Gives the summary as it was written. `reflections` is a digest of the data."""
+    assert context.folder is not None
+    sources = {"reflections": reflections} if reflections else {}
+    if isinstance(shadow, SearchedShadow):
+        # Frames are too large to be read for this alone.
+        stamps = [(path.name, stamp_of(path.resolve()) or []) for path in shadow.frames.files]
+        context.also_reads(shadow.frames.files)
+        facts = [(name, stamp[1:3]) for name, stamp in stamps]
+        sources["frames"] = hashlib.sha256(repr(facts).encode()).hexdigest()
+    if models := context.settings.search.models:
+        sources["models"] = " ".join(sorted(map(file_digest, models)))
+    new = Written(
+        job=context.job,
+        kind=context.kind,
+        inputs=list(context.inputs),
+        sources=sources,
+        files=dict(in_place or {}),
+    )
+    return publish(context.folder, summary, new, store)
+
+
+def file_digest(path: Path) -> str:
+    """Of an input. One that cannot be read again, such as a pipe, equals no other."""
+    with blamed_on(path):
+        return digest_of(path.resolve()) or repr(stamp_of(path))
 
 
 def read_summary_of(path: Path, job: str) -> Summary:
     try:
         summary = json.loads((path / SUMMARY).read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+        later = summary["job"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if lack_behind(error):
+            with blamed_on(path / SUMMARY):
+                raise
         raise InputError(f"{path}: the results of job {job} cannot be read from here") from error
-    if summary["job"] != job:
-        raise InputError(f"{path}: job {summary['job']} has replaced the results of job {job}")
+    if later != job:
+        raise InputError(f"{path}: job {later} has replaced the results of job {job}")
     return summary
 
 
@@ -119,14 +152,12 @@ def read_result(path: Path, job: str) -> Result:
         later = finished.summary["job"]
         raise InputError(f"{path}: job {later} has replaced the results of job {job}")
     outcome, summary = finished.outcome, finished.summary
+    # Only the published summary tells of the files that were kept.
+    with suppress(InputError):
+        summary = read_summary_of(path, job)
     return Result(
         outcome.merged, summary, path, findings_of(outcome), placed_in(path, summary.get("mr"))
     )
-
-
-def _stamps(folder: Path, names: Iterable[str]) -> Stamps:
-    found = {name: (folder / name).stat() for name in names if (folder / name).is_file()}
-    return {name: [status.st_size, status.st_mtime_ns] for name, status in found.items()}
 
 
 def read_search_result(path: Path, job: str) -> SearchResult:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
-from jfmerge.job.output_folder import writing_aside
+from jfmerge.job.folder_names import REPORT
 from jfmerge.job.replacement import build_solution, run_search
 from jfmerge.job.result import SearchResult
-from jfmerge.job.result_files import files_replaced, staged_stamps
+from jfmerge.job.result_files import file_digest, publish_results
 from jfmerge.job.search_data import read_search_data
-from jfmerge.job.search_files import SEARCH_FILES
 from jfmerge.job.search_models import read_models
 from jfmerge.job.search_summary import search_summary
 from jfmerge.job.summary import heading
@@ -23,7 +23,7 @@ from jfmerge.report.text import search_job_text
 def search_work(context: Context, path: Path) -> SearchResult:
     folder, executor = context.folder, context.executor
     with context.clock.stage(READING_STAGE):
-        data = read_search_data(path, context.settings)
+        data, digest = read_search_data(path, context.settings), file_digest(path)
         models = read_models(context.settings.search)
     measured = data.measured
     outcome = run_search(context, measured, data.space_groups, models)
@@ -48,12 +48,11 @@ def search_work(context: Context, path: Path) -> SearchResult:
     }
     if folder is None:
         return SearchResult(found.placed, summary | context.closing_facts(), None)
-    with writing_aside(folder.path):
+    with written_to(folder.path):
         with context.clock.stage("write"):
             found.write_files(folder.staging)
-        files = staged_stamps(folder)
         summary |= context.closing_facts()
-        write_search_report(folder.staging / "report.html", summary)
-        context.log.block(search_job_text(summary, details=True) + "\n")
-        folder.publish(summary, None, files_replaced(folder, files, SEARCH_FILES), files)
+        write_search_report(folder.staging / REPORT, summary)
+        context.log.block(search_job_text(summary, details=True))
+        summary = publish_results(context, summary, reflections=digest)
     return SearchResult(found.placed, summary, folder.path)

@@ -1,4 +1,7 @@
-"""A simulated sweep as the files that an integrator would leave, and its truth."""
+"""A simulated sweep as the files that an integrator would leave, and its truth.
+
+These replace what has the name, so a user's folder gets them through `staged_simulation`.
+"""
 
 from pathlib import Path
 
@@ -8,60 +11,57 @@ from jfmerge.formats.dials_writer import write_dials
 from jfmerge.formats.nexus_writer import write_nexus
 from jfmerge.formats.nxmx_writer import write_nxmx
 from jfmerge.formats.truth_writer import write_truth_mtz
-from jfmerge.job.output_folder import staged_file
 from jfmerge.simulation.frames import frames_of_sweep
 from jfmerge.simulation.result import Simulation
 
 
 def write_partials(simulation: Simulation, folder: Path) -> Path:
-    path = folder / "partials.nxs"
-    with staged_file(path) as scratch:
-        write_nexus(scratch, simulation.reflections)
+    write_nexus(path := _place(folder, "partials.nxs"), simulation.reflections)
     return path
 
 
 def write_fulls(simulation: Simulation, folder: Path) -> tuple[Path, Path]:
-    table, models = folder / "fulls.refl", folder / "fulls.expt"
+    table, models = _place(folder, "fulls.refl"), _place(folder, "fulls.expt")
     detector = simulation.detector
-    with staged_file(table) as new_table, staged_file(models) as new_models:
-        write_dials(
-            new_table,
-            new_models,
-            simulation.summed_fulls(),
-            distance=detector.distance,
-            pixel_size=detector.pixel_size,
-            beam_centre=detector.beam_centre,
-            polarisation=simulation.settings.polarisation,
-        )
+    write_dials(
+        table,
+        models,
+        simulation.summed_fulls(),
+        distance=detector.distance,
+        pixel_size=detector.pixel_size,
+        beam_centre=detector.beam_centre,
+        polarisation=simulation.settings.polarisation,
+    )
     return table, models
 
 
 def write_truth(simulation: Simulation, folder: Path) -> Path:
-    path, truth = folder / "truth.mtz", simulation.truth
-    with staged_file(path) as scratch:
-        write_truth_mtz(
-            scratch,
-            truth.space_group,
-            truth.cell,
-            truth.hkl,
-            truth.intensity,
-            truth.intensity_plus,
-            truth.intensity_minus,
-        )
+    path, truth = _place(folder, "truth.mtz"), simulation.truth
+    write_truth_mtz(
+        path,
+        truth.space_group,
+        truth.cell,
+        truth.hkl,
+        truth.intensity,
+        truth.intensity_plus,
+        truth.intensity_minus,
+    )
     return path
 
 
 def write_search_model(molecule: gemmi.Structure, folder: Path) -> Path:
-    path = folder / "model.pdb"
-    with staged_file(path) as scratch:
-        scratch.write_text(molecule.make_pdb_string(), "utf-8")
+    path = _place(folder, "model.pdb")
+    path.write_text(molecule.make_pdb_string(), "utf-8")
     return path
 
 
 def write_frames(simulation: Simulation, folder: Path, count: int) -> Path:
     """So many of the sweep's frames, spread over it."""
-    path, frames = folder / "frames.h5", frames_of_sweep(simulation, count)
-    with staged_file(path) as scratch:
-        images = map(frames.read, range(frames.count))
-        write_nxmx(scratch, frames.detector, frames.pixel_mask(), images)
+    path, frames = _place(folder, "frames.h5"), frames_of_sweep(simulation, count)
+    write_nxmx(path, frames.detector, frames.pixel_mask(), map(frames.read, range(frames.count)))
     return path
+
+
+def _place(folder: Path, name: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name

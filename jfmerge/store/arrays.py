@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.disk.transfer import read_at, write_at
 from jfmerge.records.arrays import U8
-from jfmerge.store.metadata import Json, read_metadata, write_metadata
+from jfmerge.store.metadata import METADATA, Json, read_metadata, write_metadata
 from jfmerge.store.refusal import UnusableError
 
 CHUNK_VALUES = 1 << 15
@@ -106,6 +106,9 @@ class StoredArray:
         self._row_bytes = math.prod(self._shape[1:]) * self._dtype.itemsize
         chunk_rows = document["codecs"][0]["configuration"]["chunk_shape"][0]
         self._chunk_bytes = chunk_rows * self._row_bytes
+
+    def files(self) -> list[Path]:
+        return [self._shard.with_name(METADATA), *[self._shard] * bool(self._checksums)]
 
     def check_shard(self) -> None:
         """That the file is there, of the right length and with the right index; reads no chunk."""

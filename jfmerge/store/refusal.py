@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from jfmerge.errors import NO_ROOM, InputError, ResourceError
+from jfmerge.errors import NO_ROOM, InputError, ResourceError, lack_behind
 
 
 class UnusableError(Exception):
@@ -16,6 +16,8 @@ def refusing(store: Path) -> Iterator[None]:
     try:
         yield
     except (UnusableError, OSError) as error:
+        if lack := lack_behind(error):
+            raise ResourceError(f"the store {store} cannot be read: {lack}") from error
         cause = str(error)
         if isinstance(error, FileNotFoundError):
             cause = f"it is incomplete, {error.filename} is missing"
@@ -29,6 +31,7 @@ def reporting_full_disk(store: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if (lack := lack_behind(error)) is None:
             raise
-        raise ResourceError(f"no room to write the store {store}: {error.strerror}") from error
+        failure = "no room to write" if error.errno in NO_ROOM else "cannot write"
+        raise ResourceError(f"{failure} the store {store}: {lack}") from error

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jfmerge.errors import ResourceError, lack_behind
 from jfmerge.store.metadata import (
     METADATA,
     Json,
@@ -24,9 +25,12 @@ _VERSION_KEY = "jfmerge_format_version"
 
 def is_store(path: Path | str) -> bool:
     """Whether jfmerge began a store here, be it complete, damaged or of a newer version."""
+    metadata = Path(path) / METADATA
     try:
-        return f'"{_VERSION_KEY}"'.encode() in (Path(path) / METADATA).read_bytes()
-    except OSError:
+        return metadata.is_file() and f'"{_VERSION_KEY}"'.encode() in metadata.read_bytes()
+    except OSError as error:
+        if lack := lack_behind(error):
+            raise ResourceError(f"{path}: cannot be read: {lack}") from error
         return False
 
 

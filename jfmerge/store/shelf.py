@@ -6,7 +6,6 @@ NumPy archive, whose checksums show damage, and is rebuilt from its type, withou
 
 import dataclasses
 import json
-import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping
@@ -18,6 +17,9 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
+
+from jfmerge.disk.durable import remove_path
+from jfmerge.disk.permissions import readers_of_one
 
 Value = TypeVar("Value")
 
@@ -32,7 +34,7 @@ class Shelf:
     folder: Path
 
     def put(self, name: str, value: Any) -> None:
-        """Raises OSError."""
+        """The file is open only to those who may enter the folder. Raises OSError."""
         arrays: dict[str, Any] = {}
         text = json.dumps(_plain(value, arrays))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -42,7 +44,7 @@ class Shelf:
                 other.unlink(missing_ok=True)
         scratch = self.folder / f"{name}.{uuid.uuid4().hex}.partial"
         try:
-            with scratch.open("wb") as file:
+            with readers_of_one(self.folder).create(scratch) as file:
                 np.savez(file, value=np.frombuffer(text.encode(), np.uint8), **arrays)
             scratch.replace(self.folder / f"{name}.npz")
         finally:
@@ -68,7 +70,8 @@ class Shelf:
         return False
 
     def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for path in self.folder.glob("*.npz"):
+            remove_path(path)
 
     def sweep(self) -> None:
         """Removes what killed writers have left."""

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jfmerge.disk.links import link_or_copy
 from jfmerge.disk.threads import side_by_side
-from jfmerge.errors import InputError
+from jfmerge.errors import InputError, ResourceError, lack_behind
 from jfmerge.records.arrays import I64
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, row_count
 from jfmerge.records.source import Piece, Reading
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.store.arrays import ArrayWriter, write_arrays
+from jfmerge.store.contents import link_group
 from jfmerge.store.inputs import FRAME_RUNS, InputFile, InputRecord
 from jfmerge.store.metadata import group_document, read_metadata, write_metadata
 from jfmerge.store.reading import Store
@@ -102,8 +102,7 @@ def link_input(path: Path | str, index: int, earlier: Store, record: InputRecord
     earlier.verify(record.index)
     with refusing(store), reporting_full_disk(store), staging(store) as group:
         check_unfinished(store)
-        source = input_node(earlier.path, record.index)
-        shutil.copytree(source, group, copy_function=link_or_copy, dirs_exist_ok=True)
+        link_group(input_node(earlier.path, record.index), group)
         publish(group, input_node(store, index))
     return replace(record, index=index)
 
@@ -216,5 +215,6 @@ def _stamp(file: Path) -> InputFile:
     try:
         status = file.stat()
     except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
+        kind = ResourceError if lack_behind(error) else InputError
+        raise kind(f"cannot read {file}: {error.strerror}") from error
     return InputFile(file.name, status.st_size, status.st_mtime_ns)

@@ -16,9 +16,10 @@ from jfmerge import InputError, ResourceError
 from jfmerge.formats.mtz_writer import write_measured_mtz
 from jfmerge.formats.nexus_writer import write_nexus
 from jfmerge.formats.nxmx_writer import write_nxmx
-from jfmerge.job import output_folder
+from jfmerge.job import output_folder, publishing
 from jfmerge.job.interrupts import interrupts_held
 from jfmerge.job.record import read_record
+from jfmerge.job.staged_files import staged_store
 from jfmerge.simulation.crystal_data import measure
 from jfmerge.store.reading import Store
 from tests.beamstop.scenes import scene
@@ -156,13 +157,13 @@ def test_a_stop_that_arrives_in_a_finalizer_still_stops(inputs, output):
 
 
 def test_ctrl_c_while_the_files_move_lets_the_job_finish(inputs, output, monkeypatch, ctrl_c):
-    def replace_path(new, target, usual=output_folder.replace_path):
-        usual(new, target)
+    def move_in(item, target, replaces, usual=publishing.move_in):
         if target.suffix == ".mtz":
             ctrl_c()
+        return usual(item, target, replaces)
 
     expected = merge(inputs / "a.nxs", output.with_name("undisturbed"), d_min=5.5).output
-    monkeypatch.setattr(output_folder, "replace_path", replace_path)
+    monkeypatch.setattr(publishing, "move_in", move_in)
     with pytest.raises(KeyboardInterrupt) as raised:
         merge(inputs / "a.nxs", output, d_min=5.5)
     assert raised.value.__notes__ == [f"the job had finished, and its results are in {output}"]
@@ -188,7 +189,7 @@ def test_a_second_job_leaves_the_folder_to_the_first(inputs, output):
         assert (first.staging / "merged.mtz").exists()
         with pytest.raises(InputError, match="another job is writing to"):
             jfmerge.ingest(inputs / "a.nxs", output / "store.zarr")
-    assert message == f"another job is writing to {output}"
+    assert message.startswith(f"another job is writing to {output} (process {os.getpid()} on ")
     for name in ("summary.json", "job.json"):
         assert read_summary(output, name) == read_summary(inputs / "earlier", name)
 
@@ -214,11 +215,12 @@ def test_a_search_removes_no_file_that_it_did_not_write(tmp_path, monkeypatch):
 
 def test_one_ingest_at_a_time_writes_a_store_and_clears_up_after_a_killed_one(inputs, tmp_path):
     store = tmp_path / "a[1]"
-    with output_folder.staged_store(store) as abandoned:
+    with pytest.raises(KeyboardInterrupt), staged_store(store) as abandoned:
         abandoned.mkdir()
         with pytest.raises(InputError, match="another job is writing to"):
             jfmerge.ingest(inputs / "a.nxs", store)
         assert abandoned.exists()
+        raise KeyboardInterrupt
     abandoned.mkdir()
     jfmerge.ingest(inputs / "a.nxs", store)
     assert list(tmp_path.iterdir()) == [store]

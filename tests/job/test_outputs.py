@@ -30,7 +30,10 @@ def result(partials, tmp_path_factory):
 def test_the_folder_holds_the_outputs_and_nothing_else(result):
     names = {path.name for path in result.output.iterdir()}
     results = {"merged.mtz", "unmerged.mtz", "summary.json", "report.html", "store.zarr"}
-    assert names == results | {"jfmerge.log", "job.json", ".jfmerge", ".jfmerge-lock"}
+    assert {name for name in names if not name.startswith(".jfmerge")} == results | {
+        "jfmerge.log",
+        "job.json",
+    }
 
 
 def test_the_summary_has_the_documented_keys(result):

@@ -11,7 +11,7 @@ from jfmerge.formats.nexus_writer import write_nexus
 from jfmerge.job.log import JobLog
 from jfmerge.job.record import read_record
 from jfmerge.reduction.stages import STAGES
-from tests.helpers import altered, assert_identical, clean, merge, read_summary
+from tests.helpers import altered, assert_identical, clean, merge, read_summary, warning_codes
 from tests.simulation.sweeps import small
 from tests.symmetry.scenes import matrix_of, reindexed
 
@@ -33,6 +33,9 @@ def assert_as_fresh(result, inputs, tmp_path, **options):
     assert_identical(result, fresh)
     assert files_of(result) == files_of(fresh)
     varying = ("job", "seconds", "resumed")
+    if result.summary["kept"]:
+        varying += ("kept", "warnings", "verdict")
+        assert warning_codes(result) == warning_codes(fresh) | {"files_kept"}
     assert {k: v for k, v in result.summary.items() if k not in varying} == {
         k: v for k, v in fresh.summary.items() if k not in varying
     }
@@ -128,7 +131,7 @@ def test_a_job_with_blended_intensities_and_poor_parts_resumes(device, tmp_path,
 def test_a_changed_option_redoes_what_it_affects(source, tmp_path, change, resumed):
     merge(source, tmp_path / "out")
     result = merge(source, tmp_path / "out", **change)
-    assert result.summary["resumed"] == resumed
+    assert (result.summary["resumed"], result.summary["kept"]) == (resumed, {})
     assert result.summary == read_summary(tmp_path / "out")
     assert_as_fresh(result, source, tmp_path, **change)
 
