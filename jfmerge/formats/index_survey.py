@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge.records import limits
+from jfmerge.records.arrays import I64, Mask
 from jfmerge.records.source import Notice
 
 INDICES_REDUCED = "indices_reduced"
@@ -19,6 +20,7 @@ _MOST_MATES = 0.8
 # Of the rows. As measured, fewer repeat an index in a sweep too short to hold any equivalents.
 _MANY_REPEATS = 0.05
 _LEAST_INDICES = 20
+_SAMPLE = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +32,14 @@ class IndexSurvey:
     """The share of the distinct indices whose Friedel mate is listed."""
     one_sided: bool
     """Whether one of h, k and l is never negative, as in every usual asymmetric unit."""
-    lacks_equivalents: bool
-    """Whether the group has rotations, and none of them relates two of the indices."""
+    unused_rotations: int
+    """How many of the group's rotations relate no two indices, other than Friedel mates."""
+    rotations: int
+    """How many the group has, besides the identity."""
+
+    @property
+    def lacks_equivalents(self) -> bool:
+        return self.unused_rotations == self.rotations > 0
 
     @property
     def fills_unit(self) -> bool:
@@ -44,7 +52,9 @@ class IndexSurvey:
 
     @property
     def is_reduced(self) -> bool:
-        return self.lost_mates or (self._many_repeat and self.lacks_equivalents)
+        # Several passes over a narrow wedge also repeat indices, but hold few Friedel mates.
+        in_unit = self.lacks_equivalents and (self.one_sided or self.mates > 0.5)
+        return self.lost_mates or (self._many_repeat and in_unit)
 
     @property
     def _many_repeat(self) -> bool:
@@ -63,22 +73,28 @@ class IndexSurvey:
         return (reduced,) * self.is_reduced + (mates,) * self.lost_mates
 
 
-def survey_indices(hkl: NDArray[Any], group: gemmi.SpaceGroup | None) -> IndexSurvey:
+def survey_indices(hkl: NDArray[Any], operations: gemmi.GroupOps | None) -> IndexSurvey:
     """`hkl` is (rows, 3), with at least one row."""
     limits.check_indices(hkl)
     # The key is linear in the index, so that of a Friedel mate is its negative.
     weights = (4 * limits.INDEX.most + 1) ** np.arange(3, dtype=np.int64)
     keys, first = np.unique(hkl @ weights, return_index=True)
-    distinct = hkl[first].astype(np.int64)
-    operators = group.operations().sym_ops if group else []
-    rotations = [np.array(op.rot) // op.DEN for op in operators if op.det_rot() > 0]
-    orbit = keys
-    for rotation in rotations:
-        orbit = np.maximum(orbit, distinct @ (rotation @ weights))
+    sample = hkl[first[:: 1 + len(first) // _SAMPLE]].astype(np.int64)
+    own = sample @ weights
+
+    def is_listed(wanted: I64) -> Mask:
+        return keys[np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)] == wanted
+
+    proper = [op for op in operations.sym_ops[1:] if op.det_rot() > 0] if operations else []
+    unused = 0
+    for operator in proper:
+        turned = sample @ (np.array(operator.rot) // operator.DEN @ weights)
+        unused += not is_listed(turned[np.abs(turned) != np.abs(own)]).any()
     return IndexSurvey(
         distinct=len(keys),
         repeats=1 - len(keys) / len(hkl),
-        mates=float((np.isin(-keys, keys) & (keys != 0)).mean()),
-        one_sided=bool((distinct.min(axis=0) >= 0).any()),
-        lacks_equivalents=len(rotations) > 1 and len(np.unique(orbit)) == len(keys),
+        mates=float((is_listed(-own) & (own != 0)).mean()),
+        one_sided=bool((hkl.min(axis=0) >= 0).any()),
+        unused_rotations=unused,
+        rotations=len(proper),
     )

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmi
 import numpy as np
@@ -14,7 +15,7 @@ from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.frame_gaps import median_by_frame, sweep_starts, wrapped
 from jfmerge.formats.index_survey import survey_indices
 from jfmerge.formats.laue import MOST_WAVELENGTHS, refuse_wavelength_by_row
-from jfmerge.formats.mmcif_scans import scans_in_row_order
+from jfmerge.formats.mmcif_scans import continued_images, scans_in_row_order
 from jfmerge.formats.mmcif_wavelengths import Wavelengths, find_wavelength
 from jfmerge.formats.mtz_runs import runs_without_headers, scan_of
 from jfmerge.formats.read_options import ReadOptions
@@ -51,6 +52,15 @@ class _Part:
     has_images: bool
 
 
+class _Scan(NamedTuple):
+    wavelength: float
+    has_images: bool
+    rows: I64
+    """Positions in the table."""
+    number: I64
+    """Of each row's image."""
+
+
 def read_mmcif(path: Path, options: ReadOptions) -> Reading:
     blocks = cif_file.read_blocks(path)
     tables = [block for block in blocks if cif_file.has(block, f"{_TABLE}.index_h")]
@@ -85,7 +95,7 @@ def read_mmcif(path: Path, options: ReadOptions) -> Reading:
     sweep_of_row = np.repeat(np.arange(len(parts)), [len(part.rows["frame"]) for part in parts])
     rows = join_rows([part.rows for part in parts])
     hkl, group = np.stack([rows[name] for name in "hkl"], axis=1), sweeps[0].space_group
-    found += survey_indices(hkl, gemmi.SpaceGroup(group)).notices(path)
+    found += survey_indices(hkl, gemmi.SpaceGroup(group).operations()).notices(path)
     pieces = pieces_by_sweep(rows, sweep_of_row, dropped)
     return Reading("unmerged mmCIF", sweeps, pieces, found)
 
@@ -138,21 +148,50 @@ def _parts(
     unknown = np.full(len(rows["h"]), np.nan)
     image, angle = (_column(blocks[0], name) for name in ("pdbx_image_id", "pdbx_scan_angle"))
     image, angle = (unknown if values is None else values for values in (image, angle))
-    for wavelength, chosen in experiments:
-        has_images = bool(np.isfinite(image[chosen]).any())
-        has_angles = bool(np.isfinite(angle[chosen]).any())
-        if has_images or has_angles:
-            chosen = chosen[np.isfinite((image if has_images else angle)[chosen])]
-        assumed = np.floor(angle[chosen]) + 1 if has_angles else np.ones(len(chosen))
-        number = whole_numbers(image[chosen] if has_images else assumed, np.int32, "image number")
-        number, angles = number.astype(np.int64), angle[chosen]
-        scans = [np.arange(len(chosen))]
-        if has_images and _is_from_dials(blocks[0]):
-            scans = scans_in_row_order(number, angles)
-        for scan in scans:
-            own = take_rows(rows, chosen[scan]) | {"frame": number[scan]}
-            sweep = replace(crystal, wavelength=wavelength)
-            yield from _runs(sweep, own, angles[scan], has_images)
+    scans = [_scan(wavelength, chosen, image, angle) for wavelength, chosen in experiments]
+    if not _is_from("jfmerge", blocks[0]):
+        scans = [whole for _, alike in groupby(scans, _kind) for whole in _joined([*alike], angle)]
+    for scan in scans:
+        sweep, angles = replace(crystal, wavelength=scan.wavelength), angle[scan.rows]
+        parts = [np.arange(len(angles))]
+        if scan.has_images and _is_from("dials", blocks[0]):
+            parts = scans_in_row_order(scan.number, angles)
+        for part in parts:
+            own = take_rows(rows, scan.rows[part]) | {"frame": scan.number[part]}
+            yield from _runs(sweep, own, angles[part], scan.has_images)
+
+
+def _scan(wavelength: float, chosen: I64, image: F64, angle: F64) -> _Scan:
+    has_images = bool(np.isfinite(image[chosen]).any())
+    has_angles = bool(np.isfinite(angle[chosen]).any())
+    if has_images or has_angles:
+        chosen = chosen[np.isfinite((image if has_images else angle)[chosen])]
+    assumed = np.floor(angle[chosen]) + 1 if has_angles else np.ones(len(chosen))
+    number = whole_numbers(image[chosen] if has_images else assumed, np.int32, "image number")
+    return _Scan(wavelength, has_images, chosen, number.astype(np.int64))
+
+
+def _kind(scan: _Scan) -> tuple[float, bool]:
+    return scan.wavelength, scan.has_images
+
+
+def _joined(scans: list[_Scan], angle: F64) -> list[_Scan]:
+    """Scans of one kind, with the fragments of each sweep put together again."""
+    if not scans[0].has_images:
+        return scans
+    offsets = continued_images([x.number for x in scans], [angle[x.rows] for x in scans])
+    sweeps: list[list[_Scan]] = []
+    for scan, offset in zip(scans, offsets, strict=True):
+        if offset is None:
+            sweeps.append([])
+        sweeps[-1].append(scan._replace(number=scan.number + (offset or 0)))
+    return [
+        parts[0]._replace(
+            rows=np.concatenate([part.rows for part in parts]),
+            number=np.concatenate([part.number for part in parts]),
+        )
+        for parts in sweeps
+    ]
 
 
 def _runs(crystal: Sweep, rows: Rows, angle: F64, has_images: bool) -> Iterator[_Part]:
@@ -182,9 +221,9 @@ def _runs(crystal: Sweep, rows: Rows, angle: F64, has_images: bool) -> Iterator[
         yield _Part(sweep, typed_rows(own), has_images)
 
 
-def _is_from_dials(block: gemmi.cif.Block) -> bool:
+def _is_from(program: str, block: gemmi.cif.Block) -> bool:
     texts = [*cif_file.texts(block, "_entry.id"), *cif_file.texts(block, "_audit.creation_method")]
-    return any(text.upper().startswith("DIALS") for text in [block.name, *texts])
+    return any(text.lower().startswith(program) for text in [block.name, *texts])
 
 
 def _experiments(

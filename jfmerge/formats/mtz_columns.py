@@ -69,9 +69,9 @@ def survey_listed_indices(mtz: MtzFile, cell: Cell) -> IndexSurvey:
         parts.append(whole_numbers(hkl[located(*hkl.T)], np.int16, "index"))
     if not len(hkl := np.concatenate(parts)):
         raise UnusableError("no row has an index")
-    survey = survey_indices(hkl, mtz.space_group(cell))
+    survey = survey_indices(hkl, mtz.space_group(cell).operations())
     # A narrow sweep also holds nothing twice, but it does not fill an asymmetric unit.
-    if survey.repeats == 0 and survey.fills_unit:
+    if survey.repeats == 0 and survey.fills_unit and survey.unused_rotations == survey.rotations:
         raise UnusableError(
             "this MTZ file is merged (it has each reflection once, and no use for M/ISYM); "
             "unmerged data are needed"

@@ -68,7 +68,7 @@ def read_scalepack(path: Path, beside: Path | None, options: ReadOptions) -> Rea
             f"it has no cell, and {beside.name} is in another lattice or on other axes; give --cell"
         )
     crystal = Sweep(cell=found.cell, space_group=group.xhm(), wavelength=given.wavelength, frames=1)
-    notices = (*found.notices, *survey_indices(listed.hkl, group).notices(path))
+    notices = (*found.notices, *survey_indices(listed.hkl, group.operations()).notices(path))
     return listed_reading(path, "unmerged Scalepack", listed, crystal, notices)
 
 

@@ -29,6 +29,7 @@ _REFLECTION = re.compile(
     rb"^(?![ 0]{12})(?:[ \d-]{3}\d){3}(?:[ \d.-]{7}[\d.]){2}(?![^ \d\n-])", re.MULTILINE
 )
 _SAMPLE_LINES = 1000
+_OBLIQUITY = 2.0
 # Programs write the run or the image as the batch. Runs are few, and each has many reflections.
 _MOST_RUNS, _LEAST_ROWS_OF_RUN = 50, 100
 
@@ -47,14 +48,21 @@ def read_shelx(path: Path, beside: Path | None, options: ReadOptions) -> Reading
     listed = usable_rows(table[:, :3], table[:, 3], table[:, 4], np.abs(table[:, 5]))
     listed = listed._replace(hkl=_reindexed(listed.hkl, given.matrix))
     rows_of_batch = np.unique(listed.batch, return_counts=True)[1]
-    _refuse_merged(listed, survey_indices(listed.hkl, given.group))
+    if not (options.cell or given.cell or options.references):
+        _refuse_merged(listed, survey_indices(listed.hkl, None))
     advice = (
         "an HKLF 4 file has no cell or symmetry; give --cell, and --space-group if it is known, "
         "or put the .ins or .res of the same name beside it"
     )
     found = find_cell(path, given.cell, options, advice)
     group = given.group or _given_group(found, options)
-    survey = survey_indices(listed.hkl, group)
+    survey = survey_indices(listed.hkl, group.operations() if group else None)
+    if survey.rotations or survey.repeats:
+        _refuse_merged(listed, survey)
+    else:
+        # P 1 may only be where the user starts, so the data may be merged in a higher group.
+        lattice = gemmi.find_lattice_symmetry(gemmi.UnitCell(*found.cell), "P", _OBLIQUITY)
+        _refuse_merged(listed, survey_indices(listed.hkl, lattice))
     if group is None and (survey.is_reduced or not options.find_space_group):
         cause = "its indices are reduced by symmetry" if survey.is_reduced else "it has none"
         raise UnusableError(
@@ -135,8 +143,9 @@ def _refuse_twin(table: F32) -> None:
 
 
 def _refuse_merged(listed: Listed, survey: IndexSurvey) -> None:
-    in_unit = survey.fills_unit or survey.lacks_equivalents
-    if survey.repeats == 0 and in_unit and listed.batch.max() <= 1:
+    """Merged data have no index twice, and no two that a rotation of their group relates."""
+    in_unit = survey.fills_unit and (survey.unused_rotations > 0 or survey.rotations == 0)
+    if survey.repeats == 0 and (in_unit or survey.lacks_equivalents) and listed.batch.max() <= 1:
         raise UnusableError(
             "this SHELX file is merged (it has each reflection once, as in HKLF 3 or merged "
             "HKLF 4); unmerged data are needed"

@@ -141,6 +141,11 @@ def test_the_crystal_of_the_options_reaches_no_other_format(tmp_path):
         refuse_idle_crystal([[mtz]], options)
 
 
+def test_equivalents_show_that_a_file_with_each_index_once_is_unmerged(tmp_path):
+    half = np.unique(S.hkl[S.hkl[:, 0] >= 0], axis=0)
+    assert_array_equal(read(put(tmp_path, "a", hklf(half)), cell=CELL).hkl, half)
+
+
 UNIQUE = np.unique(np.abs(S.hkl), axis=0)
 REFUSED = {
     "is merged": hklf(UNIQUE, np.resize([1, 1, 1, -1], len(UNIQUE))),

@@ -94,6 +94,19 @@ def test_sparse_sweeps_at_other_angles_stay_apart(tmp_path, route, first, start)
     assert [len(rows["frame"]) for rows in read(path).by_sweep] == [len(a), len(b)]
 
 
+def test_gemmis_mmcif_of_a_sparse_mtz_file_is_its_sweeps(tmp_path):
+    a, b = sparse(hole=(500, 950)), sparse(100.0)
+    columns = {"BATCH": np.concatenate([a.frame + 1, b.frame + 4001]), "I": 1, "SIGI": 1}
+    columns["ROT"] = np.concatenate([a.angle, b.angle])
+    batches = used_batches(a) | used_batches(b, 4001)
+    path = write_mtz(tmp_path / "a.mtz", np.concatenate([a.hkl, b.hkl]), columns, batches)
+    text = gemmi.MtzToCif().write_cif_to_string(gemmi.read_mtz_file(str(path)))
+    assert text.count("unmerged data") > 200
+    result = read(written(tmp_path, text))
+    for s, rows in zip((a, b), result.by_sweep, strict=True):
+        assert sorted(rows["frame"]) == sorted(s.frame - s.frame.min())
+
+
 def test_an_orientation_for_each_used_batch_covers_every_frame(tmp_path):
     s = sparse()
     batches = {n: f | {0: CELL[0] + 1e-5 * n} for n, f in used_batches(s).items()}
