@@ -1,20 +1,16 @@
 """A pass's dealings with the shared state: what it found, what it claims, and how that ended."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from jfmerge.batch.contents import Contents
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.entry import (
-    FAILED,
-    GONE,
-    OK,
     PENDING,
-    RETRY,
     RUNNING,
     SETTLING,
     UNFINISHED,
@@ -22,13 +18,18 @@ from jfmerge.batch.entry import (
     Entry,
     Outcome,
 )
-from jfmerge.batch.names import new_name
-from jfmerge.batch.overview import Overview, outcome_of, row_of
+from jfmerge.batch.finder import Finder
+from jfmerge.batch.names import Occupant, new_name, occupant_of
+from jfmerge.batch.overview import Overview, row_of
+from jfmerge.batch.results import check_results, files_kept, outcome_of, record_in, restore
+from jfmerge.batch.review import Review
 from jfmerge.batch.settings import BatchSettings
 from jfmerge.batch.state import State, StateFolder
-from jfmerge.errors import InputError
-from jfmerge.job.output_folder import SUMMARY
-from jfmerge.job.record import JobRecord, read_record
+from jfmerge.disk.numbered import keep_numbered
+from jfmerge.disk.permissions import readers_of
+from jfmerge.errors import ResourceError
+from jfmerge.formats.file_content import written_to
+from jfmerge.job.record import JobRecord
 
 Row = dict[str, Any]
 
@@ -45,16 +46,23 @@ class Task:
 class Due:
     found: DataSet
     settled_at: float
+    is_suspect: bool
+    """Its last job may have killed a pass, or a worker."""
 
 
 class Book:
-    def __init__(self, root: Path, output: Path, settings: BatchSettings) -> None:
-        self._root, self._output, self._settings = root, output, settings
+    def __init__(
+        self, root: Path, output: Path, settings: BatchSettings, note: Callable[[str], None]
+    ) -> None:
+        self._root, self._output, self._settings, self._note = root, output, settings, note
         self._folder = StateFolder(output)
-        self._overview = Overview(output, self._folder)
-        self._began, self._taken = time.time(), set[str]()
-        self._opened = self._revision = self._folder.read().revision
+        self._taken = set[str]()
+        self._first = self._folder.read()
+        self._opened = self._revision = self._first.revision
         self.contents = Contents(self._folder.path / "files.json")
+        self.finder = Finder(root, output, settings, self.contents)
+        self._review = Review(root, output, self.finder, note)
+        self._overview = Overview(output, self._folder, self.finder.permissions.of_root(), note)
 
     @property
     def may_work(self) -> bool:
@@ -62,25 +70,31 @@ class Book:
 
     def enter(self, data_sets: Sequence[DataSet], retry_failed: bool) -> list[Due]:
         """Records what a walk found. Gives the data sets that need work, in the order for it."""
+        self._folder.make(readers_of([self._root], self._output))
+        self._review.check_results(self._first)
         with self._editing() as state:
+            self._overview.adopt(state)
             self._free_claims(state)
             self._folder.take_slot(self._settings.max_passes)
             self._keep_contents()
-            taken = {entry.name.casefold() for entry in state.entries.values()}
-            due, on_scheduler = [], self._settings.placement.scheduler is not None
+            taken, due = _names_in(state), []
             for found in data_sets:
                 if (entry := state.entries.get(found.key)) is None:
                     name = new_name(found.place, self._root, self._output, taken)
                     entry = state.entries[found.key] = Entry(name=name)
                     taken.add(name.casefold())
-                if _is_claimed(entry) or self._is_newer(entry):
+                if entry.is_claimed or self._is_newer(entry):
+                    entry.readers &= found.readers
+                    entry.listers &= found.listers
                     continue
-                self._review(entry, found, retry_failed)
-                if entry.state in UNFINISHED:
-                    # Jobs on their way come first; what went wrong must not hold up the rest.
-                    left = 0 if entry.claim is None else -1 if on_scheduler else 1
-                    due.append(((left, entry.failures), Due(found, self._settled_at(entry, found))))
-            self._note_absence(state, {found.key for found in data_sets})
+                self._review.present(entry, found, retry_failed)
+                if entry.state == SETTLING and self._settled_at(entry, found) <= time.time():
+                    entry.state = PENDING
+                if entry.state in UNFINISHED and not entry.is_resting:
+                    due.append(self._ranked(entry, found))
+            for key in state.entries.keys() - {found.key for found in data_sets}:
+                self._review.absent(key, state.entries[key])
+            self._review.finish(state)
         return [each for _, each in sorted(due, key=lambda pair: pair[0])]
 
     def claim(self, found: DataSet) -> Task | Row | None:
@@ -88,52 +102,53 @@ class Book:
         # Most that another pass has taken are known from the last look, without reading the files.
         if found.key in self._taken:
             return None
-        essence = "" if found.problem else found.essence(self.contents)
+        try:
+            essence = "" if found.problem else found.essence(self.contents)
+        except ResourceError as error:
+            found, essence = replace(found, problem=str(error), fault=error.fault), ""
         with self._editing() as state:
             self._free_claims(state)
             self._taken = {key for key, each in state.entries.items() if self._is_newer(each)}
             if not self._is_open(entry := state.entries[found.key]):
                 return None
             entry.notice(found)
-            output = self._output / entry.name
             if found.problem:
-                entry.refuse(found.problem)
+                entry.refuse(found)
                 entry.revision = state.revision
                 return row_of(found.key, entry)
-            if entry.outcome.essence == essence and _has_results(output):
-                entry.reset(OK)
-                return None
-            record, left_behind = _record_in(output), None
-            before = record.id if record else None
-            if entry.claim and entry.claim.essence == essence:
-                is_new = record is not None and before != entry.claim.job_before
-                left_behind = record if is_new and found.is_work_of(record) else None
-                before = entry.claim.job_before
-            entry.claim = Claim(slot=self._folder.slot, essence=essence, job_before=before)
-            entry.state, entry.outcome = RUNNING, Outcome()
-            return Task(found, output, left_behind)
+            if entry.outcome.is_of(found, essence):
+                results = check_results(folder := self._output / entry.name, entry.outcome)
+                if results.is_whole:
+                    entry.outcome.linked = found.linked
+                    restore(entry, results, folder)
+                    return None
+            return self._begin(entry, found, essence) if self._clear(state, entry, found) else None
 
     def end(self, task: Task, record: JobRecord, now: DataSet | None) -> Row:
         """`now` is the data set as it is after the job."""
+        record, outcome = outcome_of(record, task.output)
+        if kept := files_kept(task.output, record):
+            names = ", ".join(f"{name} as {new}" for name, new in kept.items())
+            self._note(f"{task.output}: the job kept {names}")
         with self._editing() as state:
             entry = state.entries[task.found.key]
-            assert entry.claim is not None
-            outcome = outcome_of(record, task.output, entry.claim.essence)
+            if record.state == "ok" and entry.claim:
+                outcome.essence, outcome.linked = entry.claim.essence, task.found.linked
             entry.end(record, outcome, self._settings.retries)
             entry.revision = state.revision
+            self._review.close_folder(entry)
             # Nobody knows what the job read of files that changed under it.
             if now is not None and entry.notice(now):
                 entry.outcome = Outcome()
             return row_of(task.found.key, entry)
 
-    def count_interruption(self, task: Task, record: JobRecord) -> Row | None:
-        """Gives the row if that was the last try: a data set may be what kills the passes."""
+    def note_earlier_job(self, task: Task, record: JobRecord) -> None:
+        """For a job that was left behind, had no result, and is begun again."""
         with self._editing() as state:
             entry = state.entries[task.found.key]
-            if entry.claim and entry.failures < self._settings.retries:
-                entry.failures, entry.claim.job_before = entry.failures + 1, record.id
-                return None
-        return self.end(task, record, None)
+            entry.note_fault(record)
+            if entry.claim:
+                entry.claim.job_before = record.id
 
     def refresh(self) -> None:
         if self._overview.is_due(self._revision):
@@ -142,20 +157,20 @@ class Book:
 
     def close(self, *, jobs_go_on: bool, why: str | None, undone: Sequence[DataSet]) -> State:
         """`why` is what kept the pass from the `undone` data sets."""
-        try:
-            with self._editing(last=True) as state:
-                self._keep_contents()
-                for entry in state.entries.values():
-                    if self.may_work and entry.claim and entry.claim.slot == self._folder.slot:
-                        entry.claim.slot = None
-                        if not jobs_go_on:
-                            entry.state, entry.claim = PENDING, None
-                for entry in (state.entries[found.key] for found in undone if why):
-                    if entry.state in (SETTLING, PENDING, RUNNING) and not _is_claimed(entry):
-                        entry.state, entry.error = PENDING, why
-                return state
-        finally:
-            self._folder.close()
+        with self._editing(last=True) as state:
+            self._keep_contents()
+            for entry in state.entries.values():
+                if self.may_work and entry.claim and entry.claim.slot == self._folder.slot:
+                    entry.claim.slot = None
+                    if not jobs_go_on:
+                        entry.state, entry.claim = PENDING, None
+            for entry in (state.entries[found.key] for found in undone if why):
+                if entry.state in (SETTLING, PENDING, RUNNING) and not entry.is_claimed:
+                    entry.state, entry.error = PENDING, why
+            return state
+
+    def leave_slot(self) -> None:
+        self._folder.close()
 
     @contextmanager
     def _editing(self, last: bool = False) -> Iterator[State]:
@@ -166,26 +181,50 @@ class Book:
             if last or self._overview.is_due(state.revision):
                 self._overview.write(state)
 
-    def _review(self, entry: Entry, found: DataSet, retry_failed: bool) -> None:
-        entry.notice(found)
-        is_lost = entry.state == OK and not _has_results(self._output / entry.name)
-        if is_lost or (retry_failed and entry.state in (FAILED, RETRY)):
-            entry.reset(PENDING)
-        if entry.state == SETTLING and self._settled_at(entry, found) <= time.time():
-            entry.state = PENDING
+    def _ranked(self, entry: Entry, found: DataSet) -> tuple[float, Due]:
+        """Jobs on their way come first. Those that went wrong come last, and take turns."""
+        is_on_its_way = entry.claim is not None and self._settings.placement.scheduler is not None
+        is_suspect = not is_on_its_way and bool(entry.claim or entry.harmful_since)
+        turn = -1.0 if is_on_its_way else entry.tried if is_suspect or entry.fault else 0.0
+        return turn, Due(found, self._settled_at(entry, found), is_suspect)
+
+    def _clear(self, state: State, entry: Entry, found: DataSet) -> bool:
+        """Finds the job a folder that holds nobody else's. False if it must wait for that."""
+        folder = self._output / entry.name
+        match occupant_of(folder, entry, found):
+            case Occupant.OTHER_JOB:
+                entry.state, entry.error = PENDING, f"another job is writing to {folder}"
+                return False
+            case Occupant.OTHER_DATA:
+                with written_to(folder):
+                    kept = keep_numbered(folder)
+                self._note(f"{folder} held a run on other data, and is kept as {kept.name}")
+            case Occupant.USER:
+                entry.name = new_name(found.place, self._root, self._output, _names_in(state))
+                self._note(
+                    f"{folder} is someone's own work and stays as it is; the batch's results "
+                    f"now go to {self._output / entry.name}"
+                )
+        return True
+
+    def _begin(self, entry: Entry, found: DataSet, essence: str) -> Task:
+        output, claim = self._output / entry.name, entry.claim
+        record, left_behind = record_in(output), None
+        before = record.id if record else None
+        if claim and (claim.essence, claim.linked or "") == (essence, found.linked):
+            is_new = record is not None and before != claim.job_before
+            left_behind = record if is_new and found.is_work_of(record) else None
+            before = claim.job_before
+        slot = self._folder.slot
+        entry.claim = Claim(slot=slot, essence=essence, linked=found.linked, job_before=before)
+        entry.outcome, entry.own_job = Outcome(), record.id if record else entry.own_job
+        entry.state, entry.tried = RUNNING, time.time()
+        return Task(found, output, left_behind)
 
     def _settled_at(self, entry: Entry, found: DataSet) -> float:
         # A file server whose clock is ahead must not hold a data set back for that long.
         written, arriving = min(found.changed, entry.seen), min(found.arriving, time.time())
         return max(written, arriving) + self._settings.settle
-
-    def _note_absence(self, state: State, present: set[str]) -> None:
-        """Results outlive their inputs, and a name is never given twice."""
-        for key, entry in state.entries.items():
-            if key in present or not Path(key).is_relative_to(self._root):
-                continue
-            if entry.state != OK and entry.seen < self._began and not _is_claimed(entry):
-                entry.reset(GONE)
 
     def _free_claims(self, state: State) -> None:
         claims = [(entry, entry.claim) for entry in state.entries.values() if entry.claim]
@@ -200,22 +239,12 @@ class Book:
         return entry.revision > self._opened
 
     def _is_open(self, entry: Entry) -> bool:
-        return entry.state in UNFINISHED and not _is_claimed(entry) and not self._is_newer(entry)
+        return entry.state in UNFINISHED and not entry.is_claimed and not self._is_newer(entry)
 
     def _keep_contents(self) -> None:
         if (text := self.contents.news()) is not None:
             self._folder.replace(self.contents.path, text)
 
 
-def _has_results(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (SUMMARY, "merged.mtz"))
-
-
-def _is_claimed(entry: Entry) -> bool:
-    return entry.claim is not None and entry.claim.slot is not None
-
-
-def _record_in(folder: Path) -> JobRecord | None:
-    with suppress(InputError):
-        return read_record(folder)
-    return None
+def _names_in(state: State) -> set[str]:
+    return {entry.name.casefold() for entry in state.entries.values()}

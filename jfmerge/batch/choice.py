@@ -1,20 +1,24 @@
 """Which of a folder's reflection files are merged: every sweep, and none twice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jfmerge.batch.contents import Contents
-from jfmerge.batch.file_names import is_usual, meant_as, worth_opening
+from jfmerge.batch.file_names import is_usual, meant_as, plain_text, worth_opening
 from jfmerge.errors import InputError
 from jfmerge.formats.dials_pairs import complete_pair
+from jfmerge.formats.file_content import plain_name
 from jfmerge.formats.frame_paths import natural_order
-from jfmerge.formats.glance import DIALS, MMCIF, MTZ, NEXUS, XDS, Glance
+from jfmerge.formats.glance import DIALS, EXPERIMENTS, MMCIF, MTZ, NEXUS, PLAIN, XDS, Glance
 from jfmerge.formats.xds_polarisation import xds_inp_beside
+from jfmerge.job.confined_files import linked_files
+from jfmerge.job.confinement import PathCheck
 
 # Files of different programs in one folder are taken to come from the same frames.
-_PREFERENCE = (NEXUS, XDS, DIALS, MTZ, MMCIF)
+_PREFERENCE = (NEXUS, XDS, DIALS, MTZ, MMCIF, PLAIN)
+_WITHOUT_CELL = "without_cell"
 
 
 @dataclass(frozen=True)
@@ -34,32 +38,94 @@ class Candidate:
         return any(ours.overlaps(theirs) for ours in self.kind.spans for theirs in other.kind.spans)
 
 
-def candidates_among(folder: Path, names: Sequence[str], contents: Contents) -> list[Candidate]:
+def candidates_among(
+    folder: Path, names: Sequence[str], contents: Contents, check: PathCheck
+) -> list[Candidate]:
     found = []
     for first, *others in worth_opening(names):
-        if leader := candidate_of(folder / first, contents):
-            found += [leader, *(candidate_of(folder / name, contents) for name in others)]
+        if leader := candidate_of(folder / first, contents, check):
+            found += [leader, *(candidate_of(folder / name, contents, check) for name in others)]
     return sorted(filter(None, found), key=lambda each: (each.rank, each.path))
 
 
-def candidate_of(path: Path, contents: Contents) -> Candidate | None:
+def candidate_of(path: Path, contents: Contents, check: PathCheck) -> Candidate | None:
+    """None for a file that is not for merging."""
+    found = described(path, contents, check)
+    return found if found and found.kind.family in _PREFERENCE else None
+
+
+def described(path: Path, contents: Contents, check: PathCheck) -> Candidate | None:
+    """Also of a file that is merged only when it is named: an .expt, or a list without a cell."""
+    kind = meant_as(path.name)
     try:
-        kind = contents.glance(path)
+        check.check_file(path)
+        references = contents.references(path)
+        if references is None and contents.lacks_cell(path):
+            kind = Glance(PLAIN)
+            others = _neighbours(path, (".ins", ".res"), check, plain_name(path).suffix)
+            found = contents.glance(path, others) or Glance(_WITHOUT_CELL)
+            return Candidate(path, found, _checked(contents.beside(path, others), check))
+        # A master file of frames often links to other places, and is no data set.
+        if references and not references.may_hold_reflections:
+            return None
+        has_links = references and (references.linked or references.raw)
+        linked = linked_files([path], check, contents.references) if has_links else ()
+        if (kind := contents.glance(path, linked)) is None:
+            return None
+        companions = _companions(path, kind, check)
     except InputError as error:
-        meant = meant_as(path.name)
-        return Candidate(path, meant, problem=str(error)) if meant else None
-    if kind is None or kind.family not in _PREFERENCE:
-        return None
-    companions: tuple[Path, ...] = ()
-    if kind.family == DIALS:
+        return Candidate(path, kind, problem=str(error)) if kind else None
+    if kind.family == DIALS and companions:
         # The job will say what is wrong with the .expt.
         with suppress(InputError):
-            companions = complete_pair(path, None)[1:]
-            if experiments := contents.glance(companions[0]):
+            (model,) = companions
+            is_text = contents.references(model) is None and not contents.lacks_cell(model)
+            if is_text and (experiments := contents.glance(model)):
                 kind = replace(kind, spans=experiments.spans)
-    elif (kind.family, kind.merit) == (XDS, 1) and (xds_inp := xds_inp_beside(path)):
-        companions = (xds_inp,)
     return Candidate(path, kind, companions)
+
+
+def _companions(path: Path, kind: Glance, check: PathCheck) -> tuple[Path, ...]:
+    """The file that a reader would find beside the path, if there is one."""
+    if (lookup := _lookup_of(kind)) is None:
+        return ()
+    ending, find = lookup
+    _neighbours(path, (ending,), check)
+    found = None
+    # The job will say what is missing.
+    with suppress(InputError):
+        found = find(path)
+    return _checked([found] if found else [], check)
+
+
+def _neighbours(
+    path: Path, endings: tuple[str, ...], check: PathCheck, suffix: str | None = None
+) -> list[Path]:
+    """The files that a reader may try. One that leads outside raises, whether or not it exists."""
+    found = []
+    for entry in check.entries(path.parent):
+        name = plain_text(entry.name)
+        if name.endswith(endings) or (suffix is not None and Path(name).suffix == suffix.lower()):
+            check.resolve(neighbour := path.parent / entry.name)
+            found.append(neighbour)
+    return found
+
+
+def _checked(paths: Sequence[Path], check: PathCheck) -> tuple[Path, ...]:
+    for path in paths:
+        check.check_file(path)
+    return tuple(paths)
+
+
+def _lookup_of(kind: Glance) -> tuple[str, Callable[[Path], Path | None]] | None:
+    """How the name of the companion ends, and the reader's way to find it."""
+    if kind.family == DIALS:
+        return ".expt", lambda path: complete_pair(path, None)[1]
+    if kind.family == EXPERIMENTS:
+        return ".refl", lambda path: complete_pair(None, path)[0]
+    if (kind.family, kind.merit) == (XDS, 1):
+        return "xds.inp", xds_inp_beside
+    return None
 
 
 def choose(ranked: Sequence[Candidate], contents: Contents, advice: str) -> list[Candidate]:
@@ -77,6 +143,9 @@ def choose(ranked: Sequence[Candidate], contents: Contents, advice: str) -> list
         elif all(each.rank == other.rank for other in rivals) and not any(
             contents.digest(each.path) == contents.digest(other.path) for other in rivals
         ):
+            # Several such lists are a refinement's or a converter's files, and no data set.
+            if each.kind.family == PLAIN:
+                return []
             raise InputError(
                 f"{each.path.parent}: {rivals[0].path.name} and {each.path.name} may hold the "
                 f"same measurements; {advice}"

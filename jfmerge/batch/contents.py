@@ -2,78 +2,154 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from jfmerge.batch.disk import read_versioned
-from jfmerge.errors import InputError, JfmergeError
+from jfmerge import __version__
+from jfmerge.batch.versioned import read_versioned
+from jfmerge.errors import InputError
 from jfmerge.formats.file_content import blamed_on, open_stream
 from jfmerge.formats.glance import Glance, Span, glance
+from jfmerge.formats.hdf5_references import References, references_of
+from jfmerge.formats.recognition import FileKind, recognise
+from jfmerge.formats.reflection_files import files_read
 
 FORMAT_VERSION = 1
 
 
-def stamp_of(path: Path) -> list[int]:
+def stamp_of(path: Path | str) -> list[int]:
     """Ends in the change time, which rsync and cp -p cannot set back. Zeros for a missing file."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except OSError:
         return [0, 0, 0]
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def hash_of(*facts: object) -> str:
+    text = json.dumps(facts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
 class Contents:
+    """The caller has checked that each path may be opened."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._unconfirmed: list[dict[str, Any]] = []
         self._earlier: dict[str, dict[str, Any]] = {}
         self._now: dict[str, dict[str, Any]] = {}
         # A damaged list costs only the time to open the files again.
         with suppress(ValueError, KeyError, TypeError):
-            self._earlier = dict(read_versioned(path, FORMAT_VERSION)["files"])
+            content = read_versioned(path, FORMAT_VERSION)
+            self._earlier = dict(content["files"])
+            # Another version of jfmerge may know other formats.
+            if content.get("jfmerge") != __version__:
+                for facts in self._earlier.values():
+                    for name in facts.keys() - {"stamp", "digest"}:
+                        del facts[name]
 
-    def glance(self, path: Path) -> Glance | None:
-        """Raises InputError for a file that is damaged or of no known kind."""
-        facts = self._facts(path)
-        if "glance" not in facts:
-            try:
-                facts["glance"] = (found := glance(path)) and json.loads(json.dumps(astuple(found)))
-            except JfmergeError as error:
-                # Permissions, mounts and memory can change while the file does not.
-                cause = error.__cause__
-                if isinstance(cause, MemoryError) or getattr(cause, "errno", None):
-                    raise InputError(str(error)) from error
-                facts["glance"] = str(error)
-        if isinstance(kept := facts["glance"], str):
-            raise InputError(kept)
+    def glance(self, path: Path, others: Sequence[Path] = ()) -> Glance | None:
+        """Raises InputError for a file that is damaged or of no known kind.
+
+        The answer may depend on the `others`, and is sought again when they change.
+        """
+        kept = self._recall(self._facts(path, others), "glance", lambda: _as_list(glance(path)))
         return kept and Glance(kept[0], kept[1], tuple(Span(*span) for span in kept[2]))
+
+    def beside(self, path: Path, others: Sequence[Path]) -> list[Path]:
+        """Those of the `others` that a reader takes with the file."""
+        facts = self._facts(path, others)
+        return list(map(Path, self._recall(facts, "beside", lambda: _names_beside(path))))
+
+    def lacks_cell(self, path: Path) -> bool:
+        """Whether it is a list of reflections whose reader looks beside it for the cell."""
+        with suppress(InputError):
+            return self._recall(self._facts(path), "lacks_cell", lambda: _lacks_cell(path))
+        return False
+
+    def references(self, path: Path) -> References | None:
+        """As `references_of`."""
+        kept = self._recall(self._facts(path), "references", lambda: _as_list(references_of(path)))
+        return kept and References(tuple(kept[0]), tuple(kept[1]), kept[2])
 
     def digest(self, path: Path) -> str:
         """Of the decompressed content; for a file that cannot be read, of its name and times."""
         facts = self._facts(path)
         if "digest" not in facts:
+            if not path.is_file():
+                return repr((str(path), facts["stamp"]))
             try:
                 with blamed_on(path), open_stream(path) as stream:
                     digest = hashlib.sha256()
                     while piece := stream.read(1 << 20):
                         digest.update(piece)
-            except JfmergeError:
+            except InputError:
                 return repr((str(path), facts["stamp"]))
             facts["digest"] = digest.hexdigest()
         return facts["digest"]
+
+    @property
+    def has_opened_files(self) -> bool:
+        """Since the last `confirm`."""
+        return bool(self._unconfirmed)
+
+    def confirm(self, is_sound: bool) -> None:
+        """Forgets what was read since the last call, if the paths may have led elsewhere."""
+        while self._unconfirmed:
+            facts = self._unconfirmed.pop()
+            if not is_sound:
+                facts.clear()
 
     def news(self) -> str | None:
         """The text to keep for the next pass, if it differs from the last."""
         if self._now == self._earlier:
             return None
         self._earlier = {path: dict(facts) for path, facts in self._now.items()}
-        return json.dumps({"format_version": FORMAT_VERSION, "files": self._now})
+        content = {"format_version": FORMAT_VERSION, "jfmerge": __version__, "files": self._now}
+        return json.dumps(content)
 
-    def _facts(self, path: Path) -> dict[str, Any]:
+    def _recall(self, facts: dict[str, Any], name: str, read: Callable[[], Any]) -> Any:
+        if name not in facts:
+            self._unconfirmed.append(facts)
+            try:
+                facts[name] = read()
+            except InputError as error:
+                # Permissions and mounts can change while the file does not.
+                if getattr(error.__cause__, "errno", None):
+                    raise
+                facts[name] = str(error)
+        if isinstance(kept := facts[name], str):
+            raise InputError(kept)
+        return kept
+
+    def _facts(self, path: Path, others: Sequence[Path] | None = None) -> dict[str, Any]:
         key, stamp = str(path), stamp_of(path)
         if key not in self._now:
             self._now[key] = dict(self._earlier.get(key, {}))
         if self._now[key].get("stamp") != stamp:
             self._now[key] = {"stamp": stamp}
-        return self._now[key]
+        facts = self._now[key]
+        if others is not None:
+            behind = hash_of({str(each): stamp_of(each) for each in others}) if others else None
+            if behind != facts.get("others"):
+                facts["others"] = behind
+                for name in facts.keys() & {"glance", "beside"}:
+                    del facts[name]
+        return facts
+
+
+def _as_list(found: Glance | References | None) -> Any:
+    return found and json.loads(json.dumps(astuple(found)))
+
+
+def _names_beside(path: Path) -> list[str]:
+    return list(map(str, files_read([path])[1:]))
+
+
+def _lacks_cell(path: Path) -> bool:
+    return recognise(path) in (FileKind.SCALEPACK, FileKind.SHELX)

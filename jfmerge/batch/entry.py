@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.batch.data_set import DataSet
-from jfmerge.errors import FolderInUseError, NoWorkerError
+from jfmerge.disk.permissions import OPEN, Readers
+from jfmerge.errors import FolderInUseError, InputError, NoWorkerError, ResourceError, error_of
 from jfmerge.job.record import JobRecord
 
 SETTLING, PENDING, RUNNING = "settling", "pending", "running"
 OK, RETRY, FAILED, GONE = "ok", "retry", "failed", "gone"
 UNFINISHED = (SETTLING, PENDING, RUNNING, RETRY)
 
-_PASSING = ("busy", "out_of_memory", "lost_worker", "resources", "internal")
 BLAMELESS = (NoWorkerError.fault, FolderInUseError.fault)
-"""Faults that say nothing about the data set, and so do not count against it."""
+"""After these faults a data set is pending, as if its job had never begun."""
+RESULTS_LOST = "results_lost"
+
+# A job with one of these may take a worker or a pass with it, each time.
+_HARMFUL = ("out_of_memory", "lost_worker", "too_large")
+_HOUR = 3600.0
 
 
 @dataclass(kw_only=True)
@@ -25,6 +30,7 @@ class Claim:
     slot: int | None
     """The lock that the claiming pass holds while it lives."""
     essence: str
+    linked: str | None = None
     job_before: str | None
     """The job that the folder's record told of at first. Another like it is the claim's."""
 
@@ -33,11 +39,23 @@ class Claim:
 class Outcome:
     essence: str | None = None
     """Of the data that gave the results; None after a failure."""
+    linked: str | None = None
+    """The data set's stamp of that name at the time. The first release recorded none."""
     job: str | None = None
     ended: float | None = None
     seconds: float | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    """Those that the page links to."""
+    checked: list[str] = field(default_factory=list)
+    stamp: str = ""
+    """Of the `checked` files, when they were last found whole."""
+
+    def is_of(self, found: DataSet, essence: str) -> bool:
+        if self.linked is None:
+            began = (self.ended or 0) - (self.seconds or 0)
+            return self.essence == essence and found.linked_changed <= began
+        return (self.essence, self.linked) == (essence, found.linked)
 
 
 @dataclass(kw_only=True)
@@ -57,15 +75,39 @@ class Entry:
     revision: int = 0
     """That of the state when a pass last ended its job."""
 
+    own_job: str | None = None
+    """The last job in its folder of results that is known to have been the batch's."""
+    tried: float = 0.0
+    """When a pass last began its job."""
+    harmful_since: float | None = None
+    """Since when its jobs have run out of memory or lost their process."""
+    readers: Readers = OPEN
+    listers: Readers = OPEN
+    """As those of the data set, when it was last seen."""
+
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Entry":
         entry = cls(**content)
         entry.claim = Claim(**content["claim"]) if content["claim"] else None
         entry.outcome = Outcome(**content["outcome"])
+        entry.own_job = content.get("own_job", entry.outcome.job)
+        entry.readers, entry.listers = (_readers(content.get(x)) for x in ("readers", "listers"))
         return entry
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claim is not None and self.claim.slot is not None
+
+    @property
+    def is_resting(self) -> bool:
+        """After an hour of harmful failures, a data set is tried once an hour."""
+        now = time.time()
+        since = now if self.harmful_since is None else self.harmful_since
+        return self.tried - since > _HOUR and 0 <= now - self.tried < _HOUR
 
     def notice(self, found: DataSet) -> bool:
         """Starts afresh, and returns True, if the files or the options have changed."""
+        self.readers, self.listers = found.readers, found.listers
         if found.stamp == self.stamp and self.state != GONE:
             return False
         self.reset(SETTLING)
@@ -76,24 +118,56 @@ class Entry:
 
     def reset(self, state: str) -> None:
         self.state, self.failures, self.fault, self.error = state, 0, None, None
+        self.harmful_since = None
 
-    def refuse(self, problem: str) -> None:
-        self.state, self.fault, self.error = FAILED, "input", problem
-        self.claim, self.outcome = None, Outcome(ended=time.time())
+    def refuse(self, found: DataSet) -> None:
+        self.fault, self.error, self.claim = found.fault, found.problem, None
+        if is_lack(found.fault):
+            self.state = RETRY
+        else:
+            self.state, self.outcome = FAILED, Outcome(ended=time.time())
+
+    def note_fault(self, record: JobRecord) -> None:
+        self.fault, self.error = record.fault, record.error
+        if record.fault not in _HARMFUL:
+            self.harmful_since = None
+        elif self.harmful_since is None:
+            self.harmful_since = time.time()
 
     def end(self, record: JobRecord, outcome: Outcome, retries: int) -> None:
-        self.claim, self.fault, self.error = None, record.fault, record.error
+        self.claim = None
+        self.note_fault(record)
         if record.fault in BLAMELESS:
             self.state = PENDING
-            # The job may have replaced the summary of earlier results.
-            self.outcome = Outcome()
             return
         self.outcome = outcome
         if record.state == "ok":
             self.reset(OK)
-            return
-        self.failures += 1
-        self.state = RETRY if record.fault in _PASSING and self.failures <= retries else FAILED
+            self.own_job = record.id
+        elif is_lack(record.fault, record.error):
+            self.state = RETRY
+        else:
+            self.failures += 1
+            may_pass = record.fault == "internal" and self.failures <= retries
+            self.state = RETRY if may_pass else FAILED
+
+
+def is_lack(fault: str | None, error: str | None = None) -> bool:
+    """Whether the machine is at fault and not the data, as with a read-only folder of results."""
+    if fault == InputError.fault:
+        return (error or "").startswith("cannot write to ")
+    return isinstance(error_of(fault, ""), ResourceError)
+
+
+def as_json(value: Any) -> Any:
+    """For `json.dumps`, to write what `Entry.from_dict` reads."""
+    if isinstance(value, Readers):
+        return None if value.groups is None else sorted(value.groups)
+    return vars(value)
+
+
+def _readers(groups: list[int] | None) -> Readers:
+    return OPEN if groups is None else Readers(frozenset(groups))
 
 
 def _within(path: Path, found: DataSet) -> str:

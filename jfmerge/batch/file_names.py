@@ -8,7 +8,7 @@ from pathlib import Path
 from jfmerge.formats.frame_paths import template_of
 from jfmerge.formats.glance import DIALS, MTZ, NEXUS, XDS, Glance
 from jfmerge.job.exports import is_export
-from jfmerge.job.output_folder import LOG
+from jfmerge.job.folder_names import LOG
 
 _FAMILIES = {".nxs": NEXUS, ".hkl": XDS, ".refl": DIALS, ".mtz": MTZ}
 _USUAL_NAMES = {
@@ -20,8 +20,9 @@ _USUAL_NAMES = {
 _BEFORE_INTEGRATION = re.compile(r"(strong|indexed|refined|shoeboxes)[^.]*\.refl$")
 _NEVER_REFLECTIONS = re.compile(
     r"\.(cbf|img|mccd|osc|sfrm|mar\d+|pck|tiff?|edf|mrc|png|jpe?g|svg|pdf|ps|html?|xml|log|lp|inp"
-    r"|xds|out|err|phil|sh|py|toml|pdb|sca|ins|map|ccp4)$|_(master|meta|data_\d+)\.h5$"
+    r"|xds|out|err|phil|sh|py|toml|pdb|ins|res|map|ccp4)$|_(master|meta|data_\d+)\.h5$"
 )
+_SINGLE_FRAME = re.compile(r"\.(cbf|img)$")
 _UNFINISHED = re.compile(r"\.(part|partial|filepart|tmp|crdownload)$")
 _BACKUP = re.compile(r"(~|[._](bak|old|orig))$")
 _LONGEST_LIST = 20
@@ -29,7 +30,7 @@ _LONGEST_LIST = 20
 
 def meant_as(name: str) -> Glance | None:
     """What a file of this name would hold, if it is a name for integrated reflections."""
-    plain = _plain(name)
+    plain = plain_text(name)
     if (family := _FAMILIES.get(Path(plain).suffix)) is None or _BEFORE_INTEGRATION.search(plain):
         return None
     for usual, kind in _USUAL_NAMES.items():
@@ -41,15 +42,20 @@ def meant_as(name: str) -> Glance | None:
 
 def is_usual(name: str) -> bool:
     """Whether it is the name that the program gives, and not that of someone's copy."""
-    return _plain(name) in _USUAL_NAMES
+    return plain_text(name) in _USUAL_NAMES
 
 
 def is_arriving(name: str) -> bool:
     """A reflection file under the name that rsync or a browser gives it until it is whole."""
-    plain = _plain(name)
+    plain = plain_text(name)
     if not (name.startswith(".") or _UNFINISHED.search(plain)):
         return False
     return any(suffix in plain for suffix in (*_FAMILIES, ".expt", ".cif"))
+
+
+def is_single_frame(name: str) -> bool:
+    """Whether it is the name of a frame in a format that cannot link to other files."""
+    return bool(_SINGLE_FRAME.search(plain_text(name)))
 
 
 def worth_opening(names: Sequence[str]) -> Iterator[list[str]]:
@@ -57,7 +63,7 @@ def worth_opening(names: Sequence[str]) -> Iterator[list[str]]:
     own = {name for name in names if _is_result(name)} if LOG in names else set()
     series = defaultdict(list)
     for name in names:
-        plain = _plain(name)
+        plain = plain_text(name)
         if name.startswith(".") or name in own or _NEVER_REFLECTIONS.search(plain):
             continue
         if meant_as(name):
@@ -69,8 +75,11 @@ def worth_opening(names: Sequence[str]) -> Iterator[list[str]]:
 
 
 def _is_result(name: str) -> bool:
+    """Also one that was kept under a number."""
+    name = re.sub(r"\.\d+(?=\.\w+$)", "", name)
     return name in ("merged.mtz", "unmerged.mtz") or is_export(name)
 
 
-def _plain(name: str) -> str:
+def plain_text(name: str) -> str:
+    """In lower case, and without the ending of a compressor."""
     return re.sub(r"\.(gz|bz2|xz)$", "", name.lower())

@@ -1,17 +1,51 @@
-"""The name of a data set's folder of results."""
+"""The name of a data set's folder of results, and whose work a folder holds."""
 
 import itertools
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 
+from jfmerge.batch.data_set import DataSet
+from jfmerge.batch.entry import Entry
+from jfmerge.batch.results import record_in
 from jfmerge.batch.tree import STATE_FOLDER, Place
 from jfmerge.errors import InputError
-from jfmerge.job.record import as_utf8, read_record
-from jfmerge.report.batch_columns import CSV, PAGE
+from jfmerge.job.manifest import results_in
+from jfmerge.job.record import as_utf8
+from jfmerge.report.batch_columns import CSV, FULL_PAGE, PAGE
 
 _MOST_BYTES = 200
+
+
+class Occupant(Enum):
+    BATCH = auto()
+    """The data set's own jobs, or no job."""
+    USER = auto()
+    """Someone's own run of these data, or something that is no folder."""
+    OTHER_DATA = auto()
+    OTHER_JOB = auto()
+    """Someone's job on other data, which has not ended."""
+
+
+def occupant_of(folder: Path, entry: Entry, found: DataSet) -> Occupant:
+    if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
+        return Occupant.USER
+    results = None
+    with suppress(InputError):
+        results = results_in(folder)
+    if record := record_in(folder):
+        # The first release did not name the data folder in a job's record.
+        is_claims = entry.claim and entry.claim.linked is None and found.is_work_of(record)
+        if record.batch == as_utf8(found.key) or record.id == entry.own_job or is_claims:
+            return Occupant.BATCH
+    elif results is None or results.job == entry.own_job:
+        return Occupant.BATCH
+    inputs = [Path(name) for job in (record, results) if job for name in job.inputs]
+    if not inputs or any(_is_of(path, found, folder) for path in inputs):
+        return Occupant.USER
+    return Occupant.OTHER_JOB if record and not record.has_ended else Occupant.OTHER_DATA
 
 
 def new_name(place: Place, root: Path, output: Path, taken: Collection[str]) -> str:
@@ -20,7 +54,7 @@ def new_name(place: Place, root: Path, output: Path, taken: Collection[str]) -> 
         name
         for name in _proposals((root.name or "root", *place.route.parts))
         if name.casefold() not in taken
-        and name.casefold() not in (PAGE, CSV, STATE_FOLDER)
+        and name.casefold() not in (PAGE, FULL_PAGE, CSV, STATE_FOLDER)
         and _is_free(output / name, place)
     )
 
@@ -43,10 +77,18 @@ def _portable(name: str) -> str:
 
 
 def _is_free(folder: Path, place: Place) -> bool:
-    """Someone's files are not written over; results from this very folder are taken up."""
-    with suppress(OSError, InputError):
-        if not os.path.lexists(folder) or not any(folder.iterdir()):
+    """Someone's files are not written over; a batch's results from this folder are taken up."""
+    with suppress(OSError):
+        if not os.path.lexists(folder):
             return True
-        own = as_utf8(str(place.path))
-        return all(Path(name).is_relative_to(own) for name in read_record(folder).inputs)
+        if not folder.is_symlink():
+            record = record_in(folder)
+            return record.batch == as_utf8(str(place.path)) if record else not any(folder.iterdir())
     return False
+
+
+def _is_of(path: Path, found: DataSet, folder: Path) -> bool:
+    """Whether it is one of the data set's files, or one of the results that were made of them."""
+    real = Path(os.path.realpath(path))
+    is_input = any(str(real) == os.path.realpath(own) for own in found.inputs)
+    return is_input or real.parent == found.place.path or real.is_relative_to(folder)

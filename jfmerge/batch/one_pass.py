@@ -3,19 +3,18 @@
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from jfmerge.batch.book import Book, Due, Row, Task
-from jfmerge.batch.contents import Contents
-from jfmerge.batch.data_set import DataSet, look_at
-from jfmerge.batch.entry import BLAMELESS, FAILED, OK, RETRY
-from jfmerge.batch.runners import Poll, Runner, open_batch_runner
+from jfmerge.batch.data_set import DataSet
+from jfmerge.batch.entry import BLAMELESS, FAILED, OK, RETRY, is_lack
+from jfmerge.batch.results import outcome_of
+from jfmerge.batch.runners import Poll, Runner, open_batch_runner, request_of
 from jfmerge.batch.settings import BatchSettings
-from jfmerge.batch.tree import list_folder, walk
-from jfmerge.errors import InputError, JfmergeError, LostWorkerError, NoWorkerError, error_of
+from jfmerge.errors import InputError, JfmergeError, NoWorkerError, error_of
 from jfmerge.job.record import JobRecord
 
 _POLL_SECONDS = 0.2
@@ -30,6 +29,8 @@ class Report:
     """The data sets whose jobs this pass saw to an end."""
     totals: Counter[str] = field(default_factory=Counter)
     """All data sets of the batch, by state."""
+    notes: list[str] = field(default_factory=list)
+    """What the pass kept under another name, closed or did not follow."""
     error: JfmergeError | None = None
     """What stopped the pass."""
 
@@ -51,22 +52,19 @@ def checked_folders(folder: Path, output: Path) -> tuple[Path, Path]:
     return root, output
 
 
-def find_data_sets(
-    root: Path, output: Path, settings: BatchSettings, contents: Contents
-) -> Iterator[DataSet]:
-    for listing in walk(root, output, settings):
-        if found := look_at(listing, settings, contents):
-            yield found
-
-
 class Pass:
     def __init__(
-        self, folder: Path, output: Path, settings: BatchSettings, on_end: Callable[[Row], None]
+        self,
+        folder: Path,
+        output: Path,
+        settings: BatchSettings,
+        on_end: Callable[[Row], None],
+        on_note: Callable[[str], None] = lambda note: None,
     ) -> None:
-        self._root, self._output = checked_folders(folder, output)
-        self._settings, self._on_end = settings, on_end
-        self._book = Book(self._root, self._output, settings)
+        self._settings, self._on_end, self._on_note = settings, on_end, on_note
         self._report = Report()
+        self._book = Book(*checked_folders(folder, output), settings, self._note)
+        self.finder = self._book.finder
         self._due: deque[Due] = deque()
         self._flying: list[tuple[Task, Poll]] = []
         self._stack = ExitStack()
@@ -74,10 +72,16 @@ class Pass:
 
     def survey(self) -> list[DataSet]:
         """Writes nothing."""
-        return list(find_data_sets(self._root, self._output, self._settings, self._book.contents))
+        return list(self.finder.find_all())
 
     def run(self, retry_failed: bool) -> Report:
-        report, due = self._report, self._book.enter(self.survey(), retry_failed)
+        try:
+            return self._run(self._book.enter(self.survey(), retry_failed))
+        finally:
+            self._book.leave_slot()
+
+    def _run(self, due: Sequence[Due]) -> Report:
+        report = self._report
         try:
             with self._stack:
                 if self._book.may_work:
@@ -96,7 +100,7 @@ class Pass:
     def _work(self, due: Sequence[Due]) -> None:
         now = time.time()
         soon = (each for each in due if each.settled_at <= now + _LONGEST_WAIT)
-        self._due.extend(sorted(soon, key=lambda each: max(each.settled_at, now)))
+        self._due.extend(sorted(soon, key=lambda x: (x.is_suspect, max(x.settled_at, now))))
         while self._due or self._flying:
             next_look = time.monotonic() + _POLL_SECONDS
             room = self._runner.room() if self._runner else 1
@@ -128,14 +132,14 @@ class Pass:
             if poll := self._runner.follow(left.id):
                 self._flying.append((task, poll))
                 return
-            if left.fault == LostWorkerError.fault:
-                if row := self._book.count_interruption(task, left):
-                    self._tell(row)
-                    return
-            elif left.state in ("ok", "failed"):
+            # Results may have been lost since, and what the job lacked may be there now.
+            ended, _ = outcome_of(left, task.output)
+            if ended.state in ("ok", "failed") and not is_lack(ended.fault, ended.error):
                 self._end(task, left)
                 return
-        self._flying.append((task, self._runner.start(task.found, task.output)))
+            self._book.note_earlier_job(task, ended)
+        request = request_of(task.found, task.output, self.finder.confinement)
+        self._flying.append((task, self._runner.start(request)))
 
     def _collect(self) -> bool:
         """Whether a job has ended."""
@@ -154,7 +158,11 @@ class Pass:
         self._tell(self._book.end(task, record, self._look_again(task.found)))
 
     def _look_again(self, found: DataSet) -> DataSet | None:
-        return look_at(list_folder(found.place), self._settings, self._book.contents)
+        return self.finder.find_again(found.place)
+
+    def _note(self, text: str) -> None:
+        self._report.notes.append(text)
+        self._on_note(text)
 
     def _tell(self, row: Row) -> None:
         if row["state"] in (OK, RETRY, FAILED):

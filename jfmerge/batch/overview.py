@@ -1,36 +1,31 @@
 """The rows of the page and the CSV, and keeping both files up to date."""
 
+import hashlib
 import json
+import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jfmerge.batch.entry import OK, Entry, Outcome
-from jfmerge.batch.state import State, StateFolder
-from jfmerge.job.output_folder import SUMMARY
-from jfmerge.job.record import JobRecord
-from jfmerge.report.batch_columns import COLUMNS, CSV, FILES, FILES_OF_A_FAILURE, PAGE, figures_of
+from jfmerge.batch.access import common, covers
+from jfmerge.batch.entry import OK, Entry
+from jfmerge.batch.state import State, StateFolder, encoded
+from jfmerge.batch.versioned import read_versioned
+from jfmerge.disk.contents import bytes_of
+from jfmerge.disk.numbered import keep_numbered
+from jfmerge.disk.permissions import Readers, readers_of
+from jfmerge.formats.file_content import written_to
+from jfmerge.report.batch_columns import COLUMNS, CSV, FULL_PAGE, PAGE
 from jfmerge.report.batch_csv import batch_csv
 from jfmerge.report.batch_page import batch_page
 
+FORMAT_VERSION = 1
+_TIME_OF_PAGE = re.compile(rb"^As of [-\d]+ [:\d]+ [-+\w]*\.", re.MULTILINE)
 # With thousands of rows the page takes a second, and must not become the pass's main work.
 _REST_PER_WORK = 10
-
-
-def outcome_of(record: JobRecord, folder: Path, essence: str) -> Outcome:
-    ended = record.ended or time.time()
-    outcome = Outcome(job=record.id, ended=ended)
-    if record.started and record.ended:
-        outcome.seconds = record.ended - record.started
-    names = FILES if record.state == "ok" else FILES_OF_A_FAILURE
-    with suppress(OSError, ValueError):
-        outcome.files = [name for name in names if (folder / name).is_file()]
-        if record.state == "ok":
-            outcome.essence = essence
-            outcome.figures = figures_of(json.loads((folder / SUMMARY).read_bytes()))
-    return outcome
 
 
 def row_of(folder: str, entry: Entry) -> dict[str, Any]:
@@ -53,23 +48,85 @@ def row_of(folder: str, entry: Entry) -> dict[str, Any]:
     return {column.key: values.get(column.key) for column in COLUMNS}
 
 
-def rows_of(state: State) -> Iterator[dict[str, Any]]:
-    for folder, entry in sorted(state.entries.items(), key=lambda item: item[1].name):
-        yield row_of(folder, entry)
-
-
 class Overview:
-    def __init__(self, output: Path, folder: StateFolder) -> None:
-        self._output, self._folder = output, folder
+    """Its methods are for the holder of the state's lock, so no older page replaces a newer."""
+
+    def __init__(
+        self, output: Path, folder: StateFolder, readers: Readers, note: Callable[[str], None]
+    ) -> None:
+        """`readers` are those of FOLDER."""
+        self._output, self._folder, self._readers, self._note = output, folder, readers, note
         self._shown, self._rest_until = -1, 0.0
+        self._list = folder.path / "pages.json"
 
     def is_due(self, revision: int) -> bool:
         return revision > self._shown and time.monotonic() >= self._rest_until
 
+    def adopt(self, state: State) -> None:
+        """The first release kept no list of its pages. They are its own if they show its state."""
+        if not self._list.exists():
+            rows = [row_of(*item) for item in _by_name(state)]
+            texts = {CSV: batch_csv(rows), PAGE: batch_page(self._output.name, rows)}
+            self._save_list({name: [_digest(encoded(text))] for name, text in texts.items()})
+
     def write(self, state: State) -> None:
-        """For the holder of the state's lock, so that an older page never replaces a newer."""
-        start, rows = time.monotonic(), list(rows_of(state))
-        self._folder.replace(self._output / CSV, batch_csv(rows))
-        self._folder.replace(self._output / PAGE, batch_page(self._output.name, rows))
+        start, pages = time.monotonic(), self._pages(state)
+        own = self._clear_names(pages)
+        # The list comes first and has old and new, so that a kill leaves no page unknown.
+        for name, (text, _) in pages.items():
+            own.setdefault(name, []).append(_digest(encoded(text)))
+        self._save_list(own)
+        for name, (text, readers) in pages.items():
+            self._folder.replace(self._output / name, text, readers)
         now = time.monotonic()
         self._shown, self._rest_until = state.revision, now + _REST_PER_WORK * (now - start)
+
+    def _pages(self, state: State) -> dict[str, tuple[str, Readers]]:
+        """Each with its readers. Only the page for everyone leaves rows out."""
+        title, items = self._output.name, _by_name(state)
+        rows = [row_of(*item) for item in items]
+        of_rows = [entry.readers & entry.listers for _, entry in items]
+        of_all = common([self._readers, *of_rows])
+        # The folders above the page may keep out some who could read FOLDER.
+        everyone = self._readers & readers_of([self._output])
+        shown = [n for n, readers in enumerate(of_rows) if covers(readers, everyone)]
+        pages = {CSV: (batch_csv(rows), of_all)}
+        if len(shown) in (0, len(rows)):
+            return pages | {PAGE: (batch_page(title, rows), of_all)}
+        part = batch_page(title, [rows[n] for n in shown], FULL_PAGE)
+        of_part = common([self._readers, *(of_rows[n] for n in shown)])
+        return pages | {PAGE: (part, of_part), FULL_PAGE: (batch_page(title, rows), of_all)}
+
+    def _clear_names(self, wanted: Collection[str]) -> dict[str, list[str]]:
+        """Moves users' files out of the way. Gives the digests of the batch's own that stay."""
+        listed: dict[str, Any] = {}
+        # With a damaged list the pages are kept, so nothing is lost.
+        with suppress(ValueError, KeyError, TypeError):
+            listed = dict(read_versioned(self._list, FORMAT_VERSION)["pages"])
+        own = {}
+        for name in (CSV, PAGE, FULL_PAGE):
+            path, digest = self._output / name, None
+            with written_to(path):
+                with suppress(PermissionError):
+                    digest = None if (content := bytes_of(path)) is None else _digest(content)
+                if digest and digest in listed.get(name, ()) and not path.is_symlink():
+                    if name in wanted:
+                        own[name] = [digest]
+                    else:
+                        path.unlink()
+                elif name in wanted and os.path.lexists(path):
+                    kept = keep_numbered(path)
+                    self._note(f"{path} was not as a pass had left it, and is kept as {kept.name}")
+        return own
+
+    def _save_list(self, pages: dict[str, list[str]]) -> None:
+        content = {"format_version": FORMAT_VERSION, "pages": pages}
+        self._folder.replace(self._list, json.dumps(content))
+
+
+def _by_name(state: State) -> list[tuple[str, Entry]]:
+    return sorted(state.entries.items(), key=lambda item: item[1].name)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(_TIME_OF_PAGE.sub(b"", content, 1)).hexdigest()

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from jfmerge.batch.data_set import DataSet
 from jfmerge.errors import FolderInUseError, InputError, ResourceError
+from jfmerge.job.confinement import Confinement
 from jfmerge.job.placement import Placement
 from jfmerge.job.record import JobRecord
 from jfmerge.job.request import JobRequest, make_request
+from jfmerge.job.settings import make_settings
 
 if TYPE_CHECKING:
     from jfmerge.cluster.client import Cluster
@@ -27,7 +29,7 @@ class Runner(Protocol):
     def room(self) -> int:
         """How many jobs to have in flight."""
 
-    def start(self, found: DataSet, output: Path) -> Poll: ...
+    def start(self, request: JobRequest) -> Poll: ...
 
     def follow(self, job: str) -> Poll | None:
         """A job that an earlier pass began, if it is known here."""
@@ -48,8 +50,10 @@ def open_batch_runner(placement: Placement, on_stage: Callable[[], None]) -> Ite
         yield _OnCluster(cluster)
 
 
-def request_of(found: DataSet, output: Path) -> JobRequest:
-    return make_request(found.inputs, output, found.options)
+def request_of(found: DataSet, output: Path, confinement: Confinement) -> JobRequest:
+    """The job checks its paths again, since it may begin long after the pass has."""
+    own = replace(confinement, folder=found.place.path, readers=found.readers)
+    return replace(make_request(found.inputs, output, found.options), confinement=own)
 
 
 class _Here:
@@ -59,10 +63,9 @@ class _Here:
     def room(self) -> int:
         return 1
 
-    def start(self, found: DataSet, output: Path) -> Poll:
+    def start(self, request: JobRequest) -> Poll:
         from jfmerge.api.run import open_runner
 
-        request = request_of(found, output)
         record = JobRecord.of(request)
 
         def on_change(now: JobRecord) -> None:
@@ -89,12 +92,15 @@ class _OnCluster:
         """Enough that no worker waits for the pass; not all, so that others' jobs get a turn."""
         return max(2 * sum(each["slots"] for each in self._cluster.workers()), _FEWEST_IN_FLIGHT)
 
-    def start(self, found: DataSet, output: Path) -> Poll:
-        options = {**found.options, "workers": None, "scheduler": None}
+    def start(self, request: JobRequest) -> Poll:
+        from jfmerge.cluster.client import submit_to
+
+        where = {"workers": None, "scheduler": self._cluster.address}
+        request = replace(request, settings=make_settings({**request.settings.given, **where}))
         try:
-            job = self._cluster.submit(found.inputs, output, **options)
+            job = submit_to(self._cluster, request)
         except InputError as error:
-            record = JobRecord.of(request_of(found, output)).failed_with(error)
+            record = JobRecord.of(request).failed_with(error)
             # The workers cannot see a path. The cure, a mount, would leave the files unchanged.
             if not isinstance(error, FolderInUseError):
                 record = replace(record, fault=ResourceError.fault)

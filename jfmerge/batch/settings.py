@@ -10,7 +10,8 @@ from jfmerge.job.job_file import read_options_file
 from jfmerge.job.placement import Placement
 from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import OPTION_NAMES, make_settings
-from jfmerge.records.checks import check_names, check_range, in_file
+from jfmerge.job.shadow_settings import as_list
+from jfmerge.records.checks import as_path, check_names, check_range, in_file
 
 WHERE = ("scheduler", "workers", "tls", "device")
 """The job options that all data sets share."""
@@ -23,6 +24,7 @@ class BatchSettings:
     max_passes: int = 4
     include_paths: tuple[str, ...] = ()
     exclude_paths: tuple[str, ...] = ()
+    allowed_paths: tuple[Path, ...] = ()
     override_file: str = "jfmerge.toml"
     job: Mapping[str, Any] = field(default_factory=dict)
 
@@ -56,6 +58,9 @@ def read_settings(path: Path | None, flags: Mapping[str, Any]) -> BatchSettings:
         values = read_options_file(path)
         with in_file(path):
             check_names(values, (*_BATCH_KEYS, *OPTION_NAMES), "key")
+            if "allowed_paths" in values:
+                listed = as_list(values["allowed_paths"])
+                values["allowed_paths"] = [as_path("allowed_paths", x, path.parent) for x in listed]
             _settings_of(values)
     given = {name: value for name, value in flags.items() if value is not None}
     # A place named by a flag replaces the file's, instead of contradicting it.
@@ -79,11 +84,17 @@ def _settings_of(values: Mapping[str, Any]) -> BatchSettings:
     own = {name: value for name, value in values.items() if name in _BATCH_KEYS}
     for name in own.keys() & {"include_paths", "exclude_paths"}:
         own[name] = _patterns(name, own[name])
+    listed = as_list(own.get("allowed_paths", ()))
+    own["allowed_paths"] = tuple(as_path("allowed_paths", each) for each in listed)
     return BatchSettings(**own, job={k: v for k, v in values.items() if k not in own})
 
 
 def _patterns(name: str, value: Any) -> tuple[str, ...]:
     listed = [value] if isinstance(value, str) else value
-    if not (isinstance(listed, list) and all(isinstance(each, str) and each for each in listed)):
+    if not (isinstance(listed, list) and all(_is_pattern(each) for each in listed)):
         raise InputError(f'{name} must be a list of patterns, such as ["a*"], not {value!r}')
     return tuple(listed)
+
+
+def _is_pattern(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and "\0" not in value

@@ -1,16 +1,18 @@
 """The state of a batch in DIR, which overlapping passes change in turn."""
 
 import json
-import time
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
-from jfmerge.batch.disk import lock, read_versioned, replace_text
-from jfmerge.batch.entry import Entry
+from jfmerge.batch.entry import Entry, as_json
 from jfmerge.batch.tree import STATE_FOLDER
+from jfmerge.batch.versioned import read_versioned
+from jfmerge.disk.durable import make_folder, sync, write_durably
+from jfmerge.disk.locks import Lock, holder_of, take_lock
+from jfmerge.disk.permissions import OPEN, OWNER_ONLY, Readers
 from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.file_content import written_to
 
@@ -24,13 +26,16 @@ class State:
     """Counts the changes. Passes on several hosts could not tell their order by the clock."""
     entries: dict[str, Entry] = field(default_factory=dict)
     """By the path of the data set's folder."""
+    links_out: list[str] = field(default_factory=list)
+    """The links that were not followed, so that each is told of once."""
 
 
 class StateFolder:
     def __init__(self, output: Path) -> None:
         self.path = output / STATE_FOLDER
         self.slot: int | None = None
-        self._slot_lock: IO[str] | None = None
+        self._slot_lock: Lock | None = None
+        self._state_lock: Lock | None = None
         self._file = self.path / "state.json"
 
     def read(self) -> State:
@@ -38,35 +43,58 @@ class StateFolder:
             if not (content := read_versioned(self._file, FORMAT_VERSION)):
                 return State()
             entries = {key: Entry.from_dict(each) for key, each in content["data_sets"].items()}
-            return State(int(content["revision"]), entries)
+            return State(int(content["revision"]), entries, list(content.get("links_out", [])))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self._file}: damaged; remove it, and the next pass takes up the results that "
                 "are there"
             ) from error
 
+    def make(self, readers: Readers) -> None:
+        """A new DIR is for these readers. The state tells of all data sets, and is its owner's."""
+        output = self.path.parent
+        with written_to(output):
+            if not output.is_dir():
+                make_folder(output)
+                readers.restrict(output)
+            self.path.mkdir(0o700, exist_ok=True)
+            status = self.path.lstat()
+            if self.path.is_symlink() or status.st_uid != os.geteuid():
+                raise InputError(
+                    f"{self.path}: it must be a folder of the user who runs the passes"
+                )
+            OWNER_ONLY.restrict(self.path)
+            sync(output)
+
     @contextmanager
     def locked(self) -> Iterator[State]:
-        with written_to(self.path.parent):
-            self.path.mkdir(parents=True, exist_ok=True)
-        path, deadline = self.path / "state.lock", time.monotonic() + _LOCK_SECONDS
-        while (held := lock(path)) is None:
-            if time.monotonic() > deadline:
-                raise ResourceError(
-                    f"{path}: another pass does not let go of it; is one suspended?"
-                )
-            time.sleep(0.005)
-        with held:
+        path = self.path / "state.lock"
+        if (lock := _take(path, _LOCK_SECONDS)) is None:
+            holder = holder_of(path)
+            who = f"process {holder.process} on {holder.host}" if holder else "another pass"
+            raise ResourceError(f"{path}: {who} does not let go of it; is it suspended?")
+        with lock:
+            self._state_lock = lock
             yield self.read()
-
-    def save(self, state: State) -> None:
-        content = {"format_version": FORMAT_VERSION, "revision": state.revision}
-        self.replace(self._file, json.dumps(content | {"data_sets": state.entries}, default=vars))
 
     # The rest is for the holder of the lock, so that a look at a slot disturbs nobody.
 
-    def replace(self, path: Path, text: str) -> None:
-        replace_text(path, text, self.path / "partial")
+    def save(self, state: State) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "revision": state.revision,
+            "data_sets": state.entries,
+            "links_out": state.links_out,
+        }
+        self.replace(self._file, json.dumps(content, default=as_json))
+
+    def replace(self, path: Path, text: str, readers: Readers = OPEN) -> None:
+        if any(lock and lock.is_lost for lock in (self._state_lock, self._slot_lock)):
+            raise ResourceError(
+                f"{self.path}: this pass was silent for so long that another has taken over"
+            )
+        with written_to(path):
+            write_durably(path, encoded(text), readers, path.with_name(".jfmerge-partial"))
 
     def take_slot(self, slots: int) -> None:
         for slot in range(slots):
@@ -83,6 +111,16 @@ class StateFolder:
     def close(self) -> None:
         if self._slot_lock:
             self._slot_lock.close()
+            self._slot_lock = None
 
-    def _lock_slot(self, slot: int) -> IO[str] | None:
-        return lock(self.path / f"pass-{slot}.lock")
+    def _lock_slot(self, slot: int) -> Lock | None:
+        return _take(self.path / f"pass-{slot}.lock")
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _take(path: Path, patience: float = 0.0) -> Lock | None:
+    with written_to(path):
+        return take_lock(path, patience)

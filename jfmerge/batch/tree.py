@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
 from jfmerge.batch.settings import BatchSettings
+from jfmerge.errors import InputError, JfmergeError, ResourceError, lack_behind
+from jfmerge.job.confinement import Confinement, PathCheck
 
 STATE_FOLDER = ".jfmerge-batch"
 
@@ -23,29 +25,44 @@ class Place:
 @dataclass(frozen=True)
 class Listing:
     place: Place
+    check: PathCheck
+    """It resolved the folder before that was listed."""
     files: Sequence[str] = ()
-    folders: Sequence[tuple[str, bool]] = ()
-    """Names, and whether each is a link."""
-    problem: str | None = None
+    folders: Sequence[tuple[str, Path | None]] = ()
+    """Names, and for each link where it leads."""
+    outside: Sequence[str] = ()
+    """Links to folders that are not allowed. They count as files, as other such links do."""
+    problem: JfmergeError | None = None
 
 
-def list_folder(place: Place) -> Listing:
-    files, folders = [], []
+def list_folder(place: Place, confinement: Confinement) -> Listing:
+    check, files, outside = PathCheck(confinement), [], []
+    folders: list[tuple[str, Path | None]] = []
     try:
+        if check.resolve(place.path) != str(place.path):
+            return Listing(place, check)
         with os.scandir(place.path) as entries:
             for entry in entries:
-                if _is_folder(entry):
-                    folders.append((entry.name, entry.is_symlink()))
-                else:
+                if not _is_folder(entry):
                     files.append(entry.name)
-    except (FileNotFoundError, NotADirectoryError):
-        return Listing(place)
+                elif not entry.is_symlink():
+                    folders.append((entry.name, None))
+                elif target := _target(entry.path, confinement):
+                    folders.append((entry.name, target))
+                else:
+                    outside.append(entry.name)
+    except (FileNotFoundError, NotADirectoryError, InputError):
+        return Listing(place, check)
     except OSError as error:
-        return Listing(place, problem=f"{place.path}: the folder cannot be read: {error.strerror}")
-    return Listing(place, sorted(files), sorted(folders))
+        kind = ResourceError if lack_behind(error) else InputError
+        message = f"{place.path}: the folder cannot be read: {error.strerror}"
+        return Listing(place, check, problem=kind(message))
+    return Listing(place, check, sorted(files + outside), sorted(folders), sorted(outside))
 
 
-def walk(root: Path, output: Path, settings: BatchSettings) -> Iterator[Listing]:
+def walk(
+    root: Path, output: Path, settings: BatchSettings, confinement: Confinement
+) -> Iterator[Listing]:
     """Shallow folders first, and links last, so that a folder goes by its own name."""
     plain, linked, seen = deque([Place(root, PurePath())]), deque[Place](), set[Path]()
     while plain or linked:
@@ -53,20 +70,19 @@ def walk(root: Path, output: Path, settings: BatchSettings) -> Iterator[Listing]
         if place.path in seen:
             continue
         seen.add(place.path)
-        listing = list_folder(place)
-        if (STATE_FOLDER, False) in listing.folders and place.path != root:
+        listing = list_folder(place, confinement)
+        if (STATE_FOLDER, None) in listing.folders and place.path != root:
             continue
         yield listing
-        for name, is_link in listing.folders:
-            route, path = place.route / name, place.path / name
+        for name, target in listing.folders:
+            route, path = place.route / name, target or place.path / name
             if name.startswith(".") or name.endswith(".zarr") or name == "lost+found":
                 continue
-            path = Path(os.path.realpath(path)) if is_link else path
             is_result = path.is_relative_to(output) and not root.is_relative_to(output)
             # A link to a folder above would bring in everything around FOLDER.
             if is_result or root.is_relative_to(path) or matches(route, settings.exclude_paths):
                 continue
-            (linked if is_link else plain).append(Place(path, route))
+            (linked if target else plain).append(Place(path, route))
 
 
 def is_wanted(route: PurePath, settings: BatchSettings) -> bool:
@@ -88,3 +104,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:
         return False
+
+
+def _target(link: str, confinement: Confinement) -> Path | None:
+    try:
+        return Path(PathCheck(confinement).resolve(link))
+    except (InputError, OSError):
+        return None

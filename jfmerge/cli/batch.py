@@ -41,8 +41,13 @@ def batch(
 ) -> None:
     """Merge the new and changed data sets under a folder, each once. For cron."""
     from jfmerge.batch.one_pass import Pass
+    from jfmerge.batch.review import link_note
     from jfmerge.batch.settings import read_settings
+    from jfmerge.report.batch_columns import printable
     from jfmerge.report.batch_text import row_text, totals_text
+
+    def note(text: str) -> None:
+        print(f"jfmerge: {printable(text)}", file=sys.stderr, flush=True)
 
     def tell(row: dict[str, Any]) -> None:
         if row["state"] != "ok":
@@ -53,16 +58,17 @@ def batch(
     if workers is None:
         scheduler = scheduler or os.environ.get("JFMERGE_SCHEDULER") or None
     flags = {"scheduler": scheduler, "tls": tls, "workers": workers, "device": device}
-    one = Pass(folder, output, read_settings(settings, flags | {"settle": settle}), tell)
+    one = Pass(folder, output, read_settings(settings, flags | {"settle": settle}), tell, note)
     if dry_run:
         _print_survey(one.survey(), as_json)
+        for link in one.finder.links_out:
+            note(link_note(link))
         return
     report = one.run(retry_failed)
     if as_json:
         error = report.error and str(report.error)
-        print(
-            json.dumps({"ended": report.ended, "totals": report.totals, "error": error}, indent=2)
-        )
+        facts = {"ended": report.ended, "totals": report.totals, "notes": report.notes}
+        print(json.dumps(facts | {"error": error}, indent=2))
     # Cron mails whatever is printed.
     elif report.ended or sys.stdout.isatty():
         print(totals_text(report.totals, output))

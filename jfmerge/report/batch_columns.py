@@ -6,6 +6,8 @@ from datetime import datetime
 from typing import Any
 
 PAGE, CSV = "index.html", "datasets.csv"
+FULL_PAGE = "index.all.html"
+"""Has every row, where PAGE leaves out those that some of its readers may not see."""
 
 REPORT = "report.html"
 FILES = (

@@ -10,7 +10,8 @@ from jfmerge.report.batch_columns import CSV, REPORT, Column, Row, page_columns,
 from jfmerge.report.templating import render
 
 
-def batch_page(title: str, rows: Sequence[Row]) -> str:
+def batch_page(title: str, rows: Sequence[Row], full_page: str | None = None) -> str:
+    """`full_page` is the name of the page that has the rows which this one lacks."""
     return render(
         "batch_page.html",
         title=title,
@@ -19,6 +20,7 @@ def batch_page(title: str, rows: Sequence[Row]) -> str:
         totals=sorted(Counter(row["state"] for row in rows).items()),
         now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}",
         csv=CSV,
+        full_page=full_page,
         report=REPORT,
         shown=_shown,
         link=_link,

@@ -10,8 +10,9 @@ import h5py
 import pytest
 
 from jfmerge.job.simulated_files import write_truth
-from tests.batch.trees import data_set, new_pass, put, run_pass, table
+from tests.batch.trees import data_set, put, run_pass, survey, table
 from tests.formats import handmade
+from tests.helpers import merge
 from tests.simulation.sweeps import small
 
 SPOTS = handmade.spots()
@@ -21,14 +22,6 @@ SPOTS = handmade.spots()
 def tree(tmp_path):
     (tmp_path / "tree" / "a").mkdir(parents=True)
     return tmp_path / "tree"
-
-
-def survey(tree, **settings):
-    """By route: the names of the inputs, or the problem."""
-    return {
-        str(found.place.route): found.problem or [path.name for path in found.inputs]
-        for found in new_pass(tree, tree / "results", **settings).survey()
-    }
 
 
 def xds(path, template="x_????.cbf", first=1, **columns):
@@ -149,7 +142,8 @@ def test_links_are_followed_once_and_never_upwards(tree):
     links = {"latest": "a/real", "a/up": "..", "above": "..", "loop": "loop", "far": "../linked"}
     for name, target in (links | {"far2": "../linked", "done": "results/old"}).items():
         (tree / name).symlink_to(target)
-    assert set(survey(tree)) == {"a/real", "far"}
+    assert set(survey(tree)) == {"a/real"}
+    assert set(survey(tree, allowed_paths=tree.parent)) == {"a/real", "far"}
 
 
 def test_patterns(tree):
@@ -208,7 +202,7 @@ def test_real_files_of_each_program(tree, data):
         wanted[name] = [name]
     (tree / "merged").symlink_to(data / "mr")
     (tree / "a" / "xscale.hkl.gz").symlink_to(data / "formats" / "xscale_merged.hkl.gz")
-    assert survey(tree) == wanted
+    assert survey(tree, allowed_paths=data) == wanted
 
 
 def test_unmerged_mmcif_is_the_last_choice(tree):
@@ -220,3 +214,21 @@ def test_unmerged_mmcif_is_the_last_choice(tree):
     assert survey(tree) == {"a": ["scaled.cif.gz"]}
     handmade.write_fulls_mtz(folder / "scaled.mtz", SPOTS)
     assert survey(tree) == {"a": ["scaled.mtz"]}
+
+
+def test_a_list_is_a_data_set_only_alone_and_with_its_cell(tree, tmp_path):
+    source = merge(data_set(tmp_path / "source"), tree / "run", export="shelx").output
+    for folder in ("a", "b", "c", "c/shelx"):
+        put(tree / folder / "x.hkl", (source / "shelx.hkl").read_bytes())
+    data_set(tree / "c")
+    shutil.copy(source / "unmerged.mtz", source / "unmerged.1.mtz")
+    run_pass(tree, tree / "results", settle=3600)
+    assert survey(tree) == {"c": ["partials.nxs"]}
+    for folder in ("a", "b", "c/shelx"):
+        shutil.copy(source / "shelx.ins", tree / folder / "x.ins")
+    put(tree / "b" / "y.hkl", b"\n" + (source / "shelx.hkl").read_bytes())
+    shutil.copy(source / "shelx.ins", tree / "b" / "y.ins")
+    assert survey(tree) == {"a": ["x.hkl"], "c": ["partials.nxs"]}
+    (tree / "a" / "x.ins").rename(tmp_path / "closed.ins")
+    (tree / "a" / "x.ins").symlink_to(tmp_path / "closed.ins")
+    assert "x.ins: leads outside" in survey(tree)["a"]

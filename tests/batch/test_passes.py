@@ -2,13 +2,17 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import threading
+from contextlib import contextmanager
 
 import pytest
 
-from jfmerge import InputError
+from jfmerge import InputError, ResourceError
+from jfmerge.batch import runners
+from jfmerge.batch.book import Book
 from jfmerge.batch.settings import read_settings
 from jfmerge.batch.state import StateFolder
 from jfmerge.job.output_folder import open_output
@@ -24,7 +28,7 @@ from tests.batch.trees import (
     table,
 )
 from tests.cluster.commands import running, until
-from tests.helpers import ROOT, output_of, read_summary
+from tests.helpers import ROOT, read_summary
 
 
 @pytest.fixture
@@ -103,37 +107,68 @@ def test_a_growing_file_is_left_to_a_later_pass(tree, output, name):
     assert len(read_summary(output / "a")["sweeps"]) == 2
 
 
-def test_a_held_folder_costs_no_try_and_too_large_waits_for_other_settings(tree, output):
+def test_a_held_folder_costs_no_try_and_a_lack_of_memory_none(tree, output):
     (output / "a").mkdir(parents=True)
     assert run_pass(tree, output, settle=3600) == (0, {})
     with open_output(output / "a"):
         assert (run_pass(tree, output, retries=0), states(output)) == ((0, {}), {"a": "pending"})
-    assert run_pass(tree, output, memory_limit=1000) == (3, {"a": "failed"})
-    assert table(output)["a"]["fault"] == "too_large"
+    assert run_pass(tree, output, retries=0, memory_limit=1000) == (3, {"a": "retry"})
+    assert (table(output)["a"]["fault"], table(output)["a"]["failures"]) == ("too_large", "0")
+    # After an hour of that, it is tried once an hour.
+    with (folder := StateFolder(output)).locked() as state:
+        state.entries[str(tree / "a")].harmful_since -= 4000
+        folder.save(state)
     assert run_pass(tree, output, memory_limit=1000) == (0, {})
-    assert run_pass(tree, output, retry_failed=True, memory_limit=1000) == (3, {"a": "failed"})
+    assert run_pass(tree, output, retry_failed=True, memory_limit=1000) == (3, {"a": "retry"})
     assert run_pass(tree, output) == (0, {"a": "ok"})
 
 
-def test_a_full_disk_is_tried_again_in_later_passes_and_not_for_ever(tree, output):
-    def limited():
-        """No file of a job fits, but the batch's own do."""
-        script = (
-            "import json, resource, signal, sys; from pathlib import Path\n"
-            "from tests.batch.trees import run_pass\n"
-            "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"
-            "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))\n"
-            "print(json.dumps([run_pass(*map(Path, sys.argv[1:]), retries=2) for _ in range(4)]))"
-        )
-        return json.loads(output_of("-B", "-c", script, tree, output))
-
-    retry, failed = [3, {"a": "retry"}], [3, {"a": "failed"}]
-    assert limited() == [retry, retry, failed, [0, {}]]
-    assert run_pass(tree, output) == (0, {})
-    assert run_pass(tree, output, retry_failed=True) == (0, {"a": "ok"})
+@contextmanager
+def files_limited_to(size):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-def test_a_killed_pass_leaves_no_lock_and_a_stopped_one_costs_no_try(tree, output, tmp_path):
+def test_a_full_disk_costs_no_try_even_if_the_state_does_not_fit(tree, output):
+    for _ in range(2):
+        # No file of a job fits, but the batch's own do.
+        with files_limited_to(9000):
+            ended = run_pass(tree, output, retries=0)
+        assert ended == (3, {"a": "retry"})
+        with pytest.raises(ResourceError, match="cannot write to"), files_limited_to(100):
+            run_pass(tree, output, retries=0)
+    assert table(output)["a"]["failures"] == "0"
+    report = new_pass(tree, output, retries=0).run(False)
+    assert (report.totals, report.notes) == ({"ok": 1}, [])
+
+
+def test_jobs_that_kill_their_pass_take_turns_after_all_others(tree, output, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def start(runner, request):
+        begun.append(request.output.name)
+        if request.output.name in ("0", "1"):
+            raise Killed
+        return usual(runner, request)
+
+    begun, usual = [], runners._Here.start
+    monkeypatch.setattr(runners._Here, "start", start)
+    # A pass that is killed leaves its claim.
+    monkeypatch.setattr(Book, "close", lambda *_, **__: None)
+    for name in "01":
+        data_set(tree / name)
+    for _ in range(5):
+        with pytest.raises(Killed):
+            run_pass(tree, output, retries=0)
+    assert begun == ["0", "1", "a", "0", "1", "0"]
+
+
+def test_a_killed_pass_leaves_no_lock_and_costs_no_try(tree, output, tmp_path):
     record = output / "a" / "job.json"
     for number in (signal.SIGTERM, signal.SIGKILL):
         record.unlink(missing_ok=True)
@@ -148,9 +183,7 @@ def test_a_killed_pass_leaves_no_lock_and_a_stopped_one_costs_no_try(tree, outpu
             first.process.resume()
             first.process.wait(60)
         assert table(output)["a"]["failures"] == "0"
-    copy = shutil.copytree(output, tmp_path / "copy")
-    assert run_pass(tree, output) == (0, {"a": "ok"})
-    assert run_pass(tree, copy, retries=0) == (3, {"a": "failed"})
+    assert run_pass(tree, output, retries=0) == (0, {"a": "ok"})
 
 
 def test_passes_beyond_the_limit_only_list_what_they_find(tree, output):

@@ -40,6 +40,14 @@ def run_pass(tree, output, retry_failed=False, **settings):
     return report.exit_code, {row["name"]: row["state"] for row in report.ended}
 
 
+def survey(tree, **settings):
+    """By route: the names of the inputs, or the problem."""
+    return {
+        str(found.place.route): found.problem or [path.name for path in found.inputs]
+        for found in new_pass(tree, tree / "results", **settings).survey()
+    }
+
+
 def arguments(tree, output, *flags):
     return ["batch", tree, "-o", output, "--device=cpu", "--settle=0", *flags]
 

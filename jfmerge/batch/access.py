@@ -1,0 +1,93 @@
+"""What a batch may read, and who may see what it makes of that."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import reduce
+from operator import and_
+from pathlib import Path
+
+from jfmerge.batch.settings import BatchSettings
+from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
+from jfmerge.job.confined_files import named_files
+from jfmerge.job.confinement import Confinement, PathCheck
+from jfmerge.job.settings import make_settings
+
+
+def confinement_of(root: Path, settings: BatchSettings) -> Confinement:
+    """The settings' own files are trusted, unless they lie where visitors could replace them."""
+    allowed = (root, *(Path(os.path.realpath(path)) for path in settings.allowed_paths))
+    job, within = make_settings(settings.job), Confinement(allowed)
+    trusted = [
+        path
+        for path in (*named_files(job), *job.shadow.frames)
+        if not any(within.contains(os.path.realpath(folder)) for folder in path.parents)
+    ]
+    return Confinement(allowed, frozenset(trusted))
+
+
+def common(readers: Iterable[Readers]) -> Readers:
+    return reduce(and_, readers, OPEN)
+
+
+def covers(readers: Readers, others: Readers) -> bool:
+    """Whether all of the `others` are among the readers."""
+    return readers & others == others
+
+
+class Permissions:
+    """Answers as `readers_of` does, but asks the file system about each folder once in a pass."""
+
+    def __init__(self, root: Path, output: Path) -> None:
+        self._root, self._output = root, output
+        self._above_output = {str(path) for path in (output, *output.parents)}
+        self._known: dict[tuple[object, ...], Readers] = {}
+        self._trusted: dict[Path, Readers] = {}
+
+    def of_files(self, check: PathCheck, files: Iterable[str]) -> Readers:
+        """Who can read the files, and go through or list the folders as the check has done."""
+        wanted, each = set(files), []
+        for path, status in check.seen.items():
+            if status is None:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                is_ours = check.confinement.contains(path) or check.confinement.lies_below(path)
+                if is_ours and (path in check.listed or path not in self._above_output):
+                    each.append(self._of_one(path, status, path in check.listed))
+            elif path in wanted:
+                each.append(self._of_one(path, status, False))
+        return common(each)
+
+    def of_name(self, check: PathCheck) -> Readers:
+        """Who can see the name of the folder that the check has resolved, and those above it."""
+        return common(
+            self._of_one(path, status, check.confinement.contains(path))
+            for path in {step.rpartition("/")[0] for step in check.seen}
+            if (status := check.seen.get(path)) and stat.S_ISDIR(status.st_mode)
+            if check.confinement.contains(path) or path not in self._above_output
+        )
+
+    def of_trusted(self, path: Path) -> Readers:
+        if path not in self._trusted:
+            self._trusted[path] = readers_of([path], self._output)
+        return self._trusted[path]
+
+    def of_root(self) -> Readers:
+        return readers_of([self._root], self._output) & readers_of_one(self._root, listing=True)
+
+    def hide_names(self, readers: Readers) -> bool:
+        """Lets only these list the output folder. Gives whether it had to take that from anyone."""
+        output, has_changed = self._output, False
+        for bit in (stat.S_IROTH, stat.S_IRGRP):
+            if not covers(readers, readers_of([output]) & readers_of_one(output, listing=True)):
+                # Another user's folder is that user's to close.
+                with suppress(PermissionError):
+                    output.chmod(stat.S_IMODE(output.stat().st_mode) & ~bit)
+                    has_changed = True
+        return has_changed
+
+    def _of_one(self, path: str, status: os.stat_result, listing: bool) -> Readers:
+        if (key := (path, status.st_ctime_ns, listing)) not in self._known:
+            self._known[key] = readers_of_one(Path(path), listing=listing)
+        return self._known[key]

@@ -1,0 +1,111 @@
+"""Whether a data set's folder of results holds what the batch's job left there."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from jfmerge.batch.contents import hash_of, stamp_of
+from jfmerge.batch.entry import OK, Entry, Outcome
+from jfmerge.disk.contents import bytes_of
+from jfmerge.errors import InputError, JfmergeError, ResourceError
+from jfmerge.job.folder_names import STORE, SUMMARY
+from jfmerge.job.manifest import results_in
+from jfmerge.job.record import JobRecord, read_record
+from jfmerge.report.batch_columns import FILES, FILES_OF_A_FAILURE, figures_of
+
+
+@dataclass(frozen=True)
+class CheckedResults:
+    job: str | None
+    has_merge: bool = False
+    """The merged files and the summary are as the job wrote them."""
+    is_whole: bool = False
+    """Nor is any other file missing or damaged. The store may go, and text may be edited."""
+    files: list[str] = field(default_factory=list)
+    stamp: str = ""
+
+
+def check_results(folder: Path, outcome: Outcome) -> CheckedResults:
+    """While the files have the stamp of the last check, none is opened."""
+    job, files = outcome.job, outcome.checked
+    if (now := _stamp(folder, files)) == outcome.stamp:
+        return CheckedResults(job, True, True, files, now)
+    results = None
+    with suppress(JfmergeError):
+        results = results_in(folder)
+    if results is None or results.job != job or "merged.mtz" not in results.files:
+        return CheckedResults(job)
+    if not files:
+        # What was removed before the first check, to save room, is not made again.
+        names = [x for x in results.files if x not in results.missing or _is_essential(x)]
+        return check_results(folder, replace(outcome, checked=[x for x in names if x != STORE]))
+    lost = {
+        name
+        for name in files
+        if name in results.missing
+        or (name in results.changed and (name.endswith(".mtz") or name == SUMMARY))
+        or stamp_of(folder / name)[0] == 0
+    }
+    return CheckedResults(job, not any(map(_is_essential, lost)), not lost, files, now)
+
+
+def restore(entry: Entry, results: CheckedResults, folder: Path) -> None:
+    """Makes the entry `ok` with the results that were found."""
+    entry.reset(OK)
+    outcome = entry.outcome
+    if results.stamp != outcome.stamp or not outcome.files:
+        outcome.files = _present(folder, FILES)
+    outcome.checked, outcome.stamp = results.files, results.stamp if results.is_whole else ""
+
+
+def outcome_of(record: JobRecord, folder: Path) -> tuple[JobRecord, Outcome]:
+    """The record comes back as a failure if the results that it tells of are not there."""
+    outcome = Outcome(job=record.id, ended=record.ended or time.time())
+    if record.started and record.ended:
+        outcome.seconds = record.ended - record.started
+    if record.state == "ok":
+        results, summary = check_results(folder, outcome), _summary(folder, record)
+        if results.is_whole and summary:
+            outcome.checked, outcome.stamp = results.files, results.stamp
+            outcome.figures = figures_of(summary)
+        else:
+            error = ResourceError(f"{folder}: the job's results have gone, or cannot be read here")
+            record = record.failed_with(error)
+    outcome.files = _present(folder, FILES if record.state == "ok" else FILES_OF_A_FAILURE)
+    return record, outcome
+
+
+def files_kept(folder: Path, record: JobRecord) -> dict[str, str]:
+    """The numbered name of each file that the job has moved out of its way."""
+    return dict(_summary(folder, record).get("kept") or {})
+
+
+def record_in(folder: Path) -> JobRecord | None:
+    with suppress(InputError):
+        return read_record(folder)
+    return None
+
+
+def _summary(folder: Path, record: JobRecord) -> dict[str, Any]:
+    """Empty unless it is that job's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (summary := json.loads(bytes_of(folder / SUMMARY) or b""))["job"] == record.id:
+            return summary
+    return {}
+
+
+def _present(folder: Path, names: Sequence[str]) -> list[str]:
+    return [name for name in names if stamp_of(folder / name)[0]]
+
+
+def _is_essential(name: str) -> bool:
+    return name == SUMMARY or fnmatchcase(name, "merged*.mtz")
+
+
+def _stamp(folder: Path, files: Sequence[str]) -> str:
+    return hash_of([stamp_of(f"{folder}/{name}") for name in files])
