@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from jfmerge.cli.options import AsJson, BlockRows, Device, MemoryLimit, Scheduler, Workers, flag
+from jfmerge.cli.signatures import StrictCommand, StrictGroup
 
-app = typer.Typer()
+app = typer.Typer(cls=StrictGroup)
 
 Preset = Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")]
 Changes = Annotated[
@@ -60,7 +61,7 @@ def speed(
     print(json.dumps(found, indent=2) if as_json else text)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def whole(
     files: Annotated[
         list[Path] | None,
@@ -90,7 +91,7 @@ def whole(
     print(json.dumps(found, indent=2) if as_json else whole_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def growth(
     preset: Preset = "lysozyme",
     changes: Changes = None,
@@ -114,7 +115,7 @@ def growth(
     print(json.dumps(found, indent=2) if as_json else growth_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def memory(
     preset: Preset = "lysozyme",
     files: Annotated[
@@ -134,7 +135,7 @@ def memory(
     print(json.dumps(found, indent=2) if as_json else memory_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def mask(
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
     scenes: Annotated[
@@ -157,7 +158,7 @@ def mask(
     print(json.dumps(found, indent=2) if as_json else mask_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def mr(
     files: Annotated[
         list[Path] | None,
@@ -177,7 +178,7 @@ def mr(
     print(json.dumps(found, indent=2) if as_json else searches_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def quality(
     files: Annotated[
         list[Path] | None,
@@ -204,7 +205,7 @@ def quality(
     print(json.dumps(found, indent=2) if as_json else quality_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def queue(
     files: Annotated[
         list[Path] | None,
@@ -238,7 +239,7 @@ def queue(
     print(json.dumps(found, indent=2) if as_json else queue_text(found))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def read(
     files: Annotated[
         list[Path] | None,

@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
-from jfmerge.cli.signatures import ManyFrames
+from jfmerge.cli.signatures import StrictCommand
 from jfmerge.errors import JfmergeError
 from jfmerge.job.interrupts import stop_on_signals
 
@@ -48,7 +48,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(simulate.simulate, simulate.demo, doctor.doctor, compile.compile),
 )
 for command in _COMMANDS:
-    app.command(cls=ManyFrames)(command)
+    app.command(cls=StrictCommand)(command)
 app.add_typer(bench.app, name="bench")
 
 

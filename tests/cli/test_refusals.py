@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from jfmerge.cli.main import app
+from jfmerge.errors import InputError
 from jfmerge.formats.nexus_writer import write_nexus
 from tests.cli.refusals import only_message, refusal, results_in
 from tests.helpers import clean, merge, read_summary
@@ -78,3 +80,21 @@ def test_a_failed_ingest_keeps_the_earlier_store(inputs, output):
     command = ("ingest", "good.nxs", "cut.mtz", "-o", output / "store.zarr")
     assert "cut.mtz" in only_message(refusal(*command, cwd=inputs))
     assert results_in(output) == results_in(inputs / "earlier")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run x -o a --output=b", "--output a and --output b"),
+        ("run x -oa --d-min 2 --d-min 3", "--d-min 2 and --d-min 3"),
+        ("submit x --resume --no-resume", "--resume and --no-resume"),
+        ("mask x --tilt 0 1 --tilt 0 2", "--tilt 0 1 and --tilt 0 2"),
+        ("bench --repeats 1 --repeats 2", "--repeats 1 and --repeats 2"),
+        ("bench read --repeats 1 --repeats 2", "--repeats 1 and --repeats 2"),
+        ("run missing.mtz -o a -o a --exclude 1 --exclude 2", "missing.mtz"),
+    ],
+)
+def test_no_repeated_option_is_dropped(arguments, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=words):
+        app(arguments.split())
