@@ -31,6 +31,12 @@ _LEAST_MEAN_STRENGTH = 2.0
 # A few lost spots must not make a whole frame look erratic.
 _MOST_DEVIATION = 0.6
 _UNUSUAL = 1.5
+# A spike, such as a zinger or a spot in a shadow, is off by this factor and by this many sigmas.
+_SPIKE_FACTOR = 2.0
+_SPIKE_SIGMAS = 6.0
+# Of the partials that are strong enough to show it. Two thirds of unrelated ones are that far off.
+_MOST_SPIKES = 0.25
+_ALWAYS_SPIKES = 2
 _NEIGHBOURS = 5
 _MOST_ROUNDS = 20
 _SETTLED = 2e-3
@@ -46,7 +52,7 @@ class FrameScales:
     partials: F64
     """How many took part in the fit."""
     correlation: F64
-    """Of the frame's partials with the means; NaN where it has too few."""
+    """Of the frame's partials with the means, but for a few spikes; NaN where it has too few."""
     misfit: F64
     """R.m.s. relative error of the frame's partials beyond that of the frames around it."""
     dense: Mask
@@ -125,7 +131,8 @@ def fit_frame_scales(
         if (blank == was_blank).all() and np.sum(change**2) <= _SETTLED**2 * len(change):
             break
     applied = np.where(blank, 0, scale * flux)
-    agreement = total(blocks, _agreement_sums, applied, reference)
+    usual, spikes = (total(blocks, _agreement_sums, applied, reference, each) for each in (0, 1))
+    agreement = usual + spikes
     typical = along.running_median(np.where(blank, np.nan, applied), _NEIGHBOURS)
     dense = along.sweep_means(agreement[0], 1.0 - blank, 0) >= LEAST_OBSERVATIONS
     return FrameScales(
@@ -133,8 +140,8 @@ def fit_frame_scales(
         blank=blank,
         relative=np.divide(applied, typical, np.ones(len(flux)), where=dense & (typical > 0)),
         partials=plain.observations,
-        correlation=_correlation(agreement[:6], plain.observations),
-        misfit=_misfit(agreement[6:], plain.observations, along),
+        correlation=_correlation(usual, spikes, plain.observations),
+        misfit=_misfit(agreement[6:8], plain.observations, along),
         dense=dense,
     )
 
@@ -143,7 +150,10 @@ def _normalised(scale: F64, counted: Mask) -> F64:
     return scale / np.exp(np.log(scale[counted]).mean()) if counted.any() else scale
 
 
-def _correlation(sums: F64, count: F64) -> F64:
+def _correlation(usual: F64, spikes: F64, count: F64) -> F64:
+    """Many spikes are the frame's own fault, and so they count."""
+    many = spikes[8] > np.maximum(_ALWAYS_SPIKES, _MOST_SPIKES * (usual[8] + spikes[8]))
+    sums = (usual + many * spikes)[:6]
     with np.errstate(invalid="ignore", divide="ignore"):
         x, y, xx, yy, xy = sums[1:] / sums[0]
         correlation = (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y))
@@ -174,10 +184,10 @@ def _scale_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
     return _scale_terms(block.by_frame, block.photons, device.upload(scale), on_device)
 
 
-@declares(lambda block, *_: block.by_frame.sum_bytes(8))
-def _agreement_sums(block: FrameBlock, scale: F64, reference: _Reference) -> F64:
-    upload = block.device.upload
-    return _agreement_terms(block.by_frame, block.photons, upload(scale), upload(reference.mean))
+@declares(lambda block, *_: block.by_frame.sum_bytes(9))
+def _agreement_sums(block: FrameBlock, scale: F64, reference: _Reference, of_spikes: int) -> F64:
+    scale, mean = block.device.upload(scale), block.device.upload(reference.mean)
+    return _agreement_terms(block.by_frame, block.photons, scale, mean, of_spikes)
 
 
 def _robust_weight(photons: Photons, at: int, full_counts: float) -> float:
@@ -225,17 +235,22 @@ def _scale_terms(
 
 @SumKernel
 def _agreement_terms(
-    at: int, photons: Photons, scale: F64, mean: F64
-) -> tuple[float, float, float, float, float, float, float, float]:
+    at: int, photons: Photons, scale: F64, mean: F64, of_spikes: int
+) -> tuple[float, float, float, float, float, float, float, float, float]:
     y = float(mean[photons.unique[at]])
     if not isfinite(y):
-        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    p = float(photons.partiality[at])
-    x = float(photons.counts[at]) * photons.correction[at] / p
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    p, counts = float(photons.partiality[at]), float(photons.counts[at])
+    x = counts * photons.correction[at] / p
     expected = p * y * scale[photons.frame[at]] / photons.correction[at]
+    least, most = max(min(counts, expected), 0.0), max(counts, expected)
+    reach = _SPIKE_SIGMAS * sqrt(photons.background_variance[at] + most)
+    if (most - least > reach and most > _SPIKE_FACTOR * least) != (of_spikes == 1):
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    strong = 1.0 if most > reach else 0.0
     # Only partials whose counting error is small can show a relative error.
     telling = (
         p if expected * expected > 100.0 * (photons.background_variance[at] + expected) else 0.0
     )
-    deviation = min(abs(photons.counts[at] - expected) / max(expected, 1.0), _MOST_DEVIATION)
-    return p, p * x, p * y, p * x * x, p * y * y, p * x * y, telling * deviation, telling
+    deviation = min(abs(counts - expected) / max(expected, 1.0), _MOST_DEVIATION)
+    return p, p * x, p * y, p * x * x, p * y * y, p * x * y, telling * deviation, telling, strong

@@ -90,6 +90,15 @@ def test_a_frame_of_unrelated_intensities_is_dropped_on_request():
     assert result.summary["dropped"]["poor_frame"] == len(spoilt)
 
 
+@pytest.mark.parametrize("summed", [False, True])
+def test_zingers_and_lost_spots_do_not_make_a_frame_poor(device, summed):
+    simulation = clean(frames=120, zingers=2e-3, lost_spots=5e-3)
+    assert simulation.truth.outlier.sum() > 50
+    reflections = simulation.summed_fulls() if summed else simulation.reflections
+    result = merge(reflections, device=device, min_frame_correlation=0.9)
+    assert result.summary["frames"]["dropped"] == {}
+
+
 def test_the_background_gives_the_flux_where_no_full_has_a_mate(device):
     dim = dict.fromkeys(range(10, 20), 0.5)
     simulation = clean(frames=30, weak_frames=dim, photons=5000.0, **STEADY, **TRICLINIC)
