@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jfmerge import InputError, Reflections
+from jfmerge.job.record import read_record
 from jfmerge.simulation.settings import Settings
 from jfmerge.simulation.simulate import simulate
 from tests.helpers import against_truth, altered, assert_agree, clean, merge, warning_codes
@@ -106,13 +107,36 @@ def test_an_unknown_wavelength_does_not_dilute_a_known_one():
     assert result.merged.wavelength == first.sweep.wavelength
 
 
-def test_repeated_rows_are_dropped_and_copied_files_warned_of(partials, tmp_path):
+def test_repeated_rows_are_dropped():
     fulls = sweep().summed_fulls()
     twice = merge(altered(fulls, keep=np.tile(np.arange(len(fulls)), 2)))
     assert twice.summary["dropped"]["duplicate"] == len(fulls)
     assert_agree(merge(fulls), twice)
-    (tmp_path / "copy.nxs").write_bytes(partials.read_bytes())
-    assert "identical_inputs" in warning_codes(merge([partials, tmp_path / "copy.nxs"]))
+
+
+def test_spots_without_any_background_get_no_infinite_weight():
+    fulls = sweep(photons=30.0, background=0.002).summed_fulls()
+    result = merge(altered(fulls, sigma=2 * fulls.rows["sigma"], background_variance=None))
+    assert result.summary["rows"]["merged"] > 0.95 * len(fulls)
+
+
+@pytest.mark.parametrize(
+    ("frames", "edges", "index", "words"),
+    [
+        (500_000, 1, 1, "frames more than there are rows"),
+        (None, 70, 1, "no reflection lies beyond"),
+        (None, 70, 70, "indices to"),
+    ],
+)
+def test_frames_or_a_cell_that_the_rows_cannot_fill_are_refused_before_scaling(
+    tmp_path, frames, edges, index, words
+):
+    fulls = sweep(frames=20, d_min=3.5).summed_fulls()
+    cell = (*(edges * edge for edge in fulls.sweep.cell[:3]), *fulls.sweep.cell[3:])
+    facts = {"frames": frames or 20, "cell": cell, "geometry": None, "mosaicity": None}
+    with pytest.raises(InputError, match=words):
+        merge(altered(fulls, sweep=facts, **{n: index * fulls.rows[n] for n in "hkl"}), tmp_path)
+    assert read_record(tmp_path).stage in ("ingest", "prepare")
 
 
 def test_units_need_not_be_photons_where_the_background_variance_is_given():

@@ -1,6 +1,7 @@
 """The largest input that is taken. docs/formats.md has the same figures as a table."""
 
 from collections.abc import Sequence
+from math import ceil, prod, sqrt
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -25,8 +26,11 @@ class Limit(NamedTuple):
 
 ROWS = Limit(4_000_000_000, "rows")
 SWEEPS = Limit(100_000, "sweeps")
-SWEEP_FRAMES = Limit(1_000_000, "frames in one sweep")
-FRAMES = Limit(10_000_000, "frames")
+FRAMES = Limit(900_000, "frames")
+"""With an unused number between any two sweeps, they fit the six digits of an MTZ batch."""
+SWEEP_FRAMES = FRAMES
+FRAMES_BEYOND_ROWS = Limit(100_000, "frames more than there are rows")
+"""A frame costs time and memory whether or not it has reflections."""
 INDEX = Limit(10_000, "as the size of an index")
 CELL_EDGE = Limit(10_000, "Å as an edge of the cell")
 LATTICE_POINTS = Limit(20_000_000_000, "indices for this cell and resolution (see --d-min)")
@@ -38,17 +42,43 @@ SETTINGS_BYTES = Limit(10_000_000, "bytes in a file of settings")
 JSON_BYTES = Limit(2_000_000_000, "bytes of JSON")
 
 SHORTEST_CELL_EDGE = 1
+LOWEST_RESOLUTION = 50
+"""Å. If no reflection reaches it, the cell is wrong."""
+FREE_LATTICE_POINTS = 100_000_000
+LATTICE_POINTS_PER_ROW = 10_000
+"""Beyond the free ones. A rotation of a tenth of a degree has a row for about 4,000."""
 EXPANSION = 200
 """Times its own size. Reflections shrink to a tenth at best."""
 FREE_EXPANSION = 250_000_000
 """Bytes that any compressed file may hold, since an empty frame shrinks to nearly nothing."""
 
 
-def check_totals(sweeps: Sequence[Sweep], rows: int = 0) -> None:
-    """Of one input, or of a job."""
+def check_totals(sweeps: Sequence[Sweep], rows: int | None = None) -> None:
+    """Of one input, or of a job. `rows` is None while they are not yet counted."""
     SWEEPS.check(len(sweeps))
-    FRAMES.check(sum(sweep.frames for sweep in sweeps))
-    ROWS.check(rows)
+    FRAMES.check(frames := sum(sweep.frames for sweep in sweeps))
+    if rows is not None:
+        ROWS.check(rows)
+        FRAMES_BEYOND_ROWS.check(frames - rows)
+
+
+def index_reach(cell: Sequence[float], inverse_d2: float) -> list[int]:
+    """The largest h, k and l that a reflection up to this resolution can have."""
+    return [ceil(length * sqrt(inverse_d2)) for length in cell[:3]]
+
+
+def check_resolution(cell: Sequence[float], inverse_d2: float, rows: int) -> None:
+    """Of the farthest reflection. Completeness visits every index up to it, measured or not."""
+    d_min, edges = inverse_d2**-0.5, " x ".join(f"{edge:.0f}" for edge in cell[:3])
+    if d_min > LOWEST_RESOLUTION:
+        raise LimitError(
+            f"no reflection lies beyond {d_min:.0f} Å, where the limit is {LOWEST_RESOLUTION}; "
+            f"check the cell, {edges} Å"
+        )
+    points = prod(2 * each + 1 for each in index_reach(cell, inverse_d2))
+    LATTICE_POINTS.check(points)
+    what = f"indices to {d_min:.2f} Å in a cell of {edges} Å, for {rows:,} rows (see --d-min)"
+    Limit(FREE_LATTICE_POINTS + LATTICE_POINTS_PER_ROW * rows, what).check(points)
 
 
 def check_cell_size(cell: Sequence[float]) -> None:

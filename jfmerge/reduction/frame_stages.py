@@ -10,6 +10,7 @@ from jfmerge.compute.blocks import Blocks, Each, add_all, total
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.steps import declares
 from jfmerge.records.arrays import F64, I64, U8, Mask
+from jfmerge.records.limits import check_resolution
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Recording, Sweep, frame_offsets
 from jfmerge.reduction.checkpoints import Checkpoint
@@ -83,6 +84,8 @@ def make_fulls(
         )
         surveys, found = zip(*events.collect(survey_block, len(sweeps)), strict=True)
         survey, uniques = add_all(surveys), UniqueIndex(found)
+        if survey.most_inverse_d2:
+            check_resolution(indexing.crystal.cell, max(survey.most_inverse_d2), source.rows)
         noise = fit_detector_noise(survey.noise)
         choice = options.preparation.ice_rings
         ice_rings = ICE_SPACINGS[

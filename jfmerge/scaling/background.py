@@ -77,7 +77,8 @@ def steady_variances(
             own += partials.background[at]
             variance += variances[at]
             parts += 1
-    if not (usual > 0.0 and own >= 0.0):
+    # No background and no usual variance would give the event an infinite weight.
+    if not (usual > 0.0 and own >= 0.0 and own + usual_variance != 0.0):
         return
     ratio = own / (parts * usual)
     # The background was estimated from at least as many counts as lie under the spot.

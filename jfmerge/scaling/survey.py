@@ -39,6 +39,8 @@ class Survey(NamedTuple):
     ice: F64
     event_lengths: I64
     """Events by their number of frames; the last entry also counts longer ones."""
+    most_inverse_d2: list[float]
+    """Of each block that has events."""
 
 
 class Photons(NamedTuple):
@@ -85,6 +87,7 @@ def survey_block(block: EventBlock, sweeps: int) -> tuple[Survey, UniqueReflecti
         shell_background_sums(block, sweeps),
         ice_sums(block),
         device.histogram(lengths, LONGEST_COUNTED_EVENT + 1),
+        [float(block.events.inverse_d2.take(kept).max())] if len(kept) else [],
     )
     keys = xp.sort(block.events.unique_key.take(kept))
     starts = device.run_starts(keys)
