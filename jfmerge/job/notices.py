@@ -23,7 +23,14 @@ _LEAST_CC_HALF = 0.8
 _LEAST_ISA = 5.0
 _INFLATED_R = 1.5
 _CHECK_SYMMETRY = "check the space group, and that the sweeps are indexed alike"
-_EXPECTED_LOSSES = ("excluded_frame", "outside_resolution", "rejected_by_integrator", "joined")
+_EXPECTED_LOSSES = (
+    "excluded_frame",
+    "outside_resolution",
+    "rejected_by_integrator",
+    "joined",
+    "systematically_absent",
+    "copy",
+)
 _NEEDED_COLUMNS = {
     "min_zeta": ("zeta", "ζ"),
     "flux_from_background": ("background", "background"),

@@ -10,10 +10,11 @@ from jfmerge.compute.blocks import Blocks
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.threads import serial_blas
 from jfmerge.merging.delta_cc_half import PoorPart
-from jfmerge.records.arrays import F64, U8
+from jfmerge.records.arrays import F64, U8, Mask
+from jfmerge.records.limits import check_totals
 from jfmerge.records.source import RowSource
-from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.checkpoints import Checkpoint
+from jfmerge.reduction.copied_frames import NO_COPY
 from jfmerge.reduction.frame_stages import FrameFindings, make_fulls
 from jfmerge.reduction.merge_stages import Scaled, merge_scaled, nothing_left
 from jfmerge.reduction.options import ReductionOptions
@@ -23,7 +24,7 @@ from jfmerge.reduction.regrouping import given_by_model
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.strong_indices import strong_indices
 from jfmerge.reduction.symmetry_stage import Scaling, Settled, settle_symmetry
-from jfmerge.scaling.fates import KEPT, LOWERS_CC_HALF
+from jfmerge.scaling.fates import COPY, KEPT, LOWERS_CC_HALF
 from jfmerge.scaling.frame_blocks import FrameSpan
 from jfmerge.scaling.groups import gather_groups, split_by_orbit
 from jfmerge.symmetry.indexing import Indexing, choose_start
@@ -62,28 +63,33 @@ def reduce_rows(
     may name the space group, among those with its rotations, in which it is to be merged instead.
     """
     sweeps = source.sweeps
+    check_totals(sweeps, source.rows)
     trust_header = not options.find_space_group
     strong = cache(partial(strong_indices, source))
     given = choose_start(
         sweeps, options.space_group, options.cell, options.reference, trust_header, strong
     )
     rounds = _MOST_REMOVALS if options.drop_poor and options.frame_scales.fit else 0
-    untouched = _Removals([], np.zeros(frame_offsets(sweeps)[-1], np.uint8), rounds)
 
-    def scale(indexing: Indexing, removals: _Removals = untouched) -> Scaling:
+    def without(copies: Mask) -> _Removals:
+        return _Removals([], np.where(copies, COPY, KEPT).astype(np.uint8), rounds)
+
+    def scale(indexing: Indexing, removals: _Removals) -> Scaling:
         return _scale(spans, source, indexing, options, device, clock, removals, start)
 
     of_symmetry, scaling = start.then("symmetry", options), None
     if settled := of_symmetry.recall(Settled):
         clock.recalled("symmetry")
     else:
-        settled, scaling = settle_symmetry(given, options, scale, clock)
+        settled, scaling = settle_symmetry(
+            given, source, options, lambda indexing, copies: scale(indexing, without(copies)), clock
+        )
         of_symmetry.keep(settled)
 
     of_removals = of_symmetry.then("poor_parts")
     if removals := of_removals.recall(_Removals):
         clock.recalled("poor_parts")
-    removals = removals or untouched
+    removals = removals or without(settled.original != NO_COPY)
     if removals.poor:
         scaling = None
     while True:
@@ -146,7 +152,9 @@ def _scale(
     with clock.stage("shuffle"):
         parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
         del fulls
-        groups = parts.map(gather_groups, device, crystal.symmetry, len(frames.applied))
+        # Copies take no numbers, so the half sets are those of a job that was not given them.
+        numbers = (np.cumsum(frames.fate != COPY) - 1).clip(0).astype(np.int32)
+        groups = parts.map(gather_groups, device, crystal.symmetry, numbers)
         del parts
         sweeps = indexing.applied_to(source.sweeps)
         refinement = Refinement(groups, sweeps, options.corrections, options.merge, poor)

@@ -10,7 +10,8 @@ import numpy as np
 
 from jfmerge.records.reference import Reference
 from jfmerge.records.source import Notice, listed
-from jfmerge.symmetry.basis import cells_of, operator_text
+from jfmerge.symmetry.basis import cells_of, centrings, is_identity, operator_text
+from jfmerge.symmetry.crystal import cell_text
 from jfmerge.symmetry.decision import ChosenBy, Decision
 from jfmerge.symmetry.findings import OperatorScore, ScrewAxis, TwinLike
 from jfmerge.symmetry.indexing import Start
@@ -154,6 +155,8 @@ def _choice(decision: Decision, start: Start, chosen_by: ChosenBy) -> str:
     given = f"the input's {start.input_space_group}"
     if not decision.confirmed:
         centring = group.centring_type()
+        if group.xhm() == start.input_space_group:
+            return f"The Laue group is {group.laue_str()} as in {given}, but on other axes."
         return f"The Laue group is {group.laue_str()}, with lattice {centring}, unlike {given}."
     if decision.scores.rivals(decision.subgroup):
         return f"The intensities cannot settle the Laue group, so that of {given} is kept."
@@ -190,8 +193,9 @@ def _changed(given: str, found: str) -> Notice:
 
 def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
     group, lattice = decision.indexing.crystal.group, decision.scores.lattice
-    if not decision.confirmed:
+    if not decision.confirmed and group.xhm() != start.input_space_group:
         yield _changed(start.input_space_group, group.xhm())
+    yield from _cell_notices(decision, start)
     measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
     if (
         bent := np.abs(np.subtract(measured, decision.indexing.crystal.cell))[3:].max()
@@ -202,6 +206,34 @@ def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
         names = listed(dict.fromkeys(map(lattice.laue_group, rivals)))
         message = f"merged in Laue group {group.laue_str()}, but the intensities do not rule out"
         yield Notice("symmetry_undetermined", f"{message} {names}")
+
+
+def _cell_notices(decision: Decision, start: Start) -> Iterator[Notice]:
+    lattice, before, after = (
+        decision.scores.lattice,
+        start.indexing.crystal,
+        decision.indexing.crystal,
+    )
+    if (points := round(np.linalg.det(lattice.given_axes)) // len(centrings(before.group))) == 1:
+        return
+    matrix = lattice.to_primitive @ decision.axes
+    changes = []
+    if np.count_nonzero(matrix.round(6)) == 3:
+        parts = np.rint(1 / np.abs(matrix).sum(axis=1)).astype(int).tolist()
+        changes = [
+            f"{axis} is {'halved' if n == 2 else f'divided by {n}'}"
+            for axis, n in zip("abc", parts, strict=True)
+            if n > 1
+        ]
+    if (centring := after.group.centring_type()) != before.group.centring_type():
+        changes.append(f"the lattice is {centring}, not {before.group.centring_type()}")
+    cell = f"the cell {cell_text(before.cell)} " + (
+        "stays"
+        if is_identity(matrix)
+        else f"becomes {cell_text(after.cell)}, with the indices {operator_text(matrix)}"
+    )
+    found = f"only 1 in {points} of the input's indices has a reflection"
+    yield Notice("cell_changed", f"{found}, so {'; '.join([*changes, cell])}")
 
 
 def _indexing_notices(

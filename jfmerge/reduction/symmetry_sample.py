@@ -45,10 +45,11 @@ def draw_sample(
     most_inverse_d2: float,
     scaled_in: Indexing,
     start: Start,
-) -> Sample:
-    """On the axes of the start. Outliers stay in, since a wrong group may have made them so.
+) -> tuple[Sample, I32]:
+    """Fulls on the axes of the start, and their frames.
 
     Whole orbits of the lattice are drawn, evenly in 1/d so that noise cannot crowd out the signal.
+    Outliers stay in, since a wrong group may have made them so.
     """
     share = max(_FULLS, _FULLS_PER_SWEEP * len(start.sweeps)) / fulls
     limit = inf if share >= 1 else most_inverse_d2 * share / (3 - 2 * share**0.5)
@@ -60,7 +61,7 @@ def draw_sample(
         back = np.linalg.inv(scaled_in.matrices) @ start.indexing.matrices
         hkl = np.einsum("ni,nij->nj", hkl, back[sweep]).round(9)
     factor = factor.astype(np.float64)
-    return Sample(hkl, sweep, intensity * factor, v0 * factor**2, v1 * factor)
+    return Sample(hkl, sweep, intensity * factor, v0 * factor**2, v1 * factor), frame
 
 
 def _drawing_bytes(weighed: WeighedBlock, _: float) -> int:

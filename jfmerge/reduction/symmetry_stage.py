@@ -1,4 +1,4 @@
-"""The stage `symmetry`: scale, judge, and scale again if the group or the indexing has changed."""
+"""The stage `symmetry`: scale, judge, and scale again if group, indexing or copies demand it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,16 +6,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jfmerge.diagnoses.patterson import PattersonPeak
+from jfmerge.records.arrays import I32, Mask
+from jfmerge.records.source import RowSource
+from jfmerge.records.sweep import frame_offsets
+from jfmerge.reduction.copied_frames import NO_COPY, copied_frames, copy_notices
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport, describe_decision, with_translation
 from jfmerge.reduction.symmetry_sample import draw_sample
-from jfmerge.symmetry.centring import on_primitive_axes, true_lattice
+from jfmerge.scaling.fates import COPY, EXCLUDED_FRAME
+from jfmerge.symmetry.centring import centred_alike, lies_on, on_primitive_axes, true_lattice
+from jfmerge.symmetry.copies import find_matches
 from jfmerge.symmetry.decision import ChosenBy, decide
 from jfmerge.symmetry.indexing import Indexing, Start
-from jfmerge.symmetry.sample import normalise
+from jfmerge.symmetry.sample import Sample, normalise
 from jfmerge.symmetry.screws import Axial, every_choice
 
 _MOST_LOOKS = 4
@@ -31,6 +37,8 @@ class Settled:
     report: SymmetryReport
     axial: Axial
     """On the merged axes."""
+    original: I32
+    """By frame, the sweep whose observations it repeats, or `NO_COPY`."""
 
     def given_translation(self, peak: PattersonPeak) -> "Settled":
         """Only the merged data show a translation, so the screws are judged again after them."""
@@ -48,19 +56,32 @@ class Settled:
 
 def settle_symmetry(
     start: Start,
+    source: RowSource,
     options: ReductionOptions,
-    scale: Callable[[Indexing], Scaling],
+    scale: Callable[[Indexing, Mask], Scaling],
     clock: StageClock,
 ) -> tuple[Settled, Scaling | None]:
-    """Also hands back the last scaling, if it is the one that is needed."""
+    """Also hands back the last scaling, if it is the one that is needed.
+
+    `scale` takes an indexing, and the frames to leave out as copies.
+    """
     chosen_by, lattice, tried = _chosen_by(options), start.lattice(), [start.indexing]
+    original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
     while True:
-        frames, refinement = scale(tried[-1])
+        frames, refinement = scale(tried[-1], original != NO_COPY)
         with clock.stage("symmetry"):
             reach = refinement.most_inverse_d2
-            sample = draw_sample(refinement.weighed(), sum(frames.fulls), reach, tried[-1], start)
+            sample, frame = draw_sample(
+                refinement.weighed(), sum(frames.fulls), reach, tried[-1], start
+            )
+            if ((copies := _copies(sample, frame, start, source, frames)) != NO_COPY).any():
+                original = np.maximum(original, copies)
+                del refinement
+                continue
             if chosen_by == "data" and len(tried) == 1:
-                lattice = true_lattice(sample, lattice)
+                sample, turns = centred_alike(sample, lattice, len(start.sweeps))
+                start = start.turned(turns)
+                lattice = true_lattice(sample, start.lattice())
             data = normalise(on_primitive_axes(sample, lattice), lattice)
             decision = decide(start, lattice, data, chosen_by, options.reference)
             wanted = filter(None, (decision.trial, decision.indexing))
@@ -71,11 +92,31 @@ def settle_symmetry(
         tried.append(untried[0])
         del refinement
 
+    report = replace(report, notices=[*copy_notices(original, source.sweeps), *report.notices])
     merged_in = decision.indexing
     scaled_in = next(filter(merged_in.scales_like, tried), merged_in)
     axial = decision.axial.on(decision.axes)
-    settled = Settled(scaled_in=scaled_in, merged_in=merged_in, report=report, axial=axial)
+    settled = Settled(
+        scaled_in=scaled_in, merged_in=merged_in, report=report, axial=axial, original=original
+    )
     return settled, (frames, refinement) if scaled_in is tried[-1] else None
+
+
+def _copies(
+    sample: Sample, frame: I32, start: Start, source: RowSource, frames: FrameFindings
+) -> I32:
+    """As `Settled.original`, of the frames that were scaled."""
+    if len(source.sweeps) == 1:
+        return np.full(len(frames.fate), NO_COPY, np.int32)
+    lattice = start.lattice()
+    group = lattice.subgroup_of(start.indexing.crystal.group, lattice.given_axes)
+    frame = frame[lies_on(sample, lattice)]
+    matches = find_matches(on_primitive_axes(sample, lattice), frame, source.sweeps, lattice, group)
+    if not matches:
+        return np.full(len(frames.fate), NO_COPY, np.int32)
+    sampled = np.bincount(frame, minlength=len(frames.fate))
+    in_use = ~np.isin(frames.fate, (COPY, EXCLUDED_FRAME))
+    return copied_frames(matches, source.sweeps, source.rows_per_frame(), sampled, in_use)
 
 
 def _chosen_by(options: ReductionOptions) -> ChosenBy:

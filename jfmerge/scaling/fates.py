@@ -22,6 +22,7 @@ LOWERS_CC_HALF = 16
 DUPLICATE = 17
 SHADOWED = 18
 STRONG_OFF_LATTICE = 19
+COPY = 20
 
 _REASONS = {
     INVALID: "invalid",
@@ -43,6 +44,7 @@ _REASONS = {
     DUPLICATE: "duplicate",
     SHADOWED: "shadowed",
     STRONG_OFF_LATTICE: "strong_off_lattice",
+    COPY: "copy",
 }
 
 FATES = len(_REASONS) + 1

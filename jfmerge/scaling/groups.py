@@ -93,15 +93,16 @@ def _gathering_bytes(parts: list[Fulls], *_: Any) -> int:
 
 @declares(_gathering_bytes)
 def gather_groups(
-    parts: list[Fulls], device_name: DeviceName, symmetry: Symmetry, frames: int
+    parts: list[Fulls], device_name: DeviceName, symmetry: Symmetry, numbers: I32
 ) -> GroupBlock:
+    """`numbers` has the number by which each frame of the job enters the hash of its fulls."""
     device = get_device(device_name)
     xp, symmetry = device.xp, device.upload_record(symmetry)
     fulls = device.join(parts)
     count = len(fulls.h)
     keys, place = device.empty(count, np.int64), device.empty(count, np.int64)
     isym = device.empty(count, np.uint8)
-    _reduce_indices(device, count, fulls, symmetry, keys, isym, place)
+    _reduce_indices(device, count, fulls, symmetry, device.upload(numbers), keys, isym, place)
     unique_keys, group = device.unique(keys)
     order = device.sort_order((group.astype(np.int64) << (_HASH_BITS + 1)) | place)
     fulls, group, isym = device.take(fulls, order), group.take(order), isym.take(order)
@@ -109,7 +110,7 @@ def gather_groups(
     groups = device.empty_record(Groups, len(unique_keys))
     groups = groups._replace(key=unique_keys, first=starts[:-1], stop=xp.array(starts[1:]))
     _describe_groups(device, len(unique_keys), fulls.flags, isym, symmetry, groups)
-    by_frame = device.group_by(fulls.frame, frames)
+    by_frame = device.group_by(fulls.frame, len(numbers))
     return GroupBlock(device, symmetry, fulls, group, isym, groups, by_frame)
 
 
@@ -141,7 +142,7 @@ def _destinations(i: int, keys: I64, symmetry: Symmetry, parts: int, destination
 
 @ItemKernel
 def _reduce_indices(
-    i: int, fulls: Fulls, symmetry: Symmetry, keys: I64, isym: U8, place: I64
+    i: int, fulls: Fulls, symmetry: Symmetry, numbers: I32, keys: I64, isym: U8, place: I64
 ) -> None:
     h, k, l = int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i])
     key, route = to_asymmetric_unit(symmetry, h, k, l)
@@ -149,7 +150,7 @@ def _reduce_indices(
     isym[i] = route
     minus = (route & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
     # Of nothing that depends on which of the equivalent indices the file has.
-    lot = mix_hash(hash_index(key), int(fulls.frame[i]))
+    lot = mix_hash(hash_index(key), int(numbers[fulls.frame[i]]))
     if abs(fulls.x[i]) < _MOST_PIXELS:
         lot = mix_hash(lot, int(abs(fulls.x[i])))
     place[i] = ((1 if minus else 0) << _HASH_BITS) | (lot >> (32 - _HASH_BITS))

@@ -79,6 +79,13 @@ class Start:
         axes = lattice.to_primitive
         return replace(lattice, metric=axes.T @ metric_of(mean_cell(self.sweeps)) @ axes)
 
+    def turned(self, matrices: F64) -> "Start":
+        """With each sweep reindexed by a rotation of the lattice."""
+        if is_identity(matrices):
+            return self
+        indexing = self.moved(matrices, self.indexing.crystal.group)
+        return replace(self, indexing=indexing, sweeps=_reindexed(self.sweeps, matrices))
+
     def moved(self, matrices: F64, group: gemmi.SpaceGroup) -> Indexing:
         """`matrices` lead on from the axes of the start."""
         sweeps = _reindexed(self.sweeps, matrices)
@@ -134,7 +141,9 @@ def choose_start(
     return Start(given, Indexing(crystal, in_24ths(matrices)), sweeps)
 
 
-def axes_of_reference(cell: Cell, group: gemmi.SpaceGroup, reference: Reference) -> F64:
+def axes_of_reference(
+    cell: Cell, group: gemmi.SpaceGroup, reference: Reference, whose: str = "the data"
+) -> F64:
     """The matrix from a cell with the group's centring to the reference's cell."""
     if (matrix := _onto_reference(Lattice.of(cell, group), reference)) is not None:
         return matrix
@@ -143,7 +152,7 @@ def axes_of_reference(cell: Cell, group: gemmi.SpaceGroup, reference: Reference)
         return np.eye(3)
     wanted = find_group(reference.space_group, reference.cell)
     raise InputError(
-        f"{reference.name}: no choice of axes turns the cell of the data, {cell_text(cell)} in "
+        f"{reference.name}: no choice of axes turns the cell of {whose}, {cell_text(cell)} in "
         f"{group.xhm()}, into the reference's, {cell_text(reference.cell)} in {wanted.xhm()}"
     )
 

@@ -148,6 +148,10 @@ class Lattice:
         first = len(self) - (highest * countdown).max(axis=0)
         return orbit, self.inverse[first], highest.sum(axis=0, dtype=np.uint8) == 1
 
+    def is_friedel_mate(self, hkl: F64, place: I64) -> Mask:
+        """Whether it takes an inversion, besides the rotation, to reach each index's place."""
+        return np.einsum("ni,ni->n", hkl, (self.rotations @ _PACKING)[self.inverse[place]]) < 0
+
     def epsilon(self, hkl: F64, group: Subgroup) -> I64:
         keys = hkl @ (self.rotations[list(group)] @ _PACKING).T
         return np.count_nonzero(keys == keys[:, :1], axis=1)

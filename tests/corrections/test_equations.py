@@ -53,7 +53,10 @@ def linearised(device, bijvoet=BIJVOET):
         Checkpoint(),
     )
     block = gather_groups(
-        [b.fulls for b in fulls.each().values], device.name, crystal.symmetry, 160
+        [b.fulls for b in fulls.each().values],
+        device.name,
+        crystal.symmetry,
+        np.arange(160, dtype=np.int32),
     )
     extent = block_extent(block)
     layout = lay_out(source.sweeps, extent.pivot, extent.lit_area)

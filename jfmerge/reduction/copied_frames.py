@@ -1,0 +1,86 @@
+"""Which of two sweeps gives way where they hold the same observations, and on which frames."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jfmerge.records.arrays import I32, I64, Mask
+from jfmerge.records.source import Notice, listed
+from jfmerge.records.sweep import Recording, Sweep, frame_offsets, part_of_frames
+from jfmerge.scaling.frames import frame_ranges
+from jfmerge.symmetry.copies import Match, frame_ratio, has_frames
+
+NO_COPY = -1
+# A copy with this many times the fulls of the other, as to a higher resolution, is the better one.
+_CLEARLY_MORE = 1.1
+# Frames without rows are a hole in a sweep if they should have had so many on either side.
+_ROWS_TO_MISS = 20
+# Of a sweep's rows. So small a rest is only the two programs' choice of the first and last frame.
+_LEAST_REST = 0.01
+
+
+def copied_frames(
+    matches: Sequence[Match], sweeps: Sequence[Sweep], rows: I64, sampled: I64, in_use: Mask
+) -> I32:
+    """For each frame of the job, the sweep whose observations it repeats, or `NO_COPY`.
+
+    The arrays are by frame: the input's rows, the fulls in a sample of whole orbits, and whether
+    the frame may still be merged. A frame is left out only for one that stays.
+    """
+    offsets, in_use = frame_offsets(sweeps), in_use.copy()
+    own = list(map(slice, offsets, offsets[1:]))
+    original = np.full(len(rows), NO_COPY, np.int32)
+
+    def repeated(match: Match, copy: int, of: int) -> Mask:
+        """The frames of one sweep of the match that the other has too."""
+        if match.shift is None:
+            return in_use[own[copy]] & in_use[own[of]].any()
+        ratio, along = frame_ratio(sweeps[of], sweeps[copy]), np.arange(sweeps[copy].frames) + 0.5
+        there = along * ratio + (match.shift if of == match.one else -match.shift * ratio)
+        covered = np.pad(_without_holes(rows[own[of]]) & in_use[own[of]], 1)
+        frame = np.clip(np.floor(there), -1, sweeps[of].frames).astype(np.int64)
+        return in_use[own[copy]] & covered[frame + 1]
+
+    def merit(number: int) -> tuple[int, ...]:
+        sweep = sweeps[number]
+        kind = has_frames(sweep), sweep.recording != Recording.FULLS, sweep.geometry is not None
+        return *kind, int(rows[own[number]].sum()), not sweep.scaled, -number
+
+    for match in matches:
+        better, worse = sorted((match.one, match.other), key=merit, reverse=True)
+        frames = {n: repeated(match, n, of) for n, of in ((better, worse), (worse, better))}
+        fulls = {n: sampled[own[n]][frames[n]].sum() for n in frames}
+        if match.shift is None:
+            # A file without frames can hold several of the other sweeps.
+            pairs = [(m.one, m.other) for m in matches if worse in (m.one, m.other)]
+            fulls[better] = sum(sampled[own[sum(pair) - worse]].sum() for pair in pairs)
+        if fulls[worse] > _CLEARLY_MORE * fulls[better]:
+            better, worse = worse, better
+        copied, rest = frames[worse], in_use[own[worse]] & ~frames[worse]
+        if copied.any() and rows[own[worse]][rest].sum() <= _LEAST_REST * rows[own[worse]].sum():
+            copied = copied | rest
+        original[own[worse]][copied] = better
+        in_use[own[worse]][copied] = False
+    return original
+
+
+def copy_notices(original: I32, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
+    def named(number: int) -> str:
+        return f"sweep {number + 1}" + (f" ({sweeps[number].name})" if sweeps[number].name else "")
+
+    sweep_of, findings = part_of_frames(frame_offsets(sweeps)), []
+    for copy in np.unique(sweep_of[original != NO_COPY]).tolist():
+        frames = (original != NO_COPY) & (sweep_of == copy)
+        ranges = [f"{each.first}-{each.last}" for each in frame_ranges(sweeps, frames)]
+        part = "" if frames.sum() == sweeps[copy].frames else f"on frames {listed(ranges)}, "
+        originals = listed(map(named, np.unique(original[frames]).tolist()), " and ")
+        findings.append(f"{part}{named(copy)} is left out as a copy of {originals}")
+    if findings:
+        yield Notice("identical_inputs", f"{listed(findings, '; ')}: the observations are the same")
+
+
+def _without_holes(rows: I64) -> Mask:
+    """The frames that have rows, or have none only because the sweep is sparse."""
+    reach = int(_ROWS_TO_MISS * len(rows) / max(rows.sum(), 1))
+    before, frame = np.concatenate([[0], np.cumsum(rows)]), np.arange(len(rows))
+    return before[np.minimum(frame + reach + 1, len(rows))] > before[np.maximum(frame - reach, 0)]
