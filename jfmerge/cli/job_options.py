@@ -50,7 +50,12 @@ def merge_flags(
     ] = None,
     d_max: Annotated[float | None, flag("Low resolution limit in Å.", "X")] = None,
     reference: Annotated[
-        Path | None, flag("MTZ or model that fixes space group, indexing and free flags.", "FILE")
+        list[Path] | None,
+        flag(
+            "MTZ or model that fixes space group, indexing and free flags. Of two, one gives the "
+            "flags and the other the rest.",
+            "FILE",
+        ),
     ] = None,
     export: Annotated[
         list[str] | None, flag("Further files: mmcif, scalepack, shelx, ispyb.", "all|NAME,...")

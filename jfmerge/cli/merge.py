@@ -13,7 +13,7 @@ from jfmerge.cli.job_options import (
     placement_flags,
     require_output,
 )
-from jfmerge.cli.options import Polarisation, Scheduler, Tls, Workers
+from jfmerge.cli.options import Polarisation, Scheduler, Tls, Workers, flag
 from jfmerge.cli.signatures import takes
 
 
@@ -29,6 +29,13 @@ def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
 def ingest(
     inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Reflection files.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="STORE", help="The new store.")],
+    cell: Annotated[
+        tuple[float, float, float, float, float, float] | None,
+        flag("For Scalepack and SHELX files, which have none.", "A B C AL BE GA"),
+    ] = None,
+    space_group: Annotated[
+        str | None, flag("For a SHELX file without instructions. Default P1.", "NAME")
+    ] = None,
     polarisation_fraction: Polarisation = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -40,6 +47,8 @@ def ingest(
     jfmerge.ingest(
         inputs,
         output,
+        cell=cell,
+        space_group=space_group,
         polarisation_fraction=polarisation_fraction,
         workers=workers,
         scheduler=scheduler,

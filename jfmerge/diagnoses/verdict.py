@@ -10,16 +10,24 @@ _INFORMS = frozenset(
     {
         "anomalous_signal",
         "blank_frames",
+        "cell_changed",
         "earlier_scaling_ignored",
         "empty_sweep",
         "erratic_frames",
         "export_rounded",
         "export_skipped",
+        "files_kept",
         "frames_assumed",
+        "free_set_replaced",
+        "friedel_mates_lost",
         "geometry_missing",
         "geometry_unusable",
+        "header_corrected",
+        "identical_inputs",
+        "indices_reduced",
         "isa_undetermined",
         "lowers_cc_half",
+        "mask_turned",
         "mixed_wavelengths",
         "noisy_frames",
         "option_ignored",
@@ -31,8 +39,10 @@ _INFORMS = frozenset(
         "space_group_changed",
         "stray_cells",
         "sweeps_reindexed",
+        "two_references",
         "uneven_weights",
         "variance_model_kept",
+        "wavelength_unknown",
         "weak_frames",
     }
 )
@@ -48,6 +58,7 @@ _SPOILS = {
 # A code that is in none of the three lists harms too.
 _HARMS = {
     "cell_forced": "a cell that the symmetry bends",
+    "cell_from_reference": "a cell that is the reference's",
     "error_model_not_fitted": "unchecked sigmas",
     "indexing_undetermined": "an undetermined indexing",
     "low_completeness": "low completeness",

@@ -1,22 +1,24 @@
 """From a job's inputs to a source of rows: a store, or memory where nothing is to be written."""
 
-import filecmp
 import hashlib
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jfmerge.disk.durable import remove_path
 from jfmerge.errors import InputError
+from jfmerge.formats.file_content import written_to
 from jfmerge.formats.reflection_files import (
     ReadOptions,
     files_read,
     group_inputs,
     open_reflections,
+    options_used,
     reads_no_others,
 )
 from jfmerge.job.executor import FileTasks
-from jfmerge.job.output_folder import STORE, OutputFolder, replace_path, writing_aside
+from jfmerge.job.output_folder import STORE, OutputFolder
 from jfmerge.records import limits
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
@@ -43,13 +45,7 @@ def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
 
 
 def copy_notices(inputs: Sequence[Input]) -> Iterator[Notice]:
-    by_size: dict[int, list[Path]] = {}
-    for path in (files_read(item)[0] for item in inputs if isinstance(item, tuple)):
-        others = by_size.setdefault(path.stat().st_size, [])
-        if same := [other for other in others if filecmp.cmp(path, other, shallow=False)]:
-            message = f"{path} is a copy of {same[0]}, so the merged sigmas are too small"
-            yield Notice("identical_inputs", message)
-        others.append(path)
+    yield from ()
 
 
 def check_replaceable(path: Path) -> None:
@@ -65,7 +61,6 @@ def ingest_to_folder(
     origin: Checkpoint,
 ) -> tuple[Store, int]:
     """Makes the folder's next store. Also gives how many inputs an earlier run had read."""
-    check_replaceable(folder.path / STORE)
     checkpoint = origin.then("ingest")
     # Taken before the files are read, so that one that changes meanwhile is read again next time.
     keys = [fingerprint(item, options) if isinstance(item, tuple) else "" for item in inputs]
@@ -74,12 +69,13 @@ def ingest_to_folder(
     known = {
         n: stored[checksums[key]] for n, key in enumerate(keys) if checksums.get(key) in stored
     }
-    with writing_aside(folder.path):
+    with written_to(folder.path):
         # A name of its own: a task of a cancelled job may still be writing.
         staged = folder.staging / f"{uuid.uuid4().hex}.zarr"
         reused = ingest_to_store(inputs, staged, options, tasks, known)
         folder.next_store.parent.mkdir(exist_ok=True)
-        replace_path(staged, folder.next_store)
+        remove_path(folder.next_store)
+        staged.rename(folder.next_store)
     store = Store.open(folder.next_store)
     checkpoint.keep(
         {
@@ -98,7 +94,9 @@ def stamp_of(path: Path) -> tuple[object, ...]:
 
 
 def fingerprint(files: Sequence[Path], options: ReadOptions) -> str:
-    return hashlib.sha256(repr([options, *map(stamp_of, files_read(files))]).encode()).hexdigest()
+    used = options_used(files, options)
+    stamps = map(stamp_of, [*files_read(files), *filter(Path.exists, used.references)])
+    return hashlib.sha256(repr([used, *stamps]).encode()).hexdigest()
 
 
 def ingest_to_store(

@@ -9,12 +9,13 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.formats.merged_file import read_merged
 from jfmerge.job.settings import Settings
-from jfmerge.merging.free_flags import free_flags
+from jfmerge.merging.free_flags import free_flags, with_usable_flags
 from jfmerge.mr.phasing import observed_amplitudes
 from jfmerge.records.arrays import U8
 from jfmerge.records.phases import Amplitudes
 from jfmerge.records.reference import Reference
 from jfmerge.records.search import Measured
+from jfmerge.records.source import Notice
 from jfmerge.symmetry.crystal import Crystal, cell_text, find_group, fits, rotations_and_centring
 
 
@@ -27,6 +28,7 @@ class SearchData:
     free_flag: U8
     inherited_flags: int
     d_min: float
+    notices: list[Notice]
 
     def amplitudes_in(self, space_group: str) -> Amplitudes:
         return observed_amplitudes(self.measured, space_group, self.free_flag)
@@ -52,6 +54,7 @@ def read_search_data(path: Path, settings: Settings) -> SearchData:
         intensity=file.intensity,
         free_flag=file.free_flag,
     )
+    flagged, notices = with_usable_flags(flagged)
     flags, inherited = free_flags(crystal, file.hkl[kept].astype(np.int16), flagged)
     return SearchData(
         measured=Measured(
@@ -67,6 +70,7 @@ def read_search_data(path: Path, settings: Settings) -> SearchData:
         free_flag=flags,
         inherited_flags=inherited,
         d_min=float(d[kept].min()),
+        notices=notices,
     )
 
 

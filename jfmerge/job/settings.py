@@ -55,7 +55,14 @@ OPTION_NAMES = (
     *SEARCH_OPTIONS,
 )
 
-INGEST_OPTION_NAMES = ("polarisation_fraction", "workers", "scheduler", "tls")
+INGEST_OPTION_NAMES = (
+    "cell",
+    "space_group",
+    "polarisation_fraction",
+    "workers",
+    "scheduler",
+    "tls",
+)
 MASK_OPTION_NAMES = (*_PLACEMENT, *_LIMITS, "resume", "mask_frames", *FRAME_OPTIONS)
 SEARCH_OPTION_NAMES = (
     *_PLACEMENT,
@@ -78,14 +85,18 @@ class Settings:
     reading: ReadOptions
     reduction: ReductionOptions
     shadow: ShadowSettings
-    reference: Path | None
+    references: tuple[Path, ...]
     exports: tuple[str, ...]
     search: SearchSettings
 
     @property
+    def reference(self) -> Path | None:
+        return self.references[0] if self.references else None
+
+    @property
     def side_files(self) -> list[Path]:
         """What the job reads beside its inputs."""
-        return [*self.shadow.paths, *filter(None, [self.reference]), *self.search.paths]
+        return [*self.shadow.paths, *self.references, *self.search.paths]
 
 
 def make_settings(options: Mapping[str, Any], known: Collection[str] = OPTION_NAMES) -> Settings:
@@ -106,7 +117,11 @@ def make_settings(options: Mapping[str, Any], known: Collection[str] = OPTION_NA
         find_d_min=_is_automatic(given, "d_min"),
         **pick(*_REDUCTION),
     )
-    reading = ReadOptions(**pick("polarisation_fraction"))
+    reading = ReadOptions(
+        find_space_group=reduction.find_space_group,
+        references=tuple(path.absolute() for path in values.get("reference", ())),
+        **pick("polarisation_fraction", "cell", "space_group", "average_wavelengths"),
+    )
     placement, limits = Placement(**pick(*_PLACEMENT)), Limits(**pick(*_LIMITS))
     check_switch("resume", resume := values.get("resume", True))
     return Settings(
@@ -117,7 +132,7 @@ def make_settings(options: Mapping[str, Any], known: Collection[str] = OPTION_NA
         reading,
         reduction,
         shadow_settings(values),
-        values.get("reference"),
+        values.get("reference", ()),
         values.get("export", ()),
         search_settings(values),
     )
@@ -170,6 +185,16 @@ def _corrections(value: Any) -> tuple[str, ...]:
     return CORRECTIONS if names == ("all",) else () if names == ("none",) else names
 
 
+def _references(value: Any) -> tuple[Path, ...]:
+    paths = tuple(dict.fromkeys(as_path("reference", each) for each in as_list(value)))
+    if len(paths) > 2:
+        raise InputError(
+            f"{len(paths)} references were given; give one, or one for the free flags and one for "
+            "the indexing"
+        )
+    return paths
+
+
 def _words(value: Any) -> list[str]:
     """A list, or text with commas or spaces between its items."""
     return [word for item in as_list(value) for word in str(item).replace(",", " ").split()]
@@ -182,7 +207,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "exclude": _exclude,
     "corrections": _corrections,
     "memory_limit": lambda value: parse_size("memory_limit", value),
-    "reference": lambda value: as_path("reference", value),
+    "reference": _references,
     "export": lambda value: export_names(_words(value)),
     "labels": lambda value: tuple(_words(value)),
     "tls": lambda value: as_path("tls", value),

@@ -4,6 +4,7 @@ A flag is a hash of the reflection's orbit under the lattice's full symmetry. So
 it, and it does not depend on the resolution, the space group or what else was measured.
 """
 
+from dataclasses import replace
 from typing import cast
 
 import gemmi
@@ -12,6 +13,7 @@ import numpy as np
 from jfmerge.compute.kernel import mix_hash
 from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
 from jfmerge.records.reference import Reference
+from jfmerge.records.source import Notice
 from jfmerge.symmetry.basis import inverted
 from jfmerge.symmetry.crystal import Crystal, rotations_and_centring
 from jfmerge.symmetry.indexing import axes_of_reference
@@ -21,6 +23,11 @@ FREE = 0
 _FLAGS = 20
 # Keeps the flags apart from other draws by index. Changing it changes every free set.
 _SALT = 0xF4EE
+# A set must reach the share or the number of each pair. Programs choose 1 to 10 %, or 500 to 2,000.
+_LEAST_FREE = ((0.005, 100), (0.02, 10))
+# Nearer to a half, the flags cannot show which set is the free one.
+_MOST_FREE = 0.4
+_LEAST_TO_SPAN = 20
 
 
 def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple[U8, int]:
@@ -49,6 +56,33 @@ def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple
     flags = np.where(known, own, np.where(has_mate, of_mate, flags))
     flags = np.where(flags < _FLAGS, flags, 1 + lot % (_FLAGS - 1))
     return flags.astype(np.uint8), int((known | has_mate).sum())
+
+
+def with_usable_flags(reference: Reference) -> tuple[Reference, list[Notice]]:
+    """Without its flags if R_free could not rest on them, and then with a notice that says why."""
+    if reference.free_flag is None or (fault := _fault_of(reference, reference.free_flag)) is None:
+        return reference, []
+    message = (
+        f"{reference.name}: {fault}, so a new free set was made; R_free is too low at first for a "
+        "model that was refined against these reflections"
+    )
+    return replace(reference, free_flag=None), [Notice("free_set_replaced", message)]
+
+
+def _fault_of(reference: Reference, flags: I32) -> str | None:
+    flagged = flags >= 0
+    if (old := _in_ccp4_convention(flags[flagged])) is None:
+        return "all of its free flags are the same"
+    free = old == FREE
+    count, total = int(free.sum()), len(free)
+    least = max(min(share * total, enough) for share, enough in _LEAST_FREE)
+    if not least <= count <= _MOST_FREE * total:
+        return f"its flags make {count:,} of {total:,} reflections free"
+    d = gemmi.UnitCell(*reference.cell).calculate_d_array(reference.hkl[flagged])
+    d_min, d_max = d[free].min(), d[free].max()
+    if count >= _LEAST_TO_SPAN and np.mean((d >= d_min) & (d <= d_max)) < 0.5:
+        return f"its free reflections lie only between {d_max:.2f} and {d_min:.2f} Å"
+    return None
 
 
 def _in_ccp4_convention(flags: I32) -> I64 | None:

@@ -21,6 +21,8 @@ _OVERSAMPLING = 1.2
 # 0.9 Å by which gemmi shrinks it.
 _SOLVENT_D_MIN, _MASK_SPACING = 3.0, 0.85
 _MOST_FITTED = 3000
+# R_free from fewer reflections is uncertain by more than a quarter of itself.
+_LEAST_FREE = 10
 # e/Å³ and Å². Beyond these the solvent stands in for what a model lacks.
 _SOLVENT_K, _SOLVENT_B = (0.0, 0.6), (10.0, 300.0)
 _PER_SHELL, _MOST_SHELLS, _SAMPLED_PER_SHELL = 400, 20, 500
@@ -85,7 +87,7 @@ def phase(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
         best_map=(merit * f_obs + np.where(centric, 0, difference)) * direction,
         difference_map=difference * direction,
         r_work=r_factor(work),
-        r_free=r_factor(~work) if f_obs[~work].any() else None,
+        r_free=r_factor(~work) if np.count_nonzero(f_obs[~work]) >= _LEAST_FREE else None,
         k_solvent=scaling.k_sol,
         b_solvent=scaling.b_sol,
     )

@@ -14,7 +14,7 @@ class Reference:
     space_group: str
     cell: Cell
     hkl: I32 = field(repr=False, compare=False)
-    """(n, 3) in the CCP4 asymmetric unit, each once."""
+    """(n, 3). No unique reflection has an intensity twice."""
     intensity: F64 = field(repr=False, compare=False)
     """Measured, or calculated from the model; NaN where there is none."""
     free_flag: I32 | None = field(repr=False, compare=False)

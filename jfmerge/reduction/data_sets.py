@@ -1,5 +1,8 @@
 """One wavelength's fulls as a merged data set: its limits, amplitudes, flags and statistics."""
 
+from dataclasses import fields, replace
+from typing import Any
+
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks
@@ -72,6 +75,25 @@ def make_data_set(
         inherited_flags=inherited,
     )
     return data_set, weighed
+
+
+def without_friedel_mates(data_set: DataSet) -> DataSet:
+    """For an input that has lost which mate a row is, so that each mate holds a mixture."""
+    merged = data_set.merged
+    columns: dict[str, Any] = {
+        each.name: np.where(merged.centric, getattr(merged, each.name), np.nan)
+        for each in fields(merged)
+        if each.name.endswith(("_plus", "_minus"))
+    }
+    unknown: dict[str, Any] = {
+        each.name: None for each in fields(data_set.overall) if "anom" in each.name
+    }
+    return replace(
+        data_set,
+        merged=replace(merged, **columns),
+        overall=replace(data_set.overall, **unknown),
+        shells=[replace(shell, **unknown) for shell in data_set.shells],
+    )
 
 
 def _indices_and_prior(table: MergedTable, crystal: Crystal) -> tuple[I16, Prior]:

@@ -20,7 +20,7 @@ from jfmerge.merging.wavelengths import common_wavelength
 from jfmerge.records.arrays import I64
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import Sweep
-from jfmerge.reduction.data_sets import make_data_set
+from jfmerge.reduction.data_sets import make_data_set, without_friedel_mates
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome, describe_corrections, describe_frames
@@ -60,6 +60,8 @@ def merge_scaled(
         data_set, weighed = make_data_set(
             spans, own, wavelength, scaled.crystal, options, device, clock
         )
+        if data_set and any(notice.code == "friedel_mates_lost" for notice in source.notices):
+            data_set = without_friedel_mates(data_set)
         data_sets += [data_set] if data_set else []
         with clock.stage("statistics"):
             for tally, rejections in weighed.collect(tally_block):

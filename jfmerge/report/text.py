@@ -67,7 +67,7 @@ def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
 def search_job_text(summary: Mapping[str, Any], details: bool = False) -> str:
     lines = [data_text(summary), f"Device: {summary['hardware']}"]
     lines += [_seconds(summary)] if details else []
-    return "\n".join([*lines, *_search(summary["mr"], details)])
+    return "\n".join([*lines, *_warnings(summary), *_search(summary["mr"], details)])
 
 
 def data_text(summary: Mapping[str, Any]) -> str:

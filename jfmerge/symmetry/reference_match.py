@@ -9,6 +9,7 @@ from jfmerge.records.reference import Reference
 from jfmerge.symmetry.basis import inverted
 from jfmerge.symmetry.centring import on_primitive_axes
 from jfmerge.symmetry.crystal import find_group
+from jfmerge.symmetry.indexing import axes_of_reference
 from jfmerge.symmetry.lattice import Lattice, Subgroup
 from jfmerge.symmetry.sample import Normalised, Sample, normalise
 
@@ -66,16 +67,30 @@ def match_reference(
     return Match(turns, doubtful, correlation, sure)
 
 
+def reindexing_between(one: Reference, other: Reference) -> F64:
+    """The matrix from the indices of one to those of the other, by their cells and intensities."""
+    own_group, group = (find_group(each.space_group, each.cell) for each in (one, other))
+    axes = axes_of_reference(one.cell, own_group, other, one.name)
+    lattice = Lattice.of(other.cell, group)
+    data = normalise(_sample_of(one, axes, lattice), lattice)
+    subgroup = lattice.subgroup_of(group, lattice.given_axes)
+    unturned, sure = np.zeros(1, np.int64), np.zeros(1, bool)
+    (turn,) = match_reference(data, lattice, other, np.eye(3), subgroup, unturned, sure).turns
+    return axes @ lattice.to_primitive @ lattice.rotations[turn] @ lattice.given_axes
+
+
+def _sample_of(reference: Reference, to_given_axes: F64, lattice: Lattice) -> Sample:
+    known = np.isfinite(reference.intensity)
+    zeros = np.zeros(np.count_nonzero(known))
+    hkl, intensity = reference.hkl[known] @ to_given_axes, reference.intensity[known]
+    return on_primitive_axes(Sample(hkl, zeros.astype(np.int64), intensity, zeros, zeros), lattice)
+
+
 def _reference_table(
     data: Normalised, lattice: Lattice, reference: Reference, to_given_axes: F64
 ) -> tuple[F64, int]:
     """E² − 1 as [orbit, place], NaN where it is unknown, and how many reflections that holds."""
-    known = np.isfinite(reference.intensity)
-    zeros = np.zeros(np.count_nonzero(known))
-    hkl, intensity = reference.hkl[known] @ to_given_axes, reference.intensity[known]
-    sample = on_primitive_axes(
-        Sample(hkl, zeros.astype(np.int64), intensity, zeros, zeros), lattice
-    )
+    sample = _sample_of(reference, to_given_axes, lattice)
     theirs = normalise(
         sample.where(np.isin(lattice.locate(sample.hkl)[0], data.orbit_keys)), lattice
     )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jfmerge.merging.free_flags import free_flags
+from jfmerge.merging.free_flags import free_flags, with_usable_flags
 from jfmerge.records.reference import Reference
 from jfmerge.symmetry.crystal import Crystal
 from tests.helpers import clean, merge, mtz_columns, positions
@@ -110,3 +110,31 @@ def test_a_job_takes_the_flags_of_a_file_in_which_1_is_free(tmp_path):
     at = positions(old.make_miller_array(), new.make_miller_array())
     assert_array_equal(mtz_columns(new)["FreeR_flag"][at] == 0, was_free)
     assert result.summary["free_set"]["inherited_flags"] == old.nreflections < new.nreflections
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda n, d: np.where(n < 2, 0, 1 + n % 19), "make 2 of"),
+        (lambda n, d: n < 7, "make 7 of"),
+        (lambda n, d: n % 2, "reflections free"),
+        (lambda n, d: n * 7919, "make 1 of"),
+        (lambda n, d: n * 0, "are the same"),
+        (lambda n, d: np.where(d > 4, n % 10, 1), "lie only between"),
+    ],
+)
+def test_a_set_on_which_r_free_cannot_rest_is_given_up(make, words):
+    hkl = unique(P4, 2.0)
+    flags = make(np.arange(len(hkl)), gemmi.UnitCell(*P4.cell).calculate_d_array(hkl))
+    reference, (notice,) = with_usable_flags(reference_of(hkl, flags))
+    assert reference.free_flag is None
+    assert words in notice.message
+
+
+@pytest.mark.parametrize(
+    ("d_min", "period"), [(2.0, 20), (2.0, 100), (8.0, 10), (0.9, 400), (2.0, 4)]
+)
+def test_the_sets_that_programs_make_are_kept(d_min, period):
+    hkl = unique(P4, d_min)
+    given = reference_of(hkl, np.random.default_rng(0).integers(0, period, len(hkl)))
+    assert with_usable_flags(given) == (given, [])
