@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.compute.arguments import column_types
+from jfmerge.compute.code_cache import cache_folder
 from jfmerge.compute.memory import Memory
 from jfmerge.compute.source import KernelSource
 from jfmerge.errors import ResourceError
@@ -164,6 +166,8 @@ def gpu_count() -> int:
 @cache
 def gpu_problem() -> str | None:
     """Why this process cannot use a GPU, or None if it can."""
+    # CuPy makes this folder on import, by default in the home folder, which may be read-only.
+    os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder()))
     try:
         import cupy  # noqa: F401
     except ImportError as error:

@@ -62,3 +62,11 @@ def test_records_keep_their_column_types_when_joined_and_taken_from(device):
 
 def test_a_device_unpickles_as_the_process_s_own(device):
     assert pickle.loads(pickle.dumps(device)) is device
+
+
+def test_looking_for_a_card_needs_no_home_folder(tmp_path, monkeypatch):
+    from tests.helpers import output_of
+
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    program = "from jfmerge.compute.device import gpu_problem; print(gpu_problem())"
+    assert "not load" not in output_of("-c", program, HOME="/dev/null", TMPDIR=str(tmp_path))
