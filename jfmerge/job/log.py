@@ -123,7 +123,8 @@ def log_of_job(path: Path, job: str) -> str:
     """What its attempts have written; nothing if it has not begun."""
     with blamed_on(path):
         files = [each for each in (path, path.with_name(LOG_ASIDE)) if is_plain_file(each)]
-        text = "".join(each.read_text(encoding="utf-8", errors="replace") for each in files)
+        texts = [each.read_text(encoding="utf-8", errors="replace") for each in files]
+    text = "".join(each.removesuffix("\n") + "\n" for each in texts if each)
     _, *pieces = _BEGINNING.split(text)
     return "".join(
         text for name, text in zip(pieces[::2], pieces[1::2], strict=True) if name == job

@@ -1,5 +1,6 @@
 """A full disk, a read-only folder, Ctrl-C and a second writer: one message, and no damage."""
 
+import errno
 import os
 import re
 import resource
@@ -8,11 +9,13 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 import jfmerge
 from jfmerge import InputError, ResourceError
+from jfmerge.cli.simulate import simulate
 from jfmerge.formats.mtz_writer import write_measured_mtz
 from jfmerge.formats.nexus_writer import write_nexus
 from jfmerge.formats.nxmx_writer import write_nxmx
@@ -231,3 +234,26 @@ def test_a_link_in_place_of_the_store_is_replaced_and_its_target_kept(inputs, ou
     (output / "store.zarr").symlink_to(elsewhere)
     assert merge(inputs / "a.nxs", output, d_min=5.5).summary == read_summary(output)
     Store.open(elsewhere).verify()
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EMFILE, errno.ENOMEM, errno.ESTALE])
+@pytest.mark.parametrize("unreadable", ["a.nxs", "zarr.json", "c.0"])
+def test_a_read_that_the_machine_fails_is_not_the_datas_fault(
+    inputs, tmp_path, monkeypatch, number, unreadable
+):
+    def opened(path, *args, usual=Path.open, **options):
+        if path.name == unreadable:
+            raise OSError(number, os.strerror(number))
+        return usual(path, *args, **options)
+
+    given = inputs / ("a.nxs" if unreadable == "a.nxs" else "earlier/store.zarr")
+    monkeypatch.setattr(Path, "open", opened)
+    with pytest.raises(ResourceError, match=f"cannot be read: {os.strerror(number)}$"):
+        merge(given, tmp_path)
+    assert read_record(tmp_path).fault == "resources"
+
+
+def test_a_simulation_without_room(tmp_path):
+    simulate(tmp_path, "strong", changes=["d_min=8", "frames=10"])
+    with failing_for_room(tmp_path, 1000):
+        simulate(tmp_path, "strong", seed=2, changes=["d_min=8", "frames=10"])

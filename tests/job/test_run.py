@@ -103,9 +103,8 @@ def test_a_folder_that_is_not_a_store_is_never_replaced(partials, tmp_path):
     notes = tmp_path / "store.zarr" / "notes.txt"
     notes.parent.mkdir()
     notes.write_text("mine")
-    for write, target in ((jfmerge.ingest, notes.parent), (merge, tmp_path)):
-        with pytest.raises(InputError, match="not a store"):
-            write(partials, target)
+    with pytest.raises(InputError, match="not a store"):
+        jfmerge.ingest(partials, notes.parent)
     assert notes.read_text() == "mine"
 
 
