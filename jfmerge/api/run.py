@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from jfmerge.admission.claims import Claimant
 from jfmerge.errors import InputError, resource_faults
+from jfmerge.formats.reflection_files import refuse_idle_crystal
 from jfmerge.job.attempt import Attempt, Host
 from jfmerge.job.executor import FileTasks, InProcess
 from jfmerge.job.ingest import check_replaceable, ingest_to_store, sort_inputs
@@ -79,6 +80,8 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
     sorted_inputs = sort_inputs(listed_inputs(inputs))
     if isinstance(sorted_inputs, Store):
         raise InputError("the input is a store already")
+    read = [item for item in sorted_inputs if isinstance(item, tuple)]
+    refuse_idle_crystal(read, settings.reading)
     check_replaceable(path)
     with ExitStack() as stack:
         tasks: FileTasks = InProcess("cpu", Claimant("ingest"))
@@ -86,8 +89,7 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
             from jfmerge.cluster.client import file_tasks_on, open_cluster
 
             cluster = stack.enter_context(open_cluster(settings.placement))
-            files = [file for item in sorted_inputs if isinstance(item, tuple) for file in item]
-            tasks = file_tasks_on(cluster, files, path)
+            tasks = file_tasks_on(cluster, [file for item in read for file in item], path)
         with staged_store(path, files_behind(sorted_inputs)) as new:
             ingest_to_store(sorted_inputs, new, settings.reading, tasks)
     return path
