@@ -67,8 +67,11 @@ def tree(path: Path) -> Iterator[Path]:
     """The path and everything below it. Links are not followed."""
     yield path
     if stat.S_ISDIR(path.lstat().st_mode):
-        for child in path.iterdir():
-            yield from tree(child)
+        with os.scandir(path) as listing:
+            entries = list(listing)
+        for entry in entries:
+            child = path / entry.name
+            yield from tree(child) if entry.is_dir(follow_symlinks=False) else (child,)
 
 
 def remove_path(path: Path) -> None:

@@ -35,6 +35,11 @@ _HOLDER = r"@(?P<host>.*)\.(?P<system>[0-9a-f]{12})\.(?P<process>\d+)\.(?P<began
 # descriptions would need no list, but sandboxed kernels may lack them.
 _held_here: set[tuple[int, int]] = set()
 _guard = threading.Lock()
+# A child inherits no lock.
+os.register_at_fork(
+    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_guard.release
+)
+os.register_at_fork(after_in_child=_held_here.clear)
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,11 @@ class Lock:
     @property
     def is_lost(self) -> bool:
         """Whether another host took the lock over while this process was silent."""
-        return not self._mark.exists()
+        try:
+            self._mark.stat()
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ESTALE)
+        return False
 
     def close(self) -> None:
         self._closed.set()

@@ -14,7 +14,8 @@ from typing import BinaryIO
 
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 # The tags of an ACL's entries, as in linux/posix_acl.h.
-_NAMED_USER, _OWN_GROUP, _NAMED_GROUP = 0x02, 0x04, 0x08
+_NAMED_USER, _OWN_GROUP, _NAMED_GROUP, _MASK, _OTHERS = 0x02, 0x04, 0x08, 0x10, 0x20
+_ACL_VERSION, _ACL_ENTRY = struct.pack("<I", 2), struct.Struct("<HHI")
 _READ, _SEARCH = 4, 1
 
 
@@ -24,34 +25,23 @@ class Readers:
 
     groups: frozenset[int] | None = None
     """The members of any of these groups, or with None everyone."""
+    users: frozenset[int] = frozenset()
+    """Those whom ACLs name. They keep what the ACL of the results' folder gives them."""
 
     def __and__(self, other: "Readers") -> "Readers":
         if self.groups is None or other.groups is None:
             return other if self.groups is None else self
-        return Readers(self.groups & other.groups)
-
-    @property
-    def group(self) -> int | None:
-        """The group that a result may be given, if only some may read it."""
-        return min(self.groups) if self.groups else None
-
-    @property
-    def mode(self) -> int:
-        """The widest mode of a result that has `group`. The umask narrows it further."""
-        return 0o777 if self.groups is None else 0o770 if self.groups else 0o700
+        return Readers(self.groups & other.groups, self.users & other.users)
 
     def restrict(self, path: Path | int) -> None:
         """Takes from one file, folder or descriptor what it has too much. It never adds."""
         if self.groups is None:
             return
+        self._trim_acl(path, _DEFAULT_ACL)
+        if self._trim_acl(path, _ACL):
+            return
         status = os.stat(path)  # noqa: PTH116
         mode, group = stat.S_IMODE(status.st_mode), status.st_gid
-        # An inherited ACL may name anyone. Without it the group's bits no longer are its mask.
-        if (entries := _acl(path)) is not None:
-            mode &= ~0o070 | next(bits for tag, bits, _ in entries if tag == _OWN_GROUP) << 3
-            os.removexattr(path, _ACL)
-        if stat.S_ISDIR(status.st_mode) and _acl(path, _DEFAULT_ACL) is not None:
-            os.removexattr(path, _DEFAULT_ACL)
         if group not in self.groups:
             # To another group, this file was what it was to everyone.
             mode &= ~0o070 | (mode & 0o007) << 3
@@ -67,13 +57,32 @@ class Readers:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         file = os.fdopen(descriptor, "wb")
         try:
-            OWNER_ONLY.restrict(descriptor)
-            if any(_give_to(descriptor, each) for each in sorted(self.groups)):
+            if self._trim_acl(descriptor, _ACL):
+                os.fchmod(descriptor, 0o660)
+            elif any(_give_to(descriptor, each) for each in sorted(self.groups)):
                 os.fchmod(descriptor, 0o600 | 0o060 & ~_umask())
         except BaseException:
             file.close()
             raise
         return file
+
+    def _trim_acl(self, path: Path | int, name: str) -> bool:
+        """An inherited ACL may name anyone. Gives whether it still names someone afterwards."""
+        if (entries := _acl(path, name)) is None:
+            return False
+        allowed = {_NAMED_USER: self.users, _NAMED_GROUP: self.groups or frozenset()}
+        kept = [each for each in entries if each[0] not in allowed or each[2] in allowed[each[0]]]
+        if has_names := any(tag in allowed for tag, _, _ in kept):
+            may_group = os.stat(path).st_gid in allowed[_NAMED_GROUP]  # noqa: PTH116
+            limits = {_OTHERS: 0, _OWN_GROUP: 7 * may_group}
+        else:
+            # Without a mask the rest is no ACL but a mode, and the kernel keeps it as one.
+            limits = {_OWN_GROUP: next((bits for tag, bits, _ in kept if tag == _MASK), 7)}
+            kept = [each for each in kept if each[0] != _MASK]
+        kept = [(tag, bits & limits.get(tag, 7), who) for tag, bits, who in kept]
+        if kept != entries:
+            os.setxattr(path, name, _ACL_VERSION + b"".join(_ACL_ENTRY.pack(*e) for e in kept))
+        return has_names
 
 
 OPEN = Readers()
@@ -115,13 +124,16 @@ def readers_of_one(path: Path, listing: bool = False) -> Readers:
     }
     if status.st_mode & need == need and all(groups.values()):
         return OPEN
-    return Readers(frozenset(group for group, may in groups.items() if may))
+    users = frozenset(who for tag, _, who in entries if tag == _NAMED_USER)
+    if len(entries) > 1 and status.st_uid != os.geteuid():
+        users |= {status.st_uid}
+    return Readers(frozenset(group for group, may in groups.items() if may), users)
 
 
 def _acl(path: Path | int, name: str = _ACL) -> list[tuple[int, int, int]] | None:
     """The tag, the permission bits and the user or group of each entry."""
     try:
-        return list(struct.iter_unpack("<HHI", os.getxattr(path, name)[4:]))
+        return list(_ACL_ENTRY.iter_unpack(os.getxattr(path, name)[len(_ACL_VERSION) :]))
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.EOPNOTSUPP, errno.ENOSYS):
             return None

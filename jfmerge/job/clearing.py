@@ -18,6 +18,7 @@ from jfmerge.store.results import has_result
 
 FOREIGN = "not written by jfmerge"
 CHANGED = "changed since jfmerge wrote it"
+UNSURE = "perhaps changed since jfmerge wrote it"
 OTHER_DATA = "a result of other data"
 # These differ from run to run.
 _NEVER_EQUAL = (SUMMARY, REPORT, STORE)
@@ -57,8 +58,7 @@ def plan_clearing(
         elif is_untouched and is_same:
             clearing.replaced[name] = stamp
         else:
-            why = OTHER_DATA if is_untouched else FOREIGN if owner is None else CHANGED
-            clearing.kept[name] = why, owner
+            clearing.kept[name] = _reason(name, owner, is_untouched), owner
     clearing.left = list(left.values())
     return clearing
 
@@ -84,6 +84,12 @@ def _owner_of(path: Path, manifest: list[Written], new: Written) -> tuple[Writte
         return writer, True
     listing = [each for each in manifest if path.name in each.files and each.kind != FAILURE]
     return (listing[-1] if listing else None), False
+
+
+def _reason(name: str, owner: Written | None, is_untouched: bool) -> str:
+    if owner is None:
+        return FOREIGN
+    return OTHER_DATA if is_untouched else CHANGED if owner.digest_for(name) else UNSURE
 
 
 def _stays(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jfmerge.disk.durable import make_folder, remove_path, tree, write_durably
 from jfmerge.disk.locks import Lock, holder_of, is_locked, take_lock
+from jfmerge.disk.numbered import move_to_free_name
 from jfmerge.disk.permissions import Readers, readers_of
 from jfmerge.errors import FolderInUseError
 from jfmerge.formats.file_content import written_to
@@ -23,7 +24,7 @@ from jfmerge.job.folder_names import (
     SUMMARY,
 )
 from jfmerge.job.log import JobLog
-from jfmerge.job.manifest import manifest_bytes, read_manifest
+from jfmerge.job.manifest import Written, content_of, manifest_bytes, read_manifest
 from jfmerge.store.shelf import Shelf
 
 __all__ = [
@@ -79,6 +80,11 @@ class OutputFolder:
                 with suppress(FileNotFoundError):
                     self.readers.restrict(path)
 
+    def discard_next_store(self) -> None:
+        """Raises OSError, unlike a removal, which goes only as far as it can."""
+        with suppress(FileNotFoundError):
+            remove_path(self.next_store.rename(self.staging / f"{uuid.uuid4().hex}.discarded"))
+
     @property
     def is_lost(self) -> bool:
         return self.lock is not None and self.lock.is_lost
@@ -112,7 +118,7 @@ def open_output(
             folder.shelf.folder.mkdir(parents=True, exist_ok=True)
             folder.shelf.sweep()
             folder.restrict(path / CACHE)
-            _adopt(folder)
+            _take_up(folder, read_manifest(path))
         yield folder
 
 
@@ -130,9 +136,13 @@ def is_held(path: Path) -> bool:
     return is_locked(path / LOCK)
 
 
-def _adopt(folder: OutputFolder) -> None:
-    """Results without a manifest are known by their record, which this job is about to replace."""
-    manifest = read_manifest(folder.path)
+def _take_up(folder: OutputFolder, manifest: list[Written]) -> None:
+    # A job that was killed between its two stores may have left the only observations in the cache.
+    digest = manifest[-1].files.get(STORE) if manifest else None
+    if digest and digest == content_of(folder.next_store):
+        with suppress(FileExistsError):
+            move_to_free_name(folder.next_store, folder.path / STORE)
+    # Results without a manifest are known by their record, which this job is about to replace.
     if manifest and not (folder.path / MANIFEST).exists():
         folder.log.adopt()
         scratch = folder.staging / MANIFEST

@@ -218,6 +218,9 @@ def _read(folder: Path) -> JobRecord:
         check_format_version(path, content["format_version"], FORMAT_VERSION)
         return JobRecord.from_dict(content)
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and path != folder / RECORD:
+            # It has just moved to its own name.
+            return _read(folder)
         kind = ResourceError if lack_behind(error) else InputError
         raise kind(f"{path}: cannot be read: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:

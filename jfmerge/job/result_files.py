@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from jfmerge.disk.contents import digest_of, stamp_of
-from jfmerge.disk.durable import remove_path
 from jfmerge.errors import InputError, lack_behind
 from jfmerge.formats.file_content import blamed_on
 from jfmerge.formats.mtz_writer import write_merged_mtz, write_unmerged_mtz
@@ -77,7 +76,7 @@ def add_results(folder: OutputFolder, outcome: Outcome, store: Store) -> Path | 
     folder.check_held()
     path, target = store.path.resolve(), folder.next_store
     if path != target.resolve():
-        remove_path(target)
+        folder.discard_next_store()
         if path != folder.path.resolve() / STORE:
             return None
         link_observations(store, target)

@@ -44,7 +44,7 @@ def staged_store(path: Path, inputs: Sequence[Path] = ()) -> Iterator[Path]:
         for each in tree(new):
             readers.restrict(each)
         sync_all([new])
-        is_replaced = _is_store_of(real, Store.open(new))
+        is_replaced = _is_store_of(real, new)
         with interrupts_held():
             if is_replaced:
                 real.rename(new.with_name(f"{new.name}.replaced"))
@@ -99,10 +99,10 @@ def _scratch_for(path: Path, target: Path) -> Iterator[Path]:
         yield path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
 
 
-def _is_store_of(path: Path, new: Store) -> bool:
+def _is_store_of(path: Path, new: Path) -> bool:
     """Whether it is an untouched store of the same observations, and holds no job's results."""
     old = None if has_result(path, "merged") else untouched_store(path)
-    return old is not None and observations_of(old) == observations_of(new)
+    return old is not None and observations_of(old) == observations_of(Store.open(new))
 
 
 def _move_in(new: Path, target: Path, number: int) -> None:

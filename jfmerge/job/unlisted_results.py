@@ -14,6 +14,7 @@ from jfmerge.disk.contents import bytes_of, stamp_of
 from jfmerge.errors import InputError
 from jfmerge.job.folder_names import (
     CACHE,
+    LOCK,
     LOG,
     MASK_FILES,
     PREVIOUS_SUMMARY,
@@ -37,8 +38,6 @@ _EXPORTS = {
     "ispyb": ("ispyb.xml", "ispyb.json"),
 }
 _SECOND = 10**9
-# Longer than from the writing of a record to its renaming.
-_MOMENT = _SECOND // 5
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)
 
 
@@ -136,8 +135,9 @@ def _untouched(
     ended = (folder / CACHE / "files.json" if listed else folder / RECORD).stat().st_mtime_ns
     last = min(own.st_mtime_ns, ended)
     first = last - int((summary["seconds"].get("total", 0) + 2) * _SECOND)
-    # In a copy of the folder, change times tell only of the copying.
-    is_copy = record.st_ctime_ns - record.st_mtime_ns > _MOMENT
+    # In a copy of the folder, change times tell only of the copying. Nothing else touches the lock.
+    lock = stamp_of(folder / LOCK)
+    is_copy = lock is None or lock[2] != lock[3]
     moved = min(own.st_ctime_ns, record.st_ctime_ns)
     untouched = set()
     for name in files:

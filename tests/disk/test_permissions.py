@@ -65,7 +65,7 @@ def test_a_folder_above_both_guards_the_results_too(tmp_path):
 @pytest.mark.parametrize(
     ("acl", "expected"),
     [
-        ({"user": (77, 4)}, OWNER_ONLY),
+        ({"user": (77, 4)}, Readers(frozenset(), frozenset([77]))),
         ({"user": (77, 0), "own_group": 4, "others": 4}, OWNER_ONLY),
         ({"user": (77, 4), "own_group": 4, "others": 4}, OPEN),
         ({"group": (GROUP, 4)}, Readers(frozenset([GROUP]))),
@@ -86,6 +86,20 @@ def test_a_result_loses_an_inherited_acl_and_gets_the_group(tmp_path):
     for path in (created, written):
         assert "system.posix_acl_access" not in os.listxattr(path)
         assert (mode_of(path) & 0o747, path.stat().st_gid) == (0o640, GROUP)
+
+
+@as_root
+@pytest.mark.parametrize("named", [{"user": (77, 5)}, {"group": (GROUP, 5)}])
+def test_whom_the_acls_of_both_the_data_and_the_results_name_can_still_read(tmp_path, named):
+    set_acl(source := made(tmp_path / "a.mtz", 0o600), **named)
+    set_acl(tmp_path, "default", user=(77, 5), group=(GROUP, 5), own_group=5, others=5)
+    readers = readers_of([source], tmp_path)
+    readers.create(created := tmp_path / "created").close()
+    (written := tmp_path / "written").touch()
+    readers.restrict(written)
+    assert (
+        readers_of([created], tmp_path) == readers_of([written], tmp_path) == readers != OWNER_ONLY
+    )
 
 
 def test_a_group_that_the_writer_is_not_in_gets_nothing(tmp_path, monkeypatch):

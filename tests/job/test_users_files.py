@@ -11,6 +11,7 @@ import jfmerge
 from jfmerge import InputError
 from jfmerge.cli.simulate import simulate
 from jfmerge.formats.nxmx_writer import write_nxmx
+from jfmerge.job import publishing
 from jfmerge.job.followed import FolderJob
 from jfmerge.job.log import JobLog
 from jfmerge.job.manifest import results_in
@@ -152,6 +153,17 @@ def test_a_run_from_a_store_of_other_data_keeps_the_earlier_store(inputs, output
     merge(jfmerge.ingest(inputs / "b.nxs", tmp_path / "b.zarr"), output, **QUICK)
     assert not (output / "store.zarr").exists()
     assert Store.open(output / "store.1.zarr").inputs[0].files[0].name == "a.nxs"
+
+
+def test_a_kill_between_the_old_store_and_the_new_loses_no_observations(output, monkeypatch):
+    def killed(*_):
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(publishing, "move_in", killed)
+        merge(output / "store.zarr", output, d_min=5, **QUICK)
+    assert not (output / "store.zarr").exists()
+    assert merge(output / "store.zarr", output, **QUICK).summary["kept"] == {}
 
 
 def test_masks_of_other_frames_are_kept_and_a_merge_without_frames_leaves_masks(inputs, tmp_path):
