@@ -10,7 +10,7 @@ from jfmerge.job.context import Context
 from jfmerge.job.diagnosis import diagnosed
 from jfmerge.job.exports import plan_exports, write_exports
 from jfmerge.job.folder_names import REPORT
-from jfmerge.job.ingest import Input, copy_notices, ingest_to_folder, ingest_to_memory, sort_inputs
+from jfmerge.job.ingest import Input, ingest_to_folder, ingest_to_memory, sort_inputs
 from jfmerge.job.input_files import files_behind
 from jfmerge.job.notices import ignored_options
 from jfmerge.job.result import Result
@@ -30,7 +30,7 @@ from jfmerge.job.shadow_fit import fitted_shadow
 from jfmerge.job.summary import summarise
 from jfmerge.job.symmetry_summary import symmetry_summary
 from jfmerge.records.reflections import Reflections
-from jfmerge.records.source import RowSource
+from jfmerge.records.source import Notice, RowSource
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.reduction.options import ReductionOptions
 from jfmerge.reduction.outcome import Outcome
@@ -51,12 +51,13 @@ def merge_work(context: Context, given: Sequence[Path | Reflections]) -> Result:
     folder, settings, executor = context.folder, context.settings, context.executor
     inputs = sort_inputs(given)
     context.also_reads(files_behind(inputs))
-    notices = [] if isinstance(inputs, Store) else list(copy_notices(inputs))
+    notices: list[Notice] = []
     options, shadow = settings.reduction, None
-    if settings.reference is not None:
-        from jfmerge.formats.reference_file import read_reference
+    if settings.references:
+        from jfmerge.job.references import read_references
 
-        options = replace(options, reference=read_reference(settings.reference))
+        reference, notices = read_references(settings.references)
+        options = replace(options, reference=reference)
     last = None
     if settings.search.models:
         from jfmerge.job.last_stage import LastStage

@@ -24,7 +24,7 @@ from jfmerge.job.folder_names import (
     SUMMARY,
 )
 from jfmerge.job.log import JobLog
-from jfmerge.job.manifest import Written, content_of, manifest_bytes, read_manifest
+from jfmerge.job.manifest import FAILURE, Written, content_of, manifest_bytes, read_manifest
 from jfmerge.store.shelf import Shelf
 
 __all__ = [
@@ -35,8 +35,6 @@ __all__ = [
     "OutputFolder",
     "is_held",
     "open_output",
-    "replace_path",
-    "writing_aside",
 ]
 
 # A job that has recorded its end holds the lock for a moment longer.
@@ -138,8 +136,12 @@ def is_held(path: Path) -> bool:
 
 def _take_up(folder: OutputFolder, manifest: list[Written]) -> None:
     # A job that was killed between its two stores may have left the only observations in the cache.
-    digest = manifest[-1].files.get(STORE) if manifest else None
-    if digest and digest == content_of(folder.next_store):
+    results = [each for each in manifest if each.kind != FAILURE]
+    if (
+        results
+        and (digest := content_of(folder.next_store))
+        and digest == results[-1].files.get(STORE)
+    ):
         with suppress(FileExistsError):
             move_to_free_name(folder.next_store, folder.path / STORE)
     # Results without a manifest are known by their record, which this job is about to replace.
@@ -147,12 +149,3 @@ def _take_up(folder: OutputFolder, manifest: list[Written]) -> None:
         folder.log.adopt()
         scratch = folder.staging / MANIFEST
         write_durably(folder.path / MANIFEST, manifest_bytes(manifest), folder.readers, scratch)
-
-
-def replace_path(new: Path, target: Path) -> None:
-    """For a folder in the cache."""
-    remove_path(target)
-    new.replace(target)
-
-
-writing_aside = written_to

@@ -1,5 +1,6 @@
 """The work of `jfmerge mr`."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def search_work(context: Context, path: Path) -> SearchResult:
             "inherited_flags": data.inherited_flags,
         },
         "mr": search_summary(found, models, folder is not None),
-        "warnings": [],
+        "warnings": [asdict(notice) for notice in data.notices],
     }
     if folder is None:
         return SearchResult(found.placed, summary | context.closing_facts(), None)
