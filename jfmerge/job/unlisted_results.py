@@ -137,7 +137,7 @@ def _untouched(
     first = last - int((summary["seconds"].get("total", 0) + 2) * _SECOND)
     # In a copy of the folder, change times tell only of the copying. Nothing else touches the lock.
     lock = stamp_of(folder / LOCK)
-    is_copy = lock is None or lock[2] != lock[3]
+    is_copy = lock is None or lock[2] != lock[3] or lock[2] > record.st_mtime_ns
     moved = min(own.st_ctime_ns, record.st_ctime_ns)
     untouched = set()
     for name in files:
