@@ -68,12 +68,17 @@ class Book:
     def may_work(self) -> bool:
         return self._folder.slot is not None
 
+    def open(self) -> None:
+        """Nothing is written before this."""
+        self._folder.make(readers_of([self._root], self._output))
+        self.contents.leaves_marks = True
+
     def enter(self, data_sets: Sequence[DataSet], retry_failed: bool) -> list[Due]:
         """Records what a walk found. Gives the data sets that need work, in the order for it."""
-        self._folder.make(readers_of([self._root], self._output))
         self._review.check_results(self._first)
         with self._editing() as state:
             self._overview.adopt(state)
+            self._review.close_earlier_results(state)
             self._free_claims(state)
             self._folder.take_slot(self._settings.max_passes)
             self._keep_contents()

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from jfmerge import __version__
 from jfmerge.batch.versioned import read_versioned
-from jfmerge.errors import InputError
+from jfmerge.disk.durable import remove_path
+from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.file_content import blamed_on, open_stream
 from jfmerge.formats.glance import Glance, Span, glance
 from jfmerge.formats.hdf5_references import References, references_of
@@ -19,6 +21,8 @@ from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.reflection_files import files_read
 
 FORMAT_VERSION = 1
+HOUR = 3600.0
+_MOST_MARKS = 3
 
 
 def stamp_of(path: Path | str) -> list[int]:
@@ -40,6 +44,8 @@ class Contents:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.leaves_marks = False
+        """Whether it may write beside its own file."""
         self._unconfirmed: list[dict[str, Any]] = []
         self._earlier: dict[str, dict[str, Any]] = {}
         self._now: dict[str, dict[str, Any]] = {}
@@ -58,23 +64,22 @@ class Contents:
 
         The answer may depend on the `others`, and is sought again when they change.
         """
-        kept = self._recall(self._facts(path, others), "glance", lambda: _as_list(glance(path)))
+        kept = self._recall(path, "glance", lambda: _as_list(glance(path)), others)
         return kept and Glance(kept[0], kept[1], tuple(Span(*span) for span in kept[2]))
 
     def beside(self, path: Path, others: Sequence[Path]) -> list[Path]:
         """Those of the `others` that a reader takes with the file."""
-        facts = self._facts(path, others)
-        return list(map(Path, self._recall(facts, "beside", lambda: _names_beside(path))))
+        return list(map(Path, self._recall(path, "beside", lambda: _names_beside(path), others)))
 
     def lacks_cell(self, path: Path) -> bool:
         """Whether it is a list of reflections whose reader looks beside it for the cell."""
         with suppress(InputError):
-            return self._recall(self._facts(path), "lacks_cell", lambda: _lacks_cell(path))
+            return self._recall(path, "lacks_cell", lambda: _lacks_cell(path))
         return False
 
     def references(self, path: Path) -> References | None:
         """As `references_of`."""
-        kept = self._recall(self._facts(path), "references", lambda: _as_list(references_of(path)))
+        kept = self._recall(path, "references", lambda: _as_list(references_of(path)))
         return kept and References(tuple(kept[0]), tuple(kept[1]), kept[2])
 
     def digest(self, path: Path) -> str:
@@ -113,11 +118,14 @@ class Contents:
         content = {"format_version": FORMAT_VERSION, "jfmerge": __version__, "files": self._now}
         return json.dumps(content)
 
-    def _recall(self, facts: dict[str, Any], name: str, read: Callable[[], Any]) -> Any:
-        if name not in facts:
+    def _recall(
+        self, path: Path, name: str, read: Callable[[], Any], others: Sequence[Path] | None = None
+    ) -> Any:
+        if name not in (facts := self._facts(path, others)):
             self._unconfirmed.append(facts)
             try:
-                facts[name] = read()
+                with self._marked(path, facts["stamp"]):
+                    facts[name] = read()
             except InputError as error:
                 # Permissions and mounts can change while the file does not.
                 if getattr(error.__cause__, "errno", None):
@@ -126,6 +134,26 @@ class Contents:
         if isinstance(kept := facts[name], str):
             raise InputError(kept)
         return kept
+
+    @contextmanager
+    def _marked(self, path: Path, stamp: list[int]) -> Iterator[None]:
+        """A pass that dies or hangs in a library leaves a mark, so that later ones can go on."""
+        if not self.leaves_marks:
+            yield
+            return
+        mark = self.path.with_name(f"opening-{hash_of(path, stamp)}")
+        count, _, last = stamp_of(mark)
+        if count >= _MOST_MARKS and time.time() - last / 1e9 < HOUR:
+            raise ResourceError(
+                f"{path}: {count} passes were killed or held up as they opened it; it is tried "
+                "again in an hour"
+            )
+        with suppress(OSError), mark.open("ab") as file:
+            file.write(b".")
+        try:
+            yield
+        finally:
+            remove_path(mark)
 
     def _facts(self, path: Path, others: Sequence[Path] | None = None) -> dict[str, Any]:
         key, stamp = str(path), stamp_of(path)

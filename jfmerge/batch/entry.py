@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jfmerge.batch.contents import HOUR
 from jfmerge.batch.data_set import DataSet
 from jfmerge.disk.permissions import OPEN, Readers
 from jfmerge.errors import FolderInUseError, InputError, NoWorkerError, ResourceError, error_of
@@ -20,7 +21,6 @@ RESULTS_LOST = "results_lost"
 
 # A job with one of these may take a worker or a pass with it, each time.
 _HARMFUL = ("out_of_memory", "lost_worker", "too_large")
-_HOUR = 3600.0
 
 
 @dataclass(kw_only=True)
@@ -84,12 +84,15 @@ class Entry:
     readers: Readers = OPEN
     listers: Readers = OPEN
     """As those of the data set, when it was last seen."""
+    has_readers: bool = True
+    """False for an entry of the first release, which published everything to everyone."""
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Entry":
         entry = cls(**content)
         entry.claim = Claim(**content["claim"]) if content["claim"] else None
         entry.outcome = Outcome(**content["outcome"])
+        entry.has_readers = "readers" in content
         entry.own_job = content.get("own_job", entry.outcome.job)
         entry.readers, entry.listers = (_readers(content.get(x)) for x in ("readers", "listers"))
         return entry
@@ -103,7 +106,7 @@ class Entry:
         """After an hour of harmful failures, a data set is tried once an hour."""
         now = time.time()
         since = now if self.harmful_since is None else self.harmful_since
-        return self.tried - since > _HOUR and 0 <= now - self.tried < _HOUR
+        return self.tried - since > HOUR and 0 <= now - self.tried < HOUR
 
     def notice(self, found: DataSet) -> bool:
         """Starts afresh, and returns True, if the files or the options have changed."""
@@ -122,10 +125,11 @@ class Entry:
 
     def refuse(self, found: DataSet) -> None:
         self.fault, self.error, self.claim = found.fault, found.problem, None
-        if is_lack(found.fault):
-            self.state = RETRY
-        else:
-            self.state, self.outcome = FAILED, Outcome(ended=time.time())
+        self.state = RETRY if is_lack(found.fault) else FAILED
+        # Earlier results need no new job if the problem goes and the data are as they were.
+        self.outcome.files = []
+        if self.outcome.essence is None:
+            self.outcome = Outcome(ended=time.time())
 
     def note_fault(self, record: JobRecord) -> None:
         self.fault, self.error = record.fault, record.error

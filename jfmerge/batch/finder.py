@@ -22,6 +22,8 @@ from jfmerge.job.confinement import Confinement, PathCheck
 from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import make_settings
 
+_ANYWHERE = Confinement((Path("/"),))
+
 
 class Finder:
     def __init__(
@@ -33,6 +35,8 @@ class Finder:
         self.permissions = Permissions(root, output)
         self.links_out: list[Path] = []
         """The links to folders that the walk was not allowed to follow."""
+        self.other_files: dict[str, Sequence[str]] = {}
+        """The names in each folder that has files and is no data set."""
         self._data_folders = set[Path]()
 
     def find_all(self) -> Iterator[DataSet]:
@@ -52,6 +56,12 @@ class Finder:
     def find_again(self, place: Place) -> DataSet | None:
         return self._look_at(list_folder(place, self.confinement))
 
+    def behind_links(self, paths: Sequence[Path]) -> list[Path]:
+        """The files to which these link, wherever they lie. Nothing of them may be shown."""
+        with suppress(JfmergeError, OSError):
+            return linked_files(paths, PathCheck(_ANYWHERE), self._contents.references)
+        return []
+
     def _look_at(self, listing: Listing) -> DataSet | None:
         place, check = listing.place, listing.check
         names = listing.files
@@ -66,6 +76,7 @@ class Finder:
             error = ResourceError(f"{place.path}: its files changed while they were read")
             found = _with_problem(place, error)
         if found is None:
+            self.other_files[str(place.path)] = names
             return None
         # A file that was passed over has no part in the results.
         files = check.seen if found.problem else _real_paths(found.read, check)
@@ -156,7 +167,7 @@ class Finder:
         if self.confinement.trusted:
             # The jobs will say what is wrong with them.
             with suppress(InputError, OSError):
-                anywhere = PathCheck(Confinement((Path("/"),)))
+                anywhere = PathCheck(_ANYWHERE)
                 return option_files(make_settings(self._settings.job), anywhere, self._references)
         return []
 

@@ -75,6 +75,7 @@ class Pass:
         return list(self.finder.find_all())
 
     def run(self, retry_failed: bool) -> Report:
+        self._book.open()
         try:
             return self._run(self._book.enter(self.survey(), retry_failed))
         finally:

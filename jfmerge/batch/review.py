@@ -11,7 +11,7 @@ from jfmerge.batch.entry import FAILED, GONE, OK, PENDING, RESULTS_LOST, RETRY, 
 from jfmerge.batch.finder import Finder
 from jfmerge.batch.results import CheckedResults, check_results, restore
 from jfmerge.batch.state import State
-from jfmerge.disk.permissions import OPEN, readers_of_one
+from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
 from jfmerge.errors import InputError
 from jfmerge.job.confinement import PathCheck
 from jfmerge.job.folder_names import SUMMARY
@@ -28,12 +28,24 @@ class Review:
         self._root, self._output, self._finder, self._note = root, output, finder, note
         self._began = time.time()
         self._results: dict[str, CheckedResults] = {}
+        self._earlier_readers: dict[str, Readers] = {}
 
     def check_results(self, state: State) -> None:
         """This may have to read files, and so comes before the state is locked."""
         for key, entry in state.entries.items():
             if entry.state == OK or entry.fault == RESULTS_LOST:
                 self._results[key] = check_results(self._output / entry.name, entry.outcome)
+            if not entry.has_readers:
+                inputs = [Path(key, name) for name in entry.inputs]
+                files = [Path(key), *inputs, *self._finder.behind_links(inputs)]
+                self._earlier_readers[key] = readers_of(files, self._output)
+
+    def close_earlier_results(self, state: State) -> None:
+        """The first release may have published closed data, also from outside FOLDER."""
+        for key, readers in self._earlier_readers.items():
+            if entry := state.entries.get(key):
+                entry.readers &= readers
+                self.close_folder(entry)
 
     def present(self, entry: Entry, found: DataSet, retry_failed: bool) -> None:
         entry.notice(found)
@@ -53,14 +65,18 @@ class Review:
     def absent(self, key: str, entry: Entry) -> None:
         """Results outlive their inputs, and a name is never given twice."""
         folder, is_ours = self._output / entry.name, Path(key).is_relative_to(self._root)
+        is_idle = entry.seen < self._began and not entry.is_claimed
         if results := self._results_of(key, entry):
-            if results.has_merge:
+            if not set(entry.inputs).isdisjoint(self._finder.other_files.get(key, ())):
+                entry.reset(GONE)
+                entry.error = "its inputs were replaced by files that cannot be merged"
+            elif results.has_merge:
                 restore(entry, results, folder)
             else:
                 entry.reset(GONE)
                 entry.fault, entry.outcome.files = RESULTS_LOST, []
                 entry.error = "its results were deleted or changed, and its inputs are not there"
-        elif entry.state != OK and is_ours and entry.seen < self._began and not entry.is_claimed:
+        elif entry.state not in (OK, GONE) and is_ours and is_idle:
             entry.reset(GONE)
         # It may be absent because a folder above it has been closed.
         check, permissions = PathCheck(self._finder.confinement), self._finder.permissions

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from jfmerge import InputError, ResourceError
-from jfmerge.batch import runners
+from jfmerge.batch import contents, runners
 from jfmerge.batch.book import Book
 from jfmerge.batch.settings import read_settings
 from jfmerge.batch.state import StateFolder
@@ -248,3 +248,21 @@ def test_bad_folders_and_a_dry_run_write_nothing(tree, output):
         run_pass(tree, tree)
     assert command(tree, output, "--dry-run").stdout == f"{tree / 'a'}: partials.nxs\n"
     assert list(tree.iterdir()) == [tree / "a"]
+
+
+def test_a_file_that_kills_passes_as_they_open_it_is_left_alone(tree, output, monkeypatch):
+    def references_of(path):
+        if path.parent.name == "0":
+            # Nothing is cleared up after a kill.
+            monkeypatch.setattr(contents, "remove_path", lambda path: None)
+            raise SystemExit
+        return usual(path)
+
+    usual = contents.references_of
+    put(tree / "0" / "x.nxs")
+    for _ in range(3):
+        monkeypatch.setattr(contents, "references_of", references_of)
+        with pytest.raises(SystemExit):
+            run_pass(tree, output)
+        monkeypatch.undo()
+    assert run_pass(tree, output) == (3, {"0": "retry", "a": "ok"})

@@ -75,6 +75,11 @@ def test_results_are_checked_when_their_inputs_have_gone(tree, output):
     assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "ok"})
 
 
+def test_a_folder_whose_input_is_now_another_crystals_merge_is_not_ok(first_pass, tree, output):
+    shutil.copy(first_pass / "other" / "run" / "merged.mtz", tree / "a" / "partials.nxs")
+    assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "gone"})
+
+
 def test_a_store_may_be_removed_and_text_edited(tree, output):
     shutil.rmtree(output / "a" / "store.zarr")
     put(output / "a" / "report.html", b"with remarks")
@@ -137,3 +142,18 @@ def test_the_first_releases_pages_and_failures_are_taken_up(tree, output):
     entry |= {"state": "failed", "fault": "resources", "failures": 4, "outcome": {}}
     (state / "state.json").write_text(json.dumps(content))
     assert run_pass(tree, output) == (0, {"a": "ok"})
+
+
+def test_closed_data_that_the_first_release_published_are_closed(tree, output):
+    closed = (tree / "a").rename(tree.parent / "closed")
+    closed.chmod(0o700)
+    put(tree / "a" / "jfmerge.toml", b'inputs = "../../closed/*.nxs"')
+    content = json.loads((file := output / ".jfmerge-batch" / "state.json").read_text())
+    (entry,) = content["data_sets"].values()
+    del entry["readers"]
+    entry["inputs"] = [str(closed / "partials.nxs")]
+    file.write_text(json.dumps(content))
+    assert run_pass(tree, output) == (2, {"a": "failed"})
+    assert (output / "a").stat().st_mode & 0o077 == 0
+    assert run_pass(tree, output, allowed_paths=closed) == (0, {})
+    assert states(output) == {"a": "ok"}
