@@ -51,9 +51,13 @@ def owner_of_server(connected: socket.socket) -> int | None:
     with suppress(OSError):
         theirs = _end(connected.getpeername())
         for _ in range(_READINGS):
-            users = {local.host: user for local, _, user in _sockets(theirs.port, _LISTENING)}
-            # In the order in which the kernel chooses among them.
-            for host in (theirs.host, type(theirs.host)(0), IPv6Address(0)):
+            users = {}
+            for local, _, user in _sockets(theirs.port, _LISTENING):
+                if local == theirs:
+                    return user
+                users[local.host] = user
+            # Those that listen on every address, in the order in which the kernel chooses.
+            for host in (type(theirs.host)(0), IPv6Address(0)):
                 if host in users:
                     return users[host]
     return None
