@@ -15,7 +15,7 @@ from tests.cluster.commands import until
 # A point is a stage, or `publish`, half way through moving the results into place.
 HOOKS = """
 import os, signal, time
-from jfmerge.job import log, output_folder
+from jfmerge.job import log, publishing
 
 def reach(point, folder):
     if (order := folder.parent / f"kill-{point}").exists():
@@ -30,12 +30,13 @@ def line(self, text, usual=log.JobLog.line):
     if text.startswith("stage: ") and self._path:
         reach(text.removeprefix("stage: "), self._path.parent)
 
-def replace_path(new, target, usual=output_folder.replace_path):
-    usual(new, target)
+def move_in(item, target, replaces, usual=publishing.move_in):
+    moved = usual(item, target, replaces)
     if target.suffix == ".mtz":
         reach("publish", target.parent)
+    return moved
 
-log.JobLog.line, output_folder.replace_path = line, replace_path
+log.JobLog.line, publishing.move_in = line, move_in
 """
 
 
