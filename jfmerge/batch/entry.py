@@ -166,12 +166,12 @@ def is_lack(fault: str | None, error: str | None = None) -> bool:
 def as_json(value: Any) -> Any:
     """For `json.dumps`, to write what `Entry.from_dict` reads."""
     if isinstance(value, Readers):
-        return None if value.groups is None else sorted(value.groups)
+        return None if value.groups is None else [sorted(value.groups), sorted(value.users)]
     return vars(value)
 
 
-def _readers(groups: list[int] | None) -> Readers:
-    return OPEN if groups is None else Readers(frozenset(groups))
+def _readers(ids: list[list[int]] | None) -> Readers:
+    return OPEN if ids is None else Readers(*map(frozenset, ids))
 
 
 def _within(path: Path, found: DataSet) -> str:

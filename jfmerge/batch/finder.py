@@ -18,11 +18,9 @@ from jfmerge.formats.frame_paths import natural_order
 from jfmerge.formats.glance import PLAIN
 from jfmerge.formats.hdf5_references import References
 from jfmerge.job.confined_files import check_input, linked_files, named_files, option_files
-from jfmerge.job.confinement import Confinement, PathCheck
+from jfmerge.job.confinement import ANYWHERE, PathCheck
 from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import make_settings
-
-_ANYWHERE = Confinement((Path("/"),))
 
 
 class Finder:
@@ -59,7 +57,7 @@ class Finder:
     def behind_links(self, paths: Sequence[Path]) -> list[Path]:
         """The files to which these link, wherever they lie. Nothing of them may be shown."""
         with suppress(JfmergeError, OSError):
-            return linked_files(paths, PathCheck(_ANYWHERE), self._contents.references)
+            return linked_files(paths, PathCheck(ANYWHERE), self._contents.references)
         return []
 
     def _look_at(self, listing: Listing) -> DataSet | None:
@@ -167,7 +165,7 @@ class Finder:
         if self.confinement.trusted:
             # The jobs will say what is wrong with them.
             with suppress(InputError, OSError):
-                anywhere = PathCheck(_ANYWHERE)
+                anywhere = PathCheck(ANYWHERE)
                 return option_files(make_settings(self._settings.job), anywhere, self._references)
         return []
 

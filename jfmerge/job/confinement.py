@@ -49,6 +49,9 @@ class Confinement:
         return tuple(f"{str(path).rstrip('/')}/" for path in self.allowed)
 
 
+ANYWHERE = Confinement((Path("/"),))
+
+
 class PathCheck:
     """Resolves paths one name at a time, and remembers what it saw so that a swap shows later.
 

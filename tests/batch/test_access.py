@@ -38,6 +38,7 @@ def tree(tmp_path):
         'inputs = ["../../closed/secret.nxs"]',
         *(f'{name} = "door/secret.nxs"' for name in ("reference", "model", "mask", "frames")),
         'reference = "~/secret.nxs"',
+        'reference = ["partials.nxs", "door/secret.nxs"]',
         'model = "partials.nxs"\npae = ["{closed}/secret.nxs"]',
         'frames = "partials.nxs"\npixel_mask = "door/secret.nxs"',
         'frames = ["{closed}/sec*"]',
