@@ -16,7 +16,7 @@ from jfmerge.beamstop.projection import Projection
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F64, U8
+from jfmerge.records.arrays import F64, U8, Mask
 from jfmerge.records.detector import Detector, as_vector
 
 _MOST_BLOCKS = 56
@@ -34,10 +34,14 @@ _LEAST_SHIFT = 3.0
 _REFINED_WIDTHS = 0.04
 # Below this typical residual, no part of a ring comes near the deficit that makes a shadow.
 _HARMLESS = 0.025
-_CONTRADICTED = 0.6
+_CONTRADICTED = 0.65
+_AS_WELL = 1.1
 _SEARCHED_WIDTHS = np.array([-2, -1.2, -0.7, -0.4, -0.2, 0, 0.2, 0.4, 0.7, 1.2, 2])
+_COARSE_BLOCKS = 800
 _MOST_STEPS = 40
-_LARGE_SHARE = 0.05
+_DISTANCE_FACTORS = (0.1, 0.2, 0.5, 2.0, 5.0, 10.0)
+# More than a stop and its arm usually cover.
+_LARGE_SHARE = 0.03
 _UNEVEN = 0.1
 
 Position = tuple[float, float]
@@ -74,6 +78,9 @@ class BlockSample:
     level: F64
     noise: float
     """The median residual that counting alone would give."""
+
+    def part(self, chosen: Mask | slice) -> "BlockSample":
+        return BlockSample(self.fast[chosen], self.slow[chosen], self.level[chosen], self.noise)
 
     def misfit(self, detector: Detector) -> Misfit:
         """With the kind of polarisation that fits best, since headers often have it wrong."""
@@ -125,52 +132,47 @@ def background_blocks(
 def supported_geometry(
     blocks: BlockSample, stated: Detector, alternatives: Sequence[Detector]
 ) -> Detector:
-    """The stated geometry, unless an alternative or a small shift of the beam is clearly better.
-
-    Raises GeometryError if the background is centred somewhere else altogether.
-    """
+    """The stated geometry, unless an alternative or a small shift of the beam is clearly better."""
     chosen, misfit = stated, blocks.misfit(stated)
-    if misfit.mean == 0:
-        return stated
-    others = [(blocks.misfit(each), each) for each in alternatives]
-    if others and (best := min(others, key=lambda pair: pair[0]))[0].mean < (
-        _CLEARLY_BETTER * misfit.mean
-    ):
-        misfit, chosen = best
-    width = max(stated.shape)
-    reach = _REFINED_WIDTHS * width
+    if alternatives:
+        misfits = [blocks.misfit(each) for each in alternatives]
+        if min(misfits).mean < _CLEARLY_BETTER * misfit.mean:
+            misfit = min(misfits)
+            chosen = alternatives[misfits.index(misfit)]
+    reach = _REFINED_WIDTHS * max(stated.shape)
     shift, refined = _descend(lambda x: blocks.misfit(_shifted(chosen, x)), (0, 0), reach / 4)
     if _LEAST_SHIFT <= np.hypot(*shift) <= reach and refined.mean < _CLEARLY_BETTER * misfit.mean:
-        chosen, misfit = _shifted(chosen, shift), refined
-    elif (
-        np.hypot(*shift) > reach
-        and refined.mean < _CONTRADICTED * misfit.mean
-        and refined.median < _CLEARLY_BETTER * misfit.median
-    ):
-        raise _contradiction(blocks, stated)
-    is_uneven = misfit.median**2 - blocks.noise**2 > _HARMLESS**2
-    if is_uneven and _best_anywhere(blocks, stated)[0].median < _CONTRADICTED * misfit.median:
-        raise _contradiction(blocks, stated)
+        return _shifted(chosen, shift)
     return chosen
 
 
-def check_large_mask(blocks: BlockSample, detector: Detector, mask: U8) -> None:
-    """Raises GeometryError if much is masked and the rest of the background forms no rings either.
+def check_geometry(blocks: BlockSample, detector: Detector, mask: U8) -> None:
+    """Raises GeometryError if the background contradicts the geometry that gave this mask.
 
-    Beside a goniometer's shadow it does. This catches a wrong geometry for which the search has
-    found no better one, such as a wrong tilt.
+    A wrong centre can roughly explain a large, soft shadow. So another geometry must either fit
+    better beside the mask, or fit the whole frame as well as the stated one fits beside the mask.
     """
     share = np.count_nonzero(mask) / mask.size
+    is_large = share > _LARGE_SHARE
     clear = mask[blocks.slow.astype(int), blocks.fast.astype(int)] == 0
-    if share < _LARGE_SHARE or clear.sum() < _NEIGHBOURS:
+    beside = blocks.part(clear) if clear.sum() >= _LEAST_USABLE else blocks
+    own = beside.misfit(detector)
+    uneven = np.sqrt(max(own.median**2 - blocks.noise**2, 0))
+    if uneven < _HARMLESS and not is_large:
         return
-    rest = BlockSample(blocks.fast[clear], blocks.slow[clear], blocks.level[clear], blocks.noise)
-    if (uneven := rest.misfit(detector).median) ** 2 - blocks.noise**2 > _UNEVEN**2:
-        raise GeometryError(
-            f"{share:.0%} of the frame would be masked, and the rest of the background strays by "
-            f"{uneven:.0%} from rings about the direct beam at {position_text(detector)}, so the "
-            "mask would be false; check --beam-position, --distance, --tilt and --two-theta"
-        )
+    most = _CLEARLY_BETTER if is_large else _CONTRADICTED
+    trials = [(beside, Misfit(most * own.mean, _CLEARLY_BETTER * own.median))]
+    if is_large:
+        whole = np.multiply(blocks.misfit(detector), _CONTRADICTED)
+        trials.append((blocks, Misfit(*np.minimum(whole, np.multiply(own, _AS_WELL)))))
+    for sample, limit in reversed(trials):
+        rivals = [_moved_beam(sample, detector)]
+        rivals += _other_faults(sample, detector) if is_large else []
+        misfit, objection = min(rivals)
+        if misfit.mean < limit.mean and misfit.median < limit.median:
+            raise GeometryError(objection)
+    if is_large and uneven > _UNEVEN:
+        raise GeometryError(_unfit("--beam-position, --distance, --tilt and --two-theta"))
 
 
 def position_text(detector: Detector) -> str:
@@ -210,32 +212,52 @@ def _descend(
     return at, least
 
 
-def _best_anywhere(blocks: BlockSample, stated: Detector) -> tuple[Misfit, Position, bool]:
-    """The best beam position, and whether the detector has swung to it or is square to the beam."""
+def _moved_beam(blocks: BlockSample, stated: Detector) -> tuple[Misfit, str]:
+    """The best fit with the beam anywhere, and what it says."""
+    # Fewer blocks are enough to tell where to begin.
+    coarse = blocks.part(slice(None, None, len(blocks.level) // _COARSE_BLOCKS + 1))
     foot, size = stated.normal_position, np.array(stated.shape[::-1])
-    square = _aimed(stated, foot)
-    grid = [tuple(size * np.add(at, 0.5)) for at in product(_SEARCHED_WIDTHS, repeat=2)]
+    square, own = _aimed(stated, foot), stated.beam_position or foot
+    grid = [own, *(tuple(size * np.add(at, 0.5)) for at in product(_SEARCHED_WIDTHS, repeat=2))]
 
     def search(place: Callable[[Position], Detector]) -> tuple[Position, Misfit]:
-        start = min(grid, key=lambda at: blocks.misfit(place(at)))
+        start = min(grid, key=lambda at: coarse.misfit(place(at)))
         return _descend(lambda at: blocks.misfit(place(at)), start, size.max() / 10)
 
-    shifted, of_shift = search(lambda at: _shifted(square, (at[0] - foot[0], at[1] - foot[1])))
+    position, misfit = search(lambda at: _shifted(square, (at[0] - foot[0], at[1] - foot[1])))
+    advice = "give --beam-position {:.0f} {:.0f}".format(*position)
+    if np.hypot(*np.subtract(own, foot)) > _LEAST_SHIFT:
+        advice += ", and check --two-theta and --tilt"
     swung, of_swing = search(lambda at: _aimed(stated, at))
-    if of_swing.mean < _CLEARLY_BETTER * of_shift.mean:
-        return of_swing, swung, True
-    return of_shift, shifted, False
-
-
-def _contradiction(blocks: BlockSample, stated: Detector) -> GeometryError:
-    _, (fast, slow), has_swung = _best_anywhere(blocks, stated)
-    advice = f"give --beam-position {fast:.0f} {slow:.0f}, or the right --two-theta"
-    if has_swung:
-        advice = "give the right --two-theta and --two-theta-axis, or --tilt and --beam-position"
-    return GeometryError(
+    if of_swing.mean < _CLEARLY_BETTER * misfit.mean:
+        position, misfit = swung, of_swing
+        advice = "give the right --two-theta, --two-theta-axis or --tilt"
+    objection = (
         f"the geometry puts the direct beam at {position_text(stated)}, but the background is "
-        f"centred near pixel {fast:.0f}, {slow:.0f}, so a mask would be false; {advice}"
+        f"centred near pixel {position[0]:.0f}, {position[1]:.0f}; {advice}"
     )
+    if np.hypot(*np.subtract(position, own)) < _LEAST_SHIFT:
+        objection = _unfit("--tilt, --two-theta and --distance")
+    return misfit, objection
+
+
+def _other_faults(blocks: BlockSample, stated: Detector) -> list[tuple[Misfit, str]]:
+    """The fits at other distances and with a lower pedestal, and what each says."""
+    found = []
+    ways = [stated.normal, stated.beam] if stated.beam_position else [stated.normal]
+    for along, factor in product(np.array(ways), _DISTANCE_FACTORS):
+        move = (factor - 1) * stated.distance / (along @ stated.normal) * along
+        moved = replace(stated, origin=as_vector(stated.origin + move))
+        found.append((blocks.misfit(moved), _unfit("--distance and --pixel-size")))
+    for share in (0.2, 0.5, 1.0) if stated.pedestal else ():
+        raised = replace(blocks, level=blocks.level + share * np.median(blocks.level))
+        # Scaled back, since adding a constant lessens even the noise.
+        found.append((Misfit(*np.multiply(raised.misfit(stated), 1 + share)), _unfit("--pedestal")))
+    return found
+
+
+def _unfit(options: str) -> str:
+    return f"the background does not fit the header, so a mask would be false; check {options}"
 
 
 @ItemKernel

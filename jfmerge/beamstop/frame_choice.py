@@ -40,7 +40,7 @@ def probe_frames(source: FrameSource) -> tuple[Detector, int]:
 def _probe(source: FrameSource, index: int) -> tuple[FrameSample, NDArray[Any]]:
     frame, saturation = source.read(index), source.detector.saturation
     readings = frame.reshape(-1)[:: frame.size // _SAMPLES | 1]
-    return sample_of(frame, saturation), readings[(readings >= 0) & (readings < saturation)]
+    return sample_of(frame, source.detector), readings[(readings >= 0) & (readings < saturation)]
 
 
 def _background(readings: NDArray[Any], detector: Detector) -> float:

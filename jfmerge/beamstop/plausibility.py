@@ -4,8 +4,8 @@ import numpy as np
 
 from jfmerge.records.detector import Detector
 
-# From 1 MeV electrons to cold neutrons.
-_WAVELENGTHS = (0.008, 10.0)
+# From 1 MeV electrons to X-rays below the edge of phosphorus.
+_WAVELENGTHS = (0.008, 7.0)
 # From the sensors of electron microscopes to those for neutrons.
 _PIXEL_SIZES = (0.003, 3.0)
 # An electron microscope's camera length can be several metres.

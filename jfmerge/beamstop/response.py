@@ -25,12 +25,15 @@ _FAR = 4
 """Pixels this far apart share no photon, even behind a phosphor."""
 _FEWEST_TILES = 100
 _ROUNDS = 3
-# Real counting detectors measure 0.9 to 1.2, and the finder does not notice such a factor.
+# Real counting detectors measure close to 1, and the finder does not notice this factor.
 _GAIN_TOLERANCE = 1.4
 _LEAST_CORRELATION = 0.15
 _MOST_CORRELATION = 0.9
 # A pedestal that is off by this part of the background makes a 60 % arm pass 64 %.
 _PEDESTAL_TOLERANCE = 0.1
+_COUNTED_TOLERANCE = 1.15
+# The variance of one block is known to 12 %.
+_QUIET = 0.55
 _LEVELS = 8
 _DARK_BLOCK = 12
 _NEAR_BEAM = 0.1
@@ -48,17 +51,26 @@ class Tiles(NamedTuple):
     """The same of pixels that are `_FAR` apart, which is the variance."""
 
 
+class Dark(NamedTuple):
+    """The darkest block of pixels in which none reads 0. Its mean is infinite if there is none."""
+
+    mean: float = np.inf
+    variance: float = 0.0
+
+
 class FrameSample(NamedTuple):
     tiles: Tiles
-    darkest: float
-    """The mean of the darkest block of pixels in which none reads 0; infinite if there is none."""
-    darkest_at: tuple[float, float]
-    """(fast, slow) pixels."""
+    darkest: Dark
+    darkest_near_beam: Dark
 
 
-def sample_of(frame: NDArray[Any], saturation: int) -> FrameSample:
+def sample_of(frame: NDArray[Any], detector: Detector) -> FrameSample:
     """What `measured_response` needs of a frame, which is small whatever the frame's size."""
-    return FrameSample(_tiles(frame, saturation), *_darkest(frame, saturation))
+    reach = _NEAR_BEAM * max(frame.shape)
+    fast, slow = np.clip(detector.beam_position or (-reach, -reach), -reach, 1e9)
+    window = frame[tuple(slice(max(int(at - reach), 0), int(at + reach)) for at in (slow, fast))]
+    top = detector.saturation
+    return FrameSample(_tiles(frame, top), _darkest(frame, top), _darkest(window, top))
 
 
 def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Detector:
@@ -66,8 +78,9 @@ def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Det
     tiles = Tiles(*map(np.concatenate, zip(*(each.tiles for each in samples), strict=True)))
     if len(tiles.mean) < _FEWEST_TILES:
         return detector
-    darkest = min(samples, key=lambda each: each.darkest)
-    pedestal = _pedestal(_without_spots(tiles, 0), darkest, detector)
+    darkest = min(each.darkest for each in samples)
+    at_beam = min(each.darkest_near_beam for each in samples)
+    pedestal = _pedestal(_without_spots(tiles, 0), darkest, at_beam, detector)
     plain = _without_spots(tiles, pedestal)
     gain = detector.gain
     if len(plain.mean) >= _FEWEST_TILES:
@@ -106,8 +119,10 @@ def _half_square_difference(tiles: F64, lag: int) -> F64:
     return ((across**2).mean(axis=(2, 3)) + (down**2).mean(axis=(2, 3))) / 4
 
 
-def _darkest(frame: NDArray[Any], saturation: int) -> tuple[float, tuple[float, float]]:
+def _darkest(frame: NDArray[Any], saturation: int) -> Dark:
     rows, columns = (size // _DARK_BLOCK for size in frame.shape)
+    if rows * columns < 2:
+        return Dark()
     level = np.full((rows, columns), np.inf)
     for row in range(rows):
         band = frame[row * _DARK_BLOCK : (row + 1) * _DARK_BLOCK, : columns * _DARK_BLOCK]
@@ -116,11 +131,10 @@ def _darkest(frame: NDArray[Any], saturation: int) -> tuple[float, tuple[float, 
             for join in (np.minimum, np.maximum, np.add)
         )
         level[row] = np.where((low > 0) & (high < saturation), total / _DARK_BLOCK**2, np.inf)
-    if level.size < 2:
-        return np.inf, (0.0, 0.0)
     # The second darkest, so that one faulty block does not decide.
     row, column = divmod(int(np.argpartition(level, 1, axis=None)[1]), columns)
-    return float(level[row, column]), ((column + 0.5) * _DARK_BLOCK, (row + 0.5) * _DARK_BLOCK)
+    block = frame[row * _DARK_BLOCK :, column * _DARK_BLOCK :][:_DARK_BLOCK, :_DARK_BLOCK]
+    return Dark(float(level[row, column]), float(block.var()))
 
 
 def _among(tiles: Tiles, chosen: Mask) -> Tiles:
@@ -158,22 +172,31 @@ def _sharing(tiles: Tiles) -> float:
     return float((min(correlation, _MOST_CORRELATION) ** (np.arange(-8, 9) ** 2)).sum() ** 2)
 
 
-def _pedestal(tiles: Tiles, darkest: FrameSample, detector: Detector) -> int:
+def _pedestal(tiles: Tiles, darkest: Dark, at_beam: Dark, detector: Detector) -> int:
     stated = detector.pedestal
     if len(tiles.mean) < _FEWEST_TILES:
         return stated
     typical, scatter = float(np.median(tiles.mean)), float(np.sqrt(np.median(tiles.far)))
-    # Under a pedestal only gaps read 0, and without one the darkest places do.
-    if not np.isfinite(darkest.darkest) or typical < 3 * scatter:
+    # Readings this near to 0 are often 0, which under a pedestal only gaps are.
+    if not np.isfinite(darkest.mean) or typical < 3 * scatter:
         return 0 if typical < stated else stated
-    allowed = max(_PEDESTAL_TOLERANCE * abs(typical - stated), scatter / 2, 1.0)
-    silent = min(_level_without_variance(tiles), darkest.darkest)
-    if stated - allowed <= darkest.darkest and silent <= stated + allowed:
+    signal = typical - stated
+    allowed = max(_PEDESTAL_TOLERANCE * min(abs(signal), typical - darkest.mean), scatter / 2, 1.0)
+    is_too_high = darkest.mean < stated - allowed
+    if not is_too_high and darkest.mean <= stated + allowed:
         return stated
-    # Read noise puts that level too low. Behind the stop the pedestal itself can be seen.
-    beam = detector.beam_position or (np.inf, np.inf)
-    at_beam = np.hypot(*np.subtract(darkest.darkest_at, beam)) < _NEAR_BEAM * max(detector.shape)
-    return round(darkest.darkest if at_beam and silent > allowed else silent)
+
+    silent = min(_level_without_variance(tiles), darkest.mean)
+    # Read noise puts that level too low, but behind a stop the pedestal itself can be seen.
+    dim = np.quantile(tiles.around, 0.1)
+    if at_beam.mean - darkest.mean < (dim - darkest.mean) / 3 and at_beam.mean > allowed:
+        left, gain = at_beam.mean - stated, scatter**2 / max(signal, 1e-9)
+        is_counted = 1 / _COUNTED_TOLERANCE < gain / detector.gain < _COUNTED_TOLERANCE
+        # Photons that came through the stop would scatter like any others, and be fewer.
+        is_quiet = at_beam.variance < _QUIET * gain * left
+        if is_too_high or is_quiet or (left > signal / 2 and not is_counted):
+            return round(at_beam.mean)
+    return round(silent) if is_too_high or silent > stated + allowed else stated
 
 
 def _level_without_variance(tiles: Tiles) -> float:

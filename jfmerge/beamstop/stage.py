@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from jfmerge.beamstop.beam_centre import (
     background_blocks,
-    check_large_mask,
+    check_geometry,
     position_text,
     supported_geometry,
 )
@@ -178,6 +178,6 @@ def _search(
         detector = supported_geometry(background, detector, alternatives)
     mask, notices = mask_of(device, projection, detector)
     if background:
-        check_large_mask(background, detector, mask)
+        check_geometry(background, detector, mask)
     mean = device.download(mean_frame(device, projection)).reshape(detector.shape)
     return mask, mean, detector, notices
