@@ -226,7 +226,8 @@ def _moved_beam(blocks: BlockSample, stated: Detector) -> tuple[Misfit, str]:
 
     position, misfit = search(lambda at: _shifted(square, (at[0] - foot[0], at[1] - foot[1])))
     advice = "give --beam-position {:.0f} {:.0f}".format(*position)
-    if np.hypot(*np.subtract(own, foot)) > _LEAST_SHIFT:
+    is_off_frame = (np.abs(position - size / 2) > size / 2).any()
+    if is_off_frame or np.hypot(*np.subtract(own, foot)) > _LEAST_SHIFT:
         advice += ", and check --two-theta and --tilt"
     swung, of_swing = search(lambda at: _aimed(stated, at))
     if of_swing.mean < _CLEARLY_BETTER * misfit.mean:

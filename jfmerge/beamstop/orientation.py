@@ -18,10 +18,12 @@ _LEAST_SIGNAL = 1.0
 _CELLS = 256
 _RIM_CELLS = 8
 _FEWEST_REFLECTIONS = 10
-_SURE = 5.0
+# Unshadowed real data reach 4, since equivalent reflections lie in symmetric places.
+_SURE = 6.0
 _CLEARLY_MORE = 3.0
 # The faintest shadow that the finder marks passes 75 %, which lowers a rank by 0.07.
-_FAINTEST = 0.04
+_SHADOWED = 0.07
+_FAINTEST = _SHADOWED / 2
 
 
 class Orientation(NamedTuple):
@@ -129,4 +131,4 @@ class ShadowEvidence:
         found = {each: self.weakness(rows, each) for each in possible} | {assumed: own}
         best = max(found, key=lambda each: found[each].significance)
         is_sure = found[best].significance >= max(_SURE, own.significance + _CLEARLY_MORE)
-        return best if is_sure else assumed
+        return best if is_sure and found[best].deficit > _SHADOWED else assumed

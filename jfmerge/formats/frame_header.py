@@ -22,6 +22,10 @@ _FARTHEST = 1e9
 T = TypeVar("T")
 
 
+class MissingGeometryError(UnusableError):
+    """Neither the header nor the options place the detector."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class FrameHeader:
     """None is not known. Lengths are in mm; the place is that with the 2θ arm at 0."""
@@ -85,7 +89,7 @@ def detector_of(header: FrameHeader, options: FrameOptions) -> Detector:
         missing = [name for name, value in needed.items() if value is None]
         flags = ", ".join(f"--{name.replace(' ', '-')}" for name in missing)
         cause = header.problem or f"the header lacks the {', '.join(missing)}"
-        raise UnusableError(f"no geometry: {cause}; give {flags}")
+        raise MissingGeometryError(f"no geometry: {cause}; give {flags}")
 
     arm_axis = np.array(header.two_theta_axis or (1.0, 0.0, 0.0))
     if options.two_theta_axis is not None:

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from jfmerge.formats.file_content import SeekableContent, UnusableError, blamed_on, written_to
-from jfmerge.formats.frame_header import detector_of, shape_text
+from jfmerge.formats.frame_header import MissingGeometryError, detector_of, shape_text
 from jfmerge.formats.frame_options import FrameOptions
 from jfmerge.formats.hdf5_file import open_hdf5
 from jfmerge.formats.nexus_values import new_group
@@ -52,10 +52,12 @@ def read_mask(path: Path) -> MaskFile:
                 raise UnusableError("a mask should be an HDF5 file with /entry/mask")
             with open_hdf5(path, stream) as file:
                 mask = _values(file.get("entry/mask"))
+                header = read_nxmx_header(file["entry"], mask.shape, "uint32")
                 try:
-                    header = read_nxmx_header(file["entry"], mask.shape, "uint32")
                     return MaskFile(mask, detector_of(header, FrameOptions()))
-                except UnusableError:
+                except MissingGeometryError:
+                    if header.problem:
+                        raise UnusableError(f"its geometry is broken: {header.problem}") from None
                     return MaskFile(mask, None)
 
 

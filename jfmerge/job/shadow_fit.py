@@ -120,23 +120,6 @@ def fitted_shadow(
     return shadow, pixels, [*notices, *shadow.notices]
 
 
-def check_fit(
-    source: RowSource, cell: Cell | None, subject: MaskSubject
-) -> tuple[list[bool], list[Notice]]:
-    """Which sweeps the geometry alone allows. Raises InputError if it is none."""
-    found = {n: _object(each, subject, AS_STORED) for n, each in _samples(source, cell).items()}
-    _check_any_fits(list(found.values()), subject)
-    left_out = {n for n, each in found.items() if each and each.miss > _WRONG}
-    notices = [
-        Notice("mask_not_applied", f"{each.cause}; the mask is not used on sweep {n + 1}")
-        if n in left_out
-        else Notice("mask_geometry", each.cause)
-        for n, each in found.items()
-        if each
-    ]
-    return [n not in left_out for n in range(len(source.sweeps))], notices
-
-
 def _judge(
     samples: dict[int, _Sample], subject: MaskSubject, mask: U8
 ) -> tuple[Orientation, dict[int, _Objection | None]]:

@@ -1,5 +1,7 @@
+import base64
 import bz2
 import gzip
+import hashlib
 import lzma
 import pickle
 
@@ -222,6 +224,17 @@ def test_a_bad_frame_is_named_when_it_is_read(tmp_path, spoil, message):
     spoil(tmp_path / "x_0002.cbf")
     with pytest.raises(InputError, match=f"x_0002.cbf: .*{message}"):
         source.read(1)
+
+
+def test_a_frame_must_match_its_digest(tmp_path):
+    path = write_cbf(tmp_path / "a.cbf", pixels())
+    head, start, packed = path.read_bytes().partition(b"\r\n\x0c\x1a\x04\xd5")
+    head += b"Content-MD5: " + base64.b64encode(hashlib.md5(packed).digest()) + b"\r\n"
+    path.write_bytes(head + start + packed)
+    assert_array_equal(open_frames([path]).read(0), pixels())
+    path.write_bytes(head + start + packed[:-1] + bytes([packed[-1] ^ 1]))
+    with pytest.raises(InputError, match=r"a\.cbf: .* do not match their Content-MD5"):
+        open_frames([path]).read(0)
 
 
 def test_refusals_on_opening(tmp_path):

@@ -1,4 +1,5 @@
 import errno
+import gzip
 import os
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from PIL import Image
 
 from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.mask_file import read_mask, write_mask
-from jfmerge.formats.mask_image import write_pyfai_mask
+from jfmerge.formats.mask_image import read_mask_image, write_pyfai_mask
 from jfmerge.formats.xds_untrusted import MOST_SHAPES, untrusted_lines, write_untrusted
 from jfmerge.records.detector import SHADOW, TRANSMITTING, Detector
 from jfmerge.report.mask_picture import COLOURS, NO_READING, write_mask_picture
@@ -89,6 +90,27 @@ def test_the_pyfai_mask(tmp_path):
         assert_array_equal(image.data, (stop_and_arm() > 0) | unusable)
     with pytest.raises(InputError, match=r"mask.edf: a mask should be an HDF5 file"):
         read_mask(path)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("kind", ["edf", "tif", "cbf", "numpy"])
+def test_a_pixel_mask_is_known_by_its_content(tmp_path, kind, compress):
+    image, path = np.eye(6, 8, dtype=np.int32), tmp_path / "mask.npy"
+    fabio.factory(f"{kind}image").__class__(data=image).write(str(path))
+    path.write_bytes(compress(path.read_bytes()))
+    assert_array_equal(read_mask_image(path, image.shape), image)
+
+
+def test_a_pixel_mask_leads_to_no_other_file(tmp_path):
+    (tmp_path / "other").write_bytes(bytes(range(48)))
+    write_pyfai_mask(path := tmp_path / "mask.edf", np.zeros((6, 8), np.uint8))
+    pointer = b"EDF_BinaryFileName = other ;\nEDF_BinaryFileSize = 48 ;\n"
+    path.write_bytes(path.read_bytes().replace(b" " * len(pointer), pointer, 1))
+    with pytest.raises(InputError, match="keeps its pixels in another file"):
+        read_mask_image(path, (6, 8))
+    write_mask(path, np.zeros(SHAPE, np.uint8), DETECTOR)
+    with pytest.raises(InputError, match="should be an EDF, TIFF, CBF or NumPy image"):
+        read_mask_image(path, SHAPE)
 
 
 def test_a_module_gap_gives_the_line_of_the_xds_templates(tmp_path):
