@@ -11,14 +11,13 @@ from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.outcome import FrameReport, Outcome
 from jfmerge.scaling import fates
 from jfmerge.scaling.frames import frame_ranges
+from jfmerge.symmetry.centring import is_broken
 
 _WEAK = 0.6
 _NOISY = 0.03
 _MANY_OUTLIERS = 0.02
 _MANY_DROPPED = 0.25
 _STRONG_ABSENCES = 0.3
-_STRONG_OFF_LATTICE = 0.03
-_LEAST_OFF_LATTICE = 10
 _LEAST_CC_HALF = 0.8
 _LEAST_ISA = 5.0
 _INFLATED_R = 1.5
@@ -107,7 +106,7 @@ def _loss_notices(outcome: Outcome) -> Iterator[Notice]:
         yield Notice("many_dropped", f"{share:.0%} of the rows were dropped, most as {reason}")
     strong = outcome.dropped.get("strong_off_lattice", 0)
     forbidden = strong + outcome.dropped.get("systematically_absent", 0)
-    if strong > max(_STRONG_OFF_LATTICE * forbidden, _LEAST_OFF_LATTICE):
+    if is_broken(strong, forbidden):
         message = f"{strong} of the {forbidden} rows that the centring forbids are strong"
         yield Notice("wrong_centring", f"{message}; check the lattice and its setting")
     outliers = outcome.rejected_fulls.get(fates.reason(fates.OUTLIER), 0)

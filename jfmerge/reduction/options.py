@@ -20,6 +20,8 @@ class ReductionOptions:
     """None is the input's, or the reference's."""
     find_space_group: bool = False
     """Whether the data decide it, where neither `space_group` nor `reference` does."""
+    keep_laue_group: bool = False
+    """Whether they decide it only within the input's Laue group, as they must for a twin."""
     reference: Reference | None = None
     find_d_min: bool = False
     """Whether the merged data are cut where CC½ falls to 0.3."""

@@ -125,6 +125,11 @@ def reduce_rows(
         return merge(after, before.merged_in)
 
     outcome = merge(settled, settled.scaled_in)
+    twinning = outcome.faults.twinning
+    if twinning and twinning.found and settled.may_be_raised_by_twin(given):
+        del outcome, refinement
+        options = replace(options, keep_laue_group=True)
+        return reduce_rows(spans, source, options, device, clock, with_fulls, start, settle_group)
     if (peak := outcome.faults.translational_symmetry) and peak.found:
         before, settled = settled, settled.given_translation(peak)
         outcome = revised(outcome, before, settled)

@@ -153,6 +153,12 @@ def _choice(decision: Decision, start: Start, chosen_by: ChosenBy) -> str:
         why = {"input": "the input's", "name": "as asked", "reference": "the reference's"}
         return f"The space group {group.xhm()} is {why[chosen_by]}."
     given = f"the input's {start.input_space_group}"
+    if len(decision.found) > len(decision.subgroup):
+        higher = decision.scores.lattice.laue_group(decision.found)
+        return (
+            f"The intensities have Laue group {higher}, but so would a twin's, and the L test "
+            f"finds one; so {group.laue_str()} of {given} is kept."
+        )
     if not decision.confirmed:
         centring = group.centring_type()
         if group.xhm() == start.input_space_group:

@@ -16,10 +16,17 @@ from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport, describe_decision, with_translation
 from jfmerge.reduction.symmetry_sample import draw_sample
-from jfmerge.scaling.fates import COPY, EXCLUDED_FRAME
-from jfmerge.symmetry.centring import centred_alike, lies_on, on_primitive_axes, true_lattice
+from jfmerge.scaling.fates import COPY, EXCLUDED_FRAME, STRONG_OFF_LATTICE, SYSTEMATICALLY_ABSENT
+from jfmerge.symmetry.basis import proper_rotations
+from jfmerge.symmetry.centring import (
+    centred_alike,
+    is_broken,
+    lies_on,
+    on_primitive_axes,
+    true_lattice,
+)
 from jfmerge.symmetry.copies import find_matches
-from jfmerge.symmetry.decision import ChosenBy, decide
+from jfmerge.symmetry.decision import ChosenBy, decide, refuse_two_indexings
 from jfmerge.symmetry.indexing import Indexing, Start
 from jfmerge.symmetry.sample import Sample, normalise
 from jfmerge.symmetry.screws import Axial, every_choice
@@ -39,6 +46,16 @@ class Settled:
     """On the merged axes."""
     original: I32
     """By frame, the sweep whose observations it repeats, or `NO_COPY`."""
+
+    def may_be_raised_by_twin(self, start: Start) -> bool:
+        """For twinned data: whether only the rotations added to the input's can be the twin law.
+
+        P1 is no claim about the crystal, so there is nothing to go back to.
+        """
+        ours, given = (
+            len(proper_rotations(own.crystal.group)) for own in (self.merged_in, start.indexing)
+        )
+        return self.report.chosen_by == "data" and 1 < given < ours and not self.report.twin_like
 
     def given_translation(self, peak: PattersonPeak) -> "Settled":
         """Only the merged data show a translation, so the screws are judged again after them."""
@@ -69,6 +86,11 @@ def settle_symmetry(
     original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
     while True:
         frames, refinement = scale(tried[-1], original != NO_COPY)
+        if chosen_by == "data" and len(tried) == 1 and _breaks_centring(start, frames):
+            start = start.without_centring()
+            lattice, tried = start.lattice(), [start.indexing]
+            del refinement
+            continue
         with clock.stage("symmetry"):
             reach = refinement.most_inverse_d2
             sample, frame = draw_sample(
@@ -83,10 +105,14 @@ def settle_symmetry(
                 start = start.turned(turns)
                 lattice = true_lattice(sample, start.lattice())
             data = normalise(on_primitive_axes(sample, lattice), lattice)
-            decision = decide(start, lattice, data, chosen_by, options.reference)
+            decision = decide(
+                start, lattice, data, chosen_by, options.reference, options.keep_laue_group
+            )
             wanted = filter(None, (decision.trial, decision.indexing))
             untried = [each for each in wanted if not any(map(each.scales_like, tried))]
             if not untried or len(tried) == _MOST_LOOKS:
+                if chosen_by == "data":
+                    refuse_two_indexings(sample, frame, start, decision.scores)
                 report = describe_decision(decision, start, chosen_by, options.reference)
                 break
         tried.append(untried[0])
@@ -100,6 +126,11 @@ def settle_symmetry(
         scaled_in=scaled_in, merged_in=merged_in, report=report, axial=axial, original=original
     )
     return settled, (frames, refinement) if scaled_in is tried[-1] else None
+
+
+def _breaks_centring(start: Start, frames: FrameFindings) -> bool:
+    strong, weak = frames.rows_by_fate[[STRONG_OFF_LATTICE, SYSTEMATICALLY_ABSENT]].tolist()
+    return start.indexing.crystal.group.centring_type() != "P" and is_broken(strong, strong + weak)
 
 
 def _copies(

@@ -21,6 +21,8 @@ _LEAST_STRONG = 20
 _MOST_FORBIDDEN = 0.1
 # A class with less than this part of the fulls was not integrated, but for a few strays.
 _MOST_LISTED = 0.01
+# Of the rows that a true centring forbids, so many may be zingers or the spots of another crystal.
+_MOST_STRONG, _STRAYS = 0.03, 10
 _TRIPLES, _LEAST_VOLUMES = 1000, 30
 _RESIDUES = np.array(list(product(range(6), repeat=3)))
 
@@ -59,6 +61,11 @@ def true_lattice(sample: Sample, lattice: Lattice) -> Lattice:
             "the input's to be changed here; index the data in that cell"
         )
     return lattice
+
+
+def is_broken(strong: int, forbidden: int) -> bool:
+    """Whether a centring is wrong, given how many of the rows that it forbids are strong."""
+    return strong > max(_MOST_STRONG * forbidden, _STRAYS)
 
 
 def centred_alike(sample: Sample, lattice: Lattice, sweeps: int) -> tuple[Sample, F64]:

@@ -6,16 +6,19 @@ from typing import Literal, NamedTuple
 import gemmi
 import numpy as np
 
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.errors import InputError
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.reference import Reference
+from jfmerge.records.sweep import frame_offsets
 from jfmerge.symmetry.axes import axes_for_group
 from jfmerge.symmetry.basis import centrings, inverted
+from jfmerge.symmetry.centring import on_primitive_axes
 from jfmerge.symmetry.consistency import pair_sweeps
 from jfmerge.symmetry.indexing import Indexing, Start, axes_of_reference
 from jfmerge.symmetry.lattice import Lattice, Subgroup
 from jfmerge.symmetry.laue import Scores, score_operators
 from jfmerge.symmetry.reference_match import Match, match_reference
-from jfmerge.symmetry.sample import Normalised
+from jfmerge.symmetry.sample import Normalised, Sample, normalise
 from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections, with_given_first
 
 ChosenBy = Literal["data", "input", "name", "reference"]
@@ -26,6 +29,8 @@ _SOUND_LEVEL = 0.9
 _WORTH_A_TRIAL = 0.55
 # The odds, as a logarithm, that a user who names a group means the axes as they are.
 _AXES_AS_MEANT = 2 * EXCLUDED
+# Below this level, up to so many sweeps are cut into parts to see if those are indexed alike.
+_MIXED_LEVEL, _MOST_CUT_SWEEPS, _PARTS = 0.85, 20, 12
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,6 +70,7 @@ def decide(
     data: Normalised,
     chosen_by: ChosenBy,
     reference: Reference | None,
+    keep_laue_group: bool = False,
 ) -> Decision:
     crystal, axes = start.indexing.crystal, lattice.given_axes
     group = crystal.group
@@ -94,9 +100,9 @@ def decide(
     def indexing(group: gemmi.SpaceGroup, axes: F64) -> Indexing:
         return start.moved(lattice.to_primitive @ lattice.rotations[turns] @ axes, group)
 
-    subgroup = found if chosen_by == "data" else subgroup
+    subgroup = found if chosen_by == "data" and not keep_laue_group else subgroup
     same_centring = round(np.linalg.det(lattice.given_axes)) == len(centrings(group))
-    confirmed = subgroup == given and same_centring
+    confirmed = subgroup == given and same_centring and not start.centring_is_wrong
     axial = axial_reflections(data, lattice, turns, subgroup)
     candidates, trial = [group], None
     if chosen_by == "data":
@@ -104,7 +110,7 @@ def decide(
             candidates = with_given_first(axial, group, axes)
         else:
             candidates, axes = _conventional(lattice, subgroup, axial)
-        if higher := _worth_a_trial(scores, subgroup):
+        if not keep_laue_group and (higher := _worth_a_trial(scores, subgroup)):
             groups, on = _conventional(
                 lattice, higher, axial_reflections(data, lattice, turns, higher)
             )
@@ -122,6 +128,36 @@ def decide(
         match=match,
         trial=trial,
     )
+
+
+def refuse_two_indexings(sample: Sample, frame: I32, start: Start, scores: Scores) -> None:
+    """A sweep that is indexed one way and then another would pass for higher symmetry.
+
+    `sample` is on the axes of the start, and `frame` has its frames in the job.
+    """
+    lattice, sweeps = scores.lattice, start.sweeps
+    if scores.level > _MIXED_LEVEL or len(lattice) == 1 or len(sweeps) > _MOST_CUT_SWEEPS:
+        return
+    offsets = frame_offsets(sweeps)
+    part = _PARTS * (frame - offsets[sample.sweep]) // np.diff(offsets)[sample.sweep]
+    cut = sample._replace(sweep=sample.sweep * _PARTS + part)
+    data = normalise(on_primitive_axes(cut, lattice), lattice)
+    given = lattice.subgroup_of(start.indexing.crystal.group, lattice.given_axes)
+    alike = _consistent(data, lattice, len(sweeps) * _PARTS, given, lattice.subgroups)
+    if 1 - alike.scores.level > (1 - scores.level) / 2:
+        return
+    kind = lattice.product[:, alike.group].min(axis=1)[alike.turns].reshape(-1, _PARTS)
+    sure = ~alike.doubtful & (np.bincount(data.sweep, minlength=kind.size) > 0)
+    for number, sweep in enumerate(sweeps):
+        parts = np.flatnonzero(sure.reshape(kind.shape)[number])
+        if len(changes := np.flatnonzero(np.diff(kind[number, parts]))):
+            ends = parts[changes[0]], parts[changes[0] + 1] + 1
+            first, last = (sweep.first_frame + end * sweep.frames // _PARTS for end in ends)
+            raise InputError(
+                f"sweep {number + 1}{f' ({sweep.name})' * bool(sweep.name)} changes its indexing "
+                f"between frames {first} and {last - 1}; give its parts as separate inputs, or "
+                "leave one out with --exclude"
+            )
 
 
 def _consistent(

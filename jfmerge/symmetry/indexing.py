@@ -71,6 +71,8 @@ class Start:
     indexing: Indexing
     sweeps: tuple[Sweep, ...]
     """On the axes of `indexing`, with the cells that count."""
+    centring_is_wrong: bool = False
+    """Whether the input's was given up, since the rows that it forbids are strong."""
 
     def lattice(self) -> Lattice:
         """With the cell as measured, since a group that is too high hides which β is obtuse."""
@@ -78,6 +80,14 @@ class Start:
         lattice = Lattice.of(crystal.cell, crystal.group)
         axes = lattice.to_primitive
         return replace(lattice, metric=axes.T @ metric_of(mean_cell(self.sweeps)) @ axes)
+
+    def without_centring(self) -> "Start":
+        """With the same rotations and axes where a primitive group has them, or else in P1."""
+        operations = self.indexing.crystal.group.operations().derive_symmorphic()
+        primitive = gemmi.find_spacegroup_by_ops(gemmi.GroupOps(operations.sym_ops))
+        crystal = crystal_in(primitive or gemmi.SpaceGroup("P 1"), mean_cell(self.sweeps))
+        indexing = replace(self.indexing, crystal=crystal)
+        return replace(self, indexing=indexing, centring_is_wrong=True)
 
     def turned(self, matrices: F64) -> "Start":
         """With each sweep reindexed by a rotation of the lattice."""

@@ -108,3 +108,20 @@ def test_one_layer_of_reflections_is_no_sign_of_a_shorter_axis():
     assert gemmi.UnitCell(*result.summary["cell"]).volume == pytest.approx(
         gemmi.UnitCell(*fulls.sweep.cell).volume
     )
+
+
+@pytest.mark.parametrize(
+    ("group", "cell", "header"),
+    [
+        ("P 21 21 21", ORTHORHOMBIC, "I 2 2 2"),
+        ("P 1", (70.0, 40.0, 45.0, 90.0, 107.0, 90.0), "C 1 2 1"),
+        ("C 2 2 2", (60.0, 75.0, 40.0, 90.0, 90.0, 90.0), "F 2 2 2"),
+    ],
+)
+def test_a_centring_that_strong_reflections_break_is_given_up(group, cell, header):
+    simulation = wedge(group, cell, d_min=4.0, frames=90, oscillation=2.0)
+    result = automatic(altered(simulation.summed_fulls(), sweep={"space_group": header}))
+    assert result.summary["space_group"] == group
+    assert "space_group_changed" in warning_codes(result)
+    assert "strong_off_lattice" not in result.summary["dropped"]
+    assert r_to_truth(simulation, result) < 0.06

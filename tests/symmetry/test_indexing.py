@@ -1,5 +1,7 @@
 """Sweeps that are indexed alike, among themselves and with a reference."""
 
+import re
+
 import gemmi
 import numpy as np
 import pytest
@@ -196,3 +198,16 @@ def test_a_centring_is_put_where_the_data_have_it(tmp_path, by, group, header, c
     assert result.merged.space_group == group
     assert not warning_codes(result) & {"wrong_centring", "low_isa"}
     assert r_to_truth(crystals[0], result, matrices[0]) < 0.06
+
+
+@pytest.mark.parametrize("change", [50, 90])
+def test_a_sweep_that_changes_its_indexing_is_not_merged_in_a_higher_group(change):
+    fulls = wedge("P 4", TETRAGONAL, frames=180, d_min=3.5).summed_fulls()
+    h, k, l, frame = (fulls.rows[name] for name in ("h", "k", "l", "frame"))
+    turned = dict(zip("hkl", np.where(frame < change, (h, k, l), (k, h, -l)), strict=True))
+    mixed = altered(fulls, sweep={"geometry": None}, **turned)
+    with pytest.raises(InputError, match="changes its indexing") as refusal:
+        automatic(mixed)
+    first, last = map(int, re.search(r"(\d+) and (\d+)", str(refusal.value)).groups())
+    assert first <= change < last <= first + 45
+    assert automatic(mixed, exclude=f"1-{last}").summary["space_group"] == "P 4"

@@ -251,3 +251,13 @@ def test_a_group_that_bends_the_measured_cell_says_so(beta, forced):
     assert result.merged.cell[3:] == (90, 90, 90)
     assert ("cell_forced" in warning_codes(result)) == forced
     assert (result.summary["verdict"]["word"] == "caution") == forced
+
+
+def test_a_perfect_twin_is_not_raised_to_the_group_of_its_twin_law(device):
+    simulation = wedge("P 41", TETRAGONAL, header_space_group="P 4", twin_fraction=0.5)
+    result = automatic(simulation.summed_fulls(), device=device)
+    found = result.summary["symmetry"]
+    assert (found["space_group"], found["chosen_by"]) == ("P 41", "data")
+    assert [each["fraction"] for each in found["twin_like"]] == [pytest.approx(0.5, abs=0.08)]
+    assert "L test" in found["reason"]
+    assert notices(result) == {"symmetry_undetermined"}
