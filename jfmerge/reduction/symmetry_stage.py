@@ -7,6 +7,7 @@ import numpy as np
 
 from jfmerge.diagnoses.patterson import PattersonPeak
 from jfmerge.records.arrays import I32, Mask
+from jfmerge.records.limits import SWEEP_PAIRS
 from jfmerge.records.source import RowSource
 from jfmerge.records.sweep import frame_offsets
 from jfmerge.reduction.copied_frames import NO_COPY, copied_frames, copy_notices
@@ -83,6 +84,8 @@ def settle_symmetry(
     `scale` takes an indexing, and the frames to leave out as copies.
     """
     chosen_by, lattice, tried = _chosen_by(options), start.lattice(), [start.indexing]
+    if len(proper_rotations(start.indexing.crystal.group)) < len(lattice):
+        SWEEP_PAIRS.check(len(source.sweeps) ** 2 * len(lattice))
     original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
     while True:
         frames, refinement = scale(tried[-1], original != NO_COPY)

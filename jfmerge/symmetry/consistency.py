@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.limits import SWEEP_PAIRS
 from jfmerge.symmetry.lattice import Lattice, Subgroup
 from jfmerge.symmetry.sample import Normalised
 
@@ -163,6 +164,7 @@ class SweepPairs:
 def pair_sweeps(data: Normalised, lattice: Lattice, sweeps: int) -> SweepPairs:
     from scipy.sparse import csr_array
 
+    SWEEP_PAIRS.check(sweeps**2 * len(lattice))
     size, columns = len(lattice), max(len(data.orbit_keys), 1) * len(lattice)
     cells = data.pooled(data.sweep * columns + data.orbit * size + data.place)
     sweep, column = np.divmod(cells.key, columns)

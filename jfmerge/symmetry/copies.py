@@ -159,8 +159,9 @@ class _Comparison:
         slack = max(_FRAME_SLACK * max(ratio, 1), _DEGREE_SLACK / (abs(sweep.oscillation) or 1))
         framed, operator = has_frames(sweep) and has_frames(second), self._operator(a, b)
         found = []
-        # A file may have lost the frames, the indices as measured, or both.
-        for by_frame, by_index in product((True, False) if framed else (False,), (True, False)):
+        # A file without geometry may have lost the frames, the indices as measured, or both.
+        ways = (True,) if framed and sweep.geometry and second.geometry else (True, False)
+        for by_frame, by_index in product(ways if framed else (False,), ways):
             exact = by_frame and by_index and all(noises)
             most = excess + (1 - excess) * (_MOST_VARIANCE if exact else _MOST_UNCONFIRMED)
             for chosen in _closest_classes(operator * by_index, shift * by_frame, slack, chance):
@@ -169,7 +170,8 @@ class _Comparison:
                     continue
                 # What is left of a difference in scale matters least for the weakest.
                 parts = (chosen[: len(chosen) // part] for part in _WEAKEST_PARTS)
-                nearest = [_nearest(a[own], b[own], chance[own]) for own in parts]
+                enough = (own for own in parts if len(own) >= _LEAST_MATCHES)
+                nearest = [_nearest(a[own], b[own], chance[own]) for own in enough]
                 if surely := [_significance(each) for each in nearest if _are_close(each, most)]:
                     at = float(np.median(shift[chosen])) if by_frame else None
                     found.append(Match(one, other, at, max(surely)))

@@ -211,3 +211,9 @@ def test_a_sweep_that_changes_its_indexing_is_not_merged_in_a_higher_group(chang
     first, last = map(int, re.search(r"(\d+) and (\d+)", str(refusal.value)).groups())
     assert first <= change < last <= first + 45
     assert automatic(mixed, exclude=f"1-{last}").summary["space_group"] == "P 4"
+
+
+def test_more_sweeps_than_can_be_compared_are_refused_before_scaling(monkeypatch):
+    monkeypatch.setattr("jfmerge.reduction.pipeline.make_fulls", None)
+    with pytest.raises(InputError, match="comparisons between sweeps"):
+        automatic([wedge("P 2 3", CUBIC, frames=1, d_min=8.0).summed_fulls()] * 3600)

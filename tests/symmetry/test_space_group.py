@@ -257,7 +257,8 @@ def test_a_perfect_twin_is_not_raised_to_the_group_of_its_twin_law(device):
     simulation = wedge("P 41", TETRAGONAL, header_space_group="P 4", twin_fraction=0.5)
     result = automatic(simulation.summed_fulls(), device=device)
     found = result.summary["symmetry"]
-    assert (found["space_group"], found["chosen_by"]) == ("P 41", "data")
+    assert (found["laue_group"], found["chosen_by"]) == ("4/m", "data")
+    assert "P 41" in found["candidates"]
     assert [each["fraction"] for each in found["twin_like"]] == [pytest.approx(0.5, abs=0.08)]
     assert "L test" in found["reason"]
     assert notices(result) == {"symmetry_undetermined"}
