@@ -128,9 +128,9 @@ def test_a_rerun_finishes_after_the_client_and_then_the_scheduler_is_killed(part
         client.wait_for_workers(1)
         client.run(exec, HOOKS, {})
         command = ("run", partials, "-o", out, "--scheduler", ours.address)
-        command += ("--space-group=input", "--d-min=all")
+        command += ("--space-group=input",)
         with holding(tmp_path, "corrections") as reached:
-            with running(tmp_path / "first", *command) as first:
+            with running(tmp_path / "first", *command, "--d-min=all") as first:
                 reached()
                 first.stop(signal.SIGKILL)
             assert_nothing_half_written(out, earlier)
