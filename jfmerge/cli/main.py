@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, compile, doctor, jobs, mask, merge, search, simulate
 from jfmerge.cli.signatures import StrictCommand
-from jfmerge.errors import JfmergeError
+from jfmerge.errors import JfmergeError, resource_faults
 from jfmerge.job.interrupts import stop_on_signals
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -88,7 +88,8 @@ def main() -> None:
         # Dask gives this one a level of its own.
         logging.getLogger("distributed.client").disabled = True
     try:
-        app(prog_name="jfmerge")
+        with resource_faults():
+            app(prog_name="jfmerge")
     except JfmergeError as error:
         print(f"jfmerge: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -61,8 +61,11 @@ def rehearse_on_card(folder: Path) -> None:
     """CuPy compiles its own kernels only as they are used, so the demo uses them."""
     with TemporaryDirectory(prefix="jfmerge-compile-") as scratch:
         command = [sys.executable, "-m", "jfmerge", "demo", "--device=gpu", "--output", scratch]
-        environment = os.environ | {"JFMERGE_CACHE": str(folder)}
-        ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+        environment = os.environ | {"JFMERGE_CACHE": str(folder.absolute())}
+        # Python imports from its working directory, which may be anyone's.
+        ended = subprocess.run(
+            command, cwd=scratch, env=environment, capture_output=True, text=True
+        )
     if ended.returncode != 0:
         cause = (ended.stderr.strip() or "no message").splitlines()[-1]
         raise ResourceError(f"jfmerge's kernels are compiled, but a trial job failed: {cause}")

@@ -2,11 +2,10 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from jfmerge.disk.durable import remove_path
 from jfmerge.errors import InputError
 from jfmerge.formats.file_content import written_to
 from jfmerge.formats.reflection_files import (
@@ -22,7 +21,7 @@ from jfmerge.job.output_folder import STORE, OutputFolder
 from jfmerge.records import limits
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections
-from jfmerge.records.source import Notice, Reading
+from jfmerge.records.source import Reading
 from jfmerge.reduction.checkpoints import Checkpoint
 from jfmerge.store.inputs import InputRecord
 from jfmerge.store.reading import Store, is_store
@@ -42,10 +41,6 @@ def sort_inputs(given: Sequence[Path | Reflections]) -> Store | list[Input]:
             raise InputError(f"{stores[0]}: a store must be the only input of a job")
         return Store.open(stores[0].absolute())
     return [*group_inputs(paths), *(item for item in given if isinstance(item, Reflections))]
-
-
-def copy_notices(inputs: Sequence[Input]) -> Iterator[Notice]:
-    yield from ()
 
 
 def check_replaceable(path: Path) -> None:
@@ -74,7 +69,7 @@ def ingest_to_folder(
         staged = folder.staging / f"{uuid.uuid4().hex}.zarr"
         reused = ingest_to_store(inputs, staged, options, tasks, known)
         folder.next_store.parent.mkdir(exist_ok=True)
-        remove_path(folder.next_store)
+        folder.discard_next_store()
         staged.rename(folder.next_store)
     store = Store.open(folder.next_store)
     checkpoint.keep(

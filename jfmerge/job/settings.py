@@ -90,10 +90,6 @@ class Settings:
     search: SearchSettings
 
     @property
-    def reference(self) -> Path | None:
-        return self.references[0] if self.references else None
-
-    @property
     def side_files(self) -> list[Path]:
         """What the job reads beside its inputs."""
         return [*self.shadow.paths, *self.references, *self.search.paths]

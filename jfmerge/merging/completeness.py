@@ -25,13 +25,13 @@ def counting_bytes(crystal: Crystal, edges: F64) -> int:
 
 def possible_reflections(device: Device, crystal: Crystal, edges: F64) -> F64:
     """(2, shells): all reflections that are not absent, and the acentric ones among them."""
-    (lines, step), reach = _lines(crystal, edges), index_reach(crystal.cell, edges[-1])
+    (lines, step), (h, k, l) = _lines(crystal, edges), index_reach(crystal.cell, edges[-1])
     symmetry, on_device = device.upload_record(crystal.symmetry), device.upload(edges)
     total = np.zeros((2, len(edges) - 1))
     for first in range(0, lines, step):
         count = min(step, lines - first)
         counts = device.zeros(count * total.size, np.int32)
-        _count_lines(device, count, first, *reach, symmetry, on_device, counts)
+        _count_lines(device, count, first, h, k, l, symmetry, on_device, counts)
         total += device.download(counts.reshape(count, *total.shape).sum(axis=0))
         del counts
     return total

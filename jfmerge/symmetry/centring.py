@@ -132,12 +132,12 @@ def _is_fraction(values: F64) -> Mask:
 
 def _residue(hkl: F64 | I64) -> I64:
     """Where each index stands among `_RESIDUES`."""
-    return (hkl.astype(np.int64) % 6) @ [36, 6, 1]
+    return np.asarray((hkl.astype(np.int64) % 6) @ [36, 6, 1], np.int64)
 
 
 def _allowed(shifts: Mask) -> Mask:
     """The residues that all of these shifts allow."""
-    return ~_is_fraction(_RESIDUES @ np.array(_SHIFTS)[shifts].T).any(axis=1)
+    return _is_fraction(_RESIDUES @ np.array(_SHIFTS)[shifts].T).sum(axis=1) == 0
 
 
 def _missing(sample: Sample, lattice: Lattice, parts: int) -> Mask:

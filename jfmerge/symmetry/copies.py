@@ -91,7 +91,7 @@ def find_matches(
     columns = (sample.sweep, position, orbit, place, friedel, *sample[2:])
     order = np.flatnonzero(general & (sample.v0 > 0))
     order = order[np.lexsort((sample.intensity[order], orbit[order]))]
-    comparison = _Comparison(_Fulls(*(each[order] for each in columns)), sweeps, lattice, group)
+    comparison = _Comparison(_Fulls._make(each[order] for each in columns), sweeps, lattice, group)
     found = filter(None, (comparison.match(*pair) for pair in comparison.likely_pairs()))
     return sorted(found, key=lambda match: -match.significance)
 
@@ -201,7 +201,7 @@ class _Comparison:
         """The rows of every two weak fulls of these sweeps in one orbit, the weakest first."""
         fulls, ours, theirs = self._fulls, self._rows[one], self._rows[other]
         first, stop = (
-            np.searchsorted(fulls.orbit[theirs], fulls.orbit[ours], side)  # type: ignore[call-overload]
+            np.searchsorted(fulls.orbit[theirs], fulls.orbit[ours], side)
             for side in ("left", "right")
         )
         count = stop - first

@@ -57,7 +57,7 @@ def test_a_job_file_runs_from_a_store_that_ingest_wrote(partials, tmp_path):
 def test_simulate_writes_partials_and_fulls_that_merge_alike(tmp_path):
     printed = command("simulate", "-o", tmp_path, "--seed", 5, *SMALL_SWEEP)
     names = {"truth.mtz", "partials.nxs", "fulls.refl", "fulls.expt"}
-    assert {path.name for path in tmp_path.iterdir()} == names
+    assert {path.name for path in tmp_path.glob("[!.]*")} == names
     partials, fulls = (merge(tmp_path / name).summary for name in ("partials.nxs", "fulls.refl"))
     assert f"{partials['rows']['input']} partials of {fulls['rows']['input']} events" in printed
     assert partials["d_min"] == pytest.approx(3.5, abs=0.01)

@@ -8,6 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jfmerge import InputError
+from jfmerge.records.limits import SWEEP_PAIRS
+from jfmerge.reduction import symmetry_stage
 from jfmerge.simulation.comparison import compare_with_truth
 from tests.helpers import altered, assert_identical, warning_codes
 from tests.symmetry.scenes import (
@@ -215,5 +217,6 @@ def test_a_sweep_that_changes_its_indexing_is_not_merged_in_a_higher_group(chang
 
 def test_more_sweeps_than_can_be_compared_are_refused_before_scaling(monkeypatch):
     monkeypatch.setattr("jfmerge.reduction.pipeline.make_fulls", None)
-    with pytest.raises(InputError, match="comparisons between sweeps"):
-        automatic([wedge("P 2 3", CUBIC, frames=1, d_min=8.0).summed_fulls()] * 3600)
+    monkeypatch.setattr(symmetry_stage, "SWEEP_PAIRS", SWEEP_PAIRS._replace(most=24 * 3**2 - 1))
+    with pytest.raises(InputError, match="216 comparisons between sweeps"):
+        automatic([wedge("P 2 3", CUBIC, frames=1, d_min=8.0).summed_fulls()] * 3)
