@@ -10,12 +10,10 @@ from jfmerge.formats.file_content import blamed_on
 from jfmerge.formats.hdf5_references import references_of
 from jfmerge.formats.reflection_files import files_read
 from jfmerge.job.confined_files import frame_files, linked_files, named_files
-from jfmerge.job.confinement import Confinement, PathCheck
+from jfmerge.job.confinement import ANYWHERE, PathCheck
 from jfmerge.job.ingest import Input
 from jfmerge.job.settings import Settings
 from jfmerge.store.reading import Store
-
-_ANYWHERE = Confinement((Path("/"),))
 
 
 def files_behind(inputs: Store | list[Input]) -> list[Path]:
@@ -32,12 +30,12 @@ def files_of_options(settings: Settings) -> list[Path]:
     files = named_files(settings)
     for named in settings.shadow.frames:
         with suppress(InputError, PermissionError):
-            files += frame_files(named.absolute(), PathCheck(_ANYWHERE), references_of)
+            files += frame_files(named.absolute(), PathCheck(ANYWHERE), references_of)
     return _with_links(files)
 
 
 def _with_links(paths: Iterable[Path]) -> list[Path]:
-    files, check = [path.absolute() for path in paths], PathCheck(_ANYWHERE)
+    files, check = [path.absolute() for path in paths], PathCheck(ANYWHERE)
     for path in list(files):
         # The reader has the better message for a file that cannot be used.
         with suppress(InputError, PermissionError):

@@ -19,6 +19,7 @@ from jfmerge.disk.durable import write_durably
 from jfmerge.disk.permissions import OPEN, Readers
 from jfmerge.formats.file_content import blamed_on
 from jfmerge.job.folder_names import LOG, LOG_ASIDE, LOG_DIGEST, RECORD
+from jfmerge.job.record_file import has_early_record
 
 _LIBRARIES = ("numpy", "scipy", "numba", "gemmi", "cupy", "dask", "distributed", "dask_cuda")
 _BEGINNING = re.compile(r"^(?=[-\d]+ [:\d]+ job (\w+): jfmerge )", re.MULTILINE)
@@ -138,6 +139,6 @@ def _own_content(path: Path) -> bytes | None:
     if digests := bytes_of(path.with_name(LOG_DIGEST)):
         return content if hashlib.sha256(content).hexdigest().encode() in digests else None
     # Version 0.1.0 kept no digest, and wrote its record after its last line.
-    record = stamp_of(path.with_name(RECORD))
-    is_older = record is not None and path.stat().st_mtime_ns <= record[2]
+    record = path.with_name(RECORD)
+    is_older = has_early_record(path.parent) and path.stat().st_mtime <= record.stat().st_mtime
     return content if is_older and _BEGINNING.match(content[:200].decode("latin-1")) else None

@@ -41,6 +41,11 @@ def own_record(path: Path) -> dict[str, Any] | None:
     return None
 
 
+def has_early_record(folder: Path) -> bool:
+    """Whether the last job was one of version 0.1.0, which kept no checksums."""
+    return " ".join(own_record(folder / RECORD) or ()) == _UNSEALED
+
+
 def is_record_foreign(folder: Path) -> bool:
     return own_record(folder / RECORD) is None and os.path.lexists(folder / RECORD)
 

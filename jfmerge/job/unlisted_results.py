@@ -25,7 +25,7 @@ from jfmerge.job.folder_names import (
     UNMERGED,
 )
 from jfmerge.job.log import log_of_job
-from jfmerge.job.record_file import json_bytes, own_record
+from jfmerge.job.record_file import has_early_record, json_bytes, own_record
 from jfmerge.job.search_files import FILES_OF_VERDICT
 from jfmerge.store.contents import observations_of
 from jfmerge.store.reading import Store
@@ -38,6 +38,7 @@ _EXPORTS = {
     "ispyb": ("ispyb.xml", "ispyb.json"),
 }
 _SECOND = 10**9
+_COPYING = 10 * _SECOND
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError)
 
 
@@ -74,7 +75,9 @@ def _told_by(folder: Path, summary_name: str, with_sources: bool) -> Unlisted | 
     is_ok = summary["status"] == "ok"
     files = [*_files_of(folder, summary), SUMMARY] if is_ok else [SUMMARY]
     listed = _stamps_in_cache(folder) if is_ok and _kind_of(summary) != "mask" else {}
-    untouched = _untouched(folder, summary_name, summary, files, listed) if record else set()
+    # A later version's folder has lost its checksums, and times are no substitute for them.
+    is_early = has_early_record(folder)
+    untouched = _untouched(folder, summary_name, summary, files, listed) if is_early else set()
     if text != json_bytes(summary):
         untouched.discard(SUMMARY)
     # These digests equal no job's, so other frames or models cannot pass for the same.
@@ -135,10 +138,10 @@ def _untouched(
     ended = (folder / CACHE / "files.json" if listed else folder / RECORD).stat().st_mtime_ns
     last = min(own.st_mtime_ns, ended)
     first = last - int((summary["seconds"].get("total", 0) + 2) * _SECOND)
-    # In a copy of the folder, change times tell only of the copying. Nothing else touches the lock.
+    # In a copy of the folder, change times are those of the copying. Nothing else touches the lock.
     lock = stamp_of(folder / LOCK)
     is_copy = lock is None or lock[2] != lock[3] or lock[2] > record.st_mtime_ns
-    moved = min(own.st_ctime_ns, record.st_ctime_ns)
+    moved = record.st_ctime_ns + _COPYING if is_copy else min(own.st_ctime_ns, record.st_ctime_ns)
     untouched = set()
     for name in files:
         path = folder / (summary_name if name == SUMMARY else name)
@@ -146,6 +149,6 @@ def _untouched(
             continue
         _, size, modified, changed = stamp
         fits = (size, modified) == listed[name] if name in listed else first <= modified <= last
-        if fits and (is_copy or changed <= moved):
+        if fits and changed <= moved:
             untouched.add(name)
     return untouched

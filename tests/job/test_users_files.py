@@ -114,6 +114,15 @@ def test_its_own_results_are_replaced_without_the_cache_and_by_a_renamed_input(i
     assert not (output / "shelx.ins").exists()
 
 
+def test_without_its_checksums_it_replaces_nothing(inputs, output):
+    for path in output.glob(".jfmerge-*"):
+        path.unlink()
+    edited = edit(output / "report.html")
+    kept = merge(inputs / "a.nxs", output, **QUICK).summary["kept"]
+    assert kept.keys() >= {*RESULTS, "jfmerge.log"}
+    assert (output / kept["report.html"]).read_bytes() == edited
+
+
 def test_links_and_folders_under_its_names_are_not_written_through(inputs, output, tmp_path):
     target = (output / "merged.mtz").rename(tmp_path / "merged.mtz")
     (output / "merged.mtz").symlink_to(target)
@@ -276,16 +285,14 @@ class User:
         data = self.random.choice("ab")
         (crystal := self.root / "data" / "crystal").mkdir(parents=True, exist_ok=True)
         shutil.copy(self.inputs / f"{data}.nxs", crystal / "partials.nxs")
-        before = read_summary_bytes(self.folder)
-        merged = contents_of(self.folder / "merged.mtz")
-        run_pass(crystal.parent, self.folder.parent, retry_failed=True, **QUICK)
-        if read_summary_bytes(self.folder) != before:
+        before, merged = (
+            contents_of(self.folder / name) for name in ("summary.json", "merged.mtz")
+        )
+        _, ended = run_pass(crystal.parent, self.folder.parent, **QUICK)
+        assert set(ended.values()) <= {"ok"}
+        if contents_of(self.folder / "summary.json") != before:
             self.contents |= merged if data != self.last_data else set()
             self.last_data = data
-
-
-def read_summary_bytes(folder):
-    return contents_of(folder / "summary.json")
 
 
 def contents_of(path):
@@ -295,8 +302,10 @@ def contents_of(path):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JFMERGE_TEST_SEEDS", "4"))))
 def test_no_sequence_of_runs_and_batches_loses_a_byte_of_the_users(inputs, tmp_path, seed):
     user = User(seed, inputs, tmp_path)
-    for _ in range(5):
+    # A batch takes the folder for its own only if it comes first.
+    (user.batch if seed % 2 else user.run)()
+    for _ in range(4):
         for step in user.random.choices([user.save, user.edit, user.delete], [3, 3, 1], k=3):
             step()
-        user.random.choices([user.run, user.refused_run], [3, 1])[0]()
+        user.random.choices([user.run, user.batch, user.refused_run], [2, 2, 1])[0]()
         assert not user.contents - contents_of(user.folder.parent)
