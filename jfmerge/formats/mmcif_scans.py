@@ -48,7 +48,7 @@ def continued_images(images: Sequence[I64], angles: Sequence[F64]) -> list[int |
         across = gaps[joints]
         goes_on = is_small[1:] & (len(images) >= _MANY_FRAGMENTS and restarts.mean() < 0.5)
     shifts = used[joints] + across - used[joints + 1]
-    for at in np.flatnonzero(goes_on & (across > 1) & (across < limits.SWEEP_FRAMES.most)).tolist():
+    for at in np.flatnonzero(goes_on & (across > 1) & (across < limits.FRAMES.most)).tolist():
         offsets[at + 1] = (offsets[at] or 0) + int(shifts[at])
     return offsets
 

@@ -28,7 +28,7 @@ def checked_cell(values: ArrayLike) -> Cell:
 
 
 def checked_frame_count(frames: float) -> int:
-    limits.SWEEP_FRAMES.check(frames)
+    limits.FRAMES.check(frames)
     if not frames >= 1 or frames != int(frames):
         raise UnusableError(f"a sweep cannot have {frames} frames")
     return int(frames)

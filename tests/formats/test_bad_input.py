@@ -307,7 +307,7 @@ def many_copies(path):
     ("attempt", "limit"),
     [
         (long_nexus, limits.ROWS),
-        (xds(DATA_RANGE=(1, 10**9), **{"REFLECTING_RANGE_E.S.D.": 1}), limits.SWEEP_FRAMES),
+        (xds(DATA_RANGE=(1, 10**9), **{"REFLECTING_RANGE_E.S.D.": 1}), limits.FRAMES),
         (experiments(11, scan={"image_range": [1, 10**6], "oscillation": [0, 1]}), limits.FRAMES),
         (lambda path: read(handmade.write_xds_ascii(path, S, L=-10_001)), limits.INDEX),
         (xds(UNIT_CELL_CONSTANTS=(30, 40, 1e5, 90, 90, 90)), limits.CELL_EDGE),

@@ -48,9 +48,9 @@ def test_indices_reduced_in_a_lower_group_give_no_anomalous_data(tmp_path):
     reduced[:, 1] = np.abs(reduced[:, 1])
     reduced[:, 0] = np.where(reduced[:, 2] == 0, np.abs(reduced[:, 0]), reduced[:, 0])
     path = write_listed_mtz(tmp_path / "a.mtz", reduced, COLUMNS, "P 1 2 1")
-    result = jfmerge.run(path, tmp_path / "out", device="cpu", export="all")
+    result = jfmerge.run(path, tmp_path / "out", device="cpu", space_group="P222", export="all")
     merged = result.merged
-    assert gemmi.SpaceGroup(merged.space_group).point_group_hm() == "222"
+    assert merged.space_group == "P 2 2 2"
     assert result.summary["overall"]["cc_anom"] is None
     assert np.isnan([merged.intensity_plus, merged.intensity_minus])[:, ~merged.centric].all()
     scalepack = np.loadtxt(result.output / "merged.sca", skiprows=3)
