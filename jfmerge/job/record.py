@@ -138,6 +138,9 @@ def open_for(
     if other is not None and other.id != record.id and other.beats_elsewhere:
         where = f"process {other.process} on {other.host}"
         raise FolderInUseError(f"another job is writing to {path} ({where})")
+    # A batch leaves people's own runs alone, also one that came while its job was queued.
+    if record.batch and other and not other.batch and other.submitted > record.submitted:
+        raise FolderInUseError(f"someone has meanwhile run a job of their own in {path}")
     with open_output(path, patience, inputs) as folder:
         with written_to(path):
             earlier = own_record(path / RECORD)

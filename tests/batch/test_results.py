@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import pytest
 
+from jfmerge.job.attempt import Attempt
 from tests.batch.trees import data_set, new_pass, put, run_pass, states, table
 from tests.helpers import merge, read_summary
 
@@ -119,6 +120,20 @@ def test_a_hand_made_run_is_not_the_batchs_to_redo(tree, output, has_state):
     notes = notes_of_a_pass(tree, output)
     assert not has_state or "someone's own work" in notes[0]
     assert (states(output), contents(output / "a")) == ({"tree-a": "ok"}, theirs)
+
+
+def test_nor_is_one_that_comes_while_the_batchs_job_waits(tree, output, monkeypatch):
+    def run_late(attempt):
+        monkeypatch.undo()
+        merge(tree / "a" / "partials.nxs", output / "a", export="shelx")
+        theirs.update(contents(output / "a"))
+        return attempt.run()
+
+    theirs = {}
+    (output / "a" / "merged.mtz").unlink()
+    monkeypatch.setattr(Attempt, "run", run_late)
+    assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "pending"})
+    assert contents(output / "a") == theirs
 
 
 def test_a_users_page_and_an_edited_table_are_kept_once(tree, output):
