@@ -146,11 +146,12 @@ def supported_geometry(
     return chosen
 
 
-def check_geometry(blocks: BlockSample, detector: Detector, mask: U8) -> None:
+def check_geometry(blocks: BlockSample, detector: Detector, mask: U8, misses_beam: bool) -> None:
     """Raises GeometryError if the background contradicts the geometry that gave this mask.
 
     A wrong centre can roughly explain a large, soft shadow. So another geometry must either fit
     better beside the mask, or fit the whole frame as well as the stated one fits beside the mask.
+    It takes less where the mask is large, or lies elsewhere and `misses_beam`.
     """
     share = np.count_nonzero(mask) / mask.size
     is_large = share > _LARGE_SHARE
@@ -160,7 +161,7 @@ def check_geometry(blocks: BlockSample, detector: Detector, mask: U8) -> None:
     uneven = np.sqrt(max(own.median**2 - blocks.noise**2, 0))
     if uneven < _HARMLESS and not is_large:
         return
-    most = _CLEARLY_BETTER if is_large else _CONTRADICTED
+    most = _CLEARLY_BETTER if is_large or (misses_beam and share) else _CONTRADICTED
     trials = [(beside, Misfit(most * own.mean, _CLEARLY_BETTER * own.median))]
     if is_large:
         whole = np.multiply(blocks.misfit(detector), _CONTRADICTED)

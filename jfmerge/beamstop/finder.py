@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jfmerge.beamstop.beam_centre import position_text
 from jfmerge.beamstop.cells import CELL, cell_counts, grid_of
 from jfmerge.beamstop.edges import trace_edges
 from jfmerge.beamstop.filling import bridge, glaring_cells
@@ -51,7 +52,7 @@ def mask_of(
     beam = _beam_pixel(detector)
     rough = shadowed_cells(device, grid, counts, beam)
     if not rough.any():
-        return clear, (*notices, *_doubts(clear, beam))
+        return clear, (*notices, *_doubts(clear, detector))
     reach = _EDGE_CELLS + int(math.sqrt(BOX_COUNTS / typical) / (2 * CELL))
     measured = counts.expected.reshape(rough.shape) > 0
     mask = trace_edges(device, grid, pixels, rough, measured, reach)
@@ -64,13 +65,20 @@ def mask_of(
     drop_specks(device, grid, mask, typical)
     values = grade(device, grid, pixels, mask, counts, glare, projection.peak, detector.gain)
     found = device.download(values).reshape(detector.shape)
-    return found, (*notices, *_doubts(found, beam))
+    return found, (*notices, *_doubts(found, detector))
 
 
 def finder_bytes(device: Device, detector: Detector) -> float:
     """The most that `mask_of` holds, unless over half of the frame lies near a shadow's edge."""
     per_pixel = max(_MODEL_BYTES + 1.2 * device.group_bytes, _EDGE_BYTES)
     return per_pixel * detector.shape[0] * detector.shape[1]
+
+
+def misses_beam(mask: U8, detector: Detector) -> bool:
+    """Whether the direct beam points at the detector, and nothing near it is masked."""
+    if (beam := _beam_pixel(detector)) is None:
+        return False
+    return not mask[tuple(slice(max(at - _NEAR_BEAM, 0), at + _NEAR_BEAM + 1) for at in beam)].any()
 
 
 def _typical_counts(device: Device, projection: Projection, expected: F32) -> float:
@@ -87,7 +95,7 @@ def _beam_pixel(detector: Detector) -> tuple[int, int] | None:
     return (int(slow), int(fast)) if 0 <= slow < rows and 0 <= fast < columns else None
 
 
-def _doubts(mask: U8, beam: tuple[int, int] | None) -> list[Notice]:
+def _doubts(mask: U8, detector: Detector) -> list[Notice]:
     """What is unusual in a mask, although the background agrees with the geometry."""
     doubts = []
     if (share := np.count_nonzero(mask) / mask.size) > _LARGE_SHARE:
@@ -96,14 +104,12 @@ def _doubts(mask: U8, beam: tuple[int, int] | None) -> list[Notice]:
             "shadow: look at the picture."
         )
         doubts.append(Notice("shadow_large", message))
-    if beam is not None:
-        near = tuple(slice(max(at - _NEAR_BEAM, 0), at + _NEAR_BEAM + 1) for at in beam)
-        if not mask[near].any():
-            message = (
-                f"No shadow was found at the direct beam, pixel {beam[1]}, {beam[0]}. If there is "
-                "a stop, check --beam-position, and for a CCD --pedestal."
-            )
-            doubts.append(Notice("shadow_not_at_beam", message))
+    if misses_beam(mask, detector):
+        message = (
+            f"No shadow was found at the direct beam, {position_text(detector)}. If there is a "
+            "stop, check --beam-position, and for a CCD --pedestal."
+        )
+        doubts.append(Notice("shadow_not_at_beam", message))
     return doubts
 
 

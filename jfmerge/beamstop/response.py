@@ -7,10 +7,12 @@ pedestal changes the depth of every shadow.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import gaussian_filter1d, uniform_filter
 
 from jfmerge.records.arrays import F64, Mask
 from jfmerge.records.detector import Detector
@@ -27,8 +29,7 @@ _FEWEST_TILES = 100
 _ROUNDS = 3
 # Real counting detectors measure close to 1, and the finder does not notice this factor.
 _GAIN_TOLERANCE = 1.4
-_LEAST_CORRELATION = 0.15
-_MOST_CORRELATION = 0.9
+_LEAST_LIKENESS = 0.12
 # A pedestal that is off by this part of the background makes a 60 % arm pass 64 %.
 _PEDESTAL_TOLERANCE = 0.1
 _COUNTED_TOLERANCE = 1.15
@@ -62,15 +63,19 @@ class FrameSample(NamedTuple):
     tiles: Tiles
     darkest: Dark
     darkest_near_beam: Dark
+    """With a mean of 0 where the stop reads 0, which rules out a pedestal."""
 
 
 def sample_of(frame: NDArray[Any], detector: Detector) -> FrameSample:
     """What `measured_response` needs of a frame, which is small whatever the frame's size."""
     reach = _NEAR_BEAM * max(frame.shape)
     fast, slow = np.clip(detector.beam_position or (-reach, -reach), -reach, 1e9)
-    window = frame[tuple(slice(max(int(at - reach), 0), int(at + reach)) for at in (slow, fast))]
+    rows, columns = (slice(max(int(at - reach), 0), int(at + reach)) for at in (slow, fast))
     top = detector.saturation
-    return FrameSample(_tiles(frame, top), _darkest(frame, top), _darkest(window, top))
+    at_beam = (
+        Dark(0.0) if _reads_zero(frame, (rows, columns)) else _darkest(frame[rows, columns], top)
+    )
+    return FrameSample(_tiles(frame, top), _darkest(frame, top), at_beam)
 
 
 def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Detector:
@@ -109,14 +114,43 @@ def _tiles(frame: NDArray[Any], saturation: int) -> Tiles:
         mean = pixels.mean(axis=(2, 3))
         ordered = np.sort(np.where(valid, mean, np.inf), axis=1)
         around = np.take_along_axis(ordered, valid.sum(axis=1, keepdims=True) // 2, axis=1)
-        near, far = (_half_square_difference(pixels, lag) for lag in (1, _FAR))
+        near, far = _scatter(pixels)
         found.append(np.array([mean, np.broadcast_to(around, mean.shape), near, far])[:, valid])
     return Tiles(*np.concatenate(found, axis=1))
 
 
-def _half_square_difference(tiles: F64, lag: int) -> F64:
-    across, down = tiles[..., lag:] - tiles[..., :-lag], tiles[:, :, lag:] - tiles[:, :, :-lag]
-    return ((across**2).mean(axis=(2, 3)) + (down**2).mean(axis=(2, 3))) / 4
+def _scatter(tiles: F64) -> tuple[F64, F64]:
+    """`Tiles.near` and `Tiles.far`, from (..., rows, columns) readings.
+
+    A quadratic surface is taken out first: on a bright frame the slope of the background would
+    outweigh the noise.
+    """
+    down, across = np.indices((_TILE, _TILE)).reshape(2, -1)
+    terms = [down**m * across**n for m in range(3) for n in range(3 - m)]
+    basis = np.linalg.qr(np.transpose(terms).astype(np.float64))[0]
+
+    def squares(values: F64) -> list[F64]:
+        flat = values.reshape(*values.shape[:-2], -1)
+        rest = (flat - np.einsum("...k,ik", np.einsum("...i,ik", flat, basis), basis)).reshape(
+            values.shape
+        )
+        return [
+            ((rest[..., lag:] - rest[..., :-lag]) ** 2).sum(axis=(-2, -1))
+            + ((rest[..., lag:, :] - rest[..., :-lag, :]) ** 2).sum(axis=(-2, -1))
+            for lag in (1, _FAR)
+        ]
+
+    # Single pixels in turn give what independent noise of unit variance would.
+    near, far = squares(tiles)
+    of_near, of_far = squares(np.eye(_TILE**2).reshape(-1, _TILE, _TILE))
+    return near / of_near.sum(), far / of_far.sum()
+
+
+def _reads_zero(frame: NDArray[Any], window: tuple[slice, slice]) -> bool:
+    """Whether a block in the window mostly reads 0, apart from gaps that cross the frame."""
+    rows, columns = (frame[window[0]] > 0).any(axis=1), (frame[:, window[1]] > 0).any(axis=0)
+    zero = (frame[window] == 0) & rows[:, None] & columns
+    return bool(zero.size and uniform_filter(zero.astype(np.float32), _DARK_BLOCK).max() > 0.5)
 
 
 def _darkest(frame: NDArray[Any], saturation: int) -> Dark:
@@ -158,22 +192,34 @@ def _pixel_gain(tiles: Tiles, pedestal: int) -> float:
 
 
 def _sharing(tiles: Tiles) -> float:
-    """How much more a sum of many pixels scatters than the pixels' own variances suggest.
+    """How much more a sum of many pixels scatters than `Tiles.far` suggests.
 
-    A phosphor spreads each photon. For a Gaussian spread, pixels that are n apart have the
-    correlation of adjacent ones to the power n².
+    A phosphor spreads each photon over several pixels, which makes neighbours alike.
     """
     varied = tiles.far > 0
     if not varied.any():
         return 1.0
-    correlation = 1 - float(np.median(tiles.near[varied] / tiles.far[varied]))
-    if correlation < _LEAST_CORRELATION:
-        return 1.0
-    return float((min(correlation, _MOST_CORRELATION) ** (np.arange(-8, 9) ** 2)).sum() ** 2)
+    likeness = 1 - float(np.median(tiles.near[varied] / tiles.far[varied]))
+    return 1.0 if likeness < _LEAST_LIKENESS else float(np.interp(likeness, *_sharing_table()))
+
+
+@cache
+def _sharing_table() -> F64:
+    """(2, n): 1 − near / far, and the sharing, for Gaussian spreads from none to 1.5 pixels."""
+    table = []
+    for width in np.linspace(0.1, 1.5, 15):
+        # Each photon in turn, on every pixel from which it reaches a tile.
+        profile = gaussian_filter1d(np.eye(3 * _TILE), width)[:, _TILE : 2 * _TILE]
+        photons = np.einsum("ai,bj->abij", profile, profile)
+        near, far = (each.sum() for each in _scatter(photons))
+        table.append((1 - near / far, 1 / far))
+    return np.transpose(table)
 
 
 def _pedestal(tiles: Tiles, darkest: Dark, at_beam: Dark, detector: Detector) -> int:
     stated = detector.pedestal
+    if at_beam.mean == 0:
+        return 0
     if len(tiles.mean) < _FEWEST_TILES:
         return stated
     typical, scatter = float(np.median(tiles.mean)), float(np.sqrt(np.median(tiles.far)))
@@ -216,6 +262,11 @@ def _level_without_variance(tiles: Tiles) -> float:
     mean, variance, count = np.transpose(points)
     # A tile's variance is known to a quarter, and no group's is trusted beyond 2 %.
     error = np.maximum(variance, 0.1) * np.hypot(0.25 / np.sqrt(count), 0.02)
+    if len(points) > 3:
+        # An uneven sensitivity bends the line upward on bright frames, and would feign a pedestal.
+        (bend, *_), spread = np.polyfit(mean - top, variance, 2, w=1 / error, cov="unscaled")
+        if bend > 3 * np.sqrt(spread[0, 0]):
+            return 0.0
     (slope, intercept), covariance = np.polyfit(mean, variance, 1, w=1 / error, cov="unscaled")
     if slope <= 3 * np.sqrt(covariance[0, 0]):
         return 0.0

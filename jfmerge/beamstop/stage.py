@@ -9,7 +9,7 @@ from jfmerge.beamstop.beam_centre import (
     position_text,
     supported_geometry,
 )
-from jfmerge.beamstop.finder import finder_bytes, mask_of
+from jfmerge.beamstop.finder import finder_bytes, mask_of, misses_beam
 from jfmerge.beamstop.frame_choice import probe_frames, spread_over
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.beamstop.projection import (
@@ -178,6 +178,6 @@ def _search(
         detector = supported_geometry(background, detector, alternatives)
     mask, notices = mask_of(device, projection, detector)
     if background:
-        check_geometry(background, detector, mask)
+        check_geometry(background, detector, mask, misses_beam(mask, detector))
     mean = device.download(mean_frame(device, projection)).reshape(detector.shape)
     return mask, mean, detector, notices

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from scipy.ndimage import gaussian_filter
 
 import jfmerge
@@ -150,6 +151,19 @@ def test_a_ccd_shows_its_own_pedestal_and_gain(device, tmp_path, stated):
     assert result.detector.pedestal == pytest.approx(40, abs=1)
     assert result.detector.gain == pytest.approx(4, rel=0.3)
     assert_masks(result)
+
+
+@pytest.mark.parametrize("unevenness", [0.0, 0.02])
+@pytest.mark.parametrize("shadow", [SHADOW, np.zeros(SHAPE, bool)], ids=["stop", "no stop"])
+def test_a_bright_frame_feigns_no_pedestal(device, tmp_path, shadow, unevenness):
+    frame = photons(2e4, ~shadow) * np.random.default_rng(1).normal(1, unevenness, SHAPE)
+    result = found(device, smv(tmp_path / "a.img", np.rint(frame)))
+    assert result.detector.pedestal == 0
+    assert_array_equal(result.mask != 0, shadow)
+
+
+def test_a_pedestal_that_was_already_subtracted_does_not_make_the_stop_a_gap(device, tmp_path):
+    assert_masks(found(device, smv(tmp_path / "a.img", photons(2000.0), pedestal=40)))
 
 
 def test_a_stop_that_lets_photons_through_is_no_pedestal(device, tmp_path):
