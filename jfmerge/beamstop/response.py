@@ -149,7 +149,7 @@ def _scatter(tiles: F64) -> tuple[F64, F64]:
 def _reads_zero(frame: NDArray[Any], window: tuple[slice, slice]) -> bool:
     """Whether a block in the window mostly reads 0, apart from gaps that cross the frame."""
     rows, columns = (frame[window[0]] > 0).any(axis=1), (frame[:, window[1]] > 0).any(axis=0)
-    zero = (frame[window] == 0) & rows[:, None] & columns
+    zero = (frame[window] == 0) & np.outer(rows, columns)
     return bool(zero.size and uniform_filter(zero.astype(np.float32), _DARK_BLOCK).max() > 0.5)
 
 

@@ -58,8 +58,8 @@ def shadow_branch(context: Context) -> Iterator[Branch | None]:
     if fault := impossibility(frames.detector):
         raise InputError(f"{frames.files[0]}: an impossible geometry: {fault[0]}; give {fault[1]}")
     alternatives = tuple(each for each in frames.alternatives if not impossibility(each))
-    detectors = (frames.detector, *alternatives)
-    subject = MaskSubject(frames.files[0], frames.detector.shape, detectors, False)
+    readings = (frames.detector, *alternatives)
+    subject = MaskSubject(frames.files[0], frames.detector.shape, readings, False)
     checkpoint = _checkpoint(context, frames)
     if finding := checkpoint.recall(Finding):
         clock.recalled(SHADOW_STAGE)
