@@ -68,7 +68,7 @@ def stacks_of(path: Path, name: str, depth: int = 0) -> list[Stack]:
         if data.dtype.kind not in "iu":
             raise UnusableError(f"{name} holds {data.dtype.name}, not integer counts")
         count = len(data) if data.ndim == 3 else 1
-        limits.SWEEP_FRAMES.check(count)
+        limits.FRAMES.check(count)
         limits.check_frame_shape(data.shape[-2:])
         if 0 in data.shape[-2:]:
             raise UnusableError(f"the frames of {name} have no pixels")

@@ -28,7 +28,6 @@ ROWS = Limit(4_000_000_000, "rows")
 SWEEPS = Limit(100_000, "sweeps")
 FRAMES = Limit(900_000, "frames")
 """With an unused number between any two sweeps, they fit the six digits of an MTZ batch."""
-SWEEP_FRAMES = FRAMES
 FRAMES_BEYOND_ROWS = Limit(100_000, "frames more than there are rows")
 """A frame costs time and memory whether or not it has reflections."""
 SWEEP_PAIRS = Limit(300_000_000, "comparisons between sweeps (sweeps² x the lattice's rotations)")

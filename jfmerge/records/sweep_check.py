@@ -16,7 +16,7 @@ from jfmerge.records.sweep import Geometry, Recording, Sweep
 def checked_sweep(sweep: Sweep) -> Sweep:
     if not isinstance(sweep, Sweep):
         raise InputError(f"Reflections takes a Sweep first, not {type(sweep).__name__}")
-    most = limits.SWEEP_FRAMES.most
+    most = limits.FRAMES.most
     if not (isinstance(sweep.frames, Integral) and 0 < sweep.frames <= most):
         raise InputError(f"frames must be a whole number from 1 to {most}, not {sweep.frames!r}")
     if sweep.recording not in list(Recording):
