@@ -31,11 +31,12 @@ _MOST_PAIRS = 400_000
 _LEAST_MATCHES = 12
 _LEAST_MATES = 50
 # The variance of the differences, over that of independent noise, below which fulls are copies.
-# The first also admits two integrations of the same frames. The second is for sigmas that no mates
-# confirm, and for fulls that cannot be paired one to one.
+# The first also admits two integrations of the same frames. The second allows for sigmas that are
+# twice too large, where no mates confirm them or fulls cannot be paired one to one.
 _MOST_VARIANCE = 0.5
-_MOST_UNCONFIRMED = 0.1
-_STANDARD_ERRORS = 4.0
+_MOST_UNCONFIRMED = 0.15
+# In standard errors: below that limit, and below chance, since the best of many classes is judged.
+_MARGIN, _LEAST_SIGNIFICANCE = 2.0, 5.5
 # Programs disagree on which frame a full belongs to.
 _FRAME_SLACK, _DEGREE_SLACK = 2.0, 0.3
 # Without angles, so few frames may be no more than the numbers of sweeps, as in a SHELX file.
@@ -162,7 +163,8 @@ class _Comparison:
         # A file without geometry may have lost the frames, the indices as measured, or both.
         ways = (True,) if framed and sweep.geometry and second.geometry else (True, False)
         for by_frame, by_index in product(ways if framed else (False,), ways):
-            exact = by_frame and by_index and all(noises)
+            # Real passes over the same angles hardly come as partials and as fulls.
+            exact = by_frame and by_index and (all(noises) or excess > 0)
             most = excess + (1 - excess) * (_MOST_VARIANCE if exact else _MOST_UNCONFIRMED)
             for chosen in _closest_classes(operator * by_index, shift * by_frame, slack, chance):
                 spans = np.ptp(fulls.position[a[chosen]]), ratio * np.ptp(fulls.position[b[chosen]])
@@ -236,9 +238,9 @@ def _chance_of_less(difference: F64, variance: F64) -> F64:
 
 
 def _are_close(chance: F64, most_variance: float) -> bool:
-    if len(chance) < _LEAST_MATCHES:
+    if len(chance) < _LEAST_MATCHES or _significance(chance) < _LEAST_SIGNIFICANCE:
         return False
-    margin = _STANDARD_ERRORS / sqrt(12 * len(chance))
+    margin = _MARGIN / sqrt(12 * len(chance))
     return bool(chance.mean() + margin < 2 / pi * atan(sqrt(most_variance)))
 
 

@@ -82,6 +82,12 @@ def test_weak_partials_are_known_beside_their_plain_sums(device):
     assert_as_alone(result, merge(simulation.reflections, device=device))
 
 
+def test_a_wedge_without_mates_is_known_beside_its_plain_sums():
+    simulation = sweep(frames=20, oscillation=0.25, mosaicity=0.2, d_min=3.0, **TRICLINIC)
+    result = merge([simulation.summed_fulls(), simulation.reflections])
+    assert result.summary["frames"]["dropped"] == {"copy": ["1:1-20"]}
+
+
 def test_a_copy_on_another_scale_and_indexing_is_found_among_other_sweeps():
     one, other = (
         wedge("P 4", TETRAGONAL, seed=n, d_min=4.0, frames=50).summed_fulls() for n in (0, 1)
