@@ -72,10 +72,13 @@ def sample_of(frame: NDArray[Any], detector: Detector) -> FrameSample:
     fast, slow = np.clip(detector.beam_position or (-reach, -reach), -reach, 1e9)
     rows, columns = (slice(max(int(at - reach), 0), int(at + reach)) for at in (slow, fast))
     top = detector.saturation
-    at_beam = (
-        Dark(0.0) if _reads_zero(frame, (rows, columns)) else _darkest(frame[rows, columns], top)
-    )
-    return FrameSample(_tiles(frame, top), _darkest(frame, top), at_beam)
+    window, half = frame[rows, columns], _DARK_BLOCK // 2
+    # On staggered grids, since a small stop may cover no whole block of one.
+    at_beam = min(_darkest(window[m:, n:], top, 0) for m in (0, half) for n in (0, half))
+    if _reads_zero(frame, (rows, columns)):
+        at_beam = Dark(0.0)
+    # The second darkest of the frame, so that one faulty block does not decide.
+    return FrameSample(_tiles(frame, top), _darkest(frame, top, 1), at_beam)
 
 
 def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Detector:
@@ -83,8 +86,8 @@ def measured_response(samples: Sequence[FrameSample], detector: Detector) -> Det
     tiles = Tiles(*map(np.concatenate, zip(*(each.tiles for each in samples), strict=True)))
     if len(tiles.mean) < _FEWEST_TILES:
         return detector
-    darkest = min(each.darkest for each in samples)
     at_beam = min(each.darkest_near_beam for each in samples)
+    darkest = min(at_beam, *(each.darkest for each in samples))
     pedestal = _pedestal(_without_spots(tiles, 0), darkest, at_beam, detector)
     plain = _without_spots(tiles, pedestal)
     gain = detector.gain
@@ -153,7 +156,7 @@ def _reads_zero(frame: NDArray[Any], window: tuple[slice, slice]) -> bool:
     return bool(zero.size and uniform_filter(zero.astype(np.float32), _DARK_BLOCK).max() > 0.5)
 
 
-def _darkest(frame: NDArray[Any], saturation: int) -> Dark:
+def _darkest(frame: NDArray[Any], saturation: int, skipped: int) -> Dark:
     rows, columns = (size // _DARK_BLOCK for size in frame.shape)
     if rows * columns < 2:
         return Dark()
@@ -165,8 +168,7 @@ def _darkest(frame: NDArray[Any], saturation: int) -> Dark:
             for join in (np.minimum, np.maximum, np.add)
         )
         level[row] = np.where((low > 0) & (high < saturation), total / _DARK_BLOCK**2, np.inf)
-    # The second darkest, so that one faulty block does not decide.
-    row, column = divmod(int(np.argpartition(level, 1, axis=None)[1]), columns)
+    row, column = divmod(int(np.argpartition(level, skipped, axis=None)[skipped]), columns)
     block = frame[row * _DARK_BLOCK :, column * _DARK_BLOCK :][:_DARK_BLOCK, :_DARK_BLOCK]
     return Dark(float(level[row, column]), float(block.var()))
 

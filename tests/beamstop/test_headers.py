@@ -20,8 +20,8 @@ from tests.formats.handmade_frames import write_cbf, write_smv
 
 SHAPE, PIXEL, DISTANCE, BEAM = (200, 240), 0.2, 70.0, (90.0, 120.0)
 SLOW, FAST = np.indices(SHAPE) + 0.5
-STOP = np.hypot(FAST - BEAM[0], SLOW - BEAM[1]) < 16
-SHADOW = STOP | ((np.abs(SLOW - BEAM[1]) < 5) & (BEAM[0] < FAST))
+STOP = np.hypot(FAST - BEAM[0], SLOW - BEAM[1]) < 15
+SHADOW = STOP | ((np.abs(SLOW - BEAM[1]) < 4) & (BEAM[0] > FAST))
 
 IMGCIF = """\
 _array_intensities.linearity offset
@@ -250,7 +250,7 @@ def test_swung_and_offset_detectors_are_possible(tmp_path, options):
 
 
 def test_a_stop_that_was_moved_for_one_sweep_is_masked_in_both_places(device, tmp_path):
-    moved = STOP | ((np.abs(FAST - BEAM[0]) < 5) & (BEAM[1] > SLOW))
+    moved = STOP | ((np.abs(FAST - BEAM[0]) < 4) & (BEAM[1] < SLOW))
     paths = [smv(tmp_path / f"a_{n}.img", photons(8.0, seed=n)) for n in range(7)]
     paths.append(smv(tmp_path / "b_1.img", photons(8.0, ~moved)))
     assert_masks(found(device, *paths), SHADOW | moved)
