@@ -9,6 +9,7 @@ import numpy as np
 
 from fuzz import mutations, seeds
 from jfmerge.batch.settings import read_settings
+from jfmerge.beamstop.plausibility import impossibility
 from jfmerge.cluster.slurm_options import read_slurm_options
 from jfmerge.errors import InputError
 from jfmerge.formats.frame_files import open_frames
@@ -59,6 +60,9 @@ def frames(path):
     source = open_frames([path])
     assert np.isfinite(np.hstack(list(asdict(source.detector).values())).astype(float)).all()
     assert source.pixel_mask().shape == source.read(0).shape == source.detector.shape
+    assert sum(source.sweep_lengths) == source.count
+    for detector in (source.detector, *source.alternatives):
+        impossibility(detector)
 
 
 def model(path):

@@ -172,7 +172,7 @@ def imgcif(path):
 
 
 def smv(path):
-    handmade_frames.write_smv(path, handmade_frames.pixels(), IMAGE_PEDESTAL=4, TWOTHETA=3)
+    handmade_frames.write_smv(path, handmade_frames.pixels(), IMAGE_PEDESTAL=4, GAIN=2, TWOTHETA=3)
     path.write_bytes(path.read_bytes().replace(b" 1024;", b"  512;").replace(b" " * 512, b"", 1))
     return path
 
