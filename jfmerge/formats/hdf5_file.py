@@ -39,3 +39,11 @@ def open_content(content: SeekableContent, **options: Any) -> AbstractContextMan
     """Without the filters, which are slow to load. Links in a compressed file lead nowhere."""
     stream = None if content.decompressed is None else content.open()
     return _opened(content.path, stream, **options)
+
+
+def open_stream_of_hdf5(path: Path, stream: BinaryIO) -> AbstractContextManager[Any]:
+    """Takes no lock, which could make the file's writer fail. Links to other files lead nowhere.
+
+    HDF5's own `locking=False` would clash with any thread that has the file open as usual.
+    """
+    return _opened(path, stream)

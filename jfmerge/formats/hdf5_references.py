@@ -25,10 +25,9 @@ def references_of(path: Path) -> References | None:
     with blamed_on(path):
         if not _is_hdf5(path):
             return None
-        from jfmerge.formats.hdf5_file import open_content
+        from jfmerge.formats.hdf5_file import open_stream_of_hdf5
 
-        # A lock of ours could make the program that writes the file fail.
-        with open_content(SeekableContent(path), locking=False) as file:
+        with SeekableContent(path).open() as stream, open_stream_of_hdf5(path, stream) as file:
             return _references_in(file)
 
 

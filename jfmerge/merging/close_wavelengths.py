@@ -55,6 +55,12 @@ def data_set_sweeps(
     return sorted(found)
 
 
+def are_apart(one: Sweep, other: Sweep) -> bool:
+    """Whether both state a wavelength, and these differ by more than rounding explains."""
+    low, high = sorted((one.wavelength, other.wavelength))
+    return low > 0 and high - low > _CLOSE * max(low, 1)
+
+
 def is_at_edge(wavelength: float) -> bool:
     energy = gemmi.hc / wavelength
     return any(

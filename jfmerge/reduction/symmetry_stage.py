@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jfmerge.diagnoses.patterson import PattersonPeak
+from jfmerge.merging.close_wavelengths import are_apart
 from jfmerge.records.arrays import I32, Mask
 from jfmerge.records.limits import SWEEP_PAIRS
 from jfmerge.records.source import RowSource
@@ -99,7 +100,8 @@ def settle_symmetry(
             sample, frame = draw_sample(
                 refinement.weighed(), sum(frames.fulls), reach, tried[-1], start
             )
-            if ((copies := _copies(sample, frame, start, source, frames)) != NO_COPY).any():
+            copies = _copies(sample, frame, start, source, frames, options)
+            if (copies != NO_COPY).any():
                 original = np.maximum(original, copies)
                 del refinement
                 continue
@@ -137,7 +139,12 @@ def _breaks_centring(start: Start, frames: FrameFindings) -> bool:
 
 
 def _copies(
-    sample: Sample, frame: I32, start: Start, source: RowSource, frames: FrameFindings
+    sample: Sample,
+    frame: I32,
+    start: Start,
+    source: RowSource,
+    frames: FrameFindings,
+    options: ReductionOptions,
 ) -> I32:
     """As `Settled.original`, of the frames that were scaled."""
     if len(source.sweeps) == 1:
@@ -146,6 +153,10 @@ def _copies(
     group = lattice.subgroup_of(start.indexing.crystal.group, lattice.given_axes)
     frame = frame[lies_on(sample, lattice)]
     matches = find_matches(on_primitive_axes(sample, lattice), frame, source.sweeps, lattice, group)
+    if not options.merge.average_wavelengths:
+        # In two data sets, no observation is merged with itself.
+        sweeps = source.sweeps
+        matches = [each for each in matches if not are_apart(sweeps[each.one], sweeps[each.other])]
     if not matches:
         return np.full(len(frames.fate), NO_COPY, np.int32)
     sampled = np.bincount(frame, minlength=len(frames.fate))

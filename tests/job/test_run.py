@@ -1,5 +1,6 @@
 import shutil
 
+import h5py
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -145,3 +146,8 @@ def test_an_input_is_never_replaced_by_the_results(partials, tmp_path):
     with pytest.raises(InputError, match="an input, which the results would replace"):
         merge(own, tmp_path, d_min=5)
     assert own.read_bytes() == before
+
+
+def test_an_input_that_the_caller_has_open_is_read(partials, tmp_path):
+    with h5py.File(partials):
+        assert merge(partials, tmp_path, corrections="none").summary["rows"]["merged"] > 0

@@ -132,6 +132,13 @@ def test_the_copy_that_reaches_further_stays():
     assert result.summary["frames"]["dropped"] == {"copy": ["1:1-120"]}
 
 
+def test_a_copy_labelled_with_another_wavelength_goes_only_if_it_would_be_merged_with_it():
+    fulls = sweep(frames=40).summed_fulls()
+    both = [fulls, altered(fulls, sweep={"wavelength": 0.9, "geometry": None})]
+    assert len(merge(both).summary["data_sets"]) == 2
+    assert merge(both, average_wavelengths=True).summary["dropped"]["copy"] == len(fulls)
+
+
 def test_one_of_many_copies_stays():
     fulls = sweep(frames=40).summed_fulls()
     result = merge([fulls] * 7)
