@@ -6,7 +6,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,10 +57,23 @@ def sync(path: Path) -> None:
 
 def sync_all(paths: Iterable[Path]) -> None:
     """Syncs files, and folders with all that is in them."""
+    for share in begin_sync(paths):
+        share.result()
+
+
+def begin_sync(paths: Iterable[Path]) -> list[Future[None]]:
+    """As `sync_all`, in the background. Take every result, since an error is reported only once."""
+
+    def sync_each(share: list[Path]) -> None:
+        for path in share:
+            sync(path)
+
     work = [each for path in paths for each in tree(path)]
     shares = [work[n::_SYNCING_THREADS] for n in range(min(_SYNCING_THREADS, len(work)))]
-    with ThreadPoolExecutor(_SYNCING_THREADS, "jfmerge-sync") as pool:
-        list(pool.map(lambda share: list(map(sync, share)), shares))
+    pool = ThreadPoolExecutor(_SYNCING_THREADS, "jfmerge-sync")
+    begun = [pool.submit(sync_each, share) for share in shares]
+    pool.shutdown(wait=False)
+    return begun
 
 
 def tree(path: Path) -> Iterator[Path]:

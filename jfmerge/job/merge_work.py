@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from jfmerge.disk.durable import begin_sync
 from jfmerge.errors import TooLargeError
 from jfmerge.formats.file_content import written_to
 from jfmerge.job.context import Context
@@ -141,6 +142,7 @@ def _ingest(context: Context, inputs: Store | list[Input]) -> RowSource:
     store, reused = ingest_to_folder(inputs, folder, reading, context.executor, context.origin)
     with written_to(folder.path):
         folder.restrict(store.path)
+        folder.syncing += begin_sync([store.path])
     if reused:
         context.log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
     if reused == len(inputs):

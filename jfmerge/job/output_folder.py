@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -54,6 +55,8 @@ class OutputFolder:
         self.earlier_record = path / CACHE / RECORD
         """That of the results in the folder, from when a later job's takes its place."""
         self.log = JobLog(path / LOG, self.readers)
+        self.syncing: list[Future[None]] = []
+        """The store goes to the disk while the job works, so that publishing need not wait."""
         self.lock: Lock | None = None
         self.closing = ExitStack()
         """Once files move, Ctrl-C waits until the job has recorded its end and left the folder."""

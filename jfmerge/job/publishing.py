@@ -58,6 +58,8 @@ def publish(
     with suppress(PermissionError):
         folder.restrict(*(folder.path / name for name in new.files))
     folder.restrict(*staged.values())
+    for share in folder.syncing:
+        share.result()
     sync_all(staged.values())
     files = new.files | {name: content_of(path) for name, path in staged.items()}
     return _Publication(folder, summary, replace(new, files=files), staged, inputs).carry_out()
