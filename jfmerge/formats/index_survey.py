@@ -68,7 +68,8 @@ class IndexSurvey:
         )
         mates = Notice(
             FRIEDEL_MATES_LOST,
-            f"{path.name}: I(+) and I(-) cannot be told apart, so there are no anomalous data",
+            f"{path.name}: I(+) and I(-) cannot be told apart, so a data set with these rows has "
+            "no anomalous data",
         )
         return (reduced,) * self.is_reduced + (mates,) * self.lost_mates
 

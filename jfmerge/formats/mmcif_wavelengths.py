@@ -53,7 +53,8 @@ class Wavelengths:
         for item, marks in self._laue_marks.items():
             if marks.get(diffrn_id, marks.get("", "")).strip().upper() == _LAUE_MARKS[item]:
                 raise laue_data(f"_diffrn_radiation.{item} says so")
-        for texts in self._list_texts:
+        # Beside one stated wavelength, a range is what the source can be tuned to.
+        for texts in self._list_texts if len(self._by_id) != 1 else ():
             if found := _RANGE.search(texts.get(diffrn_id, texts.get("", ""))):
                 shortest, longest = sorted(map(float, found.groups()))
                 if longest > shortest * (1 + _LEAST_LAUE_RANGE):

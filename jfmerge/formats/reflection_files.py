@@ -9,6 +9,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.formats.dials_pairs import complete_pair, pair_up
 from jfmerge.formats.file_content import blamed_on
+from jfmerge.formats.index_survey import FRIEDEL_MATES_LOST
 from jfmerge.formats.read_options import ReadOptions
 from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.shelx_instructions import instructions_beside
@@ -104,6 +105,9 @@ def open_reflections(paths: Sequence[Path], options: ReadOptions) -> Reading:
             "input that has one; if none has, the results state none"
         )
         notices += (Notice("wavelength_unknown", message),)
+    if any(notice.code == FRIEDEL_MATES_LOST for notice in reading.notices):
+        sweeps = tuple(replace(sweep, friedel_mates_lost=True) for sweep in reading.sweeps)
+        reading = replace(reading, sweeps=sweeps)
     return replace(reading, pieces=_guarded(files[0], reading.pieces), notices=notices)
 
 

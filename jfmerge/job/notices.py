@@ -68,6 +68,7 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
         rings = ", ".join(f"{d:.2f}" for d in outcome.ice_rings)
         yield Notice("ice_rings", f"ice rings at {rings} Å are merged, but kept out of the scaling")
     yield from _wavelength_notices(outcome, sweeps)
+    yield from (notice for data_set in outcome.data_sets for notice in data_set.notices)
 
 
 def ignored_options(given: Collection[str], source: RowSource, stored: bool) -> Iterator[Notice]:

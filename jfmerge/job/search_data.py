@@ -9,7 +9,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.formats.merged_file import read_merged
 from jfmerge.job.settings import Settings
-from jfmerge.merging.free_flags import free_flags, with_usable_flags
+from jfmerge.merging.free_flags import usable_free_flags
 from jfmerge.mr.phasing import observed_amplitudes
 from jfmerge.records.arrays import U8
 from jfmerge.records.phases import Amplitudes
@@ -54,8 +54,7 @@ def read_search_data(path: Path, settings: Settings) -> SearchData:
         intensity=file.intensity,
         free_flag=file.free_flag,
     )
-    flagged, notices = with_usable_flags(flagged)
-    flags, inherited = free_flags(crystal, file.hkl[kept].astype(np.int16), flagged)
+    flags, inherited, notices = usable_free_flags(crystal, file.hkl[kept].astype(np.int16), flagged)
     return SearchData(
         measured=Measured(
             space_group=file.space_group,

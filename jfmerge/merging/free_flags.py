@@ -4,7 +4,6 @@ A flag is a hash of the reflection's orbit under the lattice's full symmetry. So
 it, and it does not depend on the resolution, the space group or what else was measured.
 """
 
-from dataclasses import replace
 from typing import cast
 
 import gemmi
@@ -14,6 +13,7 @@ from jfmerge.compute.kernel import mix_hash
 from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
 from jfmerge.records.reference import Reference
 from jfmerge.records.source import Notice
+from jfmerge.records.sweep import Cell
 from jfmerge.symmetry.basis import inverted
 from jfmerge.symmetry.crystal import Crystal, rotations_and_centring
 from jfmerge.symmetry.indexing import axes_of_reference
@@ -58,31 +58,57 @@ def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple
     return flags.astype(np.uint8), int((known | has_mate).sum())
 
 
-def with_usable_flags(reference: Reference) -> tuple[Reference, list[Notice]]:
-    """Without its flags if R_free could not rest on them, and then with a notice that says why."""
-    if reference.free_flag is None or (fault := _fault_of(reference, reference.free_flag)) is None:
-        return reference, []
+def usable_free_flags(
+    crystal: Crystal, hkl: I16, reference: Reference | None
+) -> tuple[U8, int, list[Notice]]:
+    """As `free_flags`, but new ones, with a notice, if R_free could not rest on the reference's.
+
+    A set must be sound both in its file and on these reflections.
+    """
+    flags, inherited = free_flags(crystal, hkl, reference)
+    if reference is None or reference.free_flag is None:
+        return flags, inherited, []
+    fault = fault_of_flags(reference)
+    if fault is None and inherited and (fault := _fault_of(flags == FREE, hkl, crystal.cell)):
+        fault = f"on the reflections in use, {fault}"
+    if fault is None:
+        return flags, inherited, []
     message = (
-        f"{reference.name}: {fault}, so a new free set was made; R_free is too low at first for a "
-        "model that was refined against these reflections"
+        f"{reference.flags_name or reference.name}: {fault}, so a new free set was made; R_free is "
+        "too low at first for a model that was refined against these reflections"
     )
-    return replace(reference, free_flag=None), [Notice("free_set_replaced", message)]
+    return *free_flags(crystal, hkl, None), [Notice("free_set_replaced", message)]
 
 
-def _fault_of(reference: Reference, flags: I32) -> str | None:
-    flagged = flags >= 0
-    if (old := _in_ccp4_convention(flags[flagged])) is None:
+def fault_of_flags(reference: Reference) -> str | None:
+    """Why the free set of a file that has flags cannot be used, or None."""
+    assert reference.free_flag is not None
+    flagged = reference.free_flag >= 0
+    if (old := _in_ccp4_convention(reference.free_flag[flagged])) is None:
         return "all of its free flags are the same"
-    free = old == FREE
+    return _fault_of(old == FREE, reference.hkl[flagged], reference.cell)
+
+
+def _fault_of(free: Mask, hkl: I16 | I32, cell: Cell) -> str | None:
     count, total = int(free.sum()), len(free)
     least = max(min(share * total, enough) for share, enough in _LEAST_FREE)
     if not least <= count <= _MOST_FREE * total:
         return f"its flags make {count:,} of {total:,} reflections free"
-    d = gemmi.UnitCell(*reference.cell).calculate_d_array(reference.hkl[flagged])
+    d = gemmi.UnitCell(*cell).calculate_d_array(hkl.astype(np.int32))
     d_min, d_max = d[free].min(), d[free].max()
     if count >= _LEAST_TO_SPAN and np.mean((d >= d_min) & (d <= d_max)) < 0.5:
         return f"its free reflections lie only between {d_max:.2f} and {d_min:.2f} Å"
     return None
+
+
+def parts_twin_mates(reference: Reference) -> bool:
+    """Whether its free set changes with the indexing. One that jfmerge made does not."""
+    assert reference.free_flag is not None
+    flagged = reference.free_flag >= 0
+    free = np.asarray(_in_ccp4_convention(reference.free_flag[flagged])) == FREE
+    lattice = Crystal(reference.space_group, reference.cell).symmetry.lattice_rotations
+    orbit = _orbits(reference.hkl[flagged], lattice)
+    return bool(np.isin(orbit[free], orbit[~free]).any())
 
 
 def _in_ccp4_convention(flags: I32) -> I64 | None:

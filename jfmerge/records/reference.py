@@ -19,3 +19,5 @@ class Reference:
     """Measured, or calculated from the model; NaN where there is none."""
     free_flag: I32 | None = field(repr=False, compare=False)
     """As the file has them, in whatever convention; −1 where there is none."""
+    flags_name: str = ""
+    """The file that the flags are from, if it is another."""

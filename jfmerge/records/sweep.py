@@ -58,6 +58,8 @@ class Sweep:
     """Degrees per frame; 0 where it is not known."""
     scaled: bool = False
     """Another program has scaled these intensities already."""
+    friedel_mates_lost: bool = False
+    """The indices no longer tell I(+) from I(−)."""
     geometry: Geometry | None = None
     mosaicity: F64 | None = None
     """(frames,) standard deviation of the rocking curve at ζ = 1, in degrees."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jfmerge.errors import InputError
 from jfmerge.records.arrays import I32, I64, Mask
 from jfmerge.records.source import Notice, listed
 from jfmerge.records.sweep import Recording, Sweep, frame_offsets, part_of_frames
@@ -11,8 +12,9 @@ from jfmerge.scaling.frames import frame_ranges
 from jfmerge.symmetry.copies import Match, frame_ratio, has_frames
 
 NO_COPY = -1
-# A copy with this many times the fulls of the other, as to a higher resolution, is the better one.
-_CLEARLY_MORE = 1.1
+# Parts of a copy's fulls that the other lacks. Above the first, as when it reaches a higher
+# resolution, it is the one to keep. The second leaves room for two integrations of the same frames.
+_CLEARLY_MORE, _MOST_LOST = 0.05, 0.15
 # Frames without rows are a hole in a sweep if they should have had so many on either side.
 _ROWS_TO_MISS = 20
 # Of a sweep's rows. So small a rest is only the two programs' choice of the first and last frame.
@@ -20,12 +22,12 @@ _LEAST_REST = 0.01
 
 
 def copied_frames(
-    matches: Sequence[Match], sweeps: Sequence[Sweep], rows: I64, sampled: I64, in_use: Mask
+    matches: Sequence[Match], sweeps: Sequence[Sweep], rows: I64, sampled: I32, in_use: Mask
 ) -> I32:
     """For each frame of the job, the sweep whose observations it repeats, or `NO_COPY`.
 
-    The arrays are by frame: the input's rows, the fulls in a sample of whole orbits, and whether
-    the frame may still be merged. A frame is left out only for one that stays.
+    `rows` counts the input's rows by frame, and `in_use` tells whether a frame may still be merged.
+    `sampled` has the frame of each full of the sample. A frame is left out only for one that stays.
     """
     offsets, in_use = frame_offsets(sweeps), in_use.copy()
     own = list(map(slice, offsets, offsets[1:]))
@@ -44,20 +46,40 @@ def copied_frames(
     def merit(number: int) -> tuple[int, ...]:
         sweep = sweeps[number]
         kind = has_frames(sweep), sweep.recording != Recording.FULLS, sweep.geometry is not None
-        return *kind, int(rows[own[number]].sum()), not sweep.scaled, -number
+        return (
+            not sweep.friedel_mates_lost,
+            *kind,
+            int(rows[own[number]].sum()),
+            not sweep.scaled,
+            -number,
+        )
+
+    def lost(copy: int, frames: Mask) -> float:
+        """The part of its fulls on these frames that none of its remaining copies has."""
+        chosen = np.zeros(len(rows), bool)
+        chosen[own[copy]] = frames
+        alone = at_stake = np.flatnonzero(chosen[sampled])
+        for each in (each for each in matches if copy in (each.one, each.other)):
+            if in_use[own[each.one + each.other - copy]].any():
+                alone = np.intersect1d(alone, each.alone, assume_unique=True)
+        return len(alone) / max(len(at_stake), 1)
 
     for match in matches:
         better, worse = sorted((match.one, match.other), key=merit, reverse=True)
         frames = {n: repeated(match, n, of) for n, of in ((better, worse), (worse, better))}
-        fulls = {n: sampled[own[n]][frames[n]].sum() for n in frames}
-        if match.shift is None:
-            # A file without frames can hold several of the other sweeps.
-            pairs = [(m.one, m.other) for m in matches if worse in (m.one, m.other)]
-            fulls[better] = sum(sampled[own[sum(pair) - worse]].sum() for pair in pairs)
-        if fulls[worse] > _CLEARLY_MORE * fulls[better]:
-            better, worse = worse, better
+        if not all(each.any() for each in frames.values()):
+            continue
+        if (loss := lost(worse, frames[worse])) > _CLEARLY_MORE:
+            if (other_loss := lost(better, frames[better])) < loss:
+                better, worse, loss = worse, better, other_loss
+            if loss > _MOST_LOST:
+                raise InputError(
+                    f"{_named(match.one, sweeps)} and {_named(match.other, sweeps)} repeat some "
+                    "observations, but each also has many that the other lacks; give one file with "
+                    "all of them, or leave the shared frames out of one with --exclude"
+                )
         copied, rest = frames[worse], in_use[own[worse]] & ~frames[worse]
-        if copied.any() and rows[own[worse]][rest].sum() <= _LEAST_REST * rows[own[worse]].sum():
+        if rows[own[worse]][rest].sum() <= _LEAST_REST * rows[own[worse]].sum():
             copied = copied | rest
         original[own[worse]][copied] = better
         in_use[own[worse]][copied] = False
@@ -65,18 +87,19 @@ def copied_frames(
 
 
 def copy_notices(original: I32, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
-    def named(number: int) -> str:
-        return f"sweep {number + 1}" + (f" ({sweeps[number].name})" if sweeps[number].name else "")
-
     sweep_of, findings = part_of_frames(frame_offsets(sweeps)), []
     for copy in np.unique(sweep_of[original != NO_COPY]).tolist():
         frames = (original != NO_COPY) & (sweep_of == copy)
         ranges = [f"{each.first}-{each.last}" for each in frame_ranges(sweeps, frames)]
         part = "" if frames.sum() == sweeps[copy].frames else f"on frames {listed(ranges)}, "
-        originals = listed(map(named, np.unique(original[frames]).tolist()), " and ")
-        findings.append(f"{part}{named(copy)} is left out as a copy of {originals}")
+        originals = listed((_named(n, sweeps) for n in np.unique(original[frames])), " and ")
+        findings.append(f"{part}{_named(copy, sweeps)} is left out as a copy of {originals}")
     if findings:
         yield Notice("identical_inputs", f"{listed(findings, '; ')}: the observations are the same")
+
+
+def _named(number: int, sweeps: Sequence[Sweep]) -> str:
+    return f"sweep {number + 1}" + (f" ({sweeps[number].name})" if sweeps[number].name else "")
 
 
 def _without_holes(rows: I64) -> Mask:

@@ -9,7 +9,7 @@ from jfmerge.compute.blocks import Blocks
 from jfmerge.compute.device import DeviceName, get_device
 from jfmerge.compute.steps import declares
 from jfmerge.merging.completeness import counting_bytes, possible_reflections
-from jfmerge.merging.free_flags import free_flags
+from jfmerge.merging.free_flags import usable_free_flags
 from jfmerge.merging.limits import find_limits
 from jfmerge.merging.merge import MergedTable, join_tables, merge_block, rows_of
 from jfmerge.merging.principal_axes import principal_cones
@@ -58,7 +58,7 @@ def make_data_set(
             weighed = fulls.weighed()
             table = _merged_table(weighed, limits.cut)
             hkl, prior = _indices_and_prior(table, crystal)
-        flags, inherited = free_flags(crystal, hkl, options.reference)
+        flags, inherited, notices = usable_free_flags(crystal, hkl, options.reference)
         merged = merged_reflections(table, hkl, prior.expected, flags, crystal, wavelength)
 
     with clock.stage("statistics"):
@@ -73,6 +73,7 @@ def make_data_set(
         errors=fulls.errors,
         limits=limits,
         inherited_flags=inherited,
+        notices=notices,
     )
     return data_set, weighed
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from jfmerge.compute.blocks import Blocks, add_all
 from jfmerge.compute.device import DeviceName
 from jfmerge.diagnoses.crystal_faults import examine_crystal
@@ -19,7 +21,7 @@ from jfmerge.merging.tally import tally_block
 from jfmerge.merging.wavelengths import common_wavelength
 from jfmerge.records.arrays import I64
 from jfmerge.records.source import RowSource
-from jfmerge.records.sweep import Sweep
+from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.data_sets import make_data_set, without_friedel_mates
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
@@ -55,12 +57,13 @@ def merge_scaled(
 ) -> Outcome:
     frames, refinement = scaled.frames, scaled.refinement
     data_sets, tallies, maps, fulls = [], [], [], []
+    used = np.logical_or.reduceat(frames.fate == KEPT, frame_offsets(scaled.sweeps)[:-1])
     for own in refinement.by_wavelength():
         wavelength = common_wavelength([scaled.sweeps[n] for n in own.sweeps])
         data_set, weighed = make_data_set(
             spans, own, wavelength, scaled.crystal, options, device, clock
         )
-        if data_set and any(notice.code == "friedel_mates_lost" for notice in source.notices):
+        if data_set and any(used[n] and scaled.sweeps[n].friedel_mates_lost for n in own.sweeps):
             data_set = without_friedel_mates(data_set)
         data_sets += [data_set] if data_set else []
         with clock.stage("statistics"):

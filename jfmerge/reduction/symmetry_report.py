@@ -8,6 +8,7 @@ from math import sqrt
 import gemmi
 import numpy as np
 
+from jfmerge.records.arrays import Mask
 from jfmerge.records.reference import Reference
 from jfmerge.records.source import Notice, listed
 from jfmerge.symmetry.basis import cells_of, centrings, is_identity, operator_text
@@ -61,8 +62,9 @@ class SymmetryReport:
 
 
 def describe_decision(
-    decision: Decision, start: Start, chosen_by: ChosenBy, reference: Reference | None
+    decision: Decision, start: Start, chosen_by: ChosenBy, reference: Reference | None, used: Mask
 ) -> SymmetryReport:
+    """`used` tells by sweep whether any of it is merged."""
     lattice, group = decision.scores.lattice, decision.indexing.crystal.group
     names = list(
         map(operator_text, np.linalg.inv(decision.axes) @ lattice.rotations @ decision.axes)
@@ -70,13 +72,16 @@ def describe_decision(
     reindexing = [operator_text(matrix / DENOMINATOR) for matrix in decision.indexing.matrices]
     operators = list(_operators(decision, names))
     screw_axes = decision.axial.screw_axes(group, decision.axes)
-    notices = list(_indexing_notices(decision, reindexing, reference))
+    merged = {n + 1: reindexing[n] for n in np.flatnonzero(used).tolist()}
+    usual = Counter(merged.values()).most_common(1)[0][0]
+    notices = list(_indexing_notices(decision, merged, usual, reference))
     sentences = [_choice(decision, start, chosen_by), _agreements(operators)]
     screws = []
     if chosen_by == "data":
         notices = [*_group_notices(decision, start), *notices]
         screws = [_screws(screw_axes), _others(decision)]
-    if (usual := Counter(reindexing).most_common(1)[0][0]) != _UNCHANGED:
+    notices += _cell_notices(decision, start)
+    if usual != _UNCHANGED:
         sentences.append(f"The data are reindexed as {usual}.")
     return SymmetryReport(
         chosen_by=chosen_by,
@@ -201,7 +206,6 @@ def _group_notices(decision: Decision, start: Start) -> Iterator[Notice]:
     group, lattice = decision.indexing.crystal.group, decision.scores.lattice
     if not decision.confirmed and group.xhm() != start.input_space_group:
         yield _changed(start.input_space_group, group.xhm())
-    yield from _cell_notices(decision, start)
     measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
     if (
         bent := np.abs(np.subtract(measured, decision.indexing.crystal.cell))[3:].max()
@@ -243,10 +247,9 @@ def _cell_notices(decision: Decision, start: Start) -> Iterator[Notice]:
 
 
 def _indexing_notices(
-    decision: Decision, reindexing: list[str], reference: Reference | None
+    decision: Decision, reindexing: dict[int, str], usual: str, reference: Reference | None
 ) -> Iterator[Notice]:
-    usual = Counter(reindexing).most_common(1)[0][0]
-    if moved := [f"{n} as {own}" for n, own in enumerate(reindexing, 1) if own != usual]:
+    if moved := [f"{n} as {own}" for n, own in reindexing.items() if own != usual]:
         rest = "" if usual == _UNCHANGED else f", which are reindexed as {usual}"
         message = f"reindexed to agree with the others{rest}: sweep {listed(moved, '; ')}"
         yield Notice("sweeps_reindexed", message)

@@ -18,7 +18,13 @@ from jfmerge.reduction.refinement import Refinement
 from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport, describe_decision, with_translation
 from jfmerge.reduction.symmetry_sample import draw_sample
-from jfmerge.scaling.fates import COPY, EXCLUDED_FRAME, STRONG_OFF_LATTICE, SYSTEMATICALLY_ABSENT
+from jfmerge.scaling.fates import (
+    COPY,
+    EXCLUDED_FRAME,
+    KEPT,
+    STRONG_OFF_LATTICE,
+    SYSTEMATICALLY_ABSENT,
+)
 from jfmerge.symmetry.basis import proper_rotations
 from jfmerge.symmetry.centring import (
     centred_alike,
@@ -28,7 +34,7 @@ from jfmerge.symmetry.centring import (
     true_lattice,
 )
 from jfmerge.symmetry.copies import find_matches
-from jfmerge.symmetry.decision import ChosenBy, decide, refuse_two_indexings
+from jfmerge.symmetry.decision import ChosenBy, decide, refuse_two_indexings, shortened_axes
 from jfmerge.symmetry.indexing import Indexing, Start
 from jfmerge.symmetry.sample import Sample, normalise
 from jfmerge.symmetry.screws import Axial, every_choice
@@ -87,7 +93,8 @@ def settle_symmetry(
     chosen_by, lattice, tried = _chosen_by(options), start.lattice(), [start.indexing]
     if len(proper_rotations(start.indexing.crystal.group)) < len(lattice):
         SWEEP_PAIRS.check(len(source.sweeps) ** 2 * len(lattice))
-    original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
+    offsets = frame_offsets(source.sweeps)
+    original = np.full(offsets[-1], NO_COPY, np.int32)
     while True:
         frames, refinement = scale(tried[-1], original != NO_COPY)
         if chosen_by == "data" and len(tried) == 1 and _breaks_centring(start, frames):
@@ -109,6 +116,10 @@ def settle_symmetry(
                 sample, turns = centred_alike(sample, lattice, len(start.sweeps))
                 start = start.turned(turns)
                 lattice = true_lattice(sample, start.lattice())
+            elif chosen_by == "name" and options.reference is None and len(tried) == 1:
+                smaller = true_lattice(sample, lattice)
+                if shortened_axes(smaller, start.indexing.crystal.group) is not None:
+                    lattice = smaller
             data = normalise(on_primitive_axes(sample, lattice), lattice)
             decision = decide(
                 start, lattice, data, chosen_by, options.reference, options.keep_laue_group
@@ -118,7 +129,8 @@ def settle_symmetry(
             if not untried or len(tried) == _MOST_LOOKS:
                 if chosen_by == "data":
                     refuse_two_indexings(sample, frame, start, decision.scores)
-                report = describe_decision(decision, start, chosen_by, options.reference)
+                used = np.logical_or.reduceat(frames.fate == KEPT, offsets[:-1])
+                report = describe_decision(decision, start, chosen_by, options.reference, used)
                 break
         tried.append(untried[0])
         del refinement
@@ -159,9 +171,8 @@ def _copies(
         matches = [each for each in matches if not are_apart(sweeps[each.one], sweeps[each.other])]
     if not matches:
         return np.full(len(frames.fate), NO_COPY, np.int32)
-    sampled = np.bincount(frame, minlength=len(frames.fate))
     in_use = ~np.isin(frames.fate, (COPY, EXCLUDED_FRAME))
-    return copied_frames(matches, source.sweeps, source.rows_per_frame(), sampled, in_use)
+    return copied_frames(matches, source.sweeps, source.rows_per_frame(), frame, in_use)
 
 
 def _chosen_by(options: ReductionOptions) -> ChosenBy:

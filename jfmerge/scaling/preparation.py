@@ -157,7 +157,10 @@ def _prepare_events(
     elif not on_lattice or breaks_centring(symmetry, h, k, l):
         fate = SYSTEMATICALLY_ABSENT
         counts = float(partials.counts[largest])
-        if counts > 0.0 and counts * counts > _STRONG * _STRONG * partials.variance[largest]:
+        # Frames that are left out may be indexed otherwise, and say nothing of the centring.
+        if frames.fate[frame] != KEPT:
+            fate = int(frames.fate[frame])
+        elif counts > 0.0 and counts * counts > _STRONG * _STRONG * partials.variance[largest]:
             fate = STRONG_OFF_LATTICE
     elif _touches_shadow(rows, order.rows, first, stop, int(frames.sweep[frame]), shadow):
         fate = SHADOWED

@@ -15,6 +15,9 @@ from jfmerge.store.refusal import UnusableError
 def encode_sweep(sweep: Sweep, prefix: str) -> tuple[Json, dict[str, F64]]:
     """The attributes, which name each array in place of its values, and those arrays."""
     attributes = {field.name: getattr(sweep, field.name) for field in fields(sweep)}
+    # Without it version 0.1.0 can read the store too.
+    if not sweep.friedel_mates_lost:
+        del attributes["friedel_mates_lost"]
     arrays = {}
 
     def as_array(name: str, values: F64) -> str:

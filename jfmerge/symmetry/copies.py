@@ -31,10 +31,9 @@ _MOST_PAIRS = 400_000
 _LEAST_MATCHES = 12
 _LEAST_MATES = 50
 # The variance of the differences, over that of independent noise, below which fulls are copies.
-# The first also admits two integrations of the same frames. The second allows for sigmas that are
-# twice too large, where no mates confirm them or fulls cannot be paired one to one.
-_MOST_VARIANCE = 0.5
-_MOST_UNCONFIRMED = 0.15
+# The first also admits two integrations of the same frames. The second is for fulls that cannot be
+# paired one to one. The third allows for sigmas four times too large, where no mates confirm them.
+_MOST_VARIANCE, _MOST_UNPAIRED, _MOST_UNCONFIRMED = 0.5, 0.15, 0.05
 # In standard errors: below that limit, and below chance, since the best of many classes is judged.
 _MARGIN, _LEAST_SIGNIFICANCE = 2.0, 5.5
 # Programs disagree on which frame a full belongs to.
@@ -43,7 +42,7 @@ _FRAME_SLACK, _DEGREE_SLACK = 2.0, 0.3
 _FEW_FRAMES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Match:
     one: int
     other: int
@@ -51,11 +50,15 @@ class Match:
     """Position x along the other is at x × `frame_ratio` + shift along the one, in frames.
     None where the frames do not correspond."""
     significance: float
+    alone: I64
+    """Positions in the sample: the fulls of either sweep whose index the other lacks."""
 
 
 class _Fulls(NamedTuple):
     """In general positions, sorted by orbit and intensity."""
 
+    row: I64
+    """Position in the sample."""
     sweep: I64
     position: F64
     """In frames from the start of the sweep."""
@@ -89,7 +92,7 @@ def find_matches(
     orbit = np.unique(keys, return_inverse=True)[1]
     position = frame - frame_offsets(sweeps)[sample.sweep] + 0.5
     friedel = lattice.is_friedel_mate(sample.hkl, place)
-    columns = (sample.sweep, position, orbit, place, friedel, *sample[2:])
+    columns = (np.arange(len(frame)), sample.sweep, position, orbit, place, friedel, *sample[2:])
     order = np.flatnonzero(general & (sample.v0 > 0))
     order = order[np.lexsort((sample.intensity[order], orbit[order]))]
     comparison = _Comparison(_Fulls._make(each[order] for each in columns), sweeps, lattice, group)
@@ -163,9 +166,9 @@ class _Comparison:
         # A file without geometry may have lost the frames, the indices as measured, or both.
         ways = (True,) if framed and sweep.geometry and second.geometry else (True, False)
         for by_frame, by_index in product(ways if framed else (False,), ways):
+            most = _MOST_VARIANCE if by_frame and by_index else _MOST_UNPAIRED
             # Real passes over the same angles hardly come as partials and as fulls.
-            exact = by_frame and by_index and (all(noises) or excess > 0)
-            most = excess + (1 - excess) * (_MOST_VARIANCE if exact else _MOST_UNCONFIRMED)
+            most = excess + (1 - excess) * (most if all(noises) or excess else _MOST_UNCONFIRMED)
             for chosen in _closest_classes(operator * by_index, shift * by_frame, slack, chance):
                 spans = np.ptp(fulls.position[a[chosen]]), ratio * np.ptp(fulls.position[b[chosen]])
                 if by_frame and min(spans) < max(spans) / 2:
@@ -176,13 +179,25 @@ class _Comparison:
                 nearest = [_nearest(a[own], b[own], chance[own]) for own in enough]
                 if surely := [_significance(each) for each in nearest if _are_close(each, most)]:
                     at = float(np.median(shift[chosen])) if by_frame else None
-                    found.append(Match(one, other, at, max(surely)))
+                    alone = self._alone(one, other, int(operator[chosen[0]]) if by_index else None)
+                    found.append(Match(one, other, at, max(surely), alone))
         # Frames that correspond tell more, unless they pair only a part of what is equal.
         return max(
             found,
             key=lambda each: each.significance * (1 if each.shift is None else 1.5),
             default=None,
         )
+
+    def _alone(self, one: int, other: int, operator: int | None) -> I64:
+        """As `Match.alone`. Without an operator, any index of the orbit will do."""
+        fulls, ours, theirs = self._fulls, self._rows[one], self._rows[other]
+        keys = [fulls.orbit[ours] << 6, fulls.orbit[theirs] << 6]
+        if operator is not None:
+            place = self._lattice.product[fulls.place[ours], operator // 2]
+            keys[0] += 2 * place + (fulls.friedel[ours] ^ bool(operator % 2))
+            keys[1] += 2 * fulls.place[theirs] + fulls.friedel[theirs]
+        lacking = ours[~np.isin(keys[0], keys[1])], theirs[~np.isin(keys[1], keys[0])]
+        return fulls.row[np.concatenate(lacking)]
 
     def _noise_of_mates(self, sweep: int) -> float | None:
         """What the sweep's variances must be multiplied by, if they are too large.

@@ -130,6 +130,18 @@ def decide(
     )
 
 
+def shortened_axes(lattice: Lattice, group: gemmi.SpaceGroup) -> F64 | None:
+    """The given axes, each divided as far as the lattice asks, if they then suit the group."""
+    given = lattice.given_axes
+    if round(np.linalg.det(given)) == len(centrings(group)):
+        return given
+    for axes in axes_for_group(lattice, lattice.subgroup_of(group, given), group):
+        matrix = lattice.to_primitive @ axes
+        if np.count_nonzero(matrix.round(6)) == 3:
+            return given * np.abs(matrix).sum(axis=1)
+    return None
+
+
 def refuse_two_indexings(sample: Sample, frame: I32, start: Start, scores: Scores) -> None:
     """A sweep that is indexed one way and then another would pass for higher symmetry.
 
@@ -207,7 +219,9 @@ def _named_axes(
     given: Subgroup,
 ) -> tuple[Subgroup, F64]:
     """The axes of the start, unless the named rotations or screws clearly lie along others."""
-    best = (given, lattice.given_axes)
+    shortened = shortened_axes(lattice, group)
+    assert shortened is not None
+    best = (given, shortened)
     as_given = axial_reflections(data, lattice, turns, given)
     most = scores.support[given] + as_given.support(group, best[1]) + _AXES_AS_MEANT
     for subgroup in (each for each in lattice.subgroups if len(each) == len(given)):

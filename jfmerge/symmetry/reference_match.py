@@ -67,16 +67,17 @@ def match_reference(
     return Match(turns, doubtful, correlation, sure)
 
 
-def reindexing_between(one: Reference, other: Reference) -> F64:
-    """The matrix from the indices of one to those of the other, by their cells and intensities."""
+def reindexing_between(one: Reference, other: Reference) -> tuple[F64, bool]:
+    """The matrix from one's indices to the other's, and whether their intensities confirm it."""
     own_group, group = (find_group(each.space_group, each.cell) for each in (one, other))
     axes = axes_of_reference(one.cell, own_group, other, one.name)
     lattice = Lattice.of(other.cell, group)
     data = normalise(_sample_of(one, axes, lattice), lattice)
     subgroup = lattice.subgroup_of(group, lattice.given_axes)
     unturned, sure = np.zeros(1, np.int64), np.zeros(1, bool)
-    (turn,) = match_reference(data, lattice, other, np.eye(3), subgroup, unturned, sure).turns
-    return axes @ lattice.to_primitive @ lattice.rotations[turn] @ lattice.given_axes
+    match = match_reference(data, lattice, other, np.eye(3), subgroup, unturned, sure)
+    turn = lattice.to_primitive @ lattice.rotations[match.turns[0]] @ lattice.given_axes
+    return axes @ turn, match.sure
 
 
 def _sample_of(reference: Reference, to_given_axes: F64, lattice: Lattice) -> Sample:

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jfmerge
+from jfmerge.job.references import read_references
 from tests.helpers import merge, mtz_columns, positions, warning_codes
 from tests.symmetry.scenes import TETRAGONAL, matrix_of, reindexed, wedge
 
@@ -63,3 +64,18 @@ def test_a_free_set_of_two_reflections_is_replaced(earlier, tmp_path):
     assert "corrupt.mtz: its flags make 2 of" in notice["message"]
     assert result.summary["free_set"]["fraction"] == pytest.approx(0.05, abs=0.02)
     assert result.summary["free_set"]["inherited_flags"] == 0
+
+    # Beside a sound set, it is that one which is taken.
+    both = [tmp_path / "corrupt.mtz", folder / "flags.mtz"]
+    result = merge(fulls, reference=both, corrections="scale")
+    assert result.summary["free_set"]["fraction"] == pytest.approx(1 / 13, abs=0.002)
+
+
+def test_flags_alone_whose_indexing_cannot_be_known_are_doubted(earlier, tmp_path):
+    _, folder = earlier
+    mtz = gemmi.read_mtz_file(str(folder / "flags.mtz"))
+    while len(mtz.columns) > 4:
+        mtz.remove_column(4)
+    mtz.write_to_file(str(tmp_path / "alone.mtz"))
+    _, notices = read_references([folder / "frame.mtz", tmp_path / "alone.mtz"])
+    assert [notice.code for notice in notices] == ["two_references", "indexing_undetermined"]

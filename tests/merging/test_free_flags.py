@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jfmerge.merging.free_flags import free_flags, with_usable_flags
+from jfmerge.merging.free_flags import free_flags, usable_free_flags
 from jfmerge.records.reference import Reference
 from jfmerge.symmetry.crystal import Crystal
 from tests.helpers import clean, merge, mtz_columns, positions
@@ -126,8 +126,9 @@ def test_a_job_takes_the_flags_of_a_file_in_which_1_is_free(tmp_path):
 def test_a_set_on_which_r_free_cannot_rest_is_given_up(make, words):
     hkl = unique(P4, 2.0)
     flags = make(np.arange(len(hkl)), gemmi.UnitCell(*P4.cell).calculate_d_array(hkl))
-    reference, (notice,) = with_usable_flags(reference_of(hkl, flags))
-    assert reference.free_flag is None
+    found, inherited, (notice,) = usable_free_flags(P4, hkl, reference_of(hkl, flags))
+    assert inherited == 0
+    assert_array_equal(found, free_flags(P4, hkl, None)[0])
     assert words in notice.message
 
 
@@ -137,4 +138,13 @@ def test_a_set_on_which_r_free_cannot_rest_is_given_up(make, words):
 def test_the_sets_that_programs_make_are_kept(d_min, period):
     hkl = unique(P4, d_min)
     given = reference_of(hkl, np.random.default_rng(0).integers(0, period, len(hkl)))
-    assert with_usable_flags(given) == (given, [])
+    assert usable_free_flags(P4, hkl, given)[1:] == (len(hkl), [])
+
+
+def test_a_set_that_is_sound_only_beyond_the_data_is_given_up():
+    hkl, ours = unique(P4, 1.5), unique(P4, 2.8)
+    flags = np.arange(len(hkl)) % 20
+    flags[positions(ours, hkl)] = np.arange(len(ours)) > 1
+    found, _, (notice,) = usable_free_flags(P4, ours, reference_of(hkl, flags))
+    assert "on the reflections in use, its flags make 2 of" in notice.message
+    assert np.mean(found == 0) == pytest.approx(0.05, abs=0.015)

@@ -65,6 +65,14 @@ def test_a_multiple_of_the_cell_is_undone(orthorhombic, operator, header, words)
     assert r_to_truth(orthorhombic, result, matrix) < 0.06
 
 
+def test_a_named_group_has_its_doubled_axis_halved_too(orthorhombic):
+    matrix = matrix_of("h,2*k,l")
+    result = automatic(reindexed(orthorhombic.summed_fulls(), matrix), space_group="P212121")
+    assert result.summary["cell"] == pytest.approx(ORTHORHOMBIC)
+    assert "b is halved" in cell_message(result)
+    assert r_to_truth(orthorhombic, result, matrix) < 0.06
+
+
 def test_a_doubled_axis_with_its_empty_rows_listed_is_halved(orthorhombic):
     fulls = reindexed(orthorhombic.summed_fulls(), matrix_of("h,k,2*l"))
     rows, odd = fulls.rows, np.arange(2 * len(fulls)) >= len(fulls)

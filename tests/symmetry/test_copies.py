@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jfmerge import InputError
 from jfmerge.job.simulated_files import write_fulls, write_partials
 from tests.helpers import TRICLINIC, altered, merge, warning_codes
 from tests.simulation.sweeps import indices, small
@@ -99,13 +100,6 @@ def test_a_copy_on_another_scale_and_indexing_is_found_among_other_sweeps():
     assert_as_alone(result, automatic([one, other]))
 
 
-def test_a_copy_that_has_lost_the_measured_indices_is_found():
-    fulls = sweep().summed_fulls()
-    hkl = np.abs(indices(fulls.rows))
-    reduced = altered(fulls, sweep={"geometry": None}, **dict(zip("hkl", hkl.T, strict=True)))
-    assert merge([reduced, fulls]).summary["frames"]["dropped"] == {"copy": ["1:1-120"]}
-
-
 def test_of_overlapping_frame_ranges_only_the_overlap_goes():
     fulls = sweep().summed_fulls()
     parts = [frames_of(fulls, 0, 80), frames_of(fulls, 60, 120)]
@@ -139,6 +133,30 @@ def test_a_copy_labelled_with_another_wavelength_goes_only_if_it_would_be_merged
     assert merge(both, average_wavelengths=True).summary["dropped"]["copy"] == len(fulls)
 
 
+def test_two_that_each_have_much_of_their_own_are_refused():
+    fulls = sweep(d_min=3.0).summed_fulls()
+    d = 1 / np.linalg.norm(indices(fulls.rows) @ fulls.sweep.geometry.ub.T, axis=1)
+    with pytest.raises(InputError, match="each also has many that the other lacks"):
+        merge([altered(fulls, keep=d > 3.6), altered(fulls, keep=d < 4.2)])
+
+
+def test_a_copy_without_friedel_mates_takes_none_from_the_merge():
+    fulls = sweep().summed_fulls()
+    hkl = dict(zip("hkl", np.abs(indices(fulls.rows)).T, strict=True))
+    reduced = altered(fulls, sweep={"geometry": None, "friedel_mates_lost": True}, **hkl)
+    result = merge([reduced, fulls])
+    assert result.summary["frames"]["dropped"] == {"copy": ["1:1-120"]}
+    assert result.summary["overall"]["anomalous_completeness"] > 0.5
+
+
+def test_a_copy_in_the_reverse_setting_says_nothing_against_the_centring():
+    fulls = wedge("R 3:H", (80.0, 80.0, 45.0, 90.0, 90.0, 120.0), d_min=4.0).summed_fulls()
+    fulls = altered(fulls, sweep={"space_group": "P 1"})
+    result = automatic([fulls, reindexed(fulls, matrix_of("-h,-k,l"))])
+    assert result.summary["dropped"]["copy"] == len(fulls)
+    assert not warning_codes(result) & {"wrong_centring", "many_dropped", "sweeps_reindexed"}
+
+
 def test_one_of_many_copies_stays():
     fulls = sweep(frames=40).summed_fulls()
     result = merge([fulls] * 7)
@@ -151,7 +169,7 @@ def test_one_of_many_copies_stays():
         ({}, 1),
         ({"photons": 20.0, "background": 0.002}, 2),
         ({"photons": 1e5, "event_error": 0.0}, 1),
-        ({"frames": 20, **TRICLINIC}, 2),
+        ({"frames": 20, **TRICLINIC}, 3),
         ({"frames": 180, "oscillation": 2.0, "d_min": 5.0, "photons": 100.0}, 3),
     ],
     ids=["usual", "few photons", "strong", "no mates", "a whole turn"],
