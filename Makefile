@@ -16,7 +16,9 @@ help:
 demo: $(VENV)/has-jfmerge
 	$(BIN)/python -m jfmerge demo --output demo
 
+# The tests start hundreds of interpreters, which may have been told not to keep byte code.
 test: $(VENV)/has-extra-test
+	@$(BIN)/python -m compileall -q jfmerge
 	$(BIN)/python -m pytest -n auto --dist=worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/has-extra-lint

@@ -88,6 +88,7 @@ def test_mmcif_laue_data(tmp_path, text):
         (source("'0.97949, 0.97951'") + TWO_ROWS, [0.9795]),
         ("_diffrn_radiation_wavelength.wavelength 1.2\n" + TWO_ROWS, [1.2]),
         ("_diffrn_radiation_wavelength.wavelength ?\n" + source("1.2(1)") + TWO_ROWS, [1.2]),
+        ("_diffrn_radiation_wavelength.wavelength 1.2\n" + source("0.7-2.0") + TWO_ROWS, [1.2]),
         ("_diffrn_source.pdbx_wavelength 1.2\n" + TWO_ROWS, [1.2]),
         (f"{source('0.9')}{TWO_ROWS}data_b\n{source('1.1')}{TWO_ROWS}", [0.9, 1.1]),
         (f"{source('0.9')}data_b\n{TWO_ROWS}", [0.9]),
@@ -99,7 +100,7 @@ def test_mmcif_laue_data(tmp_path, text):
         (source("'0.9, 1.1'") + loop("wavelength_id", "1 0 0 9 1 1", "2 0 0 9 1 2"), [0.9, 1.1]),
         (loop("wavelength", "1 0 0 9 1 0.9", "2 0 0 9 1 1.1"), [0.9, 1.1]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_wherever_mmcif_gives_the_wavelength(tmp_path, text, expected):
     assert wavelengths_of(tmp_path, text) == pytest.approx(expected)
