@@ -1,7 +1,7 @@
 """Finds the data sets under FOLDER, and opens nothing outside of what the settings allow."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from jfmerge.formats.glance import PLAIN
 from jfmerge.formats.hdf5_references import References
 from jfmerge.job.confined_files import check_input, linked_files, named_files, option_files
 from jfmerge.job.confinement import ANYWHERE, PathCheck
+from jfmerge.job.folder_watch import FolderWatch
 from jfmerge.job.search_settings import over_models
 from jfmerge.job.settings import make_settings
 
@@ -60,7 +61,7 @@ class Finder:
             return linked_files(paths, PathCheck(ANYWHERE), self._contents.references)
         return []
 
-    def _look_at(self, listing: Listing) -> DataSet | None:
+    def _look_at(self, listing: Listing, is_watched: bool = False) -> DataSet | None:
         place, check = listing.place, listing.check
         names = listing.files
         if self._settings.include_paths or self._settings.exclude_paths:
@@ -71,6 +72,10 @@ class Finder:
         check.listed.add(str(place.path))
         found, watched = self._read(listing, names)
         if self._is_swapped(listing, found):
+            # It may be only that other files are arriving. A watch can tell, but takes time.
+            if not is_watched:
+                with closing(FolderWatch()) as watch:
+                    return self._look_at(list_folder(place, self.confinement, watch), True)
             error = ResourceError(f"{place.path}: its files changed while they were read")
             found = _with_problem(place, error)
         if found is None:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from jfmerge.batch.settings import BatchSettings
 from jfmerge.errors import InputError, JfmergeError, ResourceError, lack_behind
 from jfmerge.job.confinement import Confinement, PathCheck
+from jfmerge.job.folder_watch import FolderWatch
 
 STATE_FOLDER = ".jfmerge-batch"
 
@@ -35,8 +36,10 @@ class Listing:
     problem: JfmergeError | None = None
 
 
-def list_folder(place: Place, confinement: Confinement) -> Listing:
-    check, files, outside = PathCheck(confinement), [], []
+def list_folder(
+    place: Place, confinement: Confinement, watch: FolderWatch | None = None
+) -> Listing:
+    check, files, outside = PathCheck(confinement, watch), [], []
     folders: list[tuple[str, Path | None]] = []
     try:
         if check.resolve(place.path) != str(place.path):

@@ -9,17 +9,26 @@ from pathlib import Path
 
 from jfmerge.disk.permissions import Readers, readers_of
 from jfmerge.errors import InputError, ResourceError
+from jfmerge.formats.file_content import plain_name
 from jfmerge.formats.frame_paths import template_of
 from jfmerge.formats.hdf5_references import References, references_of
 from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.reflection_files import files_read, group_inputs
 from jfmerge.job.confinement import Confinement, OutsideError, PathCheck
+from jfmerge.job.folder_watch import FolderWatch
 from jfmerge.job.job_file import is_job_file
 from jfmerge.job.settings import Settings
 
 ReferencesOf = Callable[[Path], References | None]
 
-_READ_ALONE = (FileKind.MTZ, FileKind.HDF5, FileKind.MMCIF, FileKind.XDS_ASCII)
+# The names that a reader tries beside its input, in its order. {} is the input's stem.
+_BESIDE = {
+    FileKind.DIALS_REFLECTIONS: ("{}.expt",),
+    FileKind.DIALS_EXPERIMENTS: ("{}.refl",),
+    FileKind.XDS_INTEGRATE: ("XDS.INP",),
+    FileKind.SHELX: ("{}.ins", "{}.res"),
+    FileKind.SCALEPACK: ("{}.ins", "{}.res"),
+}
 
 
 def check_input(path: Path, check: PathCheck) -> None:
@@ -103,13 +112,33 @@ def _places(path: Path, name: str, check: PathCheck) -> list[Path]:
     return list(dict.fromkeys(places))
 
 
+def _look_beside(path: Path, check: PathCheck) -> None:
+    """A reader that looks beside its input would take a link that is there for a moment."""
+    kind, own = recognise(path), plain_name(path)
+    names = [each.format(own.stem) for each in _BESIDE.get(kind, ())]
+    # While the first choice stays as it is, the reader looks no further.
+    with suppress(OutsideError):
+        if not names or check.is_file(path.with_name(names[0])):
+            return
+    wanted = {name.casefold() for name in names}
+
+    def is_wanted(name: str) -> bool:
+        plain, letters = plain_name(Path(name)).name.casefold(), iter(own.name.casefold())
+        # The merged file of a Scalepack pair has the other's name with letters left out.
+        return plain in wanted or (kind is FileKind.SCALEPACK and all(x in letters for x in plain))
+
+    check.look_for(path.parent, is_wanted)
+
+
 class InputGuard:
     """Checks a job's paths as the job begins, and tells later whether they have stayed the same."""
 
     def __init__(self, inputs: Sequence[Path], settings: Settings, confinement: Confinement):
-        check = self._check = PathCheck(confinement)
+        self._watch = FolderWatch()
+        check = self._check = PathCheck(confinement, self._watch)
         for path in inputs:
             check_input(path, check)
+            _look_beside(path, check)
         read = [path for files in group_inputs(inputs) for path in files_read(files)]
         for path in read:
             check.check_file(path)
@@ -118,15 +147,16 @@ class InputGuard:
             *linked_files(read, check, references_of),
             *option_files(settings, check, references_of),
         ]
-        # A reader that looks beside its input would take a link that is there for a moment.
-        beside = [path.parent for path in inputs if recognise(path) not in _READ_ALONE]
-        self._searched = frozenset([*check.listed, *map(check.resolve, beside)])
 
     def readers(self, output: Path | None) -> Readers:
         return self._check.confinement.readers & readers_of(self._files, output)
 
     def verify(self) -> None:
         with suppress(OSError):
-            if not self._check.has_changed(self._searched):
+            if not self._check.has_changed():
                 return
         raise ResourceError("its files or folders changed while they were read")
+
+    def close(self) -> None:
+        """A user may have only so many watches."""
+        self._watch.close()

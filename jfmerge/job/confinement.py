@@ -5,12 +5,14 @@ import fnmatch
 import glob
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from jfmerge.disk.permissions import OPEN, Readers
 from jfmerge.errors import InputError
+from jfmerge.job.folder_watch import FolderWatch
 
 # As in Linux.
 _MOST_LINKS = 40
@@ -58,8 +60,9 @@ class PathCheck:
     Real paths are text here, since a pass over thousands of folders has no time for pathlib.
     """
 
-    def __init__(self, confinement: Confinement) -> None:
-        self.confinement = confinement
+    def __init__(self, confinement: Confinement, watch: FolderWatch | None = None) -> None:
+        self.confinement, self._watch = confinement, watch
+        self._searches: list[tuple[str, Callable[[str], bool]]] = []
         self.seen: dict[str, os.stat_result | None] = {}
         """Every folder, link and file on the way. None stands for one that is missing."""
         self.listed: set[str] = set()
@@ -98,6 +101,12 @@ class PathCheck:
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return []
 
+    def look_for(self, folder: Path | str, is_wanted: Callable[[str], bool]) -> None:
+        """With a watch, it is a change from now on if such a name comes or goes in the folder."""
+        if self._watch and (status := self.seen.get(real := self.resolve(folder))):
+            self._watch.add(real, status, with_names=True)
+            self._searches.append((real, is_wanted))
+
     def matching(self, folder: Path, pattern: str) -> list[Path]:
         """As `glob.glob`, but it lists no folder outside."""
         found = [folder]
@@ -106,21 +115,21 @@ class PathCheck:
                 if glob.escape(part) == part:
                     found = [path / part for path in found]
                     continue
+                is_wanted = partial(_matches, part)
+                for path in found:
+                    self.look_for(path, is_wanted)
                 found = [
-                    path / name
+                    path / each.name
                     for path in found
-                    for name in fnmatch.filter([each.name for each in self.entries(path)], part)
-                    if part.startswith(".") or not name.startswith(".")
+                    for each in self.entries(path)
+                    if is_wanted(each.name)
                 ]
             return [path for path in found if self.status(path) is not None]
         except OutsideError:
             raise OutsideError(folder / pattern) from None
 
-    def has_changed(self, searched: frozenset[str] = frozenset()) -> bool:
-        """Whether any path may have led elsewhere since it was resolved, if only for a moment.
-
-        No name may have come or gone in the `searched` folders. Elsewhere that is harmless.
-        """
+    def has_changed(self) -> bool:
+        """Whether any path may have led elsewhere since it was resolved, if only for a moment."""
         touched = set()
         for path, before in self.seen.items():
             now = _status(path)
@@ -130,13 +139,27 @@ class PathCheck:
             elif not os.path.samestat(before, now):
                 return True
             elif before.st_ctime_ns != now.st_ctime_ns:
-                if path in searched or not stat.S_ISDIR(before.st_mode):
+                if not stat.S_ISDIR(before.st_mode):
                     return True
                 touched.add(path)
-        # A folder that was moved away and back has a new change time, and so has its parent.
+        if watch := self._watch:
+            watch.catch_up()
+            if watch.moved or self._has_met_names(watch):
+                return True
+        # Times do not tell which name came or went. A folder that was moved away and back has a
+        # new change time, and so has its parent.
+        searched = {folder for folder, _ in self._searches}
         return any(
-            path.rpartition("/")[0] in touched and not self.confinement.lies_below(path)
+            path in searched
+            or (path.rpartition("/")[0] in touched and not self.confinement.lies_below(path))
             for path in touched
+            if not (watch and watch.vouches_for(path))
+        )
+
+    def _has_met_names(self, watch: FolderWatch) -> bool:
+        missing = (path.rpartition("/") for path, status in self.seen.items() if status is None)
+        return any(name in watch.names[folder] for folder, _, name in missing) or any(
+            any(map(is_wanted, watch.names[folder])) for folder, is_wanted in self._searches
         )
 
     def _real(self, path: Path | str) -> str:
@@ -177,7 +200,20 @@ class PathCheck:
                 if self.confinement.contains(step) or self.confinement.lies_below(step):
                     raise
                 raise OutsideError(named) from None
+            if self._watch:
+                self._add_to(self._watch, step)
         return self.seen[step]
+
+    def _add_to(self, watch: FolderWatch, step: str) -> None:
+        if (status := self.seen[step]) is None:
+            if above := self.seen.get(folder := step.rpartition("/")[0]):
+                watch.add(folder, above, with_names=True)
+        elif stat.S_ISDIR(status.st_mode):
+            watch.add(step, status)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return fnmatch.fnmatch(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
 def _status(path: str) -> os.stat_result | None:

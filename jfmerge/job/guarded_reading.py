@@ -19,6 +19,7 @@ class GuardedReading:
         self._guard = InputGuard(request.paths, request.settings, request.confinement)
         self._folder, self.is_verified = folder, False
         if folder is not None:
+            folder.closing.callback(self._guard.close)
             folder.narrow_to(self._guard.readers(folder.path))
             with written_to(folder.path):
                 OWNER_ONLY.restrict(folder.path / CACHE)

@@ -10,6 +10,7 @@ import pytest
 
 from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.hdf5_references import references_of
+from jfmerge.job import folder_watch
 from jfmerge.job.confined_files import InputGuard, linked_files
 from jfmerge.job.confinement import Confinement, OutsideError, PathCheck
 from jfmerge.job.settings import make_settings
@@ -122,17 +123,58 @@ def _next_tick(path):
         pass
 
 
-@pytest.mark.parametrize("swapped", ["INTEGRATE.HKL", "", "XDS.INP"])
-def test_a_link_that_was_there_for_a_moment_is_noticed(folder, check, tmp_path, swapped):
-    inputs = [handmade.write_integrate(folder / "INTEGRATE.HKL", handmade.spots())]
-    guard = InputGuard(inputs, make_settings({}), check.confinement)
-    _next_tick(tmp_path / "clock")
-    put(folder.parent / "b" / "a new data set")
-    guard.verify()
-    if (path := Path(folder, swapped)).exists():
-        _swap_and_restore(path, tmp_path / "closed")
+def _for_a_moment(path, target):
+    if path.exists():
+        _swap_and_restore(path, target)
     else:
-        path.symlink_to(tmp_path / "closed")
+        path.symlink_to(target)
         path.unlink()
+
+
+def _guard(folder, check, **options):
+    inputs = [handmade.write_integrate(folder / "INTEGRATE.HKL", handmade.spots())]
+    guard = InputGuard(inputs, make_settings(options), check.confinement)
+    _next_tick(folder.parents[1] / "clock")
+    return guard
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize("swapped", ["INTEGRATE.HKL", "", "XDS.INP", "xds.inp.gz", "x_2.cbf"])
+def test_a_link_that_was_there_for_a_moment_is_noticed(
+    folder, check, tmp_path, monkeypatch, swapped, is_local
+):
+    if not is_local:
+        monkeypatch.setattr(folder_watch, "_LOCAL", ())
+    put(folder / "x_1.cbf")
+    guard = _guard(folder, check, frames=folder / "x_#.cbf")
+    put(folder.parent / "b" / "a new data set")
+    if is_local:
+        put(folder / "next_1.cbf")
+        put(folder / "other.expt").unlink()
+    guard.verify()
+    _for_a_moment(Path(folder, swapped), tmp_path / "closed")
+    put(folder / "next_2.cbf")
+    with pytest.raises(ResourceError, match="changed while they were read"):
+        guard.verify()
+
+
+def test_files_may_arrive_beside_a_whole_pair_on_any_file_system(folder, check, monkeypatch):
+    monkeypatch.setattr(folder_watch, "_LOCAL", ())
+    inp = put(folder / "XDS.INP")
+    guard = _guard(folder, check)
+    put(folder / "next_1.cbf")
+    guard.verify()
+    _swap_and_restore(inp, "x")
+    with pytest.raises(ResourceError, match="changed while they were read"):
+        guard.verify()
+
+
+def test_a_swap_cannot_hide_behind_more_events_than_the_kernel_keeps(folder, check, tmp_path):
+    if (most := int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())) > 20_000:
+        pytest.skip("this kernel keeps too many")
+    guard, one, other = _guard(folder, check), folder / "x", folder / "y"
+    for _ in range(most // 4 + 1):
+        one.rename(other).rename(one)
+    _swap_and_restore(folder, tmp_path / "closed")
     with pytest.raises(ResourceError, match="changed while they were read"):
         guard.verify()
