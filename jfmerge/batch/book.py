@@ -19,13 +19,12 @@ from jfmerge.batch.entry import (
     Outcome,
 )
 from jfmerge.batch.finder import Finder
-from jfmerge.batch.names import Occupant, new_name, occupant_of
+from jfmerge.batch.names import Occupant, keep_folder, new_name, occupant_of
 from jfmerge.batch.overview import Overview, row_of
 from jfmerge.batch.results import check_results, files_kept, outcome_of, record_in, restore
 from jfmerge.batch.review import Review
 from jfmerge.batch.settings import BatchSettings
 from jfmerge.batch.state import State, StateFolder
-from jfmerge.disk.numbered import keep_numbered
 from jfmerge.disk.permissions import readers_of
 from jfmerge.errors import ResourceError
 from jfmerge.formats.file_content import written_to
@@ -40,6 +39,7 @@ class Task:
     output: Path
     left_behind: JobRecord | None
     """The job on these very data that a pass began before it was killed."""
+    last_error: str | None
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Book:
 
     def end(self, task: Task, record: JobRecord, now: DataSet | None) -> Row:
         """`now` is the data set as it is after the job."""
-        record, outcome = outcome_of(record, task.output)
+        record, outcome = outcome_of(record, task.output, task.last_error)
         if kept := files_kept(task.output, record):
             names = ", ".join(f"{name} as {new}" for name, new in kept.items())
             self._note(f"{task.output}: the job kept {names}")
@@ -202,7 +202,7 @@ class Book:
                 return False
             case Occupant.OTHER_DATA:
                 with written_to(folder):
-                    kept = keep_numbered(folder)
+                    kept = keep_folder(folder, _names_in(state))
                 self._note(f"{folder} held a run on other data, and is kept as {kept.name}")
             case Occupant.USER:
                 entry.name = new_name(found.place, self._root, self._output, _names_in(state))
@@ -224,7 +224,7 @@ class Book:
         entry.claim = Claim(slot=slot, essence=essence, linked=found.linked, job_before=before)
         entry.outcome, entry.own_job = Outcome(), record.id if record else entry.own_job
         entry.state, entry.tried = RUNNING, time.time()
-        return Task(found, output, left_behind)
+        return Task(found, output, left_behind, entry.error)
 
     def _settled_at(self, entry: Entry, found: DataSet) -> float:
         # A file server whose clock is ahead must not hold a data set back for that long.

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.entry import Entry
-from jfmerge.batch.results import record_in
+from jfmerge.batch.results import record_behind
 from jfmerge.batch.tree import STATE_FOLDER, Place
+from jfmerge.disk.numbered import move_to_free_name
 from jfmerge.errors import InputError
 from jfmerge.job.manifest import results_in
 from jfmerge.job.record import as_utf8
@@ -35,7 +36,7 @@ def occupant_of(folder: Path, entry: Entry, found: DataSet) -> Occupant:
     results = None
     with suppress(InputError):
         results = results_in(folder)
-    if record := record_in(folder):
+    if record := record_behind(folder):
         # The first release did not name the data folder in a job's record.
         is_claims = entry.claim and entry.claim.linked is None and found.is_work_of(record)
         if record.batch == as_utf8(found.key) or record.id == entry.own_job or is_claims:
@@ -57,6 +58,17 @@ def new_name(place: Place, root: Path, output: Path, taken: Collection[str]) -> 
         and name.casefold() not in (PAGE, FULL_PAGE, CSV, STATE_FOLDER)
         and _is_free(output / name, place)
     )
+
+
+def keep_folder(folder: Path, taken: Collection[str]) -> Path:
+    """Renames it to NAME.1, or to the next that neither a file nor a data set has."""
+    number = 0
+    while True:
+        kept = folder.with_name(f"{folder.name}.{(number := number + 1)}")
+        if kept.name.casefold() not in taken:
+            with suppress(FileExistsError):
+                move_to_free_name(folder, kept)
+                return kept
 
 
 def _proposals(parts: tuple[str, ...]) -> Iterator[str]:
@@ -82,7 +94,7 @@ def _is_free(folder: Path, place: Place) -> bool:
         if not os.path.lexists(folder):
             return True
         if not folder.is_symlink():
-            record = record_in(folder)
+            record = record_behind(folder)
             return record.batch == as_utf8(str(place.path)) if record else not any(folder.iterdir())
     return False
 

@@ -115,7 +115,7 @@ class Overview:
                     else:
                         path.unlink()
                 elif name in wanted and os.path.lexists(path):
-                    kept = keep_numbered(path)
+                    kept = keep_numbered(path, 1)
                     self._note(f"{path} was not as a pass had left it, and is kept as {kept.name}")
         return own
 

@@ -1,6 +1,7 @@
 """Whether a data set's folder of results holds what the batch's job left there."""
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,9 +14,10 @@ from jfmerge.batch.contents import hash_of, stamp_of
 from jfmerge.batch.entry import OK, Entry, Outcome
 from jfmerge.disk.contents import bytes_of
 from jfmerge.errors import InputError, JfmergeError, ResourceError
-from jfmerge.job.folder_names import STORE, SUMMARY
+from jfmerge.job.folder_names import CACHE, MANIFEST, RECORD, STORE, SUMMARY
 from jfmerge.job.manifest import results_in
 from jfmerge.job.record import JobRecord, read_record
+from jfmerge.job.record_file import own_record
 from jfmerge.report.batch_columns import FILES, FILES_OF_A_FAILURE, figures_of
 
 
@@ -63,8 +65,10 @@ def restore(entry: Entry, results: CheckedResults, folder: Path) -> None:
     outcome.checked, outcome.stamp = results.files, results.stamp if results.is_whole else ""
 
 
-def outcome_of(record: JobRecord, folder: Path) -> tuple[JobRecord, Outcome]:
-    """The record comes back as a failure if the results that it tells of are not there."""
+def outcome_of(
+    record: JobRecord, folder: Path, last_error: str | None = None
+) -> tuple[JobRecord, Outcome]:
+    """The record comes back as a failure if the results that it tells of cannot be read."""
     outcome = Outcome(job=record.id, ended=record.ended or time.time())
     if record.started and record.ended:
         outcome.seconds = record.ended - record.started
@@ -74,8 +78,7 @@ def outcome_of(record: JobRecord, folder: Path) -> tuple[JobRecord, Outcome]:
             outcome.checked, outcome.stamp = results.files, results.stamp
             outcome.figures = figures_of(summary)
         else:
-            error = ResourceError(f"{folder}: the job's results have gone, or cannot be read here")
-            record = record.failed_with(error)
+            record = record.failed_with(_why_unread(folder, last_error))
     outcome.files = _present(folder, FILES if record.state == "ok" else FILES_OF_A_FAILURE)
     return record, outcome
 
@@ -89,6 +92,36 @@ def record_in(folder: Path) -> JobRecord | None:
     with suppress(InputError):
         return read_record(folder)
     return None
+
+
+def record_behind(folder: Path) -> JobRecord | None:
+    """As `record_in`, but someone's run that has failed gives way to the job of the results."""
+    record = record_in(folder)
+    if record is None or record.batch or record.state == "ok" or not record.has_ended:
+        return record
+    with suppress(OSError, TypeError):
+        if earlier := own_record(folder / CACHE / RECORD):
+            return JobRecord.from_dict(earlier)
+    return None
+
+
+def _why_unread(folder: Path, last_error: str | None) -> JfmergeError:
+    """Results may have been deleted once by chance. Otherwise another job would fare no better."""
+    advice = "then give --retry-failed"
+    for name in (SUMMARY, MANIFEST, "merged.mtz"):
+        try:
+            os.close(os.open(folder / name, os.O_RDONLY | os.O_NONBLOCK))
+        except PermissionError:
+            return InputError(
+                f"{folder}: the job has ended, but the user who runs the passes has no permission "
+                f"to read its {name}; run passes and workers as one user, or open the data to a "
+                f"group that both are in, {advice}"
+            )
+        except OSError:
+            continue
+    if last_error != (gone := f"{folder}: the job's results have gone, or cannot be read here"):
+        return ResourceError(gone)
+    return InputError(f"{gone}, for the second time; see that the workers share DIR, {advice}")
 
 
 def _summary(folder: Path, record: JobRecord) -> dict[str, Any]:
