@@ -49,8 +49,9 @@ def test_a_set_merges_as_well_as_with_dials_scale(device, data, name):
 
 def test_hse11_beside_its_own_unmerged_file_merges_as_it_does_alone(device, data, tmp_path):
     path = data / "reflections" / "hse11_XDS_ASCII.HKL.gz"
-    merge(path, tmp_path, device, d_min="auto")
-    summary = merge([tmp_path / "unmerged.mtz", path], device=device, d_min="auto").summary
+    defaults = {"device": device, "space_group": "auto", "d_min": "auto"}
+    merge(path, tmp_path, **defaults)
+    summary = merge([tmp_path / "unmerged.mtz", path], **defaults).summary
     assert summary["resolution"]["cut"] == 2.71
     assert summary["overall"]["cc_anom"] == pytest.approx(0.38, abs=0.02)
 
