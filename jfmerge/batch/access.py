@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import reduce
 from operator import and_
 from pathlib import Path
@@ -75,17 +74,6 @@ class Permissions:
 
     def of_root(self) -> Readers:
         return readers_of([self._root], self._output) & readers_of_one(self._root, listing=True)
-
-    def hide_names(self, readers: Readers) -> bool:
-        """Lets only these list the output folder. Gives whether it had to take that from anyone."""
-        output, has_changed = self._output, False
-        for bit in (stat.S_IROTH, stat.S_IRGRP):
-            if not covers(readers, readers_of([output]) & readers_of_one(output, listing=True)):
-                # Another user's folder is that user's to close.
-                with suppress(PermissionError):
-                    output.chmod(stat.S_IMODE(output.stat().st_mode) & ~bit)
-                    has_changed = True
-        return has_changed
 
     def _of_one(self, path: str, status: os.stat_result, listing: bool) -> Readers:
         if (key := (path, status.st_ctime_ns, listing)) not in self._known:

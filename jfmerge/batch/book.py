@@ -1,5 +1,6 @@
 """A pass's dealings with the shared state: what it found, what it claims, and how that ended."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jfmerge.batch.access import common
+from jfmerge.batch.closed import ClosedFolder
 from jfmerge.batch.contents import Contents
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.entry import (
@@ -21,13 +24,15 @@ from jfmerge.batch.entry import (
 from jfmerge.batch.finder import Finder
 from jfmerge.batch.names import Occupant, keep_folder, new_name, occupant_of
 from jfmerge.batch.overview import Overview, row_of
+from jfmerge.batch.reopening import may_open, note_closed_files, open_results, readers_now
 from jfmerge.batch.results import check_results, files_kept, outcome_of, record_in, restore
 from jfmerge.batch.review import Review
 from jfmerge.batch.settings import BatchSettings
 from jfmerge.batch.state import State, StateFolder
-from jfmerge.disk.permissions import readers_of
-from jfmerge.errors import ResourceError
+from jfmerge.disk.permissions import OPEN, readers_of
+from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.file_content import written_to
+from jfmerge.job.folder_names import LOG
 from jfmerge.job.record import JobRecord
 
 Row = dict[str, Any]
@@ -40,6 +45,7 @@ class Task:
     left_behind: JobRecord | None
     """The job on these very data that a pass began before it was killed."""
     last_error: str | None
+    is_first_in_log: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Book:
         self._root, self._output, self._settings, self._note = root, output, settings, note
         self._folder = StateFolder(output)
         self._taken = set[str]()
+        self._made_closed: ClosedFolder | None = None
         self._first = self._folder.read()
         self._opened = self._revision = self._first.revision
         self.contents = Contents(self._folder.path / "files.json")
@@ -70,13 +77,15 @@ class Book:
 
     def open(self) -> None:
         """Nothing is written before this."""
-        self._folder.make(readers_of([self._root], self._output))
+        self._made_closed = self._folder.make(readers_of([self._root], self._output))
         self.contents.leaves_marks = True
 
     def enter(self, data_sets: Sequence[DataSet], retry_failed: bool) -> list[Due]:
         """Records what a walk found. Gives the data sets that need work, in the order for it."""
         self._review.check_results(self._first)
         with self._editing() as state:
+            if self._made_closed:
+                state.closed, state.has_made_output = self._made_closed, True
             self._overview.adopt(state)
             self._review.close_earlier_results(state)
             self._free_claims(state)
@@ -142,10 +151,29 @@ class Book:
             entry.end(record, outcome, self._settings.retries)
             entry.revision = state.revision
             self._review.close_folder(entry)
+            entry.closed_to = common([entry.closed_to, task.found.readers])
+            if record.state == "ok" and entry.closed_to != OPEN:
+                note_closed_files(entry, task.output, record, task.is_first_in_log)
             # Nobody knows what the job read of files that changed under it.
             if now is not None and entry.notice(now):
                 entry.outcome = Outcome()
             return row_of(task.found.key, entry)
+
+    def reopen(self, data_sets: Sequence[DataSet]) -> None:
+        """Undoes what the batch has closed of results whose inputs have been opened since."""
+        entries = self._folder.read().entries
+        for found in (x for x in data_sets if x.key in entries and may_open(entries[x.key], x)):
+            folder = self._output / entries[found.key].name
+            if (readers := readers_now(found, self.finder, folder)) is None:
+                continue
+            with self._editing() as state:
+                if may_open(entry := state.entries[found.key], found):
+                    entry.closed_to = found.readers
+                    try:
+                        open_results(entry, self._output / entry.name, readers)
+                    except (OSError, InputError) as error:
+                        why = getattr(error, "strerror", error)
+                        self._note(f"{folder} could not be opened as its inputs have been: {why}")
 
     def note_earlier_job(self, task: Task, record: JobRecord) -> None:
         """For a job that was left behind, had no result, and is begun again."""
@@ -224,7 +252,9 @@ class Book:
         entry.claim = Claim(slot=slot, essence=essence, linked=found.linked, job_before=before)
         entry.outcome, entry.own_job = Outcome(), record.id if record else entry.own_job
         entry.state, entry.tried = RUNNING, time.time()
-        return Task(found, output, left_behind, entry.error)
+        if entry.closed:
+            entry.closed.since = 0
+        return Task(found, output, left_behind, entry.error, not os.path.lexists(output / LOG))
 
     def _settled_at(self, entry: Entry, found: DataSet) -> float:
         # A file server whose clock is ahead must not hold a data set back for that long.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jfmerge.batch.closed import ClosedFolder
 from jfmerge.batch.contents import HOUR
 from jfmerge.batch.data_set import DataSet
 from jfmerge.disk.permissions import OPEN, Readers
@@ -86,6 +87,11 @@ class Entry:
     """As those of the data set, when it was last seen."""
     has_readers: bool = True
     """False for an entry of the first release, which published everything to everyone."""
+    closed_to: Readers = OPEN
+    """The readers for whom the batch has left its results open."""
+    closed: ClosedFolder | None = None
+    closed_files: dict[str, int] = field(default_factory=dict)
+    """The results that were written for those readers, each with its change time."""
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> "Entry":
@@ -94,7 +100,9 @@ class Entry:
         entry.outcome = Outcome(**content["outcome"])
         entry.has_readers = "readers" in content
         entry.own_job = content.get("own_job", entry.outcome.job)
-        entry.readers, entry.listers = (_readers(content.get(x)) for x in ("readers", "listers"))
+        for name in ("readers", "listers", "closed_to"):
+            setattr(entry, name, readers_from(content.get(name)))
+        entry.closed = ClosedFolder.from_dict(content.get("closed"))
         return entry
 
     @property
@@ -170,7 +178,7 @@ def as_json(value: Any) -> Any:
     return vars(value)
 
 
-def _readers(ids: list[list[int]] | None) -> Readers:
+def readers_from(ids: list[list[int]] | None) -> Readers:
     return OPEN if ids is None else Readers(*map(frozenset, ids))
 
 

@@ -77,16 +77,18 @@ class Pass:
     def run(self, retry_failed: bool) -> Report:
         self._book.open()
         try:
-            return self._run(self._book.enter(self.survey(), retry_failed))
+            data_sets = self.survey()
+            return self._run(data_sets, self._book.enter(data_sets, retry_failed))
         finally:
             self._book.leave_slot()
 
-    def _run(self, due: Sequence[Due]) -> Report:
+    def _run(self, data_sets: Sequence[DataSet], due: Sequence[Due]) -> Report:
         report = self._report
         try:
             with self._stack:
                 if self._book.may_work:
                     self._work(due)
+                    self._book.reopen(data_sets)
         except JfmergeError as error:
             report.error = error
         finally:

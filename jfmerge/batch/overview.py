@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.batch.access import common, covers
-from jfmerge.batch.entry import OK, Entry
+from jfmerge.batch.entry import GONE, OK, Entry, as_json, readers_from
 from jfmerge.batch.state import State, StateFolder, encoded
 from jfmerge.batch.versioned import read_versioned
 from jfmerge.disk.contents import bytes_of
 from jfmerge.disk.numbered import keep_numbered
-from jfmerge.disk.permissions import Readers, readers_of
+from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
 from jfmerge.formats.file_content import written_to
 from jfmerge.report.batch_columns import COLUMNS, CSV, FULL_PAGE, PAGE
 from jfmerge.report.batch_csv import batch_csv
@@ -67,23 +67,38 @@ class Overview:
         if not self._list.exists():
             rows = [row_of(*item) for item in _by_name(state)]
             texts = {CSV: batch_csv(rows), PAGE: batch_page(self._output.name, rows)}
-            self._save_list({name: [_digest(encoded(text))] for name, text in texts.items()})
+            self._save_list({name: [_digest(encoded(text))] for name, text in texts.items()}, {})
 
     def write(self, state: State) -> None:
         start, pages = time.monotonic(), self._pages(state)
-        own = self._clear_names(pages)
+        listed = self._read_list()
+        own = self._clear_names(pages, listed.get("pages", {}))
+        access = {x: self._by_hand(x, listed.get("access", {})) for x in own}
         # The list comes first and has old and new, so that a kill leaves no page unknown.
-        for name, (text, _) in pages.items():
-            own.setdefault(name, []).append(_digest(encoded(text)))
-        self._save_list(own)
         for name, (text, readers) in pages.items():
-            self._folder.replace(self._output / name, text, readers)
+            own.setdefault(name, []).append(_digest(encoded(text)))
+            left, limit = access.get(name, (OPEN, OPEN))
+            access[name] = common([left, readers, limit]), limit
+        self._save_list(own, access)
+        for name, (text, readers) in pages.items():
+            self._folder.replace(self._output / name, text, common([readers, access[name][1]]))
+        written = {x: (readers_of_one(self._output / x), access[x][1]) for x in pages}
+        if written != access:
+            self._save_list(own, written)
         now = time.monotonic()
         self._shown, self._rest_until = state.revision, now + _REST_PER_WORK * (now - start)
 
     def _pages(self, state: State) -> dict[str, tuple[str, Readers]]:
         """Each with its readers. Only the page for everyone leaves rows out."""
         title, items = self._output.name, _by_name(state)
+        # A row that only tells of what was once there must not close the rest to anyone.
+        live = [x.readers & x.listers for _, x in items if x.state != GONE]
+        of_live = common([self._readers, *live])
+        items = [
+            (key, x)
+            for key, x in items
+            if x.state != GONE or covers(x.readers & x.listers, of_live)
+        ]
         rows = [row_of(*item) for item in items]
         of_rows = [entry.readers & entry.listers for _, entry in items]
         of_all = common([self._readers, *of_rows])
@@ -97,12 +112,25 @@ class Overview:
         of_part = common([self._readers, *(of_rows[n] for n in shown)])
         return pages | {PAGE: (part, of_part), FULL_PAGE: (batch_page(title, rows), of_all)}
 
-    def _clear_names(self, wanted: Collection[str]) -> dict[str, list[str]]:
-        """Moves users' files out of the way. Gives the digests of the batch's own that stay."""
-        listed: dict[str, Any] = {}
+    def _read_list(self) -> dict[str, dict[str, Any]]:
         # With a damaged list the pages are kept, so nothing is lost.
         with suppress(ValueError, KeyError, TypeError):
-            listed = dict(read_versioned(self._list, FORMAT_VERSION)["pages"])
+            content = read_versioned(self._list, FORMAT_VERSION)
+            return {"pages": dict(content["pages"]), "access": dict(content.get("access", {}))}
+        return {}
+
+    def _by_hand(self, name: str, access: dict[str, Any]) -> tuple[Readers, Readers]:
+        """Who can read one of the batch's pages, and to whom a user has closed it."""
+        present = readers_of_one(self._output / name)
+        if name not in access:
+            return present, OPEN
+        left, limit = map(readers_from, access[name])
+        if not covers(present, left):
+            return present, present
+        return present, limit if covers(limit, present) else OPEN
+
+    def _clear_names(self, wanted: Collection[str], listed: dict[str, Any]) -> dict[str, list[str]]:
+        """Moves users' files out of the way. Gives the digests of the batch's own that stay."""
         own = {}
         for name in (CSV, PAGE, FULL_PAGE):
             path, digest = self._output / name, None
@@ -119,9 +147,11 @@ class Overview:
                     self._note(f"{path} was not as a pass had left it, and is kept as {kept.name}")
         return own
 
-    def _save_list(self, pages: dict[str, list[str]]) -> None:
-        content = {"format_version": FORMAT_VERSION, "pages": pages}
-        self._folder.replace(self._list, json.dumps(content))
+    def _save_list(
+        self, pages: dict[str, list[str]], access: dict[str, tuple[Readers, Readers]]
+    ) -> None:
+        content = {"format_version": FORMAT_VERSION, "pages": pages, "access": access}
+        self._folder.replace(self._list, json.dumps(content, default=as_json))
 
 
 def _by_name(state: State) -> list[tuple[str, Entry]]:

@@ -1,14 +1,17 @@
 """Brings the entries of the state up to date with what a pass finds on the disk."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jfmerge.batch.access import common, covers
+from jfmerge.batch.closed import close_with, still_closed
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.entry import FAILED, GONE, OK, PENDING, RESULTS_LOST, RETRY, Entry, is_lack
 from jfmerge.batch.finder import Finder
+from jfmerge.batch.reopening import guard_names
 from jfmerge.batch.results import CheckedResults, check_results, restore
 from jfmerge.batch.state import State
 from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
@@ -87,8 +90,7 @@ class Review:
         self.close_folder(entry)
 
     def finish(self, state: State) -> None:
-        listers = common(entry.listers for entry in state.entries.values())
-        if self._finder.permissions.hide_names(listers):
+        if guard_names(state, self._output, readers_of([self._root], self._output)):
             self._note(
                 f"{self._output} can no longer be listed by others, since it has names from "
                 "folders that they cannot list"
@@ -102,12 +104,13 @@ class Review:
     def close_folder(self, entry: Entry) -> None:
         """Takes the folder of results from those who cannot read the inputs, or no longer can."""
         folder = self._output / entry.name
+        entry.closed = still_closed(folder, entry.closed)
         if entry.readers == OPEN or covers(entry.readers, readers_of_one(folder)):
             return
-        # Another user's folder is that user's to close. A job closes the files that it writes.
-        with suppress(FileNotFoundError, PermissionError):
-            if not folder.is_symlink():
-                entry.readers.restrict(folder)
+        # A job closes the files that it writes.
+        if os.path.lexists(folder) and not folder.is_symlink():
+            entry.closed = close_with(folder, entry.closed, entry.readers.restrict)
+            entry.closed_to = common([entry.closed_to, entry.readers])
 
     def _results_of(self, key: str, entry: Entry) -> CheckedResults | None:
         """None if they were not checked, or if another pass has dealt with the data set since."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jfmerge.batch.closed import ClosedFolder, close_with
 from jfmerge.batch.entry import Entry, as_json
 from jfmerge.batch.tree import STATE_FOLDER
 from jfmerge.batch.versioned import read_versioned
@@ -28,6 +29,10 @@ class State:
     """By the path of the data set's folder."""
     links_out: list[str] = field(default_factory=list)
     """The links that were not followed, so that each is told of once."""
+    closed: ClosedFolder | None = None
+    """What the batch has done to DIR."""
+    has_made_output: bool = False
+    """Then it has closed DIR as FOLDER was closed, and not only hidden its names."""
 
 
 class StateFolder:
@@ -43,20 +48,26 @@ class StateFolder:
             if not (content := read_versioned(self._file, FORMAT_VERSION)):
                 return State()
             entries = {key: Entry.from_dict(each) for key, each in content["data_sets"].items()}
-            return State(int(content["revision"]), entries, list(content.get("links_out", [])))
+            return State(
+                int(content["revision"]),
+                entries,
+                list(content.get("links_out", [])),
+                ClosedFolder.from_dict(content.get("closed")),
+                bool(content.get("has_made_output")),
+            )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self._file}: damaged; remove it, and the next pass takes up the results that "
                 "are there"
             ) from error
 
-    def make(self, readers: Readers) -> None:
+    def make(self, readers: Readers) -> ClosedFolder | None:
         """A new DIR is for these readers. The state tells of all data sets, and is its owner's."""
-        output = self.path.parent
+        output, closed = self.path.parent, None
         with written_to(output):
             if not output.is_dir():
                 make_folder(output)
-                readers.restrict(output)
+                closed = close_with(output, None, readers.restrict)
             self.path.mkdir(0o700, exist_ok=True)
             status = self.path.lstat()
             if self.path.is_symlink() or status.st_uid != os.geteuid():
@@ -65,6 +76,7 @@ class StateFolder:
                 )
             OWNER_ONLY.restrict(self.path)
             sync(output)
+        return closed
 
     @contextmanager
     def locked(self) -> Iterator[State]:
@@ -85,6 +97,8 @@ class StateFolder:
             "revision": state.revision,
             "data_sets": state.entries,
             "links_out": state.links_out,
+            "closed": state.closed,
+            "has_made_output": state.has_made_output,
         }
         self.replace(self._file, json.dumps(content, default=as_json))
 

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import h5py
@@ -218,3 +219,76 @@ def test_one_visitor_sees_nothing_of_anothers_closed_data(public):
     assert run_pass(tree, output) == (0, {})
     assert readable() == set()
     assert not (output / "index.all.html").exists()
+
+    # And they open with them.
+    (tree / "open").chmod(0o755)
+    assert run_pass(tree, output) == (0, {})
+    assert readable() == {"index.html", "open"}
+
+
+def _closed_to_nobody(output):
+    """The files that nobody cannot read, apart from the batch's state and the jobs' caches."""
+    files = [path for path in output.rglob("*") if path.is_file()]
+    readable = set(map(Path, _as_nobody("grep", "-Lsa", "no such text", *files).splitlines()))
+    names = {path.relative_to(output) for path in files if path not in readable}
+    return {str(x) for x in names if not {".jfmerge", ".jfmerge-batch"} & set(x.parts)}
+
+
+def test_a_pass_during_a_copy_closes_nothing_for_good(public):
+    """cp -a keeps its new folders closed until they are full."""
+    tree, output = public / "tree", public / "results"
+    data_set(tree / "visit" / "a")
+    for folder in (tree, tree / "visit"):
+        folder.chmod(0o700)
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    (output / "a" / "unmerged.mtz").chmod(0o600)
+    put(output / "a" / "notes", b"written in a closed folder")
+    tree.chmod(0o755)
+    run_pass(tree, output)
+    assert "a/merged.mtz" in _closed_to_nobody(output) and _as_nobody("ls", output) == ""
+    (tree / "visit").chmod(0o755)
+    assert [run_pass(tree, output) for _ in range(2)] == [(0, {})] * 2
+    assert _closed_to_nobody(output) == {"a/unmerged.mtz", "a/notes"}
+    assert _as_nobody("ls", output).split() == ["a", "datasets.csv", "index.html"]
+    assert _as_nobody("ls", output / "a" / ".jfmerge") == ""
+
+    # What a user closes stays closed, also where the batch had closed it first.
+    (output / "datasets.csv").chmod(0o600)
+    (tree / "visit").chmod(0o700)
+    run_pass(tree, output)
+    # The file system's clock must have moved on.
+    time.sleep(0.02)
+    (output / "a").chmod(0o700)
+    output.chmod(0o711)
+    (tree / "visit").chmod(0o755)
+    assert [run_pass(tree, output) for _ in range(2)] == [(0, {})] * 2
+    closed = _closed_to_nobody(output)
+    assert {"a/merged.mtz", "datasets.csv"} <= closed and "index.html" not in closed
+    assert _as_nobody("ls", output) == ""
+
+
+def test_open_data_in_the_place_of_closed_data_open_only_their_own_results(public):
+    tree, output = public / "tree", public / "results"
+    first = data_set(tree / "a")
+    run_pass(tree, output)
+    first.chmod(0o600)
+    run_pass(tree, output)
+    first.unlink()
+    data_set(tree / "a", seed=1)
+    assert run_pass(tree, output) == (0, {"a": "ok"})
+    closed = _closed_to_nobody(output)
+    earlier = {f"a/{path.name}" for path in (output / "a").glob("*.1.*") if path.is_file()}
+    assert closed >= {"a/merged.1.mtz", "a/jfmerge.log", *earlier}
+    assert not closed & {"a/merged.mtz", "a/summary.json", "a/report.html", "index.html"}
+
+
+def test_a_private_file_that_has_gone_closes_no_page(public):
+    tree, output = public / "tree", public / "results"
+    put(tree / "open" / "x.mtz", b"junk")
+    put(tree / "visit" / "private" / "x.mtz", b"junk").parents[1].chmod(0o700)
+    run_pass(tree, output)
+    assert "datasets.csv" in _closed_to_nobody(output)
+    shutil.rmtree(tree / "visit")
+    run_pass(tree, output)
+    assert (_closed_to_nobody(output), states(output)) == (set(), {"open": "failed"})
+    assert _as_nobody("ls", output).split() == ["datasets.csv", "index.html"]

@@ -8,6 +8,8 @@ from pathlib import Path
 import h5py
 import pytest
 
+from jfmerge.batch import results
+from jfmerge.errors import InputError
 from jfmerge.job.attempt import Attempt
 from tests.batch.trees import data_set, new_pass, put, run_pass, states, table
 from tests.helpers import merge, read_summary
@@ -91,6 +93,7 @@ def test_another_crystals_run_in_the_folder_of_results_is_kept_whole(first_pass,
     right = (output / "a" / "merged.mtz").read_bytes()
     shutil.rmtree(output / "a")
     theirs = contents(shutil.copytree(first_pass / "other" / "run", output / "a"))
+    put(output / "other.1")
     (note,) = notes_of_a_pass(tree, output)
     assert note.endswith("is kept as a.1")
     assert (contents(output / "a.1"), (output / "a" / "merged.mtz").read_bytes()) == (theirs, right)
@@ -136,12 +139,44 @@ def test_nor_is_one_that_comes_while_the_batchs_job_waits(tree, output, monkeypa
     assert contents(output / "a") == theirs
 
 
+@pytest.mark.parametrize("typo", ["tree/a/partial.nxs", "elsewhere.nxs"])
+def test_a_refused_run_moves_nothing_and_its_summary_is_mended(tree, output, typo):
+    put(output / "a" / "refined.pdb")
+    names = set((output / "a").iterdir())
+    for _ in range(2):
+        with pytest.raises(InputError):
+            merge(tree.parent / typo, output / "a")
+    assert read_summary(output / "a")["status"] == "failed"
+    assert (notes_of_a_pass(tree, output), states(output)) == ([], {"a": "ok"})
+    assert (set((output / "a").iterdir()), read_summary(output / "a")["status"]) == (names, "ok")
+
+
+@pytest.mark.parametrize(("cause", "codes"), [("no permission", [2]), ("share DIR", [3, 2])])
+def test_results_that_a_pass_cannot_read_end_in_one_failure(
+    tree, output, monkeypatch, cause, codes
+):
+    def refusing(path, *arguments, usual=os.open, **options):
+        if path == output / "a" / "summary.json" and cause == "no permission":
+            raise PermissionError
+        return usual(path, *arguments, **options)
+
+    (output / "a" / "unmerged.mtz").unlink()
+    monkeypatch.setattr(results, "results_in", lambda folder: None)
+    monkeypatch.setattr(os, "open", refusing)
+    assert [run_pass(tree, output)[0] for _ in codes] == codes
+    assert run_pass(tree, output) == (0, {})
+    assert cause in table(output)["a"]["error"]
+    monkeypatch.undo()
+    assert run_pass(tree, output, retry_failed=True) == (0, {"a": "ok"})
+
+
 def test_a_users_page_and_an_edited_table_are_kept_once(tree, output):
     put(output / "index.html", b"mine")
     put(output / "index.1.html", b"mine too")
     edited = (output / "datasets.csv").read_bytes() + b"a remark\n"
     put(output / "datasets.csv", edited)
     kept = {note.split()[-1] for note in notes_of_a_pass(tree, output)}
+    assert kept == {"index.2.html", "datasets.1.csv"}
     assert {(output / name).read_bytes() for name in kept} == {b"mine", edited}
     assert (output / "index.1.html").read_bytes() == b"mine too"
     assert (notes_of_a_pass(tree, output), states(output)) == ([], {"a": "ok"})
