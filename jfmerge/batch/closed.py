@@ -56,7 +56,8 @@ class ClosedFolder:
     def from_dict(cls, content: dict[str, Any] | None) -> Self | None:
         if content is None:
             return None
-        return cls(**content | {name: Access(**content[name]) for name in ("before", "after")})
+        before, after = Access(**content["before"]), Access(**content["after"])
+        return cls(before, after, content["changed"], content["since"])
 
 
 def still_closed(folder: Path, closed: ClosedFolder | None) -> ClosedFolder | None:
