@@ -50,6 +50,9 @@ def plan_clearing(
             continue
         owner, is_untouched = _owner_of(path, manifest, new)
         is_same = owner is not None and _is_of_same_data(name, owner, new)
+        if owner is not None and owner.kind == "mask" and name in (SUMMARY, PREVIOUS_SUMMARY):
+            # While the mask stays in use, the log has what its summary told.
+            is_same = is_same or not any(each in staged for each in MASK_FILES)
         is_in_the_way = name in staged or name == SUMMARY
         if not is_in_the_way and _stays(path, owner, is_untouched, new, inputs):
             if owner is not None and is_untouched:

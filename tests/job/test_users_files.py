@@ -186,7 +186,7 @@ def test_masks_of_other_frames_are_kept_and_a_merge_without_frames_leaves_masks(
     ]
     masks = ("mask.h5", "mask.png", "mask.edf", "mask_xds.txt")
     assert kept == [{}, {}, with_number([*masks, "summary.json", "job.json"])]
-    assert not merge(inputs / "a.nxs", out, **QUICK).summary["kept"].keys() & masks
+    assert merge(inputs / "a.nxs", out, **QUICK).summary["kept"] == {}
     assert all((out / name).exists() for name in masks)
 
 
