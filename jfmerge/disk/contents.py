@@ -1,6 +1,7 @@
 """Knowing a file again: quickly by its stamp, and surely by its content."""
 
 import hashlib
+import os
 import stat
 from pathlib import Path
 
@@ -14,6 +15,18 @@ def stamp_of(path: Path) -> Stamp | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def input_stamp(path: Path | str) -> list[int]:
+    """The size, modification time and change time behind any link. Zeros for a missing file.
+
+    rsync and cp -p cannot set the change time back. Hosts may differ on the inode.
+    """
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return [0, 0, 0]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def is_plain_file(path: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jfmerge.disk.contents import input_stamp
 from jfmerge.errors import InputError
 from jfmerge.formats.file_content import written_to
 from jfmerge.formats.reflection_files import (
@@ -83,9 +84,8 @@ def ingest_to_folder(
 
 
 def stamp_of(path: Path) -> tuple[object, ...]:
-    """Changes when the file does. Unlike its modification time, its change time cannot be set."""
-    status = path.stat()
-    return path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    """Changes when the file or its name does."""
+    return path.absolute(), *input_stamp(path)
 
 
 def fingerprint(files: Sequence[Path], options: ReadOptions) -> str:
