@@ -16,7 +16,7 @@ from typing import Any
 from jfmerge import __version__
 from jfmerge.disk.contents import Stamp, bytes_of, is_plain_file, stamp_of
 from jfmerge.disk.durable import write_durably
-from jfmerge.disk.permissions import OPEN, Readers
+from jfmerge.disk.permissions import OPEN, Readers, common_readers, readers_of_one
 from jfmerge.formats.file_content import blamed_on
 from jfmerge.job.folder_names import LOG, LOG_ASIDE, LOG_DIGEST, RECORD
 from jfmerge.job.record_file import has_early_record
@@ -58,7 +58,8 @@ class JobLog:
         # A log that cannot be written must not hide the error that it would have told of.
         with self._writing, suppress(OSError):
             if (self._stamp is None or self._stamp != stamp_of(path)) and not self._take(path):
-                self._append(path.with_name(LOG_ASIDE), data)
+                self._make_writable(aside := path.with_name(LOG_ASIDE))
+                self._append(aside, data)
                 return
             self._extend(path, data)
 
@@ -77,16 +78,26 @@ class JobLog:
         """False if the file is not jfmerge's to write to."""
         if (content := _own_content(path)) is None:
             return False
-        if content and (path.stat().st_nlink > 1 or not os.access(path, os.W_OK)):
-            # The file's other name is someone's copy, which must not grow.
-            mode = path.stat().st_mode
-            write_durably(path, content, self._readers, path.with_name(f"{LOG_ASIDE}.partial"))
-            path.chmod(path.stat().st_mode & (mode | 0o700))
+        for each in (path, path.with_name(LOG_DIGEST)):
+            self._make_writable(each)
         self._digest = hashlib.sha256(content)
         if aside := bytes_of(path.with_name(LOG_ASIDE)):
             self._extend(path, aside)
             path.with_name(LOG_ASIDE).unlink()
         return True
+
+    def _make_writable(self, path: Path) -> None:
+        """Puts a copy in place of a file that this job cannot both close and append to."""
+        if (content := bytes_of(path)) is None:
+            return
+        # A file's other name is someone's copy, which must not grow.
+        if path.stat().st_nlink == 1 and self._readers.admits_owner_of(path):
+            with suppress(PermissionError):
+                self._readers.restrict(path)
+                if os.access(path, os.W_OK):
+                    return
+        readers = common_readers([self._readers, readers_of_one(path)], path.parent)
+        write_durably(path, content, readers, path.with_name(f"{LOG_ASIDE}.partial"))
 
     def _extend(self, path: Path, data: bytes) -> None:
         after, self._stamp = self._digest.copy(), None

@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from jfmerge.disk.durable import make_folder, remove_path, tree, write_durably
+from jfmerge.disk.closing import close_tree, make_guarded_folder
+from jfmerge.disk.durable import remove_path, write_durably
 from jfmerge.disk.locks import Lock, holder_of, is_locked, take_lock
 from jfmerge.disk.numbered import move_to_free_name
-from jfmerge.disk.permissions import Readers, readers_of
+from jfmerge.disk.permissions import Readers, common_readers, readers_of
 from jfmerge.errors import FolderInUseError
 from jfmerge.formats.file_content import written_to
 from jfmerge.job.folder_names import (
@@ -47,6 +48,8 @@ class OutputFolder:
         self.path, self.inputs = path, list(inputs)
         self.readers = readers_of(inputs, path)
         """Who may read what this job writes."""
+        self.shuts_out = False
+        """Whether a file could not be left open to all of them."""
         self.staging = path / f"{STAGING}-{uuid.uuid4().hex[:10]}"
         """For the owner alone. A job that was given up for dead may still write to its own."""
         self.shelf = Shelf(path / CACHE / "stages")
@@ -67,7 +70,7 @@ class OutputFolder:
         self.narrow_to(readers_of(inputs, self.path))
 
     def narrow_to(self, readers: Readers) -> None:
-        if (readers := self.readers & readers) != self.readers:
+        if (readers := common_readers([self.readers, readers], self.path)) != self.readers:
             self.readers = readers
             self.log.restrict(readers)
             with written_to(self.path):
@@ -76,10 +79,9 @@ class OutputFolder:
     def restrict(self, *paths: Path) -> None:
         """Closes files, and folders with all that is in them, to those who may not read them."""
         if self.readers.groups is not None:
-            for path in (each for top in paths for each in tree(top) if not each.is_symlink()):
-                # The search for the shadow may be replacing its checkpoint.
-                with suppress(FileNotFoundError):
-                    self.readers.restrict(path)
+            for path in paths:
+                if not close_tree(path, self.readers, self.staging):
+                    self.shuts_out = True
 
     def discard_next_store(self) -> None:
         """Raises OSError, unlike a removal, which goes only as far as it can."""
@@ -107,10 +109,11 @@ def open_output(
     path: Path, patience: float = 0, inputs: Sequence[Path] = ()
 ) -> Iterator[OutputFolder]:
     """Holds the folder against other jobs, and clears up after one that was killed."""
+    with written_to(path):
+        make_guarded_folder(path, inputs)
     folder = OutputFolder(path, inputs)
     with folder.closing, ExitStack() as stack:
         with written_to(path):
-            make_folder(path)
             folder.lock = stack.enter_context(hold(path / LOCK, path, patience))
             for abandoned in path.glob(f"{STAGING}*"):
                 remove_path(abandoned)

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from jfmerge.disk.contents import Stamp, digest_of, stamp_of
@@ -30,7 +30,9 @@ from jfmerge.job.log import is_log_foreign
 from jfmerge.job.manifest import FAILURE, Written, content_of, manifest_bytes, read_manifest
 from jfmerge.job.output_folder import OutputFolder
 from jfmerge.job.record_file import is_record_foreign, own_record
+from jfmerge.job.shut_out import shut_out_notice
 from jfmerge.job.summary import Summary
+from jfmerge.records.source import Notice
 
 KEPT = "files_kept"
 _NOT_OWN = "not as jfmerge wrote it"
@@ -54,10 +56,13 @@ def publish(
                 f"{target}: an input, which the results would replace; name another folder"
             )
     staged |= {STORE: store} if store else {}
-    # Another user's files, in a folder that a group shares, are not this one's to close.
+    # A folder with the sticky bit lets nobody replace another user's files.
     with suppress(PermissionError):
         folder.restrict(*(folder.path / name for name in new.files))
     folder.restrict(*staged.values())
+    if notice := shut_out_notice(folder):
+        folder.log.line(notice.message)
+        summary = _with_notice(summary, notice)
     for share in folder.syncing:
         share.result()
     sync_all(staged.values())
@@ -224,13 +229,16 @@ def move_in(item: Path, target: Path, replaces: Stamp | None) -> bool:
 
 
 def _with_kept(summary: Summary, kept: Kept) -> Summary:
-    """It says nothing against the data, so the verdict stays as it is."""
     if summary["status"] == "ok" or kept:
         summary = summary | {"kept": {name: new_name for name, (new_name, _) in kept.items()}}
-    if kept:
-        summary["warnings"] = [*summary["warnings"], {"code": KEPT, "message": kept_text(kept)}]
-        if verdict := summary.get("verdict"):
-            summary["verdict"] = verdict | {"informs": [*verdict["informs"], KEPT]}
+    return _with_notice(summary, Notice(KEPT, kept_text(kept))) if kept else summary
+
+
+def _with_notice(summary: Summary, notice: Notice) -> Summary:
+    """It says nothing against the data, so the verdict stays as it is."""
+    summary = summary | {"warnings": [*summary["warnings"], asdict(notice)]}
+    if verdict := summary.get("verdict"):
+        summary["verdict"] = verdict | {"informs": [*verdict["informs"], notice.code]}
     return summary
 
 

@@ -134,6 +134,8 @@ def read_summary_of(path: Path, job: str) -> Summary:
         summary = json.loads((path / SUMMARY).read_text(encoding="utf-8"))
         later = summary["job"]
     except (OSError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, PermissionError):
+            raise _not_permitted(path, job) from error
         if lack_behind(error):
             with blamed_on(path / SUMMARY):
                 raise
@@ -144,7 +146,16 @@ def read_summary_of(path: Path, job: str) -> Summary:
 
 
 def read_result(path: Path, job: str) -> Result:
-    finished = OutputFolder(path).shelf.latest(FINISHED, Finished)
+    shelf = OutputFolder(path).shelf
+    try:
+        if (finished := shelf.latest(FINISHED, Finished)) is None:
+            # The shelf takes a file that is closed for one that is missing.
+            for each in shelf.folder.iterdir():
+                each.open("rb").close()
+    except PermissionError as error:
+        raise _not_permitted(path, job) from error
+    except OSError:
+        finished = None
     if finished is None:
         raise InputError(f"{path}: the results of job {job} cannot be read from here")
     if finished.summary["job"] != job:
@@ -162,3 +173,10 @@ def read_result(path: Path, job: str) -> Result:
 def read_search_result(path: Path, job: str) -> SearchResult:
     summary = read_summary_of(path, job)
     return SearchResult(placed_in(path, summary["mr"]), summary, path)
+
+
+def _not_permitted(path: Path, job: str) -> InputError:
+    return InputError(
+        f"{path}: job {job} has finished, but you have no permission to read its results; they are "
+        "open only to those who can read all its inputs, and its log says if that was not possible"
+    )

@@ -1,18 +1,26 @@
+import errno
+import itertools
 import os
+import random
 import stat
 import struct
 
 import pytest
 
+from jfmerge.disk import accounts
+from jfmerge.disk.acl import Acl
+from jfmerge.disk.closing import close_tree, make_guarded_folder
 from jfmerge.disk.permissions import OPEN, OWNER_ONLY, Readers, readers_of
 
-GROUP, OTHER_GROUP = 4711, 4712
+GROUP, OTHER_GROUP, VISITOR = 4711, 4712, 4801
+# Root is among the readers without being named.
+ME = frozenset([os.geteuid()]) - {0}
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root gives files to any group")
 
 
-def made(path, mode, group=-1):
+def made(path, mode, group=-1, owner=-1):
     path.mkdir() if mode & 0o100 else path.touch()
-    os.chown(path, -1, group)
+    os.chown(path, owner, group)
     path.chmod(mode)
     return path
 
@@ -59,7 +67,7 @@ def test_a_folder_above_both_guards_the_results_too(tmp_path):
     path = made(made(tmp_path / "home", 0o700) / "a.mtz", 0o644)
     assert readers_of([path], tmp_path / "home" / "out") == OPEN
     (tmp_path / "home" / "public").symlink_to(tmp_path)
-    assert readers_of([path], tmp_path / "home" / "public" / "out") == OWNER_ONLY
+    assert readers_of([path], tmp_path / "home" / "public" / "out") == Readers(frozenset(), ME)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +81,9 @@ def test_a_folder_above_both_guards_the_results_too(tmp_path):
 )
 def test_an_acl_counts_and_its_mask_is_not_taken_for_the_group(tmp_path, acl, expected):
     set_acl(path := made(tmp_path / "a.mtz", 0o600), **acl)
-    assert readers_of([path], tmp_path) == expected
+    assert readers_of([path], tmp_path) == Readers(
+        expected.groups, expected.users if expected == OPEN else expected.users | ME
+    )
 
 
 @as_root
@@ -102,7 +112,7 @@ def test_whom_the_acls_of_both_the_data_and_the_results_name_can_still_read(tmp_
     )
 
 
-def test_a_group_that_the_writer_is_not_in_gets_nothing(tmp_path, monkeypatch):
+def test_a_group_that_the_writer_is_not_in_is_named(tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError
 
@@ -110,4 +120,115 @@ def test_a_group_that_the_writer_is_not_in_gets_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "chown", refuse)
     Readers(frozenset([GROUP])).restrict(path)
     Readers(frozenset([GROUP])).create(tmp_path / "created").close()
-    assert mode_of(path) == mode_of(tmp_path / "created") == 0o600
+    for each in (path, tmp_path / "created"):
+        assert Acl.read(each) == Acl(6, 0, 0, groups={GROUP: 4})
+
+
+def have_accounts(monkeypatch, members, are_listed=True):
+    """`members` has the users of each group."""
+    monkeypatch.setattr(accounts, "_are_accounts_listed", lambda: are_listed)
+    monkeypatch.setattr(accounts, "_members_of", lambda group, _: frozenset(members.get(group, ())))
+    monkeypatch.setattr(
+        accounts, "_groups_of", lambda user, _: frozenset(g for g in members if user in members[g])
+    )
+
+
+def have_no_acls(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "setxattr", refuse)
+
+
+def can_read(path, user, groups=(), top=None):
+    """As the kernel sees it, from the folder `top` down. Call it as root."""
+    top = top or path.parent
+    start, own_groups = os.open(top, os.O_RDONLY), os.getgroups()
+    top.chmod(0o755)
+    os.setgroups(list(groups))
+    os.setegid(user)
+    os.seteuid(user)
+    try:
+        return os.access(path.relative_to(top), os.R_OK, dir_fd=start, effective_ids=True)
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.setgroups(own_groups)
+        os.close(start)
+
+
+def results_of(source, output):
+    make_guarded_folder(output, [source])
+    readers = readers_of([source], output)
+    readers.create(output / "created").close()
+    readers.restrict(made(output / "written", 0o644))
+    return output / "created", output / "written"
+
+
+@as_root
+@pytest.mark.parametrize("has_acls", [True, False])
+@pytest.mark.parametrize("mode", [0o750, 0o700])
+def test_the_owner_of_the_data_reads_the_results(tmp_path, monkeypatch, mode, has_acls):
+    if not has_acls:
+        have_no_acls(monkeypatch)
+    source = made(made(tmp_path / "data", mode, GROUP, VISITOR) / "a.mtz", 0o644)
+    for path in results_of(source, tmp_path / "out"):
+        assert can_read(path, VISITOR)
+        assert can_read(path, VISITOR + 1, [GROUP]) == (mode == 0o750)
+        assert not can_read(path, VISITOR + 1)
+    folder = made(tmp_path / "store", 0o755)
+    assert readers_of([source], tmp_path).restrict(folder) == has_acls
+    assert folder.stat().st_uid == 0
+
+
+@as_root
+@pytest.mark.parametrize(("are_listed", "groups"), [(True, {GROUP}), (False, set())])
+def test_the_narrower_of_two_groups_counts_only_if_all_accounts_are_listed(
+    monkeypatch, are_listed, groups
+):
+    have_accounts(monkeypatch, {GROUP: {VISITOR}, OTHER_GROUP: {VISITOR, VISITOR + 1}}, are_listed)
+    both = Readers(frozenset([GROUP])) & Readers(frozenset([OTHER_GROUP]))
+    assert (both.groups, both.admits(VISITOR), both.admits(VISITOR + 1)) == (groups, True, False)
+
+
+@as_root
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_folder_takes_one_of_two_groups_whose_members_are_unknown(tmp_path, is_new):
+    inner = made(made(tmp_path / "data", 0o750, OTHER_GROUP) / "visit", 0o750, GROUP)
+    made(tmp_path / "out", 0o755 if is_new else 0o750, OTHER_GROUP)
+    output = tmp_path / "out" / "new" if is_new else tmp_path / "out"
+    for path in results_of(made(inner / "a.mtz", 0o644), output):
+        groups = [GROUP, OTHER_GROUP], [GROUP], [OTHER_GROUP]
+        assert [can_read(path, VISITOR, each, tmp_path) for each in groups] == [True, False, False]
+
+
+@as_root
+def test_the_kernel_lets_the_same_users_read_data_and_results(tmp_path, monkeypatch):
+    chance, users, groups = random.Random(1), range(VISITOR, VISITOR + 4), range(GROUP, GROUP + 3)
+
+    def any_of(path, modes):
+        return made(path, chance.choice(modes), chance.choice(groups), chance.choice([0, *users]))
+
+    for trial in range(150):
+        members = {group: chance.sample(users, chance.randint(1, 3)) for group in groups}
+        have_accounts(monkeypatch, members)
+        top, modes = made(tmp_path / str(trial), 0o755), (0o755, 0o750, 0o750, 0o700)
+        source = any_of(any_of(any_of(top / "a", modes) / "b", modes) / "c", (0o644, 0o640))
+        above = any_of(top / "out", modes)
+        probe, results = made(above / "open", 0o644), results_of(source, above / "new")
+        for user, path in itertools.product(users, results):
+            own = [group for group in groups if user in members[group]]
+            should = can_read(source, user, own, top) and can_read(probe, user, own, top)
+            assert can_read(path, user, own, top) == should, (trial, user)
+
+
+@as_root
+def test_what_belongs_to_someone_who_is_no_reader_is_made_anew(tmp_path):
+    cache = made(tmp_path / "cache", 0o755, GROUP, VISITOR)
+    made(cache / "stage", 0o644, GROUP, VISITOR).write_text("kept")
+    assert close_tree(cache, Readers(frozenset([GROUP])), made(tmp_path / "scratch", 0o700))
+    assert (cache / "stage").read_text() == "kept"
+    assert [(mode_of(each), each.stat().st_uid) for each in (cache, cache / "stage")] == [
+        (0o750, 0),
+        (0o640, 0),
+    ]

@@ -1,6 +1,9 @@
 """Results are no more readable than their inputs."""
 
 import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import h5py
 import pytest
@@ -8,7 +11,11 @@ import pytest
 import jfmerge
 from jfmerge import InputError
 from jfmerge.job.log import JobLog
+from jfmerge.job.output_folder import open_output
+from jfmerge.job.result_files import read_result, read_summary_of
+from jfmerge.job.shut_out import shut_out_notice
 from tests.batch.trees import data_set
+from tests.disk.test_permissions import GROUP, OTHER_GROUP, VISITOR, as_root, have_no_acls, made
 from tests.helpers import merge
 
 
@@ -68,3 +75,68 @@ def test_what_else_is_read_counts_too(tmp_path, closed):
         with h5py.File(source := tmp_path / "master.nxs", "w") as file:
             file["entry"] = h5py.ExternalLink("partials.nxs", "entry")
     assert modes_in(merge(source, tmp_path / "out", **options).output) == {0o600}
+
+
+@contextmanager
+def as_user(user, *groups):
+    own_groups = os.getgroups()
+    os.setgroups(groups)
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setgroups(own_groups)
+
+
+@pytest.fixture
+def shared_folder():
+    """Other users cannot reach pytest's own folders."""
+    with tempfile.TemporaryDirectory() as name:
+        os.chown(name, 0, GROUP)
+        Path(name).chmod(0o2775)
+        yield Path(name)
+
+
+@as_root
+@pytest.mark.parametrize("first_mode", [0o664, 0o660])
+def test_a_colleague_takes_over_the_cache_and_the_log(shared_folder, first_mode):
+    os.umask(0o002)
+    source, out = made(shared_folder / "a.mtz", first_mode), shared_folder / "out"
+    for user in (VISITOR, VISITOR + 1):
+        with as_user(user, GROUP), open_output(out, inputs=[source]) as folder:
+            folder.log.line(f"by {user}")
+            folder.shelf.put(f"slot{user}.key", user)
+        source.chmod(0o660)
+    assert (modes_in(out), folder.shelf.get(f"slot{VISITOR}.key", int)) == ({0o660}, VISITOR)
+    assert (out / "jfmerge.log").read_text().count(" by ") == 2
+
+
+@as_root
+@pytest.mark.parametrize("read", [read_result, read_summary_of])
+def test_closed_results_give_one_message(shared_folder, read):
+    made(shared_folder / ".jfmerge", 0o700)
+    made(shared_folder / "summary.json", 0o600)
+    with as_user(VISITOR), pytest.raises(InputError, match="no permission to read its results"):
+        read(shared_folder, "1")
+
+
+@as_root
+def test_a_job_names_the_folders_whose_readers_it_cannot_let_in(tmp_path):
+    source, out = data_set(tmp_path / "data" / "visit"), made(tmp_path / "out", 0o755)
+    for folder, group in ((source.parent, GROUP), (tmp_path / "data", OTHER_GROUP)):
+        os.chown(folder, 0, group)
+        folder.chmod(0o750)
+    warnings = {each["code"]: each["message"] for each in merge(source, out).summary["warnings"]}
+    assert f"{tmp_path / 'data'} and {source.parent} are" in warnings["readers_shut_out"]
+    assert modes_in(out) == {0o600}
+
+
+@as_root
+def test_a_file_system_without_acls_is_told_of(tmp_path, monkeypatch):
+    source = made(tmp_path / "a.mtz", 0o600, owner=VISITOR)
+    with open_output(tmp_path / "with", inputs=[source]) as folder:
+        assert shut_out_notice(folder) is None
+    have_no_acls(monkeypatch)
+    with open_output(tmp_path / "without", inputs=[source]) as folder:
+        assert str(source) in shut_out_notice(folder).message
