@@ -3,12 +3,10 @@
 import os
 import stat
 from collections.abc import Iterable
-from functools import reduce
-from operator import and_
 from pathlib import Path
 
 from jfmerge.batch.settings import BatchSettings
-from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
+from jfmerge.disk.permissions import Readers, common_readers, readers_of, readers_of_one
 from jfmerge.job.confined_files import named_files
 from jfmerge.job.confinement import Confinement, PathCheck
 from jfmerge.job.settings import make_settings
@@ -26,15 +24,6 @@ def confinement_of(root: Path, settings: BatchSettings) -> Confinement:
     return Confinement(allowed, frozenset(trusted))
 
 
-def common(readers: Iterable[Readers]) -> Readers:
-    return reduce(and_, readers, OPEN)
-
-
-def covers(readers: Readers, others: Readers) -> bool:
-    """Whether all of the `others` are among the readers."""
-    return readers & others == others
-
-
 class Permissions:
     """Answers as `readers_of` does, but asks the file system about each folder once in a pass."""
 
@@ -43,6 +32,10 @@ class Permissions:
         self._above_output = {str(path) for path in (output, *output.parents)}
         self._known: dict[tuple[object, ...], Readers] = {}
         self._trusted: dict[Path, Readers] = {}
+
+    def common(self, each: Iterable[Readers]) -> Readers:
+        """One of two groups may be left to DIR, if that lets in no others."""
+        return common_readers(each, self._output)
 
     def of_files(self, check: PathCheck, files: Iterable[str]) -> Readers:
         """Who can read the files, and go through or list the folders as the check has done."""
@@ -56,11 +49,11 @@ class Permissions:
                     each.append(self._of_one(path, status, path in check.listed))
             elif path in wanted:
                 each.append(self._of_one(path, status, False))
-        return common(each)
+        return self.common(each)
 
     def of_name(self, check: PathCheck) -> Readers:
         """Who can see the name of the folder that the check has resolved, and those above it."""
-        return common(
+        return self.common(
             self._of_one(path, status, check.confinement.contains(path))
             for path in {step.rpartition("/")[0] for step in check.seen}
             if (status := check.seen.get(path)) and stat.S_ISDIR(status.st_mode)
@@ -73,7 +66,8 @@ class Permissions:
         return self._trusted[path]
 
     def of_root(self) -> Readers:
-        return readers_of([self._root], self._output) & readers_of_one(self._root, listing=True)
+        listers = readers_of_one(self._root, listing=True)
+        return self.common([readers_of([self._root], self._output), listers])
 
     def _of_one(self, path: str, status: os.stat_result, listing: bool) -> Readers:
         if (key := (path, status.st_ctime_ns, listing)) not in self._known:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jfmerge.batch.access import common
 from jfmerge.batch.closed import ClosedFolder
 from jfmerge.batch.contents import Contents
 from jfmerge.batch.data_set import DataSet
@@ -98,8 +97,8 @@ class Book:
                     entry = state.entries[found.key] = Entry(name=name)
                     taken.add(name.casefold())
                 if entry.is_claimed or self._is_newer(entry):
-                    entry.readers &= found.readers
-                    entry.listers &= found.listers
+                    entry.readers = self.finder.permissions.common([entry.readers, found.readers])
+                    entry.listers = self.finder.permissions.common([entry.listers, found.listers])
                     continue
                 self._review.present(entry, found, retry_failed)
                 if entry.state == SETTLING and self._settled_at(entry, found) <= time.time():
@@ -151,7 +150,7 @@ class Book:
             entry.end(record, outcome, self._settings.retries)
             entry.revision = state.revision
             self._review.close_folder(entry)
-            entry.closed_to = common([entry.closed_to, task.found.readers])
+            entry.closed_to &= task.found.readers
             if record.state == "ok" and entry.closed_to != OPEN:
                 note_closed_files(entry, task.output, record, task.is_first_in_log)
             # Nobody knows what the job read of files that changed under it.
@@ -164,7 +163,7 @@ class Book:
         entries = self._folder.read().entries
         for found in (x for x in data_sets if x.key in entries and may_open(entries[x.key], x)):
             folder = self._output / entries[found.key].name
-            if (readers := readers_now(found, self.finder, folder)) is None:
+            if (readers := readers_now(found, self.finder, self._output)) is None:
                 continue
             with self._editing() as state:
                 if may_open(entry := state.entries[found.key], found):

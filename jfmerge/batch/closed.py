@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from jfmerge.batch.access import covers
+from jfmerge.disk.acl import ACCESS, DEFAULT
 from jfmerge.disk.durable import remove_path, tree
 from jfmerge.disk.permissions import Readers, readers_of_one
-
-_ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def open_folder(
         if Access.of(descriptor) != closed.after:
             return None
         if unguarded is not None:
-            present = readers_of_one(held := _path_of(descriptor))
+            present = readers_of_one(held := _path_of(descriptor)) & readers_of_one(folder.parent)
             for path in held.iterdir():
                 if path.name not in unguarded and path.lstat().st_ctime_ns >= closed.since:
                     _keep_closed(path, present)
@@ -134,7 +132,7 @@ def model_folder(scratch: Path, access: Access) -> Iterator[Path]:
 
 
 def _keep_closed(path: Path, readers: Readers) -> None:
-    if not path.is_symlink() and not covers(readers, readers_of_one(path)):
+    if not path.is_symlink() and not readers.covers(readers_of_one(path)):
         with _opened(path) as descriptor:
             status = os.fstat(descriptor)
             if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
@@ -158,7 +156,7 @@ def _path_of(descriptor: int) -> Path:
 
 def _acls_of(path: Path | int) -> list[str]:
     try:
-        return [name for name in os.listxattr(path) if name in _ACLS]
+        return [name for name in os.listxattr(path) if name in (ACCESS, DEFAULT)]
     except OSError as error:
         if error.errno in (errno.EOPNOTSUPP, errno.ENOSYS):
             return []

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from jfmerge.batch.access import Permissions, common, confinement_of
+from jfmerge.batch.access import Permissions, confinement_of
 from jfmerge.batch.choice import Candidate, candidates_among, choose, described
 from jfmerge.batch.contents import Contents, hash_of, stamp_of
 from jfmerge.batch.data_set import DataSet
@@ -91,7 +91,7 @@ class Finder:
         arriving = [self._stamp(place.path / n, check) for n in listing.files if is_arriving(n)]
         return replace(
             found,
-            readers=common(readers),
+            readers=self.permissions.common(readers),
             listers=listers,
             stamp=hash_of(stamps, options, found.problem) + found.linked,
             changed=max(_last_change(stamps.values()), found.linked_changed),

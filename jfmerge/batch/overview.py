@@ -10,13 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jfmerge.batch.access import common, covers
 from jfmerge.batch.entry import GONE, OK, Entry, as_json, readers_from
 from jfmerge.batch.state import State, StateFolder, encoded
 from jfmerge.batch.versioned import read_versioned
 from jfmerge.disk.contents import bytes_of
 from jfmerge.disk.numbered import keep_numbered
-from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
+from jfmerge.disk.permissions import OPEN, Readers, common_readers, readers_of, readers_of_one
 from jfmerge.formats.file_content import written_to
 from jfmerge.report.batch_columns import COLUMNS, CSV, FULL_PAGE, PAGE
 from jfmerge.report.batch_csv import batch_csv
@@ -78,10 +77,10 @@ class Overview:
         for name, (text, readers) in pages.items():
             own.setdefault(name, []).append(_digest(encoded(text)))
             left, limit = access.get(name, (OPEN, OPEN))
-            access[name] = common([left, readers, limit]), limit
+            access[name] = left & readers & limit, limit
         self._save_list(own, access)
         for name, (text, readers) in pages.items():
-            self._folder.replace(self._output / name, text, common([readers, access[name][1]]))
+            self._folder.replace(self._output / name, text, readers & access[name][1])
         written = {x: (readers_of_one(self._output / x), access[x][1]) for x in pages}
         if written != access:
             self._save_list(own, written)
@@ -92,25 +91,24 @@ class Overview:
         """Each with its readers. Only the page for everyone leaves rows out."""
         title, items = self._output.name, _by_name(state)
         # A row that only tells of what was once there must not close the rest to anyone.
-        live = [x.readers & x.listers for _, x in items if x.state != GONE]
-        of_live = common([self._readers, *live])
-        items = [
-            (key, x)
-            for key, x in items
-            if x.state != GONE or covers(x.readers & x.listers, of_live)
-        ]
+        live = [self._of_row(x) for _, x in items if x.state != GONE]
+        of_live = common_readers([self._readers, *live], self._output)
+        items = [(key, x) for key, x in items if x.state != GONE or self._of_row(x).covers(of_live)]
         rows = [row_of(*item) for item in items]
-        of_rows = [entry.readers & entry.listers for _, entry in items]
-        of_all = common([self._readers, *of_rows])
+        of_rows = [self._of_row(entry) for _, entry in items]
+        of_all = common_readers([self._readers, *of_rows], self._output)
         # The folders above the page may keep out some who could read FOLDER.
         everyone = self._readers & readers_of([self._output])
-        shown = [n for n, readers in enumerate(of_rows) if covers(readers, everyone)]
+        shown = [n for n, readers in enumerate(of_rows) if readers.covers(everyone)]
         pages = {CSV: (batch_csv(rows), of_all)}
         if len(shown) in (0, len(rows)):
             return pages | {PAGE: (batch_page(title, rows), of_all)}
         part = batch_page(title, [rows[n] for n in shown], FULL_PAGE)
-        of_part = common([self._readers, *(of_rows[n] for n in shown)])
+        of_part = common_readers([self._readers, *(of_rows[n] for n in shown)], self._output)
         return pages | {PAGE: (part, of_part), FULL_PAGE: (batch_page(title, rows), of_all)}
+
+    def _of_row(self, entry: Entry) -> Readers:
+        return common_readers([entry.readers, entry.listers], self._output)
 
     def _read_list(self) -> dict[str, dict[str, Any]]:
         # With a damaged list the pages are kept, so nothing is lost.
@@ -125,9 +123,9 @@ class Overview:
         if name not in access:
             return present, OPEN
         left, limit = map(readers_from, access[name])
-        if not covers(present, left):
+        if not present.covers(left):
             return present, present
-        return present, limit if covers(limit, present) else OPEN
+        return present, limit if limit.covers(present) else OPEN
 
     def _clear_names(self, wanted: Collection[str], listed: dict[str, Any]) -> dict[str, list[str]]:
         """Moves users' files out of the way. Gives the digests of the batch's own that stay."""

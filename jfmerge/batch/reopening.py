@@ -3,7 +3,6 @@
 from contextlib import closing, suppress
 from pathlib import Path
 
-from jfmerge.batch.access import common, covers
 from jfmerge.batch.closed import (
     Access,
     close_with,
@@ -18,7 +17,7 @@ from jfmerge.batch.entry import GONE, OK, Entry
 from jfmerge.batch.finder import Finder
 from jfmerge.batch.state import State
 from jfmerge.batch.tree import STATE_FOLDER
-from jfmerge.disk.permissions import OPEN, Readers, readers_of, readers_of_one
+from jfmerge.disk.permissions import OPEN, Readers, common_readers, readers_of, readers_of_one
 from jfmerge.errors import JfmergeError
 from jfmerge.job.confined_files import InputGuard
 from jfmerge.job.folder_names import LOG, LOG_DIGEST, MANIFEST, RECORD
@@ -44,19 +43,19 @@ def note_closed_files(entry: Entry, folder: Path, record: JobRecord, has_own_log
 
 def may_open(entry: Entry, found: DataSet) -> bool:
     is_current = entry.state == OK and entry.stamp == found.stamp and not entry.is_claimed
-    return is_current and not covers(entry.closed_to, found.readers)
+    return is_current and not entry.closed_to.covers(found.readers)
 
 
-def readers_now(found: DataSet, finder: Finder, folder: Path) -> Readers | None:
+def readers_now(found: DataSet, finder: Finder, output: Path) -> Readers | None:
     """As a job would find them, which opens more files than a pass. None if anything changes."""
     with suppress(JfmergeError, OSError):
         settings = make_settings(found.options)
         with closing(InputGuard(found.inputs, settings, finder.confinement)) as guard:
-            readers = [guard.readers(folder), readers_of(files_of_options(settings), folder)]
+            readers = [guard.readers(output), readers_of(files_of_options(settings), output)]
             again = finder.find_again(found.place)
             guard.verify()
         if again and (again.stamp, again.readers) == (found.stamp, found.readers):
-            return common([found.readers, *readers])
+            return finder.permissions.common([found.readers, *readers])
     return None
 
 
@@ -85,11 +84,12 @@ def guard_names(state: State, output: Path, of_root: Readers) -> bool:
     # A folder that was kept under a number still shows its name.
     names = {x for path in output.iterdir() for x in (path.name, path.stem)}
     entries = [x for x in state.entries.values() if x.state != GONE or x.name in names]
-    listers, above = common(x.listers for x in entries), readers_of([output.parent])
+    listers = common_readers((x.listers for x in entries), output)
+    is_guarded = any(listers.covers(readers_of_one(folder)) for folder in output.parents)
 
     def hide_names(folder: Path) -> None:
         for bit in (0o004, 0o040):
-            if not covers(listers, common([above, readers_of_one(folder, listing=True)])):
+            if not is_guarded and not listers.covers(readers_of_one(folder, listing=True)):
                 folder.chmod(Access.of(folder).mode & ~bit)
 
     before = readers_of_one(output, listing=True)
@@ -100,12 +100,20 @@ def guard_names(state: State, output: Path, of_root: Readers) -> bool:
                 (of_root if state.has_made_output else OPEN).restrict(model)
                 hide_names(model)
                 access, entering = Access.of(model), readers_of_one(model)
-            if access != closed.after and covers(entering, present := readers_of_one(output)):
+            present = readers_of_one(output)
+            is_safe = present.covers(entering) or not _rests_on(present, state)
+            if access != closed.after and entering.covers(present) and is_safe:
                 own = {PAGE, FULL_PAGE, CSV, *(x.name for x in state.entries.values())}
-                unguarded = None if covers(present, entering) else own
+                unguarded = None if present.covers(entering) else own
                 state.closed = open_folder(output, closed, access, unguarded)
     state.has_made_output &= state.closed is not None
-    return not covers(readers_of_one(output, listing=True), before)
+    return not readers_of_one(output, listing=True).covers(before)
+
+
+def _rests_on(entering: Readers, state: State) -> bool:
+    """Whether results of data behind two groups may have left one of them to DIR."""
+    each = (x for entry in state.entries.values() for x in (entry.readers, entry.closed_to))
+    return bool(entering.groups) and any(x.groups and not entering.covers(x) for x in each)
 
 
 def _own_files(entry: Entry, folder: Path) -> list[str]:

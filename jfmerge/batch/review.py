@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from jfmerge.batch.access import common, covers
 from jfmerge.batch.closed import close_with, still_closed
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.entry import FAILED, GONE, OK, PENDING, RESULTS_LOST, RETRY, Entry, is_lack
@@ -85,8 +84,9 @@ class Review:
         check, permissions = PathCheck(self._finder.confinement), self._finder.permissions
         with suppress(InputError, OSError):
             check.resolve(key)
-        entry.readers &= permissions.of_files(check, ()) & readers_of_one(folder / SUMMARY)
-        entry.listers &= permissions.of_name(check)
+        now = permissions.of_files(check, ()), readers_of_one(folder / SUMMARY)
+        entry.readers = permissions.common([entry.readers, *now])
+        entry.listers = permissions.common([entry.listers, permissions.of_name(check)])
         self.close_folder(entry)
 
     def finish(self, state: State) -> None:
@@ -105,12 +105,12 @@ class Review:
         """Takes the folder of results from those who cannot read the inputs, or no longer can."""
         folder = self._output / entry.name
         entry.closed = still_closed(folder, entry.closed)
-        if entry.readers == OPEN or covers(entry.readers, readers_of_one(folder)):
+        if entry.readers == OPEN or entry.readers.covers(readers_of_one(folder)):
             return
         # A job closes the files that it writes.
         if os.path.lexists(folder) and not folder.is_symlink():
             entry.closed = close_with(folder, entry.closed, entry.readers.restrict)
-            entry.closed_to = common([entry.closed_to, entry.readers])
+            entry.closed_to &= entry.readers
 
     def _results_of(self, key: str, entry: Entry) -> CheckedResults | None:
         """None if they were not checked, or if another pass has dealt with the data set since."""

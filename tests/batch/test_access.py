@@ -282,6 +282,35 @@ def test_open_data_in_the_place_of_closed_data_open_only_their_own_results(publi
     assert not closed & {"a/merged.mtz", "a/summary.json", "a/report.html", "index.html"}
 
 
+def test_a_visits_owner_and_the_members_of_two_nested_groups_read_its_results(public):
+    tree, output = public / "tree", public / "results"
+    outer, inner = 61001, 61002
+    data_set(tree / "visit")
+    for folder, group in ((tree, outer), (tree / "visit", inner)):
+        os.chown(folder, -1, group)
+        folder.chmod(0o750)
+    run_pass(tree, output)
+    files = [output / name for name in ("datasets.csv", "index.html", "visit/merged.mtz")]
+
+    def readable(*groups):
+        return len(_as_nobody("grep", "-lsa", "", *files, groups=groups).splitlines())
+
+    assert [readable(outer, inner), readable(outer), readable(inner)] == [3, 0, 0]
+
+    # DIR stands for the outer group, which now guards the visit from another place.
+    os.chown(tree / "visit" / "partials.nxs", -1, outer)
+    (tree / "visit" / "partials.nxs").chmod(0o640)
+    tree.chmod(0o755)
+    run_pass(tree, output)
+    assert [readable(outer, inner), readable(inner)] == [3, 0]
+
+    for path in (tree / "visit", tree / "visit" / "partials.nxs"):
+        shutil.chown(path, "nobody")
+        path.chmod(0o700)
+    assert [run_pass(tree, output) for _ in range(2)] == [(0, {})] * 2
+    assert readable() == 3
+
+
 def test_a_private_file_that_has_gone_closes_no_page(public):
     tree, output = public / "tree", public / "results"
     put(tree / "open" / "x.mtz", b"junk")
