@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import Any
 
 from jfmerge import __version__
 from jfmerge.batch.versioned import read_versioned
+from jfmerge.disk.contents import input_stamp
 from jfmerge.disk.durable import remove_path
 from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.file_content import blamed_on, open_stream
@@ -23,15 +23,6 @@ from jfmerge.formats.reflection_files import files_read
 FORMAT_VERSION = 1
 HOUR = 3600.0
 _MOST_MARKS = 3
-
-
-def stamp_of(path: Path | str) -> list[int]:
-    """Ends in the change time, which rsync and cp -p cannot set back. Zeros for a missing file."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return [0, 0, 0]
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def hash_of(*facts: object) -> str:
@@ -142,7 +133,7 @@ class Contents:
             yield
             return
         mark = self.path.with_name(f"opening-{hash_of(path, stamp)}")
-        count, _, last = stamp_of(mark)
+        count, _, last = input_stamp(mark)
         if count >= _MOST_MARKS and time.time() - last / 1e9 < HOUR:
             raise ResourceError(
                 f"{path}: {count} passes were killed or held up as they opened it; it is tried "
@@ -156,14 +147,14 @@ class Contents:
             remove_path(mark)
 
     def _facts(self, path: Path, others: Sequence[Path] | None = None) -> dict[str, Any]:
-        key, stamp = str(path), stamp_of(path)
+        key, stamp = str(path), input_stamp(path)
         if key not in self._now:
             self._now[key] = dict(self._earlier.get(key, {}))
         if self._now[key].get("stamp") != stamp:
             self._now[key] = {"stamp": stamp}
         facts = self._now[key]
         if others is not None:
-            behind = hash_of({str(each): stamp_of(each) for each in others}) if others else None
+            behind = hash_of({str(each): input_stamp(each) for each in others}) if others else None
             if behind != facts.get("others"):
                 facts["others"] = behind
                 for name in facts.keys() & {"glance", "beside"}:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from jfmerge.batch.access import Permissions, confinement_of
 from jfmerge.batch.choice import Candidate, candidates_among, choose, described
-from jfmerge.batch.contents import Contents, hash_of, stamp_of
+from jfmerge.batch.contents import Contents, hash_of
 from jfmerge.batch.data_set import DataSet
 from jfmerge.batch.file_names import is_arriving, is_single_frame
 from jfmerge.batch.settings import WHERE, BatchSettings, Override, read_override
 from jfmerge.batch.tree import Listing, Place, is_wanted, list_folder, matches, walk
+from jfmerge.disk.contents import input_stamp
 from jfmerge.errors import InputError, JfmergeError, ResourceError, lack_behind
 from jfmerge.formats.frame_paths import natural_order
 from jfmerge.formats.glance import PLAIN
@@ -149,7 +150,7 @@ class Finder:
         read = [*inputs, *(path for each in chosen for path in each.companions)]
         linked = linked_files(read, check, self._contents.references)
         linked += option_files(job, check, self._references)
-        stamps = {str(path): stamp_of(path) for path in (*linked, *self._behind_trusted)}
+        stamps = {str(path): input_stamp(path) for path in (*linked, *self._behind_trusted)}
         return DataSet(
             place=listing.place,
             inputs=inputs,
@@ -194,7 +195,7 @@ class Finder:
         """When a file outside changes is nothing that the page may show."""
         with suppress(InputError, OSError):
             if path in self.confinement.trusted or check.status(path):
-                return stamp_of(path)
+                return input_stamp(path)
         return [0, 0, 0]
 
 

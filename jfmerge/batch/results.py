@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from jfmerge.batch.contents import hash_of, stamp_of
+from jfmerge.batch.contents import hash_of
 from jfmerge.batch.entry import OK, Entry, Outcome
-from jfmerge.disk.contents import bytes_of
+from jfmerge.disk.contents import bytes_of, input_stamp
 from jfmerge.errors import InputError, JfmergeError, ResourceError
 from jfmerge.job.folder_names import CACHE, MANIFEST, RECORD, STORE, SUMMARY
 from jfmerge.job.manifest import results_in
@@ -51,7 +51,7 @@ def check_results(folder: Path, outcome: Outcome) -> CheckedResults:
         for name in files
         if name in results.missing
         or (name in results.changed and (name.endswith(".mtz") or name == SUMMARY))
-        or stamp_of(folder / name)[0] == 0
+        or input_stamp(folder / name)[0] == 0
     }
     return CheckedResults(job, not any(map(_is_essential, lost)), not lost, files, now)
 
@@ -133,7 +133,7 @@ def _summary(folder: Path, record: JobRecord) -> dict[str, Any]:
 
 
 def _present(folder: Path, names: Sequence[str]) -> list[str]:
-    return [name for name in names if stamp_of(folder / name)[0]]
+    return [name for name in names if input_stamp(folder / name)[0]]
 
 
 def _is_essential(name: str) -> bool:
@@ -141,4 +141,4 @@ def _is_essential(name: str) -> bool:
 
 
 def _stamp(folder: Path, files: Sequence[str]) -> str:
-    return hash_of([stamp_of(f"{folder}/{name}") for name in files])
+    return hash_of([input_stamp(f"{folder}/{name}") for name in files])
