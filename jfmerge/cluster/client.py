@@ -23,7 +23,7 @@ from jfmerge.cluster.plugins import install_board
 from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerError, ResourceError
 from jfmerge.formats.reflection_files import group_inputs
 from jfmerge.job.executor import FileTasks
-from jfmerge.job.ingest import fingerprint, stamp_of
+from jfmerge.job.ingest import fingerprint, named_stamp
 from jfmerge.job.interrupts import interrupts_held
 from jfmerge.job.placement import Placement, local_device
 from jfmerge.job.record import JobRecord
@@ -235,12 +235,12 @@ def _signature(request: JobRequest) -> str | None:
     with suppress(InputError, OSError):
         if len(paths) == len(request.inputs):
             if request.kind == "mr":
-                inputs = [repr(stamp_of(paths[0]))]
+                inputs = [repr(named_stamp(paths[0]))]
             elif paths and is_store(paths[0]):
                 inputs = [Store.open(paths[0]).digest]
             else:
                 inputs = [fingerprint(files, settings.reading) for files in group_inputs(paths)]
-            beside = settings.shadow, settings.exports, list(map(stamp_of, settings.side_files))
+            beside = settings.shadow, settings.exports, list(map(named_stamp, settings.side_files))
             terms = settings.placement.device, settings.placement.priority, settings.limits
             facts = (inputs, beside, settings.search, settings.reduction, settings.resume, terms)
             return hashlib.sha256(repr(facts).encode()).hexdigest()

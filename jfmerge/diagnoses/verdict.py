@@ -33,6 +33,7 @@ _INFORMS = frozenset(
         "option_ignored",
         "polarisation_assumed",
         "poor_frames",
+        "readers_shut_out",
         "reindexed_to_reference",
         "several_wavelengths",
         "shadow_sparse",

@@ -83,14 +83,14 @@ def ingest_to_folder(
     return store, reused
 
 
-def stamp_of(path: Path) -> tuple[object, ...]:
+def named_stamp(path: Path) -> tuple[object, ...]:
     """Changes when the file or its name does."""
     return path.absolute(), *input_stamp(path)
 
 
 def fingerprint(files: Sequence[Path], options: ReadOptions) -> str:
     used = options_used(files, options)
-    stamps = map(stamp_of, [*files_read(files), *filter(Path.exists, used.references)])
+    stamps = map(named_stamp, [*files_read(files), *filter(Path.exists, used.references)])
     return hashlib.sha256(repr([used, *stamps]).encode()).hexdigest()
 
 

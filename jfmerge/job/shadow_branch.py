@@ -14,10 +14,9 @@ import numpy as np
 
 from jfmerge.beamstop.plausibility import impossibility
 from jfmerge.errors import CancelledError, InputError, TooLargeError
-from jfmerge.formats.file_content import blamed_on
 from jfmerge.job.context import Context
 from jfmerge.job.executor import Executor
-from jfmerge.job.ingest import stamp_of
+from jfmerge.job.ingest import named_stamp
 from jfmerge.job.shadow import PICTURE, Finding, ReadyShadow, SearchedShadow, Shadow
 from jfmerge.job.shadow_fit import MaskSubject
 from jfmerge.records.detector import FrameSource, StoredFrames
@@ -89,10 +88,8 @@ def shadow_branch(context: Context) -> Iterator[Branch | None]:
 
 
 def _checkpoint(context: Context, frames: FrameSource) -> Checkpoint:
-    settings, stamps = context.settings.shadow, []
-    for path in (*frames.files, *filter(None, [settings.reading.pixel_mask])):
-        with blamed_on(path):
-            stamps.append(stamp_of(path))
+    settings = context.settings.shadow
+    stamps = list(map(named_stamp, (*frames.files, *filter(None, [settings.reading.pixel_mask]))))
     device = context.executor.device
     return context.origin.then(SHADOW_STAGE, stamps, settings.reading, settings.search, device)
 
