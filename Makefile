@@ -17,9 +17,10 @@ demo: $(VENV)/has-jfmerge
 	$(BIN)/python -m jfmerge demo --output demo
 
 # The tests start hundreds of interpreters, which may have been told not to keep byte code.
+# OpenBLAS keeps its threads, but idle ones must not spin on the other test processes' cores.
 test: $(VENV)/has-extra-test
 	@$(BIN)/python -m compileall -q jfmerge
-	$(BIN)/python -m pytest -n auto --dist=worksteal $(PYTEST_ARGS)
+	OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest -n auto --dist=worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/has-extra-lint
 	$(BIN)/ruff check .

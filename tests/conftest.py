@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,11 @@ SHARED_DATA = Path(
     os.environ.get("JFMERGE_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data"
 )
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    # Thousands of collected tests would be scanned again by every full garbage collection.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
