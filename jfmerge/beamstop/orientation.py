@@ -9,7 +9,6 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import maximum_filter
 
 from jfmerge.records.arrays import F64, I64, U8, Mask
 
@@ -107,6 +106,9 @@ class ShadowEvidence:
         cells = mask
         for axis, size in enumerate(mask.shape):
             cells = np.maximum.reduceat(cells, np.arange(0, size, self._cell), axis)
+        # Here, since every job imports this module and most need no SciPy.
+        from scipy.ndimage import maximum_filter
+
         self._near = maximum_filter(cells, 2 * _RIM_CELLS + 1) > 0
 
     def weakness(self, rows: Ranked, orientation: Orientation) -> Weakness:

@@ -214,7 +214,7 @@ def test_workers_and_a_scheduler_exclude_each_other(scheduler, partials):
         merge(partials, scheduler=scheduler, workers=1)
 
 
-def test_a_job_without_workers_does_not_import_distributed(partials, tmp_path):
+def test_a_job_without_workers_imports_neither_distributed_nor_scipy(partials, tmp_path):
     program = (
         "import sys, jfmerge; jfmerge.run(*sys.argv[1:], block_rows=9000, device='cpu');"
         "print(*sys.modules)"
@@ -222,4 +222,4 @@ def test_a_job_without_workers_does_not_import_distributed(partials, tmp_path):
     modules = output_of("-c", program, partials, tmp_path).split()
     assert read_summary(tmp_path)["blocks"] > 1
     assert "llvmlite" in modules
-    assert "distributed" not in modules
+    assert not {"distributed", "scipy"} & set(modules)
