@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LACKS = (
@@ -111,6 +112,16 @@ def lack_behind(error: BaseException | None) -> str | None:
                 return found
         error = error.__cause__
     return None
+
+
+def read_error(cause: OSError, message: str) -> JfmergeError:
+    """The machine's fault if it lacked something, and else the input's."""
+    return (ResourceError if lack_behind(cause) else InputError)(message)
+
+
+def raise_if_lacking(path: str | Path, error: Exception) -> None:
+    if lack := lack_behind(error):
+        raise ResourceError(f"{path}: cannot be read: {lack}") from error
 
 
 @contextmanager

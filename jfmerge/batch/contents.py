@@ -17,7 +17,7 @@ from jfmerge.errors import InputError, ResourceError
 from jfmerge.formats.file_content import blamed_on, open_stream
 from jfmerge.formats.glance import Glance, Span, glance
 from jfmerge.formats.hdf5_references import References, references_of
-from jfmerge.formats.recognition import FileKind, recognise
+from jfmerge.formats.recognition import recognise
 from jfmerge.formats.reflection_files import files_read
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ class Contents:
     def lacks_cell(self, path: Path) -> bool:
         """Whether it is a list of reflections whose reader looks beside it for the cell."""
         with suppress(InputError):
-            return self._recall(path, "lacks_cell", lambda: _lacks_cell(path))
+            return self._recall(path, "lacks_cell", lambda: recognise(path).lacks_cell)
         return False
 
     def references(self, path: Path) -> References | None:
@@ -168,7 +168,3 @@ def _as_list(found: Glance | References | None) -> Any:
 
 def _names_beside(path: Path) -> list[str]:
     return list(map(str, files_read([path])[1:]))
-
-
-def _lacks_cell(path: Path) -> bool:
-    return recognise(path) in (FileKind.SCALEPACK, FileKind.SHELX)

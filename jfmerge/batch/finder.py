@@ -14,7 +14,7 @@ from jfmerge.batch.file_names import is_arriving, is_single_frame
 from jfmerge.batch.settings import WHERE, BatchSettings, Override, read_override
 from jfmerge.batch.tree import Listing, Place, is_wanted, list_folder, matches, walk
 from jfmerge.disk.contents import input_stamp
-from jfmerge.errors import InputError, JfmergeError, ResourceError, lack_behind
+from jfmerge.errors import InputError, JfmergeError, ResourceError, read_error
 from jfmerge.formats.frame_paths import natural_order
 from jfmerge.formats.glance import PLAIN
 from jfmerge.formats.hdf5_references import References
@@ -131,9 +131,8 @@ class Finder:
         except JfmergeError as error:
             found = _with_problem(place, error)
         except OSError as error:
-            kind = ResourceError if lack_behind(error) else InputError
             message = f"{error.filename}: cannot be read: {error.strerror}"
-            found = _with_problem(place, kind(message))
+            found = _with_problem(place, read_error(error, message))
         # A file that was passed over counts too: it may be a better one that is not yet whole.
         return found, [*files, *(x for each in candidates for x in (each.path, *each.companions))]
 

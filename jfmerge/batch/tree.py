@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
 from jfmerge.batch.settings import BatchSettings
-from jfmerge.errors import InputError, JfmergeError, ResourceError, lack_behind
+from jfmerge.errors import InputError, JfmergeError, read_error
 from jfmerge.job.confinement import Confinement, PathCheck
 from jfmerge.job.folder_watch import FolderWatch
 
@@ -57,9 +57,8 @@ def list_folder(
     except (FileNotFoundError, NotADirectoryError, InputError):
         return Listing(place, check)
     except OSError as error:
-        kind = ResourceError if lack_behind(error) else InputError
         message = f"{place.path}: the folder cannot be read: {error.strerror}"
-        return Listing(place, check, problem=kind(message))
+        return Listing(place, check, problem=read_error(error, message))
     return Listing(place, check, sorted(files + outside), sorted(folders), sorted(outside))
 
 

@@ -12,8 +12,8 @@ from distributed.comm.core import CommClosedError, FatalCommClosedError, connect
 from distributed.security import Security
 
 from jfmerge.cluster.owner_only import ForeignServerError, OwnerOnly
-from jfmerge.cluster.socket_owners import user_name
 from jfmerge.cluster.tls import Role, security_of
+from jfmerge.disk.accounts import user_name
 from jfmerge.errors import InputError, ResourceError
 
 # A scheduler that is busy may take this long to reply once it has picked up.

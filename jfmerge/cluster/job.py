@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.errors import InputError, ResourceError, error_of
+from jfmerge.job.folder_names import LOG
 from jfmerge.job.log import log_of_job
 from jfmerge.job.mask_work import read_mask_result
-from jfmerge.job.output_folder import LOG
 from jfmerge.job.record import JobRecord
 from jfmerge.job.result import Result
 from jfmerge.job.result_files import read_result, read_search_result

@@ -21,8 +21,8 @@ from jfmerge.cluster.socket_owners import (
     is_within_machine,
     owner_of_client,
     owner_of_server,
-    user_name,
 )
+from jfmerge.disk.accounts import user_name
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ they do not, and callers treat that as a stranger.
 """
 
 import os
-import pwd
 import socket
 import sys
 from collections.abc import Iterator
@@ -78,13 +77,6 @@ def owners_are_known() -> bool:
     ):
         return owner_of_server(connected) == owner_of_client(accepted) == os.geteuid()
     return False
-
-
-def user_name(user: int) -> str:
-    try:
-        return pwd.getpwuid(user).pw_name
-    except KeyError:
-        return str(user)
 
 
 def _sockets(port: int, state: str) -> Iterator[tuple[_End, _End, int | None]]:

@@ -1,4 +1,4 @@
-"""Who is in which group. Where the system's lists may have gaps, the answers err towards no."""
+"""Users and their groups. Where the system's lists may have gaps, the answers err towards no."""
 
 import grp
 import os
@@ -12,6 +12,13 @@ from pathlib import Path
 _LISTED_SOURCES = {"files", "systemd"}
 # A cluster or a watching batch must notice that someone has left a group.
 _KEPT_SECONDS = 10
+
+
+def user_name(user: int) -> str:
+    try:
+        return pwd.getpwuid(user).pw_name
+    except KeyError:
+        return str(user)
 
 
 def groups_of(user: int) -> frozenset[int]:

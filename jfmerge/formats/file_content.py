@@ -12,7 +12,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jfmerge.errors import NO_ROOM, InputError, JfmergeError, ResourceError, lack_behind
+from jfmerge.errors import (
+    NO_ROOM,
+    InputError,
+    JfmergeError,
+    ResourceError,
+    lack_behind,
+    raise_if_lacking,
+)
 from jfmerge.records import limits
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -45,7 +52,7 @@ def blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
     except (UnusableError, limits.LimitError) as error:
-        _raise_lack(path, error)
+        raise_if_lacking(path, error)
         raise InputError(f"{path}: {error}") from error
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such file") from error
@@ -60,16 +67,11 @@ def blamed_on(path: Path) -> Iterator[None]:
     except MemoryError as error:
         raise ResourceError(f"{path}: not enough memory to read it") from error
     except (OSError, zlib.error, lzma.LZMAError) as error:
-        _raise_lack(path, error)
+        raise_if_lacking(path, error)
         # Only the system's errors have a number; gzip, bzip2 and HDF5 raise theirs without.
         if reason := getattr(error, "errno", None) and getattr(error, "strerror", None):
             raise InputError(f"{path}: cannot be read: {reason}") from error
         raise InputError(f"{path}: {damage(error)}") from error
-
-
-def _raise_lack(path: Path, error: Exception) -> None:
-    if lack := lack_behind(error):
-        raise ResourceError(f"{path}: cannot be read: {lack}") from error
 
 
 def damage(error: Exception, what: str = "file") -> UnusableError:

@@ -11,6 +11,7 @@ from jfmerge.formats import cif_file
 from jfmerge.formats.file_content import UnusableError
 from jfmerge.formats.laue import laue_data
 from jfmerge.records.source import listed
+from jfmerge.records.sweep import wavelength_gaps
 
 _LISTS = (
     ("_diffrn_source", "pdbx_wavelength_list"),
@@ -21,8 +22,6 @@ _LISTS = (
 _LAUE_MARKS = {"pdbx_monochromatic_or_laue_m_l": "L", "pdbx_diffrn_protocol": "LAUE"}
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _RANGE = re.compile(rf"(?<![\d.])({_NUMBER})\s*(?:-|to)\s*({_NUMBER})", re.IGNORECASE)
-# Values that differ by less, in Å, are one wavelength as it was refined or rounded.
-_SAME = 7.5e-5
 _LEAST_LAUE_RANGE = 0.01
 _LONGEST_LIST = 100_000
 
@@ -111,7 +110,7 @@ def find_wavelength(
     for block in others:
         values = values or block.unnamed(wavelength_id)
     distinct = np.unique(values or [0.0])
-    if (np.diff(distinct) > _SAME * np.maximum(distinct[1:], 1)).any() and not average:
+    if wavelength_gaps(distinct).any() and not average:
         raise UnusableError(
             f"it lists the wavelengths {listed(f'{each:g}' for each in distinct)} Å, but not which "
             "reflection has which; give the integration's own files or one mmCIF file for each "

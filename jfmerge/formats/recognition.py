@@ -37,6 +37,10 @@ class FileKind(Enum):
     SCALEPACK = auto()
     SHELX = auto()
 
+    @property
+    def lacks_cell(self) -> bool:
+        return self in (FileKind.SCALEPACK, FileKind.SHELX)
+
 
 def recognise(path: Path) -> FileKind:
     """The kind of a file that can be read; for any other, an InputError that says what it is."""

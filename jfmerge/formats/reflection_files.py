@@ -28,7 +28,6 @@ __all__ = [
 ]
 
 _DIALS = (FileKind.DIALS_REFLECTIONS, FileKind.DIALS_EXPERIMENTS)
-_WITHOUT_CELL = (FileKind.SCALEPACK, FileKind.SHELX)
 
 
 def group_inputs(paths: Sequence[Path]) -> list[tuple[Path, ...]]:
@@ -73,7 +72,7 @@ def options_used(paths: Sequence[Path], options: ReadOptions) -> ReadOptions:
 def refuse_idle_crystal(inputs: Sequence[Sequence[Path]], options: ReadOptions) -> None:
     """For reading alone, where a cell or space group serves only the files that lack one."""
     opened = [_resolve(paths) for paths in inputs]
-    if options.cell and not any(kind in _WITHOUT_CELL for kind, _ in opened):
+    if options.cell and not any(kind.lacks_cell for kind, _ in opened):
         raise InputError("every input has its own cell; to replace it, give --cell to run")
     if options.space_group and (FileKind.SHELX, 1) not in [(k, len(x)) for k, x in opened]:
         raise InputError(

@@ -42,8 +42,7 @@ def named_files(settings: Settings) -> list[Path]:
     """The files that the options name, apart from the frames."""
     shadow = settings.shadow
     masks = [path for path in (shadow.mask, shadow.reading.pixel_mask) if path]
-    # A job's side files begin with those of the shadow.
-    return [*masks, *settings.side_files[len(shadow.paths) :]]
+    return [*masks, *settings.references, *settings.search.paths]
 
 
 def linked_files(paths: Iterable[Path], check: PathCheck, references: ReferencesOf) -> list[Path]:

@@ -12,7 +12,8 @@ from jfmerge.formats.ispyb_writer import auto_proc_record, write_ispyb_json, wri
 from jfmerge.formats.mmcif_writer import write_deposition
 from jfmerge.formats.scalepack_writer import write_merged_scalepack, write_unmerged_scalepack
 from jfmerge.formats.shelx_writer import write_hklf4, write_instructions
-from jfmerge.job.output_folder import LOG, OutputFolder
+from jfmerge.job.folder_names import LOG
+from jfmerge.job.output_folder import OutputFolder
 from jfmerge.job.summary import Summary, merged_file
 from jfmerge.records.source import Notice
 from jfmerge.reduction.outcome import Outcome

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jfmerge.errors import InputError
+from jfmerge.job.folder_names import LOG
 from jfmerge.job.log import log_of_job
-from jfmerge.job.output_folder import LOG
 from jfmerge.job.record import read_record
 
 _POLL_SECONDS = 0.3

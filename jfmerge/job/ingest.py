@@ -18,7 +18,8 @@ from jfmerge.formats.reflection_files import (
     reads_no_others,
 )
 from jfmerge.job.executor import FileTasks
-from jfmerge.job.output_folder import STORE, OutputFolder
+from jfmerge.job.folder_names import STORE
+from jfmerge.job.output_folder import OutputFolder
 from jfmerge.records import limits
 from jfmerge.records.memory_source import MemorySource
 from jfmerge.records.reflections import Reflections

@@ -10,7 +10,7 @@ from jfmerge.records.source import Notice, RowSource, listed
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.reduction.outcome import FrameReport, Outcome
 from jfmerge.scaling import fates
-from jfmerge.scaling.frames import frame_ranges
+from jfmerge.scaling.frames import frame_ranges, sweeps_in_use
 from jfmerge.symmetry.centring import is_broken
 
 _WEAK = 0.6
@@ -55,7 +55,7 @@ def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]
     yield from _frame_notices(outcome.frames, sweeps)
     yield from _loss_notices(outcome)
     yield from _agreement_notices(outcome)
-    used = np.logical_or.reduceat(outcome.frames.fate == fates.KEPT, frame_offsets(sweeps)[:-1])
+    used = sweeps_in_use(sweeps, outcome.frames.fate)
     families = outcome.scale_families[used]
     apart = np.flatnonzero(used)[families != np.bincount(families).argmax()]
     if len(apart):
@@ -152,9 +152,8 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
         yield Notice("weak_frames", message)
     if (noisy := (frames.extra_error > _NOISY) & (frames.fate == fates.KEPT)).any():
         yield Notice("noisy_frames", f"{named(noisy)}: more scatter than the rest, so less weight")
-    starts = frame_offsets(sweeps)[:-1]
-    alone = np.add.reduceat(frames.compared, starts) == 0
-    alone &= np.logical_or.reduceat(frames.fate == fates.KEPT, starts)
+    alone = np.add.reduceat(frames.compared, frame_offsets(sweeps)[:-1]) == 0
+    alone &= sweeps_in_use(sweeps, frames.fate)
     if alone.any():
         numbers = listed(np.flatnonzero(alone) + 1)
         yield Notice(

@@ -23,21 +23,10 @@ from jfmerge.job.folder_names import (
     RECORD,
     STAGING,
     STORE,
-    SUMMARY,
 )
 from jfmerge.job.log import JobLog
 from jfmerge.job.manifest import FAILURE, Written, content_of, manifest_bytes, read_manifest
 from jfmerge.store.shelf import Shelf
-
-__all__ = [
-    "LOG",
-    "RECORD",
-    "STORE",
-    "SUMMARY",
-    "OutputFolder",
-    "is_held",
-    "open_output",
-]
 
 # A job that has recorded its end holds the lock for a moment longer.
 _LEAST_PATIENCE = 1.0

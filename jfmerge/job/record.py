@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import socket
 import time
 import uuid
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jfmerge import __version__
+from jfmerge.disk.accounts import user_name
 from jfmerge.disk.links import link_or_copy
 from jfmerge.disk.locks import SILENCE_SECONDS
 from jfmerge.errors import (
@@ -22,6 +22,7 @@ from jfmerge.errors import (
     LostWorkerError,
     ResourceError,
     lack_behind,
+    read_error,
 )
 from jfmerge.formats.file_content import blamed_on, written_to
 from jfmerge.job.folder_names import RECORD
@@ -224,18 +225,14 @@ def _read(folder: Path) -> JobRecord:
         if isinstance(error, FileNotFoundError) and path != folder / RECORD:
             # It has just moved to its own name.
             return _read(folder)
-        kind = ResourceError if lack_behind(error) else InputError
-        raise kind(f"{path}: cannot be read: {error.strerror}") from error
+        raise read_error(error, f"{path}: cannot be read: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: not the record of a job") from error
 
 
 def _user() -> str:
     """By the process's user id, which the environment cannot change."""
-    try:
-        return as_utf8(pwd.getpwuid(os.geteuid()).pw_name)
-    except KeyError:
-        return str(os.geteuid())
+    return as_utf8(user_name(os.geteuid()))
 
 
 def _plain(value: Any) -> Any:

@@ -9,13 +9,9 @@ from jfmerge.compute.steps import declares, row_bytes
 from jfmerge.merging.noise_model import NoiseModel
 from jfmerge.merging.weighing import WeighedBlock, weigh, weighing_bytes
 from jfmerge.records.arrays import F32, Mask
-from jfmerge.records.sweep import Sweep, frame_offsets, part_of_frames
+from jfmerge.records.sweep import Sweep, frame_offsets, part_of_frames, wavelength_gaps
 from jfmerge.scaling.fulls import Fulls
 from jfmerge.scaling.groups import GroupBlock
-
-# In Å, and relative above 1 Å: 1 eV at the selenium edge. Rounding to four decimals moves a
-# wavelength by up to 0.00005 Å, while a peak and its inflection point are 0.0001 Å or more apart.
-_TOLERANCE = 7.5e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +26,7 @@ def sweeps_by_wavelength(sweeps: Sequence[Sweep]) -> list[list[int]]:
     given[given <= 0] = given[(given > 0).argmax()]
     distinct, position = np.unique(given, return_inverse=True)
     # Only a gap parts two sets, so a slow drift over many sweeps does not.
-    gaps = np.diff(distinct, prepend=distinct[0]) > _TOLERANCE * np.maximum(distinct, 1)
-    label = np.cumsum(gaps)[position]
+    label = np.cumsum([0, *wavelength_gaps(distinct)])[position]
     return sorted(np.flatnonzero(label == n).tolist() for n in range(label.max() + 1))
 
 

@@ -6,9 +6,13 @@ from enum import StrEnum
 
 import numpy as np
 
-from jfmerge.records.arrays import F64, I32, I64
+from jfmerge.records.arrays import F64, I32, I64, Mask
 
 Cell = tuple[float, float, float, float, float, float]
+
+# In Å, and relative above 1 Å: 1 eV at the selenium edge. Rounding to four decimals moves a
+# wavelength by up to 0.00005 Å, while a peak and its inflection point are 0.0001 Å or more apart.
+_WAVELENGTH_TOLERANCE = 7.5e-5
 
 
 class Recording(StrEnum):
@@ -67,6 +71,17 @@ class Sweep:
     """R.m.s. Δλ/λ."""
     detector_shape: tuple[int, int] | None = None
     """(slow, fast) pixels."""
+
+
+def sweep_label(sweeps: Sequence[Sweep], number: int) -> str:
+    """As messages name it: counted from 1, and with its name if it has one."""
+    name = sweeps[number].name
+    return f"sweep {number + 1} ({name})" if name else f"sweep {number + 1}"
+
+
+def wavelength_gaps(ascending: F64) -> Mask:
+    """Whether each two neighbours differ by more than refinement or rounding explains."""
+    return np.diff(ascending) > _WAVELENGTH_TOLERANCE * np.maximum(ascending[1:], 1)
 
 
 def frame_offsets(sweeps: Sequence[Sweep]) -> I64:

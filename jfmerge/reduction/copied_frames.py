@@ -7,7 +7,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import I32, I64, Mask
 from jfmerge.records.source import Notice, listed
-from jfmerge.records.sweep import Recording, Sweep, frame_offsets, part_of_frames
+from jfmerge.records.sweep import Recording, Sweep, frame_offsets, part_of_frames, sweep_label
 from jfmerge.scaling.frames import frame_ranges
 from jfmerge.symmetry.copies import Match, frame_ratio, has_frames
 
@@ -74,9 +74,10 @@ def copied_frames(
                 better, worse, loss = worse, better, other_loss
             if loss > _MOST_LOST:
                 raise InputError(
-                    f"{_named(match.one, sweeps)} and {_named(match.other, sweeps)} repeat some "
-                    "observations, but each also has many that the other lacks; give one file with "
-                    "all of them, or leave the shared frames out of one with --exclude"
+                    f"{sweep_label(sweeps, match.one)} and {sweep_label(sweeps, match.other)} "
+                    "repeat some observations, but each also has many that the other lacks; give "
+                    "one file with all of them, or leave the shared frames out of one with "
+                    "--exclude"
                 )
         copied, rest = frames[worse], in_use[own[worse]] & ~frames[worse]
         if rows[own[worse]][rest].sum() <= _LEAST_REST * rows[own[worse]].sum():
@@ -92,14 +93,10 @@ def copy_notices(original: I32, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
         frames = (original != NO_COPY) & (sweep_of == copy)
         ranges = [f"{each.first}-{each.last}" for each in frame_ranges(sweeps, frames)]
         part = "" if frames.sum() == sweeps[copy].frames else f"on frames {listed(ranges)}, "
-        originals = listed((_named(n, sweeps) for n in np.unique(original[frames])), " and ")
-        findings.append(f"{part}{_named(copy, sweeps)} is left out as a copy of {originals}")
+        originals = listed((sweep_label(sweeps, n) for n in np.unique(original[frames])), " and ")
+        findings.append(f"{part}{sweep_label(sweeps, copy)} is left out as a copy of {originals}")
     if findings:
         yield Notice("identical_inputs", f"{listed(findings, '; ')}: the observations are the same")
-
-
-def _named(number: int, sweeps: Sequence[Sweep]) -> str:
-    return f"sweep {number + 1}" + (f" ({sweeps[number].name})" if sweeps[number].name else "")
 
 
 def _without_holes(rows: I64) -> Mask:

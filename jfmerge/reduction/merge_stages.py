@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from jfmerge.compute.blocks import Blocks, add_all
 from jfmerge.compute.device import DeviceName
 from jfmerge.diagnoses.crystal_faults import examine_crystal
@@ -21,7 +19,7 @@ from jfmerge.merging.tally import tally_block
 from jfmerge.merging.wavelengths import common_wavelength
 from jfmerge.records.arrays import I64
 from jfmerge.records.source import RowSource
-from jfmerge.records.sweep import Sweep, frame_offsets
+from jfmerge.records.sweep import Sweep
 from jfmerge.reduction.data_sets import make_data_set, without_friedel_mates
 from jfmerge.reduction.frame_stages import FrameFindings
 from jfmerge.reduction.options import ReductionOptions
@@ -31,6 +29,7 @@ from jfmerge.reduction.stages import StageClock
 from jfmerge.reduction.symmetry_report import SymmetryReport
 from jfmerge.scaling.fates import KEPT, OUTSIDE_RESOLUTION, by_reason, reason
 from jfmerge.scaling.frame_blocks import FrameSpan
+from jfmerge.scaling.frames import sweeps_in_use
 from jfmerge.symmetry.crystal import Crystal
 
 
@@ -57,7 +56,7 @@ def merge_scaled(
 ) -> Outcome:
     frames, refinement = scaled.frames, scaled.refinement
     data_sets, tallies, maps, fulls = [], [], [], []
-    used = np.logical_or.reduceat(frames.fate == KEPT, frame_offsets(scaled.sweeps)[:-1])
+    used = sweeps_in_use(scaled.sweeps, frames.fate)
     for own in refinement.by_wavelength():
         wavelength = common_wavelength([scaled.sweeps[n] for n in own.sweeps])
         data_set, weighed = make_data_set(

@@ -21,10 +21,10 @@ from jfmerge.reduction.symmetry_sample import draw_sample
 from jfmerge.scaling.fates import (
     COPY,
     EXCLUDED_FRAME,
-    KEPT,
     STRONG_OFF_LATTICE,
     SYSTEMATICALLY_ABSENT,
 )
+from jfmerge.scaling.frames import sweeps_in_use
 from jfmerge.symmetry.basis import proper_rotations
 from jfmerge.symmetry.centring import (
     centred_alike,
@@ -93,8 +93,7 @@ def settle_symmetry(
     chosen_by, lattice, tried = _chosen_by(options), start.lattice(), [start.indexing]
     if len(proper_rotations(start.indexing.crystal.group)) < len(lattice):
         SWEEP_PAIRS.check(len(source.sweeps) ** 2 * len(lattice))
-    offsets = frame_offsets(source.sweeps)
-    original = np.full(offsets[-1], NO_COPY, np.int32)
+    original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
     while True:
         frames, refinement = scale(tried[-1], original != NO_COPY)
         if chosen_by == "data" and len(tried) == 1 and _breaks_centring(start, frames):
@@ -129,7 +128,7 @@ def settle_symmetry(
             if not untried or len(tried) == _MOST_LOOKS:
                 if chosen_by == "data":
                     refuse_two_indexings(sample, frame, start, decision.scores)
-                used = np.logical_or.reduceat(frames.fate == KEPT, offsets[:-1])
+                used = sweeps_in_use(source.sweeps, frames.fate)
                 report = describe_decision(decision, start, chosen_by, options.reference, used)
                 break
         tried.append(untried[0])

@@ -58,6 +58,11 @@ def degrees_per_frame(sweep: Sweep) -> float:
     return abs(sweep.oscillation) or _ASSUMED_OSCILLATION
 
 
+def sweeps_in_use(sweeps: Sequence[Sweep], fate: U8) -> Mask:
+    """Those with a frame that is kept."""
+    return np.logical_or.reduceat(fate == fates.KEPT, frame_offsets(sweeps)[:-1])
+
+
 def frame_ranges(sweeps: Sequence[Sweep], chosen: Mask) -> list[FrameRange]:
     """The runs of chosen frames, as `--exclude` would name them."""
     ranges = []

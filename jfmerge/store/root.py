@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jfmerge.errors import ResourceError, lack_behind
+from jfmerge.errors import raise_if_lacking
 from jfmerge.store.metadata import (
     METADATA,
     Json,
@@ -29,8 +29,7 @@ def is_store(path: Path | str) -> bool:
     try:
         return metadata.is_file() and f'"{_VERSION_KEY}"'.encode() in metadata.read_bytes()
     except OSError as error:
-        if lack := lack_behind(error):
-            raise ResourceError(f"{path}: cannot be read: {lack}") from error
+        raise_if_lacking(path, error)
         return False
 
 

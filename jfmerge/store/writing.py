@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jfmerge.disk.threads import side_by_side
-from jfmerge.errors import InputError, ResourceError, lack_behind
+from jfmerge.errors import InputError, read_error
 from jfmerge.records.arrays import I64
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, row_count
 from jfmerge.records.source import Piece, Reading
@@ -215,6 +215,5 @@ def _stamp(file: Path) -> InputFile:
     try:
         status = file.stat()
     except OSError as error:
-        kind = ResourceError if lack_behind(error) else InputError
-        raise kind(f"cannot read {file}: {error.strerror}") from error
+        raise read_error(error, f"cannot read {file}: {error.strerror}") from error
     return InputFile(file.name, status.st_size, status.st_mtime_ns)

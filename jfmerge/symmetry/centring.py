@@ -25,19 +25,13 @@ _MOST_LISTED = 0.01
 _MOST_STRONG, _STRAYS = 0.03, 10
 _TRIPLES, _LEAST_VOLUMES = 1000, 30
 _RESIDUES = np.array(list(product(range(6), repeat=3)))
-
-
-def _shifts(*primes: int) -> list[F64]:
-    """One for each way to add lattice points to a cell, a prime number of them."""
-    return [
-        np.array(shift) / parts
-        for parts in primes
-        for shift in product(range(parts), repeat=3)
-        if next(filter(None, shift), 0) == 1
-    ]
-
-
-_SHIFTS = _shifts(2, 3)
+# One for each way to add lattice points to a cell, so that it has two or three.
+_SHIFTS = [
+    np.array(shift) / parts
+    for parts in (2, 3)
+    for shift in product(range(parts), repeat=3)
+    if next(filter(None, shift), 0) == 1
+]
 
 
 def true_lattice(sample: Sample, lattice: Lattice) -> Lattice:

@@ -10,7 +10,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64
 from jfmerge.records.limits import check_cell_size
-from jfmerge.records.sweep import Cell, Sweep
+from jfmerge.records.sweep import Cell, Sweep, sweep_label
 from jfmerge.records.sweep_check import is_cell
 from jfmerge.records.symbols import known_group
 from jfmerge.symmetry.basis import as_cell, cells_of, metric_of
@@ -102,8 +102,7 @@ def rotations_and_centring(group: gemmi.SpaceGroup) -> set[str]:
 
 
 def _label(sweeps: Sequence[Sweep], sweep: Sweep) -> str:
-    number = f"sweep {sweeps.index(sweep) + 1}"
-    return f"{number} ({sweep.name})" if sweep.name else number
+    return sweep_label(sweeps, sweeps.index(sweep))
 
 
 def _check_cell(cell: Cell, what: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.reference import Reference
-from jfmerge.records.sweep import frame_offsets
+from jfmerge.records.sweep import frame_offsets, sweep_label
 from jfmerge.symmetry.axes import axes_for_group
 from jfmerge.symmetry.basis import centrings, inverted
 from jfmerge.symmetry.centring import on_primitive_axes
@@ -166,7 +166,7 @@ def refuse_two_indexings(sample: Sample, frame: I32, start: Start, scores: Score
             ends = parts[changes[0]], parts[changes[0] + 1] + 1
             first, last = (sweep.first_frame + end * sweep.frames // _PARTS for end in ends)
             raise InputError(
-                f"sweep {number + 1}{f' ({sweep.name})' * bool(sweep.name)} changes its indexing "
+                f"{sweep_label(sweeps, number)} changes its indexing "
                 f"between frames {first} and {last - 1}; give its parts as separate inputs, or "
                 "leave one out with --exclude"
             )
