@@ -1,4 +1,4 @@
-"""Named settings: one for timing, two for a first run, and five that test a merge's quality."""
+"""Named settings: three for timing, two for a first run, and five that test a merge's quality."""
 
 import tomllib
 from collections.abc import Sequence
@@ -93,6 +93,31 @@ PRESETS: dict[str, SimulationSettings] = {
         structure_seed=7,
     ),
 }
+# About as many partials as `lysozyme` has, but of five times as many unique reflections.
+PRESETS["large_cell"] = replace(
+    PRESETS["lysozyme"],
+    space_group="P 21 21 21",
+    cell=(120.0, 145.0, 190.0, 90.0, 90.0, 90.0),
+    d_min=1.8,
+    frames=570,
+    oscillation=0.2,
+    wilson_b=28.0,
+    damage_b=3.0,
+    seed=8,
+    structure_seed=8,
+)
+PRESETS["ribosome"] = replace(
+    PRESETS["large_cell"],
+    cell=(210.0, 450.0, 620.0, 90.0, 90.0, 90.0),
+    d_min=2.9,
+    frames=600,
+    wilson_b=65.0,
+    photons=1000.0,
+    background=1.0,
+    damage_b=10.0,
+    seed=9,
+    structure_seed=9,
+)
 # The demo's sweep behind a beam stop, on a detector small enough to simulate its frames quickly.
 PRESETS["shadowed"] = replace(
     PRESETS["demo"],
