@@ -135,6 +135,9 @@ class RemoteBlocks(Blocks[Value]):
         ]
         return submit("shuffle", calls)
 
+    def _listed(self) -> Any:
+        return self._submitter.submit("gather", [(Resident.listed, *self._blocks)])[0]
+
 
 def _join_parts(number: int, block: Resident, *others: Resident) -> Resident:
     return Resident.listed(*others[:number], block.part(number), *others[number:])

@@ -42,6 +42,9 @@ class AdmittedBlocks(Blocks[Block]):
         parts = [[block.part(n) for block in self._blocks] for n in range(len(self))]
         return [Resident.listed(*own) for own in parts]
 
+    def _listed(self) -> Any:
+        return Resident.listed(*self._blocks)
+
 
 def runner(controller: Controller, claimant: Claimant) -> Runner:
     """Returns `run_admitted` for one job on one device."""

@@ -117,6 +117,14 @@ class Blocks(ABC, Generic[Held]):
         """Returns these blocks as an argument for a step on other blocks, one to one."""
         return Each(self._blocks)
 
+    def for_all(self, count: int) -> Each:
+        """Returns the first block as an argument for a step on each of `count` other blocks."""
+        return Each([self._blocks[0]] * count)
+
+    def gathered(self) -> Blocks[list[Held]]:
+        """Returns one block that is the list of all of these, for a step that joins them."""
+        return self._holding([self._listed()])
+
     def map(self, step: Callable[..., Value], *args: Any) -> Blocks[Value]:
         """Returns the new blocks `step(block, *args)`, which stay where they were made."""
         return self._holding(self._apply(step, self._calls(args), keep=True))
@@ -138,6 +146,9 @@ class Blocks(ABC, Generic[Held]):
     @abstractmethod
     def _shuffled(self) -> list[Any]: ...
 
+    @abstractmethod
+    def _listed(self) -> Any: ...
+
     def _calls(self, args: Sequence[Any]) -> list[list[Any]]:
         return [
             [block, *(arg.values[n] if isinstance(arg, Each) else arg for arg in args)]
@@ -158,6 +169,9 @@ class LocalBlocks(Blocks[Held]):
 
     def _shuffled(self) -> list[Any]:
         return [list(parts) for parts in zip(*self._blocks, strict=True)]
+
+    def _listed(self) -> Any:
+        return list(self._blocks)
 
 
 def total(blocks: Blocks[Any], step: Callable[..., Value], *args: Any) -> Value:

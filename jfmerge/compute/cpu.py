@@ -88,7 +88,11 @@ class Cpu(Device):
         return packed.astype(np.int32)
 
     def group_by(self, keys: I32, count: int) -> Grouping:
-        return Grouping(self, count, (np.ascontiguousarray(keys, np.int32),))
+        return Grouping(self, len(keys), count, (np.ascontiguousarray(keys, np.int32),))
+
+    def segments(self, starts: I32, rows: int) -> Grouping:
+        count = len(starts) - 1
+        return self.group_by(np.arange(count, dtype=np.int32).repeat(np.diff(starts)), count)
 
     def take(self, record: Record, rows: I32) -> Record:
         wide = rows.astype(np.intp)
@@ -109,7 +113,7 @@ class Cpu(Device):
         (keys,) = grouping.arrays
 
         def add_span(span: tuple[int, int]) -> F64:
-            sums = np.zeros((grouping.keys, source.terms))
+            sums = np.zeros(grouping.keys * source.terms)
             run(span, _address(keys), _address(sums))
             return sums
 
@@ -118,6 +122,17 @@ class Cpu(Device):
         for sums in others:
             total += sums
         return total
+
+    def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
+        run = self._bound_loop(source, args)
+
+        def count_span(span: tuple[int, int]) -> I64:
+            counts = np.zeros(cells, np.int64)
+            run(span, 0, _address(counts))
+            return counts
+
+        total, *others = in_threads(count_span, _spans(rows, _partial_sum_count(rows, cells)))
+        return sum(others, total)
 
     def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
         return 8 * terms * keys * _partial_sum_count(rows, keys)

@@ -43,6 +43,14 @@ _SUM_LOOP = """\
                 sums[key * {terms} + term] += values[term]
 """
 
+_COUNT_LOOP = """\
+    counts = column(sums_at, 0, np.int64)
+    for i in range(start, stop):
+        cell = np.int64(body(i, {arguments}))
+        if cell >= 0:
+            counts[cell] += 1
+"""
+
 _LOOP = """\
 def {name}(start, stop, words_at, keys_at, sums_at):
     words = column(words_at, {words}, np.int64)
@@ -58,7 +66,7 @@ def object_code(source: KernelSource) -> bytes:
     scope |= {"__name__": "jfmerge", "body": inline(source.rebuilt({}, inline))}
     words, names = itertools.count(), [f"arg_{name}" for name, _ in source.parameters]
     values = [_unpacked(kind, words, scope) for _, kind in source.parameters]
-    loop = _SUM_LOOP if source.terms else _ITEM_LOOP
+    loop = _SUM_LOOP if source.terms else _COUNT_LOOP if source.counts else _ITEM_LOOP
     text = _LOOP.format(
         name=(name := f"loop_{source.digest}"),
         words=next(words),

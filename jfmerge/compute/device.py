@@ -75,15 +75,16 @@ class Memory(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """Rows arranged for sums by key. Make it once with `Device.group_by`, for many sums."""
+    """Rows arranged for sums by key. Make it once, with `Device.group_by` or `segments`."""
 
     device: Device
+    rows: int
     keys: int
     arrays: tuple[NDArray[Any], ...]
 
     def sum_bytes(self, terms: int) -> int:
         """Returns the most bytes that a sum kernel with this many terms holds on these rows."""
-        return self.device.sum_bytes(len(self.arrays[0]), self.keys, terms)
+        return self.device.sum_bytes(self.rows, self.keys, terms)
 
 
 class Device(ABC):
@@ -106,8 +107,9 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Returns a host array on the device, flattened. It may share memory, so do not write to
-        it.
+        """Returns an array on the device, flattened, whether or not it is there already.
+
+        It may share memory, so do not write to it.
         """
 
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
@@ -128,6 +130,17 @@ class Device(ABC):
         """
 
     @abstractmethod
+    def segments(self, starts: I32, rows: int) -> Grouping:
+        """Returns a grouping of rows that are in the order of their keys, which needs no sort.
+
+        Key n has the rows from starts[n] up to starts[n + 1], and the last ends at `rows`.
+        """
+
+    def one_group(self, rows: int) -> Grouping:
+        """Returns a grouping in which all rows have the key 0."""
+        return self.segments(self.upload(np.array([0, rows], np.int32)), rows)
+
+    @abstractmethod
     def gram(self, matrix: F64) -> F64:
         """Returns MᵀM, of shape (columns, columns), in host memory."""
 
@@ -136,7 +149,11 @@ class Device(ABC):
 
     @abstractmethod
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
-        """Runs a sum kernel, and returns its sums, of shape (keys, terms), in host memory."""
+        """Runs a sum kernel, and returns its sums: [key × terms + term]."""
+
+    @abstractmethod
+    def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
+        """Runs a count kernel, and returns its histogram."""
 
     @abstractmethod
     def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
@@ -195,10 +212,14 @@ class Device(ABC):
         return type(record)(*(column.take(rows) for column in record))
 
     def upload_record(self, record: Record) -> Record:
-        """Returns a NamedTuple with its arrays on the device and its other fields unchanged."""
+        """Returns a NamedTuple with its arrays on the device and its other fields unchanged.
+
+        It costs a GPU one copy for all small arrays together.
+        """
         return type(record)(
             *(self.upload(item) if isinstance(item, np.ndarray) else item for item in record)
         )
 
     def download_record(self, record: Record) -> Record:
+        """Returns a NamedTuple of arrays in host memory. It waits for a GPU only once."""
         return type(record)(*(self.download(column) for column in record))

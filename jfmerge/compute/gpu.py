@@ -61,6 +61,8 @@ class Gpu(Device):
         return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB"
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        if isinstance(array, cupy.ndarray):
+            return array.ravel()
         return self.upload_columns([[np.asarray(array)]])[0]
 
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
@@ -98,9 +100,12 @@ class Gpu(Device):
     def group_by(self, keys: I32, count: int) -> Grouping:
         order = cupy.argsort(keys).astype(np.int32)
         if len(keys) == 0:
-            return Grouping(self, count, (order, cupy.zeros(count + 1, np.int32)))
+            return Grouping(self, 0, count, (order, cupy.zeros(count + 1, np.int32)))
         starts = cupy.searchsorted(keys.take(order), cupy.arange(count + 1, dtype=np.int32))
-        return Grouping(self, count, (order, starts.astype(np.int32)))
+        return Grouping(self, len(keys), count, (order, starts.astype(np.int32)))
+
+    def segments(self, starts: I32, rows: int) -> Grouping:
+        return Grouping(self, rows, len(starts) - 1, (cupy.empty(0, np.int32), starts))
 
     def histogram(self, values: NDArray[Any], count: int) -> I64:
         if count <= _FEW_BINS or len(values) == 0:
@@ -119,12 +124,18 @@ class Gpu(Device):
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
         order, starts = grouping.arrays
         if grouping.keys == 0:
-            return np.zeros((0, source.terms))
-        warps = len(order) // (grouping.keys * _ROWS_PER_WARP) + 1
+            return cupy.zeros(0)
+        warps = grouping.rows // (grouping.keys * _ROWS_PER_WARP) + 1
         sums = cupy.empty((grouping.keys, warps, source.terms))
         head = (np.int64(grouping.keys), np.int64(warps), order, starts, sums)
         self._launch(source, grouping.keys * warps * 32, args, head)
-        return cupy.asnumpy(sums[:, 0] if warps == 1 else sums.sum(axis=1))
+        return (sums if warps == 1 else sums.sum(axis=1)).ravel()
+
+    def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
+        counts = cupy.zeros(cells, np.int64)
+        if rows > 0:
+            self._launch(source, rows, args, (np.int64(rows), counts))
+        return counts
 
     def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
         return 8 * terms * (2 * keys + rows // _ROWS_PER_WARP)

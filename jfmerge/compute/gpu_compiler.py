@@ -72,6 +72,18 @@ extern "C" __global__ void entry(long long items, Words words) {{
 }}
 """
 
+# The lanes that have the same cell add to it once, since most rows can fall into a few cells.
+_COUNT_ENTRY = """
+struct Words {{ {parameters}; }};
+extern "C" __global__ void entry(long long items, unsigned long long* counts, Words words) {{
+  long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+  long long cell = i < items ? (long long){body}(i, {arguments}) : -1;
+  unsigned same = __match_any_sync(0xffffffffu, cell);
+  if (cell >= 0 && threadIdx.x % 32 == __ffs(same) - 1)
+    atomicAdd(counts + cell, (unsigned long long)__popc(same));
+}}
+"""
+
 # The warps of a key stride through its rows, and a shuffle tree adds each warp's lanes.
 _SUM_ENTRY = """
 struct Words {{ {parameters}; }};
@@ -84,7 +96,7 @@ extern "C" __global__ void entry(long long keys, long long warps_per_key, const 
   double total[{terms}] = {{}};
   long long first = starts[key] + (warp % warps_per_key) * 32 + lane;
   for (long long at = first; at < starts[key + 1]; at += 32 * warps_per_key) {{
-    auto values = {body}((long long)order[at], {arguments});
+    auto values = {body}(order ? (long long)order[at] : at, {arguments});
     {additions}
   }}
   #pragma unroll
@@ -130,7 +142,8 @@ def cuda_source(source: KernelSource) -> str:
         result = _compile.transpile(body, ["__device__"], "numpy", [index, *types], None)
     parameters: list[str] = []
     arguments = [_initialiser(kind, parameters) for _, kind in source.parameters]
-    entry = (_SUM_ENTRY if source.terms else _ITEM_ENTRY).format(
+    template = _SUM_ENTRY if source.terms else _COUNT_ENTRY if source.counts else _ITEM_ENTRY
+    entry = template.format(
         body=result.func_name,
         parameters="; ".join(parameters),
         arguments=", ".join(arguments),

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec
 
 from jfmerge.compute.kernel_source import KernelSource
-from jfmerge.records.arrays import F32, F64
+from jfmerge.records.arrays import F32, F64, I64
 
 if TYPE_CHECKING:
     from jfmerge.compute.device import Device, Grouping
@@ -69,8 +69,29 @@ class SumKernel(Generic[P]):
 
     def __call__(self, grouping: Grouping, /, *args: P.args, **kwargs: P.kwargs) -> F64:
         """Returns the sums, of shape (terms, keys), in host memory."""
-        device = grouping.device
-        return device.run_sums(self.source, grouping, args).T
+        sums = grouping.device.download(self.on_device(grouping, *args, **kwargs))
+        return sums.reshape(grouping.keys, self.source.terms).T
+
+    def on_device(self, grouping: Grouping, /, *args: P.args, **kwargs: P.kwargs) -> F64:
+        """Returns the sums on the device, without waiting for them: [key × terms + term]."""
+        return grouping.device.run_sums(self.source, grouping, args)
+
+
+class CountKernel(Generic[P]):
+    """Decorates a body that returns the cell of a histogram for row i, or −1 to leave it out.
+
+    Run it as `kernel(device, rows, cells, ...)`.
+    """
+
+    def __init__(self, body: Callable[Concatenate[int, P], int]) -> None:
+        self.source = KernelSource(body)
+        KERNELS.append(self.source)
+
+    def __call__(
+        self, device: Device, rows: int, cells: int, /, *args: P.args, **kwargs: P.kwargs
+    ) -> I64:
+        """Returns the number of rows in each cell, in host memory."""
+        return device.download(device.run_counts(self.source, int(rows), int(cells), args))
 
 
 def value_or(column: F32, i: int, fallback: float) -> float:

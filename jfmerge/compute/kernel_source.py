@@ -40,6 +40,11 @@ class KernelSource:
         return len(get_args(_annotations(self.body)["return"]))
 
     @cached_property
+    def counts(self) -> bool:
+        """Whether the body returns the cell of a histogram."""
+        return _annotations(self.body)["return"] is int
+
+    @cached_property
     def parameters(self) -> Parameters:
         """The names and types of the body's parameters after the index."""
         *hints, _ = _annotations(self.body).items()
