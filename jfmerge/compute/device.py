@@ -199,6 +199,17 @@ class Device(ABC):
         distinct, position = self.xp.unique(keys, return_inverse=True)
         return distinct, position.astype(np.int32)
 
+    def cumsum(self, counts: I32) -> I32:
+        """Returns the (n + 1,) sums of the counts before each place: from 0 to their total."""
+        sums = self.zeros(len(counts) + 1, np.int32)
+        self.xp.cumsum(counts, dtype=np.int32, out=sums[1:])
+        return sums
+
+    def extremes(self, values: NDArray[Any]) -> tuple[Any, Any]:
+        """Returns the least and the greatest of one or more values without NaN, on the host."""
+        least, greatest = self.download(self.xp.stack([values.min(), values.max()])).tolist()
+        return least, greatest
+
     def histogram(self, values: NDArray[Any], count: int) -> I64:
         """Returns how often each of 0 … count − 1 occurs, in host memory. Larger values are left
         out.
