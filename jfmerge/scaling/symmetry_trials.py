@@ -50,12 +50,11 @@ from jfmerge.symmetry.decision import (
 from jfmerge.symmetry.duplicates import find_matches
 from jfmerge.symmetry.indexing import Indexing, StartingSymmetry
 from jfmerge.symmetry.indices import (
-    DENOMINATOR,
     Symmetry,
     hash_index,
     inverse_d_squared,
     lattice_orbit,
-    transformed,
+    packed_image,
     unpack_index,
 )
 from jfmerge.symmetry.lattice import proper_rotations
@@ -317,9 +316,9 @@ def _draw_uniques(
     hash_code = mix_hash(hash_index(orbit), 2) / 4294967296.0
     wanted = hash_code * inverse_d_squared(symmetry, h, k, l) < limit
     # Every axial reflection is needed to judge the screw axes.
-    for n in range(1, symmetry.lattice_rotations.size // 9):
-        p, q, r = transformed(symmetry.lattice_rotations, n, h, k, l)
-        wanted = wanted or (p == DENOMINATOR * h and q == DENOMINATOR * k and r == DENOMINATOR * l)
+    own = packed_image(symmetry.lattice_images, 0, h, k, l)
+    for n in range(1, symmetry.lattice_images.size // 3):
+        wanted = wanted or packed_image(symmetry.lattice_images, n, h, k, l) == own
     drawn[u] = 1 if wanted and uniques.on_ice_ring[u] == 0 else 0
 
 

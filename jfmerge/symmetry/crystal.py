@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 
 import gemmi
 import numpy as np
 
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F64
+from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.limits import check_cell_size
 from jfmerge.records.space_groups import known_group
 from jfmerge.records.sweep import Cell, Sweep, is_cell, sweep_label
-from jfmerge.symmetry.indices import ASU_CONDITIONS, DENOMINATOR, Symmetry
+from jfmerge.symmetry.indices import DENOMINATOR, PACKING, REGIONS, Symmetry, region_of
 from jfmerge.symmetry.lattice import OBLIQUITY, as_cell, cells_of, metric_of
 
 # Cells that differ by more (relative length, degrees) are not one crystal form in one setting.
@@ -141,17 +142,42 @@ def _constrain(cell: F64, group: gemmi.SpaceGroup) -> F64:
 
 @lru_cache(maxsize=64)
 def _symmetry_tables(crystal: Crystal) -> Symmetry:
-    group = crystal.group
-    operations = group.operations()
     cell = gemmi.UnitCell(*crystal.cell)
-    rotations = np.array([op.rot for op in operations.sym_ops], np.int32) // DENOMINATOR
-    lattice = gemmi.find_lattice_symmetry(cell, operations.find_centering(), OBLIQUITY)
+    lattice = gemmi.find_lattice_symmetry(cell, crystal.group.centring_type(), OBLIQUITY)
+    rotations = np.array([op.rot for op in lattice.sym_ops], np.int32)
     return Symmetry(
-        rotations=rotations,
-        translations=np.array([op.tran for op in operations.sym_ops], np.int32),
-        centrings=np.array(operations.cen_ops, np.int32),
-        to_reference=rotations @ np.array(group.basisop.rot, np.int32),
-        asu=ASU_CONDITIONS.index(gemmi.ReciprocalAsu(group).condition_str()),
-        lattice_rotations=np.array([op.rot for op in lattice.sym_ops], np.int32),
+        *_group_tables(crystal.space_group),
+        lattice_rotations=rotations,
+        lattice_images=rotations @ PACKING,
         reciprocal_axes=np.array(cell.frac.mat),
     )
+
+
+@cache
+def _group_tables(symbol: str) -> tuple[I32, I32, I32, I32, int, U8]:
+    """Returns the fields of `Symmetry` that do not depend on the cell."""
+    group = gemmi.SpaceGroup(symbol)
+    operations, asu = group.operations(), gemmi.ReciprocalAsu(group)
+    hexagonal = int(group.crystal_system_str() in ("trigonal", "hexagonal"))
+    regions, examples = _examples_of_regions(hexagonal)
+    hkl = (examples @ np.array(group.basisop.inverse().rot)).astype(np.int32)
+    by_region = np.zeros((REGIONS, 3), np.uint8)
+    by_region[regions, 0] = [asu.to_asu(index, operations)[1] for index in hkl.tolist()]
+    by_region[regions, 1] = operations.epsilon_factor_without_centering_array(hkl)
+    by_region[regions, 2] = operations.centric_flag_array(hkl)
+    return (
+        np.array([op.rot for op in operations.sym_ops], np.int32) // DENOMINATOR,
+        np.array([op.tran for op in operations.sym_ops], np.int32),
+        np.array(operations.cen_ops, np.int32),
+        np.array(group.basisop.rot, np.int32),
+        hexagonal,
+        by_region,
+    )
+
+
+@cache
+def _examples_of_regions(hexagonal: int) -> tuple[I64, I64]:
+    """Returns the regions of reciprocal space that exist, and (regions, 3) indices, one in each."""
+    near = product(range(-3, 4), repeat=3)
+    found = {region_of(p, q, r, hexagonal): (p, q, r) for p, q, r in near}
+    return np.array(list(found)), np.array(list(found.values()))

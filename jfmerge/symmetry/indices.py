@@ -7,27 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.kernel import mix_hash
-from jfmerge.records.arrays import F64, I16, I32, I64
+from jfmerge.records.arrays import F64, I16, I32, I64, U8
 
 DENOMINATOR = 24
 """Operators are stored as whole multiples of 1/24, as in gemmi."""
 
 # Keeps packed indices positive.
 _INDEX_BIAS = 1 << 15
+_ORIGIN = (_INDEX_BIAS << 32) | (_INDEX_BIAS << 16) | _INDEX_BIAS
+PACKING = np.array([1 << 32, 1 << 16, 1])
+"""Packs an index into one number. It is linear, so Friedel mates differ only in sign."""
 
-# The CCP4 asymmetric units as gemmi writes them, in the order of `_meets_condition`.
-ASU_CONDITIONS = (
-    "l>0 or (l=0 and (h>0 or (h=0 and k>=0)))",
-    "k>=0 and (l>0 or (l=0 and h>=0))",
-    "h>=0 and k>=0 and l>=0",
-    "l>=0 and ((h>=0 and k>0) or (h=0 and k=0))",
-    "h>=k and k>=0 and l>=0",
-    "(h>=0 and k>0) or (h=0 and k=0 and l>=0)",
-    "h>=k and k>=0 and (k>0 or l>=0)",
-    "h>=k and k>=0 and (h>k or l>=0)",
-    "h>=0 and ((l>=h and k>h) or (l=h and k=h))",
-    "k>=l and l>=h and h>=0",
-)
+REGIONS = 3**6
 
 
 class Symmetry(NamedTuple):
@@ -40,11 +31,15 @@ class Symmetry(NamedTuple):
     translations: I32
     centrings: I32
     to_reference: I32
-    """Each rotation followed by the change to the setting in which the asymmetric unit is defined.
-    """
-    asu: int
-    """The position of the group's asymmetric unit in `ASU_CONDITIONS`."""
+    """The change to the setting in which the asymmetric unit is defined."""
+    hexagonal: int
+    """1 if that setting has hexagonal axes, or else 0."""
+    by_region: U8
+    """For each `region_of` reciprocal space: the ISYM code, ε, and 1 if it is centric."""
     lattice_rotations: I32
+    """The rotations of the lattice, in 24ths."""
+    lattice_images: I64
+    """Each of them multiplied by `PACKING`."""
     reciprocal_axes: F64
     """The rows are a*, b* and c* in an orthonormal frame, in Å⁻¹."""
 
@@ -90,7 +85,7 @@ def unpack_index(key: int) -> tuple[int, int, int]:
 
 def pack_indices(hkl: I16) -> I64:
     """Returns the keys of (n, 3) indices in host memory."""
-    return (hkl.astype(np.int64) + _INDEX_BIAS) @ np.array([1 << 32, 1 << 16, 1])
+    return (hkl.astype(np.int64) + _INDEX_BIAS) @ PACKING
 
 
 def unpack_indices(keys: I64) -> I16:
@@ -103,35 +98,44 @@ def hash_index(key: int) -> int:
     return mix_hash(mix_hash(0, key >> 24), key & 0xFFFFFF)
 
 
+def packed_image(images: I64, n: int, h: int, k: int, l: int) -> int:
+    """Returns the index multiplied by the nth matrix and by `PACKING`, given their products."""
+    return h * int(images[3 * n]) + k * int(images[3 * n + 1]) + l * int(images[3 * n + 2])
+
+
+def region_of(p: int, q: int, r: int, hexagonal: int) -> int:
+    """Returns a number below `REGIONS` that says on which side of each possible mirror plane an
+    index lies, or that it lies in it. The index must be in the reference setting.
+
+    These planes bound every asymmetric unit and meet in every axis, so one operator takes a whole
+    region into the asymmetric unit, and all its reflections have the same site symmetry.
+    """
+    a, b, c = abs(p), abs(q), abs(r)
+    signs = 9 * _side(p, 0) + 3 * _side(q, 0) + _side(r, 0)
+    beside_a = 2 * b if hexagonal != 0 else c
+    beside_b = 2 * a if hexagonal != 0 else c
+    return 27 * signs + 9 * _side(a, b) + 3 * _side(a, beside_a) + _side(b, beside_b)
+
+
 def in_asymmetric_unit(symmetry: Symmetry, h: int, k: int, l: int) -> bool:
-    # The first rotation is the identity.
-    p, q, r = transformed(symmetry.to_reference, 0, h, k, l)
-    return _meets_condition(symmetry.asu, p, q, r)
+    return int(symmetry.by_region[_region_row(symmetry, h, k, l)]) == 1
 
 
 def to_asymmetric_unit(symmetry: Symmetry, h: int, k: int, l: int) -> tuple[int, int]:
     """Returns the packed index of the mate in the asymmetric unit, and the MTZ ISYM code of the
     operator that leads there.
     """
-    isym = 1
-    for n in range(symmetry.rotations.size // 9):
-        p, q, r = transformed(symmetry.to_reference, n, h, k, l)
-        if _meets_condition(symmetry.asu, p, q, r):
-            isym = 2 * n + 1
-            break
-        if _meets_condition(symmetry.asu, -p, -q, -r):
-            isym = 2 * n + 2
-            break
+    isym = int(symmetry.by_region[_region_row(symmetry, h, k, l)])
     p, q, r = transformed(symmetry.rotations, (isym - 1) >> 1, h, k, l)
-    sign = 2 * (isym & 1) - 1
-    return pack_index(sign * p, sign * q, sign * r), isym
+    return _ORIGIN + (2 * (isym & 1) - 1) * (p * (1 << 32) + q * (1 << 16) + r), isym
 
 
 def breaks_centring(symmetry: Symmetry, h: int, k: int, l: int) -> bool:
     """Returns whether the lattice centring forbids the reflection."""
     broken = False
-    for at in range(0, symmetry.centrings.size, 3):
-        broken = broken or _shifts_phase(symmetry.centrings, at, h, k, l)
+    # The first translation is zero.
+    for n in range(1, symmetry.centrings.size // 3):
+        broken = broken or _shifts_phase(symmetry.centrings, 3 * n, h, k, l)
     return broken
 
 
@@ -139,29 +143,26 @@ def site_symmetry(symmetry: Symmetry, h: int, k: int, l: int) -> tuple[int, bool
     """Returns the statistical weight ε, whether the reflection is centric, and whether a screw axis
     or glide plane makes it absent.
     """
-    epsilon = 0
-    centric = False
+    row = _region_row(symmetry, h, k, l)
+    epsilon = int(symmetry.by_region[row + 1])
     absent = False
-    for n in range(symmetry.rotations.size // 9):
-        p, q, r = transformed(symmetry.rotations, n, h, k, l)
-        if p == h and q == k and r == l:
-            epsilon += 1
-            absent = absent or _shifts_phase(symmetry.translations, 3 * n, h, k, l)
-        centric = centric or (p == -h and q == -k and r == -l)
-    return epsilon, centric, absent
+    if epsilon > 1:
+        for n in range(1, symmetry.rotations.size // 9):
+            p, q, r = transformed(symmetry.rotations, n, h, k, l)
+            if p == h and q == k and r == l:
+                absent = absent or _shifts_phase(symmetry.translations, 3 * n, h, k, l)
+    return epsilon, int(symmetry.by_region[row + 2]) != 0, absent
 
 
 def lattice_orbit(symmetry: Symmetry, key: int) -> int:
     """Returns a packed index that is the same for all reflections that the lattice's full symmetry
-    relates.
+    relates. The lattice's centring must allow the reflection.
     """
     h, k, l = unpack_index(key)
     largest = 0
-    for n in range(symmetry.lattice_rotations.size // 9):
-        p, q, r = transformed(symmetry.lattice_rotations, n, h, k, l)
-        p, q, r = p // DENOMINATOR, q // DENOMINATOR, r // DENOMINATOR
-        largest = max(largest, pack_index(p, q, r), pack_index(-p, -q, -r))
-    return largest
+    for n in range(symmetry.lattice_images.size // 3):
+        largest = max(largest, abs(packed_image(symmetry.lattice_images, n, h, k, l)))
+    return _ORIGIN + largest // DENOMINATOR
 
 
 def _shifts_phase(translations: I32, at: int, h: int, k: int, l: int) -> bool:
@@ -171,26 +172,13 @@ def _shifts_phase(translations: I32, at: int, h: int, k: int, l: int) -> bool:
     return turns % DENOMINATOR != 0
 
 
-def _meets_condition(asu: int, h: int, k: int, l: int) -> bool:
-    if asu == 0:
-        return l > 0 or (l == 0 and (h > 0 or (h == 0 and k >= 0)))
-    if asu == 1:
-        return k >= 0 and (l > 0 or (l == 0 and h >= 0))
-    if asu == 2:
-        return h >= 0 and k >= 0 and l >= 0
-    if asu == 3:
-        return l >= 0 and ((h >= 0 and k > 0) or (h == 0 and k == 0))
-    if asu == 4:
-        return h >= k and k >= 0 and l >= 0
-    if asu == 5:
-        return (h >= 0 and k > 0) or (h == 0 and k == 0 and l >= 0)
-    if asu == 6:
-        return h >= k and k >= 0 and (k > 0 or l >= 0)
-    if asu == 7:
-        return h >= k and k >= 0 and (h > k or l >= 0)
-    if asu == 8:
-        return h >= 0 and ((l >= h and k > h) or (l == h and k == h))
-    return k >= l and l >= h and h >= 0
+def _region_row(symmetry: Symmetry, h: int, k: int, l: int) -> int:
+    p, q, r = transformed(symmetry.to_reference, 0, h, k, l)
+    return 3 * region_of(p, q, r, symmetry.hexagonal)
+
+
+def _side(value: int, limit: int) -> int:
+    return (1 if value >= limit else 0) + (1 if value > limit else 0)
 
 
 def cube_cell(x: float, y: float, z: float, side: int) -> int:
