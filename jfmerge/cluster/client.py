@@ -10,7 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
 
-from distributed import Client
+from distributed import Client, get_task_stream
 
 import jfmerge
 from jfmerge.cluster.block_tasks import Submitter
@@ -204,6 +204,17 @@ def dashboard_link(cluster: Cluster) -> str:
         if (link := page_link(cluster._client, with_token=True)) is None:
             raise InputError(f"the scheduler at {cluster.address} serves no dashboard")
         return link
+
+
+@contextmanager
+def task_times(cluster: Cluster) -> Iterator[list[tuple[str, float, float]]]:
+    """Gives a list that afterwards has the key, start and end of each task that ran meanwhile."""
+    times: list[tuple[str, float, float]] = []
+    with get_task_stream(cluster._client) as stream:
+        yield times
+    for task in stream.data:
+        (run,) = (each for each in task["startstops"] if each["action"] == "compute")
+        times.append((str(task["key"]), run["start"], run["stop"]))
 
 
 def submit_to(cluster: Cluster, request: JobRequest) -> Job:
