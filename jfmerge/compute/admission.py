@@ -1,12 +1,12 @@
 """Running steps on blocks in this process, each after the admission controller has let it start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from jfmerge.compute.blocks import Blocks, array_bytes, declaration_of, run_step
-from jfmerge.compute.buffers import Resident
+from jfmerge.compute.buffers import Buffer, Resident
 from jfmerge.compute.claims import Claimant
 from jfmerge.compute.controller import Controller, Request
 from jfmerge.errors import (
@@ -53,9 +53,9 @@ def runner(controller: Controller, claimant: Claimant) -> Runner:
 
 def request_for(step: Callable[..., Any], args: Sequence[Any], claimant: Claimant) -> Request:
     """Returns the request for what the step declares, its blocks and its uploaded arguments."""
-    buffers = {buffer for arg in args if isinstance(arg, Resident) for buffer in arg.buffers}
+    buffers = set[Buffer]().union(*(arg.buffers for arg in args if isinstance(arg, Resident)))
     placeholders = [arg.placeholder() if isinstance(arg, Resident) else arg for arg in args]
-    uploads = sum(array_bytes(arg) for arg in args if not isinstance(arg, MemorySource))
+    uploads = sum(array_bytes(arg) for arg in args if not isinstance(arg, MemorySource | Resident))
     allocates = int(declaration_of(step).allocates(*placeholders)) + uploads + _OVERHEAD_BYTES
     return Request(claimant, step.__name__.strip("_"), buffers, allocates)
 
@@ -96,7 +96,7 @@ def _run_with_retry(
 ) -> Any:
     """After a failed allocation, evicts all idle blocks and runs the step once more, alone."""
     memory = controller.memory
-    for attempt in (request, replace(request, alone=True)):
+    for attempt in _attempts(controller, request):
         try:
             with controller.admitted(attempt):
                 return _run(controller, attempt, step, args, keep)
@@ -119,6 +119,14 @@ def _run_with_retry(
     )
 
 
+def _attempts(controller: Controller, request: Request) -> Iterator[Request]:
+    yield request
+    yield replace(request, alone=True)
+    # A step that is within its limit must not fail for the gaps between its own arrays.
+    if controller.device.name == "gpu" and controller.limit_for(request):
+        yield replace(request, alone=True, is_capped=False)
+
+
 def _run(
     controller: Controller,
     request: Request,
@@ -129,5 +137,4 @@ def _run(
     result = step(*(arg.value() if isinstance(arg, Resident) else arg for arg in args))
     if not keep:
         return result
-    known = {id(buffer.array): buffer for buffer in request.buffers}
-    return Resident.of(result, controller.device, request.claimant.job, known)
+    return Resident.of(result, controller.device, request.claimant.job, request.buffers)

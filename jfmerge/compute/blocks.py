@@ -84,13 +84,13 @@ def array_bytes(value: Any) -> int:
     """Returns the bytes of all arrays in a value, looking into tuples, lists, dicts and
     dataclasses.
     """
-    if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        value = list(value.values())
+    if (size := getattr(value, "nbytes", None)) is not None:
+        return int(size)
     if isinstance(value, tuple | list):
         return sum(map(array_bytes, value))
-    return int(getattr(value, "nbytes", 0))
+    if isinstance(value, dict):
+        return sum(map(array_bytes, value.values()))
+    return array_bytes(vars(value)) if is_dataclass(value) else 0
 
 
 @dataclass(frozen=True)

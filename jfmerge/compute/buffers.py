@@ -1,16 +1,15 @@
 """Blocks that stay on a device between steps, and are evicted when their memory is needed.
 
-Blocks can share arrays, so it is each array, as a `Buffer`, that is counted and evicted. Pickle is
-used to find the arrays in a block. It only ever reads bytes that this module made.
+Blocks can share arrays, so it is each array, as a `Buffer`, that is counted and evicted. Arrays are
+looked for in tuples, lists, dicts and dataclasses.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -62,6 +61,7 @@ class Buffer:
         if self.evicted_copy is None and self.array is not None:
             self.evicted_copy = device.memory.spill(self.array)
         self.array = None
+        buffers_on(device.name).drop_values()
 
     def placeholder(self) -> NDArray[Any]:
         """Returns an array of the right shape and type, without bringing back an evicted one."""
@@ -83,6 +83,7 @@ class BufferRegistry:
 
     def __init__(self) -> None:
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._values: weakref.WeakKeyDictionary[Resident, Any] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def add(self, buffer: Buffer) -> None:
@@ -92,6 +93,21 @@ class BufferRegistry:
     def all(self) -> list[Buffer]:
         with self._lock:
             return list(self._buffers)
+
+    def value_of(self, block: Resident) -> Any:
+        """Returns the block with its arrays if that has been kept, and else None."""
+        return self._values.get(block)
+
+    def keep_value(self, block: Resident, value: Any) -> None:
+        """Keeps a block with its arrays until the next eviction, so no step need rebuild it."""
+        with self._lock:
+            if all(buffer.array is not None for buffer in block.buffers):
+                self._values[block] = value
+
+    def drop_values(self) -> None:
+        """Lets go of all kept values, which would keep evicted arrays on the device."""
+        with self._lock:
+            self._values = weakref.WeakKeyDictionary()
 
     def forget(self, job: str) -> None:
         """Frees the buffers of a job that has ended. Dask's old messages can refer to them for
@@ -103,6 +119,7 @@ class BufferRegistry:
             ]:
                 buffer.array = buffer.evicted_copy = None
                 self._buffers.discard(buffer)
+        self.drop_values()
 
 
 @cache
@@ -111,96 +128,101 @@ def buffers_on(device: DeviceName) -> BufferRegistry:
 
 
 class Resident:
-    """A block between steps: any structure of plain values and of arrays on one device."""
+    """A block between steps: a structure of plain values and of arrays on one device."""
 
     def __init__(
-        self, device: DeviceName, job: str, layout: bytes, buffers: Sequence[Buffer]
+        self, device: DeviceName, job: str, layout: Any, buffers: Sequence[Buffer]
     ) -> None:
+        """`layout` is the structure, with one of `buffers` in place of each array."""
         self.device, self.job, self.buffers = device, job, buffers
         self._layout = layout
 
     @classmethod
-    def of(cls, value: Any, device: Device, job: str, known: Mapping[int, Buffer]) -> Resident:
-        """Returns a value as a block. `known` has the buffers that it may share, by their arrays'
-        id.
-        """
-        layout = io.BytesIO()
-        extractor = _ArrayExtractor(layout, device, job, known)
-        extractor.dump(value)
-        return cls(device.name, job, layout.getvalue(), list(extractor.places))
+    def of(cls, value: Any, device: Device, job: str, known: Iterable[Buffer]) -> Resident:
+        """Returns a value as a block. It may share the `known` buffers."""
+        shared = {id(buffer.array): buffer for buffer in known}
+        own: dict[int, Buffer] = {}
+
+        def buffer_of(array: NDArray[Any]) -> Buffer:
+            if (key := id(array)) not in own:
+                own[key] = shared.get(key) or Buffer(device, array, job)
+            return own[key]
+
+        layout = _replaced(value, device.xp.ndarray, buffer_of)
+        block = cls(device.name, job, layout, list(own.values()))
+        buffers_on(device.name).keep_value(block, value)
+        return block
 
     def value(self) -> Any:
         """Returns the block with its arrays on the device. Only an admitted step may call this."""
-        device = get_device(self.device)
-        return self._with_arrays([buffer.fetch(device) for buffer in self.buffers])
+        registry = buffers_on(self.device)
+        if (value := registry.value_of(self)) is None:
+            device = get_device(self.device)
+            value = _replaced(self._layout, Buffer, lambda buffer: buffer.fetch(device))
+            registry.keep_value(self, value)
+        return value
 
     def placeholder(self) -> Any:
-        """Returns the block with arrays that have their shape and type, but perhaps not their
-        values.
-        """
-        return self._with_arrays([buffer.placeholder() for buffer in self.buffers])
+        """Returns the block with arrays of the right shape and type, but perhaps without values."""
+        if (value := buffers_on(self.device).value_of(self)) is not None:
+            return value
+        return _replaced(self._layout, Buffer, Buffer.placeholder)
 
     def part(self, index: int) -> Resident:
         """Returns one item of a block that is a list, as a block that shares its buffers."""
-        return Resident.of(
-            self._with_arrays(self.buffers)[index], get_device(self.device), self.job, {}
-        )
+        return self._with_layout(self._layout[index])
 
     @staticmethod
     def listed(*parts: Resident) -> Resident:
         """Returns one block that is the list of these blocks, and shares their buffers."""
-        values = [part._with_arrays(part.buffers) for part in parts]
-        return Resident.of(values, get_device(parts[0].device), parts[0].job, {})
+        return parts[0]._with_layout([part._layout for part in parts])
 
     def __sizeof__(self) -> int:
-        """Tells Dask's scheduler the true size, so that it moves steps to blocks and not the
-        reverse.
-        """
+        """Tells Dask's scheduler the true size, so that it moves steps to blocks."""
         return sum(buffer.nbytes for buffer in self.buffers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A block arrives at another worker in host memory, and goes to the card when a step needs
-        it.
-        """
+        """A block arrives at another worker in host memory, and is uploaded when it is needed."""
         arrays = [buffer.on_host(get_device(self.device)) for buffer in self.buffers]
-        return _unpickle_resident, (self.device, self.job, self._layout, arrays)
+        places = {buffer: _Place(n) for n, buffer in enumerate(self.buffers)}
+        layout = _replaced(self._layout, Buffer, places.__getitem__)
+        return _unpickle_resident, (self.device, self.job, layout, arrays)
 
-    def _with_arrays(self, leaves: Sequence[Any]) -> Any:
-        return _ArrayInserter(self._layout, leaves).load()
-
-
-class _ArrayExtractor(pickle.Pickler):
-    """Pickles a block with a number in place of each array, and collects the arrays as buffers."""
-
-    def __init__(
-        self, layout: io.BytesIO, device: Device, job: str, known: Mapping[int, Buffer]
-    ) -> None:
-        super().__init__(layout, pickle.HIGHEST_PROTOCOL)
-        self._device, self._job, self._known = device, job, dict(known)
-        self.places: dict[Buffer, int] = {}
-
-    def persistent_id(self, item: Any) -> int | None:
-        if isinstance(item, self._device.xp.ndarray):
-            if id(item) not in self._known:
-                self._known[id(item)] = Buffer(self._device, item, self._job)
-            item = self._known[id(item)]
-        return self.places.setdefault(item, len(self.places)) if isinstance(item, Buffer) else None
+    def _with_layout(self, layout: Any) -> Resident:
+        found: dict[Buffer, None] = {}
+        _replaced(layout, Buffer, found.setdefault)
+        return Resident(self.device, self.job, layout, list(found))
 
 
-class _ArrayInserter(pickle.Unpickler):
-    """Unpickles what `_ArrayExtractor` wrote, with the given arrays in place of the numbers."""
+class _Place(int):
+    """The number of one of a block's arrays."""
 
-    def __init__(self, layout: bytes, leaves: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(layout))
-        self._leaves = leaves
 
-    def persistent_load(self, place: int) -> Any:
-        return self._leaves[place]
+def _replaced(value: Any, kind: type[Any], change: Callable[[Any], Any]) -> Any:
+    """Returns a copy of a structure with `change(item)` in place of each item of that kind."""
+    if isinstance(value, kind):
+        return change(value)
+    own = type(value)
+    if not _is_container(own):
+        return value
+    if own is dict:
+        return {name: _replaced(item, kind, change) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [change(x) if isinstance(x, kind) else _replaced(x, kind, change) for x in value]
+        return items if own is list else tuple.__new__(own, items)
+    copy = object.__new__(own)
+    vars(copy).update(_replaced(vars(value), kind, change))
+    return copy
+
+
+@cache
+def _is_container(kind: type[Any]) -> bool:
+    return issubclass(kind, tuple) or kind in (list, dict) or is_dataclass(kind)
 
 
 def _unpickle_resident(
-    name: DeviceName, job: str, layout: bytes, arrays: list[NDArray[Any]]
+    name: DeviceName, job: str, layout: Any, arrays: list[NDArray[Any]]
 ) -> Resident:
     # The arrays are copied, because a view would keep Dask's whole message alive.
-    device = get_device(name)
-    return Resident(name, job, layout, [Buffer(device, np.array(array), job) for array in arrays])
+    buffers = [Buffer(get_device(name), np.array(array), job) for array in arrays]
+    return Resident(name, job, _replaced(layout, _Place, buffers.__getitem__), buffers)

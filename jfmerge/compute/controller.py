@@ -12,6 +12,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class Request:
     allocates: int
     alone: bool = False
     """Set for the retry after a failed allocation, which waits until no other step runs."""
+    is_capped: bool = True
+    """Whether an allocation fails rather than take the device's pool beyond the memory limit."""
     arrived: float = field(default_factory=time.time)
     need: int = 0
     """What it allocates, plus those of its buffers that must be brought back to the device."""
@@ -56,7 +59,7 @@ class Request:
     is_withdrawn: bool = False
     """Whether the claimant ended the wait by raising from `on_crowded`."""
 
-    @property
+    @cached_property
     def peak(self) -> int:
         return self.allocates + sum(buffer.nbytes for buffer in self.buffers)
 
@@ -80,6 +83,7 @@ class Controller:
         self._waiting: list[Request] = []
         self._running: list[Request] = []
         self._steps_started = 0
+        self._has_cap = False
         self._last_step: float | None = None
         self._stopped = threading.Event()
         self._upkeep = threading.Thread(target=self._keep_up, name="jfmerge-memory", daemon=True)
@@ -91,19 +95,25 @@ class Controller:
 
     def refuse_if_too_large(self, request: Request) -> None:
         """Raises TooLargeError if no amount of waiting could make the request fit."""
+        if request.peak <= min(self.memory.total, self.limit_for(request) or inf):
+            return
         bounds = {
             f"all the {self.memory.place()}": self.memory.total,
             "the worker's memory limit": self.limits.memory_limit or inf,
             "the job's memory limit": request.claimant.limits.memory_limit or inf,
         }
         name, bound = min(bounds.items(), key=lambda item: item[1])
-        if request.peak > bound:
-            error = TooLargeError(
-                f"too large: {request.step} needs {size_text(request.peak)}, more than {name}, "
-                f"{size_text(bound)} ({self.state_text()})"
-            )
-            error.excess = request.peak / bound
-            raise error
+        error = TooLargeError(
+            f"too large: {request.step} needs {size_text(request.peak)}, more than {name}, "
+            f"{size_text(bound)} ({self.state_text()})"
+        )
+        error.excess = request.peak / bound
+        raise error
+
+    def limit_for(self, request: Request) -> int | None:
+        """Returns the lower of the worker's and the job's memory limit, if there is any."""
+        limits = (self.limits.memory_limit, request.claimant.limits.memory_limit)
+        return min(filter(None, limits), default=None)
 
     @contextmanager
     def admitted(self, request: Request) -> Iterator[None]:
@@ -119,6 +129,10 @@ class Controller:
                     self._running.remove(request)
                     for buffer in request.buffers:
                         buffer.pins -= 1
+                if self._has_cap and not self._running:
+                    # The pool also serves the program that called jfmerge.
+                    self.memory.cap(None)
+                    self._has_cap = False
                 self._last_step = time.monotonic()
                 self._publish()
                 self._changed.notify_all()
@@ -245,7 +259,9 @@ class Controller:
         request.need = request.allocates + absent
         while True:
             with self._ledger.locked():
-                others, resident = self._ledger.others(), self._resident()
+                others = self._ledger.others()
+                # Only a limit needs the list of all buffers, which is slow to make.
+                resident = self._resident() if self.limit_for(request) else []
                 promised, free = sum(entry.promised for entry in others), self.memory.free()
                 short = self._shortfall(request, resident, free - promised)
                 earlier = [entry for entry in others if entry.waiting_since < request.arrived]
@@ -304,11 +320,18 @@ class Controller:
             buffer.pins += 1
             buffer.used = self._steps_started
         self._publish()
-        limits = (self.limits.memory_limit, request.claimant.limits.memory_limit)
-        if limit := min(filter(None, limits), default=None):
-            held = sum(buffer.nbytes for buffer in resident) + self._reserved()
-            if (cached := self.memory.cached()) and held + cached > limit:
-                self.memory.release()
+        self._cap_pool(request, resident)
+
+    def _cap_pool(self, request: Request, resident: list[Buffer]) -> None:
+        """Holds what the device caches within the worker's limit, and a lone job's."""
+        job, caps = request.claimant.job, [self.limits.memory_limit]
+        limit = request.claimant.limits.memory_limit
+        if limit and all(each.claimant.job == job for each in self._running):
+            caps.append(limit + sum(buffer.nbytes for buffer in resident if buffer.job != job))
+        cap = min(filter(None, caps), default=None) if request.is_capped else None
+        if cap is not None or self._has_cap:
+            self.memory.cap(cap, [buffer.nbytes for buffer in resident])
+        self._has_cap = cap is not None
 
     def _reserved(self) -> int:
         return sum(request.need for request in list(self._running))

@@ -48,6 +48,13 @@ class Memory(ABC):
     def release(self) -> None:
         """Gives the cached memory back to the driver or the system."""
 
+    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:  # noqa: B027
+        """Keeps the cache of freed memory from taking this process beyond a limit, or lifts it.
+
+        An allocation fails that does not fit even so. `arrays` are the sizes of the arrays that
+        are held. The host has no such cache.
+        """
+
     @abstractmethod
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         """Copies an array out of this memory, and returns a function that gives it on the host."""
@@ -223,14 +230,11 @@ class Device(ABC):
         return type(record)(*(column.take(rows) for column in record))
 
     def upload_record(self, record: Record) -> Record:
-        """Returns a NamedTuple with its arrays on the device and its other fields unchanged.
-
-        It costs a GPU one copy for all small arrays together.
-        """
+        """Returns a NamedTuple with its arrays on the device and its other fields unchanged."""
         return type(record)(
             *(self.upload(item) if isinstance(item, np.ndarray) else item for item in record)
         )
 
     def download_record(self, record: Record) -> Record:
-        """Returns a NamedTuple of arrays in host memory. It waits for a GPU only once."""
+        """Returns a NamedTuple of arrays in host memory."""
         return type(record)(*(self.download(column) for column in record))

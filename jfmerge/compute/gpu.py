@@ -3,35 +3,32 @@
 Importing this module needs CuPy but no card, so that kernels can be compiled ahead of time.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 from cupy.cuda import compiler
 from numpy.typing import NDArray
 
-from jfmerge.compute.device import Device, Grouping, Memory
+from jfmerge.compute.device import Device, Grouping, Memory, Record
 from jfmerge.compute.kernel_cache import find_code, machine_code, save_code
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.nvidia import device_uuid, memory_by_process
-from jfmerge.compute.threads import available_cores
+from jfmerge.compute.transfers import Transfers
 from jfmerge.records.arrays import F64, I32, I64
 
 _BLOCK_THREADS = 128
 _ROWS_PER_WARP = 512
 _FEW_BINS = 256
-_STAGING_BYTES = 4 << 20
-_COPY_THREADS = 8
 
 
 # For what the pool does not see: kernels as they are loaded, and the workspace of cuBLAS.
 _HEADROOM = 128 << 20
+# The driver gives out whole pages for all but small arrays.
+_PAGE_BYTES = 2 << 20
 _FAILED_ALLOCATIONS = (
     "cudaErrorMemoryAllocation",
     "CUDA_ERROR_OUT_OF_MEMORY",
@@ -45,6 +42,7 @@ _FAILED_ALLOCATIONS = (
 class Gpu(Device):
     name = "gpu"
     xp = cupy
+    memory: "CardMemory"
     sort_bytes = 33
     group_bytes = 25
 
@@ -53,12 +51,11 @@ class Gpu(Device):
         compiler._set_kernel_cache_backend(_CupyCache())
         self._kernels: dict[KernelSource, Any] = {}
         self._card = cupy.cuda.Device()
-        self.memory = CardMemory(self._card)
-        self._staging = threading.local()
+        self._transfers = Transfers(self._card)
+        self.memory = CardMemory(self._card, self._transfers)
 
     def describe(self) -> str:
-        properties = cupy.cuda.runtime.getDeviceProperties(self._card.id)
-        return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.0f} GiB"
+        return f"{self.memory.card_name}, {self.memory.total / 2**30:.0f} GiB"
 
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         if isinstance(array, cupy.ndarray):
@@ -66,33 +63,13 @@ class Gpu(Device):
         return self.upload_columns([[np.asarray(array)]])[0]
 
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
-        uploaded, parts = [], []
-        for pieces in columns:
-            if any(piece.dtype != pieces[0].dtype for piece in pieces):
-                raise TypeError("the pieces of a column are copied as bytes, so need one type")
-            uploaded.append(cupy.empty(sum(piece.size for piece in pieces), pieces[0].dtype))
-            pointer = uploaded[-1].data
-            for piece in (piece for piece in pieces if piece.size):
-                raw = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
-                if len(raw) > _STAGING_BYTES:
-                    starts = range(0, len(raw), _STAGING_BYTES)
-                    parts += [(pointer + n, raw[n : n + _STAGING_BYTES]) for n in starts]
-                else:
-                    pointer.copy_from_host(raw.ctypes.data, len(raw))
-                pointer = pointer + len(raw)
-        if parts:
-            # The driver copies pageable memory on one thread; several fill pinned buffers faster.
-            cupy.cuda.get_current_stream().synchronize()
-            list(self._copiers.map(self._send, *zip(*parts, strict=True)))
-        return uploaded
-
-    def _send(self, pointer: Any, part: NDArray[np.uint8]) -> None:
-        pinned = self._staging.buffer
-        pinned[: len(part)] = part
-        pointer.copy_from_host(pinned.ctypes.data, len(part))
+        return self._transfers.upload(columns)
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
-        return cupy.asnumpy(array)
+        return self._transfers.download([array])[0]
+
+    def download_record(self, record: Record) -> Record:
+        return type(record)(*self._transfers.download(record))
 
     def sort_order(self, keys: I64) -> I32:
         return cupy.argsort(keys).astype(np.int32)
@@ -116,7 +93,7 @@ class Gpu(Device):
         return cupy.asnumpy(counts[:count]).astype(np.int64)
 
     def gram(self, matrix: F64) -> F64:
-        return cupy.asnumpy(matrix.T @ matrix)
+        return self.download(matrix.T @ matrix)
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         self._launch(source, items, args, (np.int64(items),))
@@ -144,7 +121,7 @@ class Gpu(Device):
         self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...]
     ) -> None:
         words = source.packer.pack(args, cupy.ndarray, lambda array: array.data.ptr)
-        by_value = np.frombuffer(words, [("words", np.uint8, len(words))])
+        by_value = np.frombuffer(words, _struct_type(len(words)))
         blocks = -(-threads // _BLOCK_THREADS)
         self._entry(source)((blocks,), (_BLOCK_THREADS,), (*head, by_value))
 
@@ -161,26 +138,21 @@ class Gpu(Device):
     def architecture(self) -> str:
         return str(self._card.compute_capability)
 
-    @cached_property
-    def _copiers(self) -> ThreadPoolExecutor:
-        def start() -> None:
-            self._card.use()
-            self._staging.buffer = cupyx.empty_pinned(_STAGING_BYTES, np.uint8)
-
-        threads = min(_COPY_THREADS, available_cores())
-        return ThreadPoolExecutor(threads, "jfmerge-upload", start)
-
 
 class CardMemory(Memory):
     """The memory of a card or MIG slice, behind CuPy's pool. Blocks are evicted to the host."""
 
     kind = "GPU memory"
 
-    def __init__(self, card: Any) -> None:
+    def __init__(self, card: Any, transfers: Transfers) -> None:
+        self._transfers = transfers
         self._card, self._pool = card, cupy.get_default_memory_pool()
+        self._own_limit = self._pool.get_limit()
+        """What the user has set through CuPy, or 0."""
         properties = cupy.cuda.runtime.getDeviceProperties(card.id)
         self._uuid = device_uuid(card.id)
         self.identity = f"card-{self._uuid.hex}"
+        self.card_name = properties["name"].decode()
         self.total = int(properties["totalGlobalMem"])
 
     def free(self) -> int:
@@ -205,8 +177,17 @@ class CardMemory(Memory):
             with self._card:
                 self._pool.free_all_blocks()
 
+    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:
+        if limit is not None:
+            rounding = sum(-size % _PAGE_BYTES for size in arrays if size > _PAGE_BYTES // 2)
+            limit -= min(_HEADROOM + rounding, limit // 4)
+        with self._card:
+            self._pool.set_limit(size=limit or self._own_limit)
+            if limit and self._pool.total_bytes() > limit:
+                self._pool.free_all_blocks()
+
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
-        copy = cupy.asnumpy(array)
+        (copy,) = self._transfers.download([array])
         return lambda: copy
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -241,6 +222,12 @@ class CardMemory(Memory):
 
         with cupy.cuda.using_allocator(allocate):
             yield lambda: int(most - start)
+
+
+@cache
+def _struct_type(size: int) -> np.dtype[Any]:
+    """CuPy passes an array of one element of this type to a kernel by value."""
+    return np.dtype([("words", np.uint8, size)])
 
 
 def code_name(source: KernelSource, architecture: str) -> str:
