@@ -1,11 +1,14 @@
 """Simulates one sweep of partials, together with its truth."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import gemmi
 import numpy as np
 
+from jfmerge.compute.threads import in_threads
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.rows import CLIPPED, COLUMNS, ON_ICE_RING, Rows, take_rows
@@ -37,6 +40,7 @@ from jfmerge.simulation.truth import Truth
 
 # Keeps the float64 temporaries in the cache. Changing it changes the zingers that a seed gives.
 _CHUNK_ROWS = 1 << 16
+_CHUNKS_AT_ONCE = 16
 _MOST_LEFT_OF_LOST_SPOT = 0.3
 _TRUTH_COLUMNS: dict[str, type[np.generic]] = {
     "systematic": np.float32,
@@ -105,14 +109,17 @@ def simulate(settings: SimulationSettings, crystal: gemmi.Structure | None = Non
     event, frame = _rows_in_frame_order(experiment.events)
     rows: Rows = {}
     true_rows: Rows = {}
-    for start in range(0, len(event), _CHUNK_ROWS):
-        chunk = slice(start, start + _CHUNK_ROWS)
-        recorded, known = experiment.record(event[chunk], frame[chunk])
-        for table, part, types in ((rows, recorded, COLUMNS), (true_rows, known, _TRUTH_COLUMNS)):
-            for name, values in part.items():
-                if name not in table:
-                    table[name] = np.empty(len(event), types[name])
-                table[name][chunk] = values
+    chunks = [slice(start, start + _CHUNK_ROWS) for start in range(0, len(event), _CHUNK_ROWS)]
+    # The noise is drawn chunk by chunk, but what is expected can be worked out for many at once.
+    for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
+        batch = chunks[first : first + _CHUNKS_AT_ONCE]
+        expected = in_threads(lambda chunk: experiment.expect(event[chunk], frame[chunk]), batch)
+        for chunk, (recorded, known, counts) in zip(batch, expected, strict=True):
+            measured, zinger = experiment.integrator.integrate(*counts)
+            recorded["flags"] |= measured["flags"]
+            known["outlier"] |= zinger
+            _fill(rows, chunk, measured | recorded, COLUMNS, len(event))
+            _fill(true_rows, chunk, known, _TRUTH_COLUMNS, len(event))
 
     structure = experiment.structure
     truth = Truth(
@@ -131,6 +138,13 @@ def simulate(settings: SimulationSettings, crystal: gemmi.Structure | None = Non
     )
     reflections = Reflections(_reported_sweep(settings, experiment.ub), **rows)
     return Simulation(settings, reflections, truth, experiment.detector, experiment.events.angle)
+
+
+def _fill(table: Rows, chunk: slice, part: Rows, types: Mapping[str, Any], rows: int) -> None:
+    for name, values in part.items():
+        if name not in table:
+            table[name] = np.empty(rows, types[name])
+        table[name][chunk] = values
 
 
 class _Experiment:
@@ -167,8 +181,10 @@ class _Experiment:
         if settings.flag_ice_rings:
             self.flags[self.background.on_ice_ring] |= ON_ICE_RING
 
-    def record(self, event: I32, frame: I32) -> tuple[Rows, Rows]:
-        """Returns the integrator's columns for these rows, and the truth's."""
+    def expect(self, event: I32, frame: I32) -> tuple[Rows, Rows, tuple[F64, F64, F64]]:
+        """Returns the columns of these rows that need no counting, the truth's, and the expected
+        counts for `Integrator.integrate`.
+        """
         settings, events = self.settings, self.events
         middle = settings.start_angle + (frame + 0.5) * settings.oscillation
         delta_phi = events.angle[event] - middle
@@ -178,12 +194,12 @@ class _Experiment:
         systematic = self.frame_scale[frame] * damage * self.efficiency[event]
 
         illumination = self.flux[frame] * self.shadow[event]
-        rows, zinger = self.integrator.integrate(
+        counts = (
             self.full_counts[event] * systematic * partiality,
             self.background.under_spot[event] * illumination,
             self.background.around_spot[event] * illumination,
         )
-        rows["flags"] |= self.flags[event]
+        rows: Rows = {"flags": self.flags[event]}
         rows["h"], rows["k"], rows["l"] = self.hkl[event].T
         rows |= {
             "frame": frame,
@@ -198,9 +214,9 @@ class _Experiment:
             "systematic": systematic,
             "partiality": partiality,
             "unique": unique,
-            "outlier": zinger | self.lost[event],
+            "outlier": self.lost[event],
         }
-        return rows, known
+        return rows, known, counts
 
 
 def _rows_in_frame_order(events: Events) -> tuple[I32, I32]:
