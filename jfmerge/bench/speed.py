@@ -1,7 +1,7 @@
 """Times each stage of a merge, from arrays in host memory to merged arrays and statistics.
 
 A stage is compared with its floor: the time to move its input and output through memory once, at
-the bandwidth measured on this device. `measure_growth` shows how time scales with data and workers.
+the bandwidth measured on this device.
 """
 
 import resource
@@ -9,18 +9,16 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jfmerge.api import ingest, open_runner
+from jfmerge.api import open_runner
 from jfmerge.compute.blocks import array_bytes, row_bytes
 from jfmerge.compute.device import Device
 from jfmerge.compute.hardware import get_device, gpu_problem
+from jfmerge.compute.nvidia import device_uuid, watching_card
 from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.merging.unique_reflections import Fulls
 from jfmerge.pipeline.request import JobRequest, make_request
@@ -28,13 +26,13 @@ from jfmerge.pipeline.result import Result
 from jfmerge.records.reflections import Reflections
 from jfmerge.report.text import number, table_text
 from jfmerge.scaling.photons import Photons
-from jfmerge.simulation.settings import SimulationSettings
-from jfmerge.simulation.simulate import Simulation, simulate
+from jfmerge.simulation.simulate import Simulation
 from jfmerge.simulation.truth import compare_with_truth
 
 # Larger than any cache.
 _PROBE_BYTES = 1 << 28
 _PROBES = 5
+_WATCHED_SECONDS = 2.0
 # Intensity, σ and count of I(+), I(−) and their mean.
 _MERGED_BYTES = 3 * 20
 
@@ -54,6 +52,8 @@ def measure_speed(
     merged, summary = result.merged, result.summary
     truth = compare_with_truth(simulation.truth, merged.hkl, merged.intensity, merged.sigma)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    is_on_card = summary["device"] == "gpu" and request.settings.placement.is_here
+    card = _card_use(request, warm[-1]["total"]) if is_on_card else {}
     moved, rates, floors = least_bytes(simulation.reflections, summary), None, {}
     # The workers of a cluster may have a card where this machine has none.
     if summary["device"] == "cpu" or not gpu_problem():
@@ -76,6 +76,7 @@ def measure_speed(
         "floor_seconds": floors,
         "bytes_per_second": rates._asdict() if rates else {},
         "peak_host_bytes": peak if sys.platform == "darwin" else peak * 1024,
+        "card": card,
         "r_against_truth": truth.r,
     }
 
@@ -93,6 +94,11 @@ def speed_text(found: Mapping[str, Any]) -> str:
 
     headings = ["stage", "median ms", "fastest", "slowest", "MB to move", "floor ms", "times floor"]
     rates = found["bytes_per_second"].items()
+    card = [
+        f"Kernels ran for {use['busy']:.0%} of the time; the driver saw at most "
+        f"{use['peak_bytes'] / 2**30:.2f} GiB in use, with the context"
+        for use in filter(None, [found["card"]])
+    ]
     return "\n".join(
         [
             found["hardware"]
@@ -103,60 +109,20 @@ def speed_text(found: Mapping[str, Any]) -> str:
             f"First run {found['first_run_seconds']:.2f} s; R against the truth "
             f"{found['r_against_truth']:.4f}; peak memory of this process, with the simulation, "
             f"{found['peak_host_bytes'] / 2**30:.2f} GiB",
+            *card,
         ]
     )
 
 
-def measure_growth(
-    sweep: SimulationSettings,
-    times: int,
-    workers: int | None,
-    repeats: int,
-    options: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Returns the stages' times for the sweep and for one with `times` as many frames.
-
-    With `workers`, it compares the long sweep on one worker and on that many instead.
-    """
-    long = replace(sweep, frames=times * sweep.frames)
-    if workers is None:
-        inputs = {"1 ×": simulate(sweep).reflections, f"{times} ×": simulate(long).reflections}
-        return _time_cases({k: make_request(v, None, options) for k, v in inputs.items()}, repeats)
-    with TemporaryDirectory(prefix="jfmerge-bench-") as name:
-        store = ingest(simulate(long).reflections, Path(name, "store"))
-        requests = {
-            f"workers: {n}": make_request(store, None, {**options, "workers": n})
-            for n in (1, workers)
-        }
-        return _time_cases(requests, repeats)
-
-
-def growth_text(cases: Mapping[str, Any]) -> str:
-    seconds = [case["seconds"] for case in cases.values()]
-    rows = [[stage, *(f"{1000 * each[stage]:.1f}" for each in seconds)] for stage in seconds[0]]
-    lines = [
-        f"{name}: {case['rows']} rows, blocks: {case['blocks']}; {case['hardware']}; "
-        f"{min(case['totals']):.2f} to {max(case['totals']):.2f} s"
-        for name, case in cases.items()
-    ]
-    ratio = seconds[-1]["total"] / seconds[0]["total"]
-    table = table_text(["median ms", *cases], rows, labelled=True)
-    return "\n".join([*lines, table, f"The last takes {ratio:.2f} times as long as the first"])
-
-
-def _time_cases(requests: Mapping[str, JobRequest], repeats: int) -> dict[str, Any]:
-    """Returns each request's median times. The first round warms the caches and is not counted."""
-    timed = time_interleaved(list(requests.values()), repeats + 1)
-    return {
-        name: {
-            "hardware": result.summary["hardware"],
-            "blocks": result.summary["blocks"],
-            "rows": result.summary["rows"]["input"],
-            "seconds": {stage: median(run[stage] for run in warm) for stage in first},
-            "totals": [run["total"] for run in warm],
-        }
-        for name, (result, (first, *warm)) in zip(requests, timed, strict=True)
-    }
+def _card_use(request: JobRequest, seconds: float) -> dict[str, float]:
+    """Returns the card's busy share and the driver's peak, while the job runs again and again."""
+    with watching_card(device_uuid(0)) as readings:
+        time_interleaved([request], max(round(_WATCHED_SECONDS / seconds), 2))
+    if not readings:
+        return {}
+    # The first readings are means that reach back before the first job.
+    busy = mean(each.busy for each in readings[len(readings) // 3 :])
+    return {"busy": busy, "peak_bytes": max(each.bytes for each in readings)}
 
 
 def time_interleaved(

@@ -102,9 +102,13 @@ def whole(
 def growth(
     preset: Preset = "lysozyme",
     changes: Changes = None,
-    times: Annotated[
-        int, typer.Option(min=2, metavar="N", help="How many times longer the second sweep is.")
-    ] = 10,
+    grow: Annotated[
+        str, typer.Option(metavar="rows|unique|sweeps", help="What the second job has more of.")
+    ] = "rows",
+    times: Annotated[int, typer.Option(min=2, metavar="N", help="How many times more.")] = 10,
+    sweeps: Annotated[
+        int, typer.Option(min=1, metavar="N", help="For --grow sweeps: those of the first job.")
+    ] = 200,
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs of each.")] = 3,
     space_group: SpaceGroup = None,
     device: Device = None,
@@ -114,13 +118,13 @@ def growth(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time the preset and a longer sweep alternately, to see how time grows with the data."""
-    from jfmerge.bench.speed import growth_text, measure_growth
+    """Time a job and a larger one alternately, to see how time and memory grow with the data."""
+    from jfmerge.bench.growth import growth_cases, growth_text, measure_growth
     from jfmerge.simulation.presets import preset_settings
 
-    sweep = preset_settings(preset, changes or ())
+    cases = growth_cases(preset_settings(preset, changes or ()), grow, times, sweeps)
     options = {"space_group": space_group, "device": device}
-    found = measure_growth(sweep, times, workers, repeats, options)
+    found = measure_growth(cases, workers, repeats, options)
     print(json.dumps(found, indent=2) if as_json else growth_text(found))
 
 
@@ -156,7 +160,8 @@ def mask(
 ) -> None:
     """Time the beam-stop finder on 18 M pixels, and summing frames against decoding alone."""
     from jfmerge.bench.mask import mask_text, measure_accuracy, measure_mask
-    from jfmerge.pipeline.settings import local_device, make_settings
+    from jfmerge.pipeline.device_choice import local_device
+    from jfmerge.pipeline.settings import make_settings
 
     chosen = local_device(make_settings({"device": device}).placement.device)
     if scenes:
@@ -203,7 +208,8 @@ def quality(
     """Measure R against the truth on simulated sweeps, or held-out agreement on real files."""
     from jfmerge.bench.quality import quality_text, real_quality, simulated_quality
     from jfmerge.bench.whole import has_dials
-    from jfmerge.pipeline.settings import local_device, make_settings
+    from jfmerge.pipeline.device_choice import local_device
+    from jfmerge.pipeline.settings import make_settings
 
     settings = make_settings({"device": device, "space_group": space_group})
     chosen = local_device(settings.placement.device)

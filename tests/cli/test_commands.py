@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jfmerge
-from jfmerge.bench.speed import growth_text
+from jfmerge.bench.growth import growth_text
 from tests.helpers import frames_noted, merge, output_of, printed_by, read_summary
 
 SMALL_SWEEP = ("--preset", "strong", "--set", "d_min=3.5", "--set", "frames=200")
@@ -87,11 +87,22 @@ def test_bench_reports_each_stage(device):
     assert found["least_bytes"]["prepare"] > 18 * found["partials"]
 
 
-def test_bench_sets_a_longer_sweep_beside_the_preset():
+@pytest.mark.parametrize(
+    ("grow", "ratios"),
+    [
+        ("rows", {"rows": 2, "sweeps": 1}),
+        ("unique", {"rows": 1, "sweeps": 1}),
+        ("sweeps", {"rows": 2, "sweeps": 2}),
+    ],
+)
+def test_bench_sets_a_larger_job_beside_the_preset(grow, ratios):
     arguments = ("bench", "growth", *SMALL_SWEEP, "--times", 2, "--repeats", 1, "--device=cpu")
-    short, long = json.loads(printed_by(*arguments, "--json")).values()
-    assert long["rows"] / short["rows"] == pytest.approx(2, rel=0.05)
-    assert growth_text({"a": short, "b": long}).count("total") == 1
+    cases = json.loads(printed_by(*arguments, "--grow", grow, "--sweeps", 2, "--json"))
+    small, large = cases["1 ×"], cases["2 ×"]
+    assert {name: large[name] / small[name] for name in ratios} == pytest.approx(ratios, rel=0.1)
+    assert large["unique"] > (1.4 if grow == "unique" else 1) * small["unique"]
+    assert small["peak_bytes"]["host memory"] > 20 * small["rows"]
+    assert growth_text(cases).count("total") == 1
 
 
 def test_bench_measures_the_memory_of_a_job_and_not_its_own(partials):
