@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -44,6 +45,12 @@ def run(
     Without `output` nothing is written. Raises InputError or ResourceError.
     """
     return cast(Result, _run(make_request(inputs, output, options), progress))
+
+
+@resource_faults()
+def run_only_job(request: JobRequest) -> AnyResult:
+    """Runs the one job of a command, with a progress bar. A small merge then starts no GPU."""
+    return _run(request, progress=True, is_only_job=True)
 
 
 @resource_faults()
@@ -101,10 +108,10 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
 
 
 @contextmanager
-def open_runner(placement: Placement) -> Iterator[Runner]:
+def open_runner(placement: Placement, is_only_job: bool = False) -> Iterator[Runner]:
     """Yields a function that runs a job, here or on a cluster, and reports its record's changes."""
     if placement.is_here:
-        yield run_here
+        yield partial(run_here, is_only_job=is_only_job)
         return
     from jfmerge.cluster.client import open_cluster, run_on
 
@@ -112,7 +119,7 @@ def open_runner(placement: Placement) -> Iterator[Runner]:
         yield lambda request, on_change: run_on(cluster, request, on_change)
 
 
-def _run(request: JobRequest, progress: bool) -> AnyResult:
+def _run(request: JobRequest, progress: bool, is_only_job: bool = False) -> AnyResult:
     last: JobRecord | None = None
 
     def on_change(record: JobRecord) -> None:
@@ -123,7 +130,7 @@ def _run(request: JobRequest, progress: bool) -> AnyResult:
 
     try:
         with ExitStack() as stack:
-            runner = stack.enter_context(open_runner(request.settings.placement))
+            runner = stack.enter_context(open_runner(request.settings.placement, is_only_job))
             if progress:
                 from jfmerge.report.jobs import stage_bar
 

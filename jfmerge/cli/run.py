@@ -24,8 +24,11 @@ from jfmerge.cli.options import (
 @takes(merge_flags, model_flags, frame_flags, placement_flags)
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
+    from jfmerge.api import run_only_job
+    from jfmerge.pipeline.request import make_request
+
     require_output(inputs, output)
-    result = jfmerge.run(inputs, output, progress=True, **options)
+    result = run_only_job(make_request(inputs, output, options))
     print(result)
     print(f"Results are in {result.output}")
 

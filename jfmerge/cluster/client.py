@@ -25,12 +25,13 @@ from jfmerge.cluster.network import client_of
 from jfmerge.cluster.scheduler_plugin import WORKER_TIMEOUT
 from jfmerge.compute.claims import Claimant
 from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerError, ResourceError
+from jfmerge.pipeline.device_choice import local_device
 from jfmerge.pipeline.ingest import Input, fingerprint, named_stamp, plan_inputs, write_files
 from jfmerge.pipeline.interrupts import interrupts_held
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.request import Inputs, JobRequest, PathName, make_request
 from jfmerge.pipeline.result import Result
-from jfmerge.pipeline.settings import Placement, local_device
+from jfmerge.pipeline.settings import Placement
 from jfmerge.report.jobs import cluster_html
 from jfmerge.store.observations import InputRecord, Store, is_store
 

@@ -150,8 +150,8 @@ class CardMemory(Memory):
         self._own_limit = self._pool.get_limit()
         """What the user has set through CuPy, or 0."""
         properties = cupy.cuda.runtime.getDeviceProperties(card.id)
-        self._uuid = device_uuid(card.id)
-        self.identity = f"card-{self._uuid.hex}"
+        self.uuid = device_uuid(card.id)
+        self.identity = f"card-{self.uuid.hex}"
         self.card_name = properties["name"].decode()
         self.total = int(properties["totalGlobalMem"])
 
@@ -208,7 +208,7 @@ class CardMemory(Memory):
         return None
 
     def use_by_process(self) -> dict[int, int]:
-        return memory_by_process(self._uuid)
+        return memory_by_process(self.uuid)
 
     @contextmanager
     def measuring(self) -> Iterator[Callable[[], int]]:

@@ -2,7 +2,9 @@
 
 import copyreg
 import os
+import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 from jfmerge.compute.device import Device, DeviceName
 from jfmerge.compute.kernel import SumKernel
 from jfmerge.compute.kernel_cache import cache_folder
-from jfmerge.compute.nvidia import list_cards, new_process_gets_context
+from jfmerge.compute.nvidia import list_cards, new_process_gets_context, start_driver
 from jfmerge.errors import InputError, ResourceError, address_space_limit
 from jfmerge.records.arrays import F64
 from jfmerge.records.checks import size_text
@@ -45,6 +47,14 @@ def gpu_problem() -> str | None:
     """Returns why this process sees no GPU, or None if it sees one. It makes no CUDA context."""
     problem = _find_card()
     return problem.message if problem else None
+
+
+def start_gpu() -> None:
+    """Starts the driver and imports CuPy side by side, in a process that has used neither."""
+    if "cupy" not in sys.modules:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(start_driver)
+            _find_card()
 
 
 class GpuProblem(NamedTuple):

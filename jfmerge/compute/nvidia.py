@@ -7,6 +7,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ driver, context = ctypes.CDLL("{_DRIVER}"), ctypes.c_void_p()
 sys.exit(bool(driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)))
 """
 _CONTEXT_SECONDS = 60
+_WATCH_SECONDS = 0.01
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _CORES_IN_A_WORD = 64
@@ -90,6 +92,52 @@ def _nvml() -> Iterator[Any]:
             yield pynvml
         finally:
             pynvml.nvmlShutdown()
+
+
+class CardUse(NamedTuple):
+    """What the driver sees of a card, from all processes."""
+
+    busy: float
+    """The share of the last moments in which a kernel ran."""
+    bytes: int
+
+
+@contextmanager
+def watching_card(uuid: UUID) -> Iterator[list[CardUse]]:
+    """Gives a list that gains a reading every few ms. It stays empty if NVML does not tell."""
+    readings: list[CardUse] = []
+    stopped = threading.Event()
+
+    def watch() -> None:
+        with _nvml() as nvml:
+            card = nvml and nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            while card and not stopped.wait(_WATCH_SECONDS):
+                used = nvml.nvmlDeviceGetMemoryInfo(card, version=nvml.nvmlMemory_v2).used
+                readings.append(CardUse(nvml.nvmlDeviceGetUtilizationRates(card).gpu / 100, used))
+
+    watcher = threading.Thread(target=watch, name="jfmerge-watch")
+    watcher.start()
+    try:
+        yield readings
+    finally:
+        stopped.set()
+        watcher.join()
+
+
+def has_driver() -> bool:
+    """Checks for the CUDA driver, to avoid importing CuPy on a node that has no GPU."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return False
+    return True
+
+
+def start_driver() -> None:
+    """Makes the first visible card's context, without Python's lock. A failure shows later."""
+    driver, context = ctypes.CDLL(_DRIVER), ctypes.c_void_p()
+    if driver.cuInit(0) == 0:
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
 
 
 def device_uuid(ordinal: int) -> UUID:

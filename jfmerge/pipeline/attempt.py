@@ -18,9 +18,17 @@ from typing import Any
 
 from jfmerge.compute.claims import Claimant
 from jfmerge.compute.device import DeviceName
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.nvidia import has_driver
 from jfmerge.errors import CancelledError, resource_faults
 from jfmerge.formats.files import written_to
 from jfmerge.pipeline.context import Assignment, Context, Executor
+from jfmerge.pipeline.device_choice import (
+    depends_on_rows,
+    is_worth_a_gpu,
+    looks_worth_a_gpu,
+    started_device,
+)
 from jfmerge.pipeline.graph import Task, in_order, job_graph
 from jfmerge.pipeline.ingest import plan_inputs
 from jfmerge.pipeline.output.folder import OutputFolder
@@ -35,7 +43,6 @@ from jfmerge.pipeline.output.record import (
 )
 from jfmerge.pipeline.request import JobRequest
 from jfmerge.pipeline.result import AnyResult
-from jfmerge.pipeline.settings import local_device
 from jfmerge.records.timing import StageTimes
 from jfmerge.store.locks import SILENCE_SECONDS
 from jfmerge.store.permissions import OPEN, OWNER_ONLY, Readers
@@ -176,13 +183,17 @@ def run_here(
     request: JobRequest,
     on_change: Callable[[JobRecord], None],
     executor_for: Callable[[DeviceName, Claimant], Executor] = Executor,
+    is_only_job: bool = False,
 ) -> AnyResult:
-    """Runs a job's stages in this process. However it ends, the last record says so."""
+    """Runs a job's stages in this process. However it ends, the last record says so.
+
+    `is_only_job` says that the process ends with the job, so that a GPU must repay its start.
+    """
     attempt = Attempt(request, JobRecord.of(request), on_change)
     try:
         attempt.begin()
         with resource_faults():
-            result = _run_graph(attempt, request, executor_for)
+            result = _run_graph(attempt, request, executor_for, is_only_job)
     except BaseException as error:
         if attempt.record.failed_with(error).fault == "internal":
             attempt.logged("".join(traceback.format_exception(error)))
@@ -193,7 +204,10 @@ def run_here(
 
 
 def _run_graph(
-    attempt: Attempt, request: JobRequest, executor_for: Callable[[DeviceName, Claimant], Executor]
+    attempt: Attempt,
+    request: JobRequest,
+    executor_for: Callable[[DeviceName, Claimant], Executor],
+    is_only_job: bool,
 ) -> AnyResult:
     has_ended = threading.Event()
 
@@ -202,14 +216,26 @@ def _run_graph(
             raise CancelledError("the job has ended")
 
     claimant = Claimant(attempt.record.id, request.settings.limits, check, attempt.waiting)
-    executor = executor_for(local_device(request.settings.placement.device), claimant)
-    attempt.log.line(f"device: {executor.description}")
-    attempt.record = replace(attempt.record, device=executor.device)
+    choice, by_rows = request.settings.placement.device, is_only_job and depends_on_rows(request)
+    if choice == "gpu" and not has_driver():
+        # Refused before anything is read.
+        get_device("gpu")
     tasks = in_order(job_graph(request, plan_inputs(request)))
     last_use = {need: task for task in tasks for need in task.needs}
     results: dict[Task, Any] = {}
 
-    def run(task: Task, needed: list[Any]) -> Any:
+    def device_executor(needed: list[Any]) -> Executor:
+        if by_rows and not is_worth_a_gpu(needed[0].source):
+            executor = executor_for("cpu", claimant)
+        else:
+            executor = executor_for(
+                started.result() if started else started_device(choice), claimant
+            )
+        attempt.log.line(f"device: {executor.description}")
+        attempt.record = replace(attempt.record, device=executor.device)
+        return executor
+
+    def run(task: Task, executor: Executor, needed: list[Any]) -> Any:
         assignment = attempt.assign(task.name, task is tasks[-1])
         with Context(request, assignment, attempt, executor, attempt.folder) as context:
             return task.run(context, needed)
@@ -219,13 +245,20 @@ def _run_graph(
         return result.result() if isinstance(result, Future) else result
 
     with ThreadPoolExecutor(1, "jfmerge-stage") as background:
+        # CUDA starts while the files are read.
+        starts_early = is_only_job and (not by_rows or looks_worth_a_gpu(request))
+        started = background.submit(started_device, choice) if starts_early else None
+        on_host, on_device = executor_for("cpu", claimant), None
         try:
             for task in tasks:
                 needed = [result_of(need, task) for need in task.needs]
+                if task.on_device and on_device is None:
+                    on_device = device_executor(needed)
+                executor = on_device or on_host
                 if task.in_background:
-                    results[task] = background.submit(run, task, needed)
+                    results[task] = background.submit(run, task, executor, needed)
                 else:
-                    results[task] = run(task, needed)
+                    results[task] = run(task, executor, needed)
         finally:
             has_ended.set()
     return results[tasks[-1]]

@@ -4,7 +4,6 @@ The command line, Python and job files share one flat set of option names. `make
 them and sorts them into the typed records that the stages read.
 """
 
-import ctypes
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
@@ -15,8 +14,6 @@ import numpy as np
 
 from jfmerge.beamstop.options import ShadowOptions
 from jfmerge.compute.claims import Limits
-from jfmerge.compute.device import DeviceName
-from jfmerge.compute.hardware import gpu_problem
 from jfmerge.errors import InputError
 from jfmerge.formats.files import read_toml
 from jfmerge.formats.frames.options import FrameOptions
@@ -306,13 +303,6 @@ def over_models(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     return {name: value for name, value in options.items() if name not in replaced} | dict(changes)
 
 
-def local_device(choice: DeviceChoice) -> DeviceName:
-    """Returns the device for a job in this process. "auto" takes a GPU if one can be used."""
-    if choice == "auto":
-        return "gpu" if _has_driver() and not gpu_problem() else "cpu"
-    return choice
-
-
 @dataclass(frozen=True)
 class JobFile:
     """A job described in a TOML file, which has `inputs`, `output` and any options."""
@@ -430,15 +420,6 @@ def _references(value: Any) -> tuple[Path, ...]:
 def _words(value: Any) -> list[str]:
     """Splits a list, or text with commas or spaces between its items, into words."""
     return [word for item in as_list(value) for word in str(item).replace(",", " ").split()]
-
-
-def _has_driver() -> bool:
-    """Checks for the CUDA driver, to avoid importing CuPy on a node that has no GPU."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
 
 
 def _is_pattern(path: Path) -> bool:
