@@ -131,7 +131,7 @@ class Gpu(Device):
             code = machine_code(code_name(source, kind), lambda: compile_kernel(source, kind))
             module = cupy.cuda.Module()
             module.load(code)
-            self._kernels[source] = module.get_function("entry")
+            self._kernels[source] = module.get_function(f"entry_{source.name}")
         return self._kernels[source]
 
     @cached_property

@@ -66,7 +66,7 @@ template <int N, typename T> __device__ auto get(const T& items) {
 
 _ITEM_ENTRY = """
 struct Words {{ {parameters}; }};
-extern "C" __global__ void entry(long long items, Words words) {{
+extern "C" __global__ void {name}(long long items, Words words) {{
   long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
   if (i < items) {body}(i, {arguments});
 }}
@@ -75,7 +75,7 @@ extern "C" __global__ void entry(long long items, Words words) {{
 # The lanes that have the same cell add to it once, since most rows can fall into a few cells.
 _COUNT_ENTRY = """
 struct Words {{ {parameters}; }};
-extern "C" __global__ void entry(long long items, unsigned long long* counts, Words words) {{
+extern "C" __global__ void {name}(long long items, unsigned long long* counts, Words words) {{
   long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
   long long cell = i < items ? (long long){body}(i, {arguments}) : -1;
   unsigned same = __match_any_sync(0xffffffffu, cell);
@@ -87,8 +87,8 @@ extern "C" __global__ void entry(long long items, unsigned long long* counts, Wo
 # The warps of a key stride through its rows, and a shuffle tree adds each warp's lanes.
 _SUM_ENTRY = """
 struct Words {{ {parameters}; }};
-extern "C" __global__ void entry(long long keys, long long warps_per_key, const int* order,
-                                 const int* starts, double* sums, Words words) {{
+extern "C" __global__ void {name}(long long keys, long long warps_per_key, const int* order,
+                                  const int* starts, double* sums, Words words) {{
   long long warp = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / 32;
   long long key = warp / warps_per_key;
   if (key >= keys) return;
@@ -129,8 +129,8 @@ class _Column(_cuda_types.ArrayBase):  # type: ignore[misc]
 
 
 def cuda_source(source: KernelSource) -> str:
-    """Returns CUDA C++ whose function `entry` takes the words of `kernel_source.Packer` as one
-    value.
+    """Returns CUDA C++ whose function `entry_NAME` takes the words of `kernel_source.Packer` as
+    one value. The name is for profilers.
     """
     structs: dict[type[Any], Any] = {}
     types = [_cuda_type(kind, structs) for _, kind in source.parameters]
@@ -144,6 +144,7 @@ def cuda_source(source: KernelSource) -> str:
     arguments = [_initialiser(kind, parameters) for _, kind in source.parameters]
     template = _SUM_ENTRY if source.terms else _COUNT_ENTRY if source.counts else _ITEM_ENTRY
     entry = template.format(
+        name=f"entry_{source.name}",
         body=result.func_name,
         parameters="; ".join(parameters),
         arguments=", ".join(arguments),
