@@ -98,6 +98,12 @@ class Cpu(Device):
         wide = rows.astype(np.intp)
         return type(record)(*in_threads(lambda column: column.take(wide), record))
 
+    def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
+        parts = min(max(len(keys) // (4 * max(reach, count)), 1), 2 * thread_count())
+        earlier, latest = self.empty(len(keys), np.int32), self.empty(parts * count, np.int32)
+        _link_by_table(self, parts, keys, count, reach, latest, earlier)
+        return earlier
+
     def gram(self, matrix: F64) -> F64:
         slabs = [matrix[row : row + _GRAM_ROWS] for row in range(0, len(matrix), _GRAM_ROWS)]
         products = in_threads(lambda slab: slab.T @ slab, slabs)
@@ -261,3 +267,16 @@ def _scatter_by_digit(part: int, values: I64, shift: int, bits: int, places: I64
         place = int(places[at])
         out[place] = value
         places[at] = place + 1
+
+
+@HeavyItemKernel
+def _link_by_table(part: int, keys: I32, count: int, reach: int, latest: I32, earlier: I32) -> None:
+    parts = latest.size // count
+    first = keys.size * part // parts
+    for at in range(part * count, (part + 1) * count):
+        latest[at] = -1
+    for row in range(max(first - reach, 0), keys.size * (part + 1) // parts):
+        at = part * count + keys[row]
+        if row >= first:
+            earlier[row] = int(latest[at]) if row - latest[at] <= reach else -1
+        latest[at] = row

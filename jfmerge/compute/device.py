@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.compute.kernel_source import KernelSource, column_types
 from jfmerge.records.arrays import F64, I32, I64
 
@@ -206,6 +207,16 @@ class Device(ABC):
         distinct, position = self.xp.unique(keys, return_inverse=True)
         return distinct, position.astype(np.int32)
 
+    def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
+        """Returns, for each row, the last of the `reach` rows before it that has its key, or −1.
+
+        The keys are below `count`. This holds as much memory as `sort_order`.
+        """
+        order = self.sort_order(keys)  # type: ignore[arg-type]
+        earlier = self.empty(len(keys), np.int32)
+        _link_neighbours(self, len(keys), order, keys, reach, earlier)
+        return earlier
+
     def cumsum(self, counts: I32) -> I32:
         """Returns the (n + 1,) sums of the counts before each place: from 0 to their total."""
         sums = self.zeros(len(counts) + 1, np.int32)
@@ -238,3 +249,11 @@ class Device(ABC):
     def download_record(self, record: Record) -> Record:
         """Returns a NamedTuple of arrays in host memory."""
         return type(record)(*(self.download(column) for column in record))
+
+
+@ItemKernel
+def _link_neighbours(at: int, order: I32, keys: I32, reach: int, earlier: I32) -> None:
+    row = int(order[at])
+    before = int(order[max(at - 1, 0)])
+    linked = at > 0 and keys[before] == keys[row] and row - before <= reach
+    earlier[row] = before if linked else -1

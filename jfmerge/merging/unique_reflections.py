@@ -6,6 +6,7 @@ no other block. In kernels, `i` counts fulls and `u` unique reflections.
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import ItemKernel, mix_hash
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8, Mask
 from jfmerge.records.rows import ON_ICE_RING
+from jfmerge.symmetry.index_box import IndexBox, index_box, largest_indices, place_in_box
 from jfmerge.symmetry.indices import (
     Symmetry,
     hash_index,
@@ -29,6 +31,8 @@ from jfmerge.symmetry.indices import (
 HELD_OUT_FOLDS = 5
 NO_FOLD = -1
 _HASH_BITS = 20
+# A full's key is its unique reflection, followed by one bit for the Friedel mate and by its hash.
+_PLACE_SHIFT = _HASH_BITS + 1
 _MAX_PIXELS = 1e6
 
 
@@ -66,8 +70,6 @@ class FullBlock:
 
     device: Device
     fulls: Fulls
-    unique_key: I64
-    """The packed index of each full in the asymmetric unit."""
     rows_by_code: I64
     """The number of input rows with each rejection code, in host memory."""
 
@@ -121,7 +123,7 @@ def held_out_keys(keys: I64, fold: int) -> Mask:
 
 
 def _split_bytes(block: FullBlock, _: Symmetry, parts: int) -> int:
-    return 0 if parts == 1 else len(block.unique_key) * (row_bytes(Fulls) + 24)
+    return 0 if parts == 1 else len(block.fulls.h) * (row_bytes(Fulls) + 16)
 
 
 @declares(_split_bytes)
@@ -133,11 +135,13 @@ def split_by_orbit(block: FullBlock, symmetry: Symmetry, parts: int) -> list[Ful
     """
     if parts == 1:
         return [block.fulls]
-    device = block.device
-    destination = device.empty(len(block.unique_key), np.int64)
-    on_device = device.upload_record(symmetry)
-    _destinations(device, len(destination), block.unique_key, on_device, parts, destination)
-    return [device.take(block.fulls, device.where(destination == part)) for part in range(parts)]
+    device, fulls = block.device, block.fulls
+    destination = device.empty(len(fulls.h), np.int64)
+    _destinations(device, len(fulls.h), fulls, device.upload_record(symmetry), parts, destination)
+    starts = [0, *np.cumsum(device.histogram(destination, parts)).tolist()]
+    order = device.sort_order(destination)
+    del destination
+    return [device.take(fulls, order[first:stop]) for first, stop in pairwise(starts)]
 
 
 def _gathering_bytes(parts: list[Fulls], *_: Any) -> int:
@@ -145,7 +149,7 @@ def _gathering_bytes(parts: list[Fulls], *_: Any) -> int:
     fulls or one unique reflection for each full.
     """
     beside = row_bytes(Fulls) if len(parts) > 1 else row_bytes(UniqueReflections)
-    return sum(len(part.h) for part in parts) * (row_bytes(Fulls) + beside + 60)
+    return sum(len(part.h) for part in parts) * (row_bytes(Fulls) + beside + 40)
 
 
 @declares(_gathering_bytes)
@@ -158,20 +162,22 @@ def gather_uniques(
     hash decides their order, and so the half sets.
     """
     device = get_device(device_name)
-    xp, symmetry = device.xp, device.upload_record(symmetry)
     fulls = device.join(parts)
     count = len(fulls.h)
-    keys, position = device.empty(count, np.int64), device.empty(count, np.int64)
-    isym = device.empty(count, np.uint8)
-    _reduce_indices(device, count, fulls, symmetry, device.upload(numbers), keys, isym, position)
-    unique_keys, unique = device.unique(keys)
-    order = device.sort_order((unique.astype(np.int64) << (_HASH_BITS + 1)) | position)
-    fulls, unique, isym = device.take(fulls, order), unique.take(order), isym.take(order)
-    starts = device.run_starts(unique)
-    uniques = device.empty_record(UniqueReflections, len(unique_keys))
-    uniques = uniques._replace(key=unique_keys, first=starts[:-1], stop=xp.array(starts[1:]))
-    _describe_uniques(device, len(unique_keys), fulls.flags, isym, symmetry, uniques)
+    rotations = np.abs(symmetry.rotations).reshape(-1, 3, 3)
+    reach = (largest_indices(device, fulls.h, fulls.k, fulls.l) @ rotations).max(axis=0)
+    box, symmetry = index_box(reach.tolist(), 1 << _PLACE_SHIFT), device.upload_record(symmetry)
+    keys, is_first = device.empty(count, np.int64), device.empty(count, np.uint8)
+    _sort_keys(device, count, fulls, symmetry, device.upload(numbers), box, keys)
+    order = device.sort_order(keys)
+    _mark_first(device, count, keys, order, is_first)
+    del keys
+    fulls, starts = device.take(fulls, order), device.segment_starts(is_first)
+    del order
     by_frame = device.group_by(fulls.frame, len(numbers))
+    unique, isym = device.empty(count, np.int32), device.empty(count, np.uint8)
+    uniques = device.empty_record(UniqueReflections, len(starts) - 1)
+    _describe_uniques(device, len(uniques.key), starts, fulls, symmetry, unique, isym, uniques)
     return UniqueBlock(device, symmetry, fulls, unique, isym, uniques, by_frame)
 
 
@@ -195,45 +201,71 @@ def _relabel_uniques(
     h, k, l = unpack_index(int(uniques.key[u]))
     uniques.absent[u] = 1 if site_symmetry(symmetry, h, k, l)[2] else 0
     for i in range(int(uniques.first[u]), int(uniques.stop[u])):
-        isym[i] = to_asymmetric_unit(symmetry, int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i]))[1]
+        isym[i] = _reduced(symmetry, fulls, i)[1]
+
+
+def _reduced(symmetry: Symmetry, fulls: Fulls, i: int) -> tuple[int, int]:
+    return to_asymmetric_unit(symmetry, int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i]))
 
 
 @ItemKernel
-def _destinations(i: int, keys: I64, symmetry: Symmetry, parts: int, destination: I64) -> None:
-    destination[i] = mix_hash(hash_index(lattice_orbit(symmetry, int(keys[i]))), 1) % parts
+def _destinations(i: int, fulls: Fulls, symmetry: Symmetry, parts: int, destination: I64) -> None:
+    orbit = lattice_orbit(symmetry, _reduced(symmetry, fulls, i)[0])
+    destination[i] = mix_hash(hash_index(orbit), 1) % parts
 
 
 @ItemKernel
-def _reduce_indices(
-    i: int, fulls: Fulls, symmetry: Symmetry, numbers: I32, keys: I64, isym: U8, position: I64
+def _sort_keys(
+    i: int, fulls: Fulls, symmetry: Symmetry, numbers: I32, box: IndexBox, keys: I64
 ) -> None:
-    h, k, l = int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i])
-    key, route = to_asymmetric_unit(symmetry, h, k, l)
-    keys[i] = key
-    isym[i] = route
-    minus = (route & 1) == 0 and not site_symmetry(symmetry, h, k, l)[1]
+    key, isym = _reduced(symmetry, fulls, i)
+    centric = site_symmetry(symmetry, int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i]))[1]
+    minus = 0 if centric else 1 - (isym & 1)
     # The hash must not depend on which of the equivalent indices the file has.
     hash_code = mix_hash(hash_index(key), int(numbers[fulls.frame[i]]))
     if abs(fulls.x[i]) < _MAX_PIXELS:
         hash_code = mix_hash(hash_code, int(abs(fulls.x[i])))
-    position[i] = ((1 if minus else 0) << _HASH_BITS) | (hash_code >> (32 - _HASH_BITS))
+    h, k, l = unpack_index(key)
+    place = place_in_box(box, h, k, l)
+    keys[i] = (place << _PLACE_SHIFT) | (minus << _HASH_BITS) | (hash_code >> (32 - _HASH_BITS))
+
+
+@ItemKernel
+def _mark_first(i: int, keys: I64, order: I32, is_first: U8) -> None:
+    change = (keys[order[i]] ^ keys[order[max(i - 1, 0)]]) >> _PLACE_SHIFT
+    is_first[i] = 1 if i == 0 or change != 0 else 0
 
 
 @ItemKernel
 def _describe_uniques(
-    u: int, flags: U8, isym: U8, symmetry: Symmetry, uniques: UniqueReflections
+    u: int,
+    starts: I32,
+    fulls: Fulls,
+    symmetry: Symmetry,
+    unique: I32,
+    isym: U8,
+    uniques: UniqueReflections,
 ) -> None:
-    h, k, l = unpack_index(int(uniques.key[u]))
+    first = int(starts[u])
+    stop = int(starts[u + 1])
+    key = _reduced(symmetry, fulls, first)[0]
+    h, k, l = unpack_index(key)
     epsilon, centric, absent = site_symmetry(symmetry, h, k, l)
     plus = 0
     ice = 0
-    for i in range(int(uniques.first[u]), int(uniques.stop[u])):
-        plus += 1 if centric or (isym[i] & 1) == 1 else 0
-        ice = ice | (flags[i] & ON_ICE_RING)
-    uniques.first_minus[u] = uniques.first[u] + plus
+    for i in range(first, stop):
+        route = _reduced(symmetry, fulls, i)[1]
+        unique[i] = u
+        isym[i] = route
+        plus += route & 1
+        ice = ice | (fulls.flags[i] & ON_ICE_RING)
+    uniques.key[u] = key
+    uniques.first[u] = first
+    uniques.first_minus[u] = stop if centric else first + plus
+    uniques.stop[u] = stop
     uniques.inverse_d2[u] = inverse_d_squared(symmetry, h, k, l)
     uniques.epsilon[u] = epsilon
     uniques.centric[u] = 1 if centric else 0
     uniques.absent[u] = 1 if absent else 0
     uniques.on_ice_ring[u] = 1 if ice != 0 else 0
-    uniques.hash_code[u] = hash_index(int(uniques.key[u]))
+    uniques.hash_code[u] = hash_index(key)

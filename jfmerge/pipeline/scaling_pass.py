@@ -146,7 +146,7 @@ def make_fulls(
         facts = frame_table(sweeps, options.preparation)
         facts = facts._replace(
             rejection=np.where(facts.rejection == rejection_codes.KEPT, left_out, facts.rejection),
-            reindexing=indexing.matrices[facts.sweep],
+            reindexing=indexing.matrices,
         )
         events = spans.map(
             prepare_block, source, device, facts, indexing.crystal.symmetry, options.preparation
@@ -202,7 +202,7 @@ def make_fulls(
 
 @declares(lambda block: 0)
 def _row_counts(block: FullBlock) -> tuple[I64, int]:
-    return block.rows_by_code, len(block.unique_key)
+    return block.rows_by_code, len(block.fulls.h)
 
 
 # Saving copies the last chunk of an array a few times.
@@ -213,7 +213,6 @@ class _HostBlock(NamedTuple):
     """A `FullBlock` in host memory, as a checkpoint holds it."""
 
     fulls: Fulls
-    unique_key: I64
     rows_by_code: I64
 
 
@@ -237,10 +236,7 @@ def _saving_bytes(block: FullBlock, _: Checkpoint) -> int:
 
 @declares(_saving_bytes, store=lambda block, checkpoint: checkpoint.save(block))
 def _download_fulls(block: FullBlock, _: Checkpoint) -> _HostBlock:
-    device = block.device
-    return _HostBlock(
-        device.download_record(block.fulls), device.download(block.unique_key), block.rows_by_code
-    )
+    return _HostBlock(block.device.download_record(block.fulls), block.rows_by_code)
 
 
 def _read(_: FrameSpan, checkpoint: Checkpoint, *__: Any) -> _HostBlock:
@@ -249,8 +245,7 @@ def _read(_: FrameSpan, checkpoint: Checkpoint, *__: Any) -> _HostBlock:
     return block
 
 
-@declares(lambda _, __, count, ___: count * (row_bytes(Fulls) + 8), load=_read)
+@declares(lambda _, __, count, ___: count * row_bytes(Fulls), load=_read)
 def _upload_fulls(block: _HostBlock, _: Checkpoint, __: int, device_name: DeviceName) -> FullBlock:
     device = get_device(device_name)
-    fulls = device.upload_record(block.fulls)
-    return FullBlock(device, fulls, device.upload(block.unique_key), block.rows_by_code)
+    return FullBlock(device, device.upload_record(block.fulls), block.rows_by_code)

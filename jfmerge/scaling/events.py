@@ -1,7 +1,8 @@
 """Sorting a block's rows into events, each of which is one passage through the Ewald sphere.
 
-Rows are sorted by index and frame. An event ends at a gap of more than two frames, at the end of a
-sweep, where the integrator's numbering of parts starts again, or where the Bragg angle jumps.
+Going through the frames, each row is linked to the last one with its index, which a hash finds. An
+event ends at a gap of more than two frames, at the end of a sweep, where the integrator's numbering
+of parts starts again, or where the Bragg angle jumps.
 """
 
 from dataclasses import dataclass
@@ -11,15 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.device import Device
-from jfmerge.compute.kernel import ItemKernel, value_or
-from jfmerge.errors import InputError
+from jfmerge.compute.kernel import CountKernel, ItemKernel, value_or
 from jfmerge.records.arrays import F32, I16, I32, I64, U8
 from jfmerge.records.rows import COLUMNS, FIRST_PART, LAST_PART, Rows
 from jfmerge.scaling.frames import FULLS, MAX_FRAME_GAP, FrameTable
+from jfmerge.symmetry.index_box import IndexBox, index_box, largest_indices, place_in_box
 
 # Degrees, for telling two passages apart where the file gives no mosaicity.
 _USUAL_MOSAICITY = 0.1
 _BEGINS, REPEATS = 1, 2
+# With this many hash values to a row of the fullest frame, few rows meet one of another index.
+_HASHES_PER_ROW = 8
 
 
 class InputRows(NamedTuple):
@@ -45,7 +48,10 @@ class InputRows(NamedTuple):
 
 
 class EventOrder(NamedTuple):
-    """The events, ordered by first frame and then by index, so that neighbours read nearby rows."""
+    """The events, ordered by first frame and then by index.
+
+    So neighbours read nearby rows, and the order of the input changes no sum.
+    """
 
     rows: I32
     """Row numbers, event by event."""
@@ -62,35 +68,50 @@ def upload_rows(device: Device, parts: list[Rows]) -> InputRows:
     return InputRows(**dict(zip(COLUMNS, device.upload_columns(columns), strict=True)))
 
 
+class _Chains(NamedTuple):
+    """The first row of each event, and its number of rows."""
+
+    first: I32
+    length: I32
+
+
 def find_events(device: Device, rows: InputRows, frames: FrameTable) -> EventOrder:
     """Returns the order of the rows, event by event."""
-    count, xp = len(rows.frame), device.xp
-    by_index = _sorted_by_index(device, rows)
-    # The kernel goes in row order, so that the previous partial is near in memory.
-    before, kinds = device.empty(count, np.int32), device.empty(count, np.uint8)
-    _link_rows(device, count, by_index, before)
-    _mark_beginnings(device, count, rows, before, frames, kinds)
-    del before
-    old = device.segment_starts(kinds.take(by_index))
-    events = device.sort_order(rows.frame.take(by_index.take(old[:-1])).astype(np.int64))
-    starts, order = device.zeros(len(old), np.int32), device.empty(count, np.int32)
-    starts[1:] = xp.cumsum(xp.diff(old).take(events), dtype=np.int32)
-    _move_events(device, len(events), events, old, by_index, starts, order)
-    return EventOrder(order, starts, kinds)
+    following, kinds = _link_rows(device, rows, frames)
+    first = device.where(kinds)
+    count = len(first)
+    chains, keys = _Chains(first, device.empty(count, np.int32)), device.empty(count, np.int64)
+    box = index_box(largest_indices(device, rows.h, rows.k, rows.l), len(frames.sweep))
+    _measure_events(device, count, rows, following, box, chains, keys)
+    chains = device.take(chains, device.sort_order(keys))
+    del first, keys
+    order = EventOrder(device.empty(len(kinds), np.int32), device.cumsum(chains.length), kinds)
+    _list_rows(device, count, chains.first, following, order)
+    return order
 
 
-def _sorted_by_index(device: Device, rows: InputRows) -> I32:
-    columns = (rows.h, rows.k, rows.l, rows.frame)
-    low = np.array([int(column.min()) for column in columns], np.int64)
-    extent = np.array([int(column.max()) for column in columns], np.int64) - low + 1
-    if extent.prod(dtype=np.float64) >= 2.0**63:
-        raise InputError(f"the indices span {extent[:3].tolist()}, more than any crystal gives")
-    # If frames are in order, a stable sort keeps them so, and the keys can be shorter.
-    if bool((rows.frame[1:] >= rows.frame[:-1]).all()):
-        extent[3] = 1
-    keys = device.empty(len(rows.frame), np.int64)
-    _sort_keys(device, len(keys), rows, device.upload(low), device.upload(extent), keys)
-    return device.sort_order(keys)
+def _link_rows(device: Device, rows: InputRows, frames: FrameTable) -> tuple[I32, U8]:
+    """Returns each row's successor in its event, or −1, and `EventOrder.kinds`."""
+    count = len(rows.frame)
+    by_frame = device.empty(0, np.int32)
+    on_frame = _frame_in_order(device, count, len(frames.sweep), rows.frame, by_frame)
+    if on_frame.sum() < count:
+        by_frame = device.sort_order(rows.frame.astype(np.int64))
+        on_frame = _frame_in_order(device, count, len(frames.sweep), rows.frame, by_frame)
+    most = int(on_frame.max())
+    bits = min(_HASHES_PER_ROW * most, count).bit_length()
+    hashes, following = device.empty(count, np.int32), device.empty(count, np.int32)
+    _hash_indices(device, count, rows, by_frame, bits, hashes, following)
+    same_hash = device.earlier_equal(hashes, 1 << bits, (MAX_FRAME_GAP + 1) * most)
+    del hashes
+    kinds = device.empty(count, np.uint8)
+    _mark_beginnings(device, count, rows, by_frame, same_hash, frames, following, kinds)
+    return following, kinds
+
+
+def _row_at(by_frame: I32, at: int) -> int:
+    """Returns the row at a place in the order of frames. `by_frame` is empty if rows are in it."""
+    return int(by_frame[at]) if by_frame.size > 0 else at
 
 
 def row_flags(rows: InputRows, row: int) -> int:
@@ -100,50 +121,86 @@ def row_flags(rows: InputRows, row: int) -> int:
 
 
 def _repeats(rows: InputRows, before: int, row: int) -> bool:
-    """Returns whether two rows are the same measurement."""
-    if rows.frame[row] != rows.frame[before] or rows.l[row] != rows.l[before]:
-        return False
-    same_index = rows.h[row] == rows.h[before] and rows.k[row] == rows.k[before]
+    """Returns whether two rows of one index are the same measurement."""
     same_value = rows.intensity[row] == rows.intensity[before]
-    return bool(same_index and same_value and rows.sigma[row] == rows.sigma[before])
+    same_value = same_value and rows.sigma[row] == rows.sigma[before]
+    return bool(same_value and rows.frame[row] == rows.frame[before])
+
+
+@CountKernel
+def _frame_in_order(at: int, frames: I32, by_frame: I32) -> int:
+    """Returns a row's frame, unless that is earlier than the frame of the row before it."""
+    frame = int(frames[_row_at(by_frame, at)])
+    return frame if frame >= frames[_row_at(by_frame, max(at - 1, 0))] else -1
 
 
 @ItemKernel
-def _sort_keys(row: int, rows: InputRows, low: I64, extent: I64, keys: I64) -> None:
-    key = (int(rows.h[row]) - low[0]) * extent[1] + int(rows.k[row]) - low[1]
-    key = key * extent[2] + int(rows.l[row]) - low[2]
-    keys[row] = key * extent[3] + min(int(rows.frame[row]) - low[3], extent[3] - 1)
+def _hash_indices(
+    at: int, rows: InputRows, by_frame: I32, bits: int, hashes: I32, following: I32
+) -> None:
+    row = _row_at(by_frame, at)
+    # Multipliers without a simple ratio spread the points of a lattice evenly.
+    mixed = 0xD1B54A33 * int(rows.h[row]) + 0xABC98389 * int(rows.k[row])
+    hashes[at] = ((mixed + 0x8CB92BA7 * int(rows.l[row])) & 0xFFFFFFFF) >> (32 - bits)
+    following[at] = -1
 
 
 @ItemKernel
-def _link_rows(at: int, order: I32, before: I32) -> None:
-    before[order[at]] = int(order[at - 1]) if at > 0 else -1
-
-
-@ItemKernel
-def _mark_beginnings(row: int, rows: InputRows, before: I32, frames: FrameTable, kinds: U8) -> None:
-    kind, earlier = _BEGINS, int(before[row])
-    if earlier >= 0 and _continues(rows, earlier, row, frames):
-        kind = 0
-    elif earlier >= 0 and _repeats(rows, earlier, row):
-        kind = REPEATS
+def _mark_beginnings(
+    at: int,
+    rows: InputRows,
+    by_frame: I32,
+    same_hash: I32,
+    frames: FrameTable,
+    following: I32,
+    kinds: U8,
+) -> None:
+    row = _row_at(by_frame, at)
+    kind = _BEGINS
+    other = int(same_hash[at])
+    while other >= 0:
+        before = _row_at(by_frame, other)
+        if rows.frame[row] - rows.frame[before] > MAX_FRAME_GAP:
+            break
+        differs = (rows.h[row] ^ rows.h[before]) | (rows.k[row] ^ rows.k[before])
+        if (differs | (rows.l[row] ^ rows.l[before])) == 0:
+            if _continues(rows, before, row, frames):
+                kind = 0
+                following[before] = row
+            elif _repeats(rows, before, row):
+                kind = REPEATS
+            break
+        other = int(same_hash[other])
     kinds[row] = kind
 
 
 @ItemKernel
-def _move_events(n: int, events: I32, old: I32, by_index: I32, starts: I32, order: I32) -> None:
-    shift = int(old[events[n]]) - starts[n]
-    for at in range(int(starts[n]), int(starts[n + 1])):
-        order[at] = by_index[at + shift]
+def _measure_events(
+    event: int, rows: InputRows, following: I32, box: IndexBox, chains: _Chains, keys: I64
+) -> None:
+    row = int(chains.first[event])
+    place = place_in_box(box, int(rows.h[row]), int(rows.k[row]), int(rows.l[row]))
+    keys[event] = int(rows.frame[row]) * box.points + place
+    length = 0
+    while row >= 0:
+        length += 1
+        row = int(following[row])
+    chains.length[event] = length
+
+
+@ItemKernel
+def _list_rows(event: int, first: I32, following: I32, order: EventOrder) -> None:
+    row = int(first[event])
+    for at in range(int(order.starts[event]), int(order.starts[event + 1])):
+        order.rows[at] = row
+        row = int(following[row])
 
 
 def _continues(rows: InputRows, before: int, row: int, frames: FrameTable) -> bool:
-    """Returns whether `row` belongs to the same event as the row `before` it."""
-    if rows.l[row] != rows.l[before] or rows.k[row] != rows.k[before]:
-        return False
+    """Returns whether `row` belongs to the event of the last row `before` it with its index."""
     frame = int(rows.frame[row])
     earlier = int(rows.frame[before])
-    if rows.h[row] != rows.h[before] or frame == earlier or frame - earlier > MAX_FRAME_GAP:
+    if frame == earlier:
         return False
     if frames.recording[frame] == FULLS or frames.sweep[frame] != frames.sweep[earlier]:
         return False
@@ -184,6 +241,7 @@ class Events(NamedTuple):
     unique_key: I64
     """The packed index in the asymmetric unit; −1 for an event that is dropped as a whole."""
     inverse_d2: F32
+    """0 for an event that is dropped as a whole."""
     largest: I32
     """The row in `Partials` that recorded most of it."""
     x: F32

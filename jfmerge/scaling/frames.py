@@ -7,20 +7,19 @@ of frames, and reads on until they end.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.errors import InputError
 from jfmerge.merging import rejection_codes
-from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
 from jfmerge.records.rows import Rows, RowSource, take_rows
 from jfmerge.records.sweep import (
-    Geometry,
     Recording,
     Sweep,
     frame_offsets,
-    middle_angles,
     part_of_frames,
     rotate,
 )
@@ -38,6 +37,7 @@ _RECORDING_CODES = {
 
 _SMOOTHING_DEGREES = 5.0
 _ASSUMED_OSCILLATION = 0.5
+_WHOLE_TURN = 360.0
 
 
 class FrameTable(NamedTuple):
@@ -55,16 +55,45 @@ class FrameTable(NamedTuple):
     """Smoothed, in degrees; NaN where not known."""
     axes: F64
     """(frames, 3, 3) smoothed a*, b*, c* at the middle of the frame, with x along the rotation
-    axis and the beam in the xy plane. NaN unless the sweep has an orientation for each frame."""
+    axis and the beam in the xy plane. NaN unless the sweep has partials and an orientation for each
+    frame, and empty if no sweep has."""
     beam_along_axis: F64
     reindexing: I32
-    """(frames, 3, 3) from the input's indices, which `axes` are for, in 24ths."""
+    """(sweeps, 3, 3) from the input's indices, which `axes` are for, in 24ths."""
 
 
 def frame_table(sweeps: Sequence[Sweep], options: PreparationOptions) -> FrameTable:
     """Returns the table, with the frames that the options exclude marked as rejected."""
-    each = [_sweep_facts(n, sweep, options) for n, sweep in enumerate(sweeps)]
-    facts = FrameTable(*(np.concatenate(columns) for columns in zip(*each, strict=True)))
+    offsets = frame_offsets(sweeps)
+    number = part_of_frames(offsets)
+    position = np.arange(len(number)) - offsets[number]
+
+    def by_frame(values: list[Any], dtype: type = np.float64) -> NDArray[Any]:
+        return np.array(values, dtype).take(number, axis=0)
+
+    oscillation = by_frame([sweep.oscillation for sweep in sweeps])
+    reach = by_frame([max(1, round(_SMOOTHING_DEGREES / degrees_per_frame(x))) for x in sweeps])
+    before = np.minimum(reach, position).astype(np.int64)
+    after = np.minimum(reach + 1, np.diff(offsets)[number] - position).astype(np.int64)
+    windows = _Windows(position, before, after)
+    given = np.full(len(number), np.nan)
+    for sweep, (first, stop) in zip(sweeps, pairwise(offsets.tolist()), strict=True):
+        if sweep.mosaicity is not None:
+            given[first:stop] = sweep.mosaicity
+    facts = FrameTable(
+        sweep=number,
+        recording=by_frame([_RECORDING_CODES[sweep.recording] for sweep in sweeps], np.uint8),
+        rejection=np.zeros(len(number), np.uint8),
+        middle=by_frame([sweep.start_angle for sweep in sweeps]) + (position + 0.5) * oscillation,
+        oscillation=oscillation,
+        wavelength=by_frame([sweep.wavelength for sweep in sweeps]),
+        bandwidth=by_frame([sweep.bandwidth for sweep in sweeps]),
+        mosaicity=_local_line(given[:, None], (given > 0) & (given < _WHOLE_TURN), windows)[:, 0],
+        axes=np.empty(0),
+        beam_along_axis=np.zeros(len(number)),
+        reindexing=np.tile(DENOMINATOR * np.eye(3, dtype=np.int32), (len(sweeps), 1, 1)),
+    )
+    facts = _with_orientations(facts, sweeps, windows, options.max_cell_deviation)
     for frames in options.exclude:
         facts.rejection[_selected(sweeps, frames)] = rejection_codes.EXCLUDED_FRAME
     return facts
@@ -101,66 +130,67 @@ def _selected(sweeps: Sequence[Sweep], frames: FrameRange) -> Mask:
     return chosen
 
 
-def _sweep_facts(number: int, sweep: Sweep, options: PreparationOptions) -> FrameTable:
-    def constant(value: float) -> F64:
-        return np.full(sweep.frames, value, np.float64)
+class _Windows(NamedTuple):
+    """For each frame: its place in its sweep, and how far smoothing reaches within that sweep."""
 
-    middle = middle_angles(sweep, np.arange(sweep.frames))
-    reach = max(1, round(_SMOOTHING_DEGREES / degrees_per_frame(sweep)))
-    rejection = np.zeros(sweep.frames, np.uint8)
-    mosaicity, axes, beam_along_axis = constant(np.nan), np.full((sweep.frames, 3, 3), np.nan), 0.0
-    if sweep.mosaicity is not None:
-        given = np.broadcast_to(np.asarray(sweep.mosaicity, np.float64), sweep.frames)
-        mosaicity = _local_line(given[:, None], given > 0, reach)[:, 0]
-    geometry = sweep.geometry
-    if geometry is not None and geometry.ub.ndim == 3:
-        lengths = np.linalg.norm(geometry.ub, axis=1)
-        deviation = np.abs(lengths / np.nanmedian(lengths, axis=0) - 1).max(axis=1)
-        sound = deviation <= (options.max_cell_deviation or 0.05)
-        if options.max_cell_deviation is not None:
-            rejection[~sound] = rejection_codes.STRAY_CELL
-        smooth = _local_line(geometry.ub.reshape(-1, 9), sound, reach).reshape(-1, 3, 3)
-        axes = _axes_on_frames(geometry, smooth, middle)
-        beam_along_axis = float(geometry.beam @ geometry.axis)
-    return FrameTable(
-        sweep=np.full(sweep.frames, number, np.int32),
-        recording=np.full(sweep.frames, _RECORDING_CODES[sweep.recording], np.uint8),
-        rejection=rejection,
-        middle=middle,
-        oscillation=constant(sweep.oscillation),
-        wavelength=constant(sweep.wavelength),
-        bandwidth=constant(sweep.bandwidth),
-        mosaicity=mosaicity,
-        axes=axes,
-        beam_along_axis=constant(beam_along_axis),
-        reindexing=np.tile(DENOMINATOR * np.eye(3, dtype=np.int32), (sweep.frames, 1, 1)),
+    position: I64
+    before: I64
+    after: I64
+    """This counts the frame itself."""
+
+
+def _with_orientations(
+    facts: FrameTable, sweeps: Sequence[Sweep], windows: _Windows, max_deviation: float | None
+) -> FrameTable:
+    """Returns the table with the axes, and with the frames rejected whose cells stray."""
+    geometries = {
+        number: sweep.geometry
+        for number, sweep in enumerate(sweeps)
+        if sweep.geometry is not None and sweep.geometry.ub.ndim == 3
+        if sweep.recording == Recording.PARTIALS or max_deviation is not None
+    }
+    if not geometries:
+        return facts
+    own = np.isin(facts.sweep, list(geometries))
+    each = [(x.ub, _cell_deviations(x.ub), x.axis, x.beam) for x in geometries.values()]
+    ubs, deviations, axes, beams = zip(*each, strict=True)
+    axis, beam = (np.repeat(x, list(map(len, ubs)), axis=0) for x in (axes, beams))
+    sound = np.concatenate(deviations) <= (max_deviation or 0.05)
+    if max_deviation is not None:
+        facts.rejection[own] = np.where(sound, rejection_codes.KEPT, rejection_codes.STRAY_CELL)
+    ub = _local_line(
+        np.concatenate(ubs).reshape(-1, 9), sound, _Windows(*(x[own] for x in windows))
     )
+    facts.beam_along_axis[own] = tilt = (beam * axis).sum(axis=1)
+    across = beam - tilt[:, None] * axis
+    across /= np.linalg.norm(across, axis=1, keepdims=True)
+    basis = np.stack([axis, across, np.cross(axis, across)], axis=2)
+    turned = rotate(ub.reshape(-1, 3, 3).transpose(0, 2, 1), axis[:, None], facts.middle[own, None])
+    on_frames = np.full((len(own), 3, 3), np.nan)
+    on_frames[own] = turned @ basis
+    return facts._replace(axes=on_frames)
 
 
-def _axes_on_frames(geometry: Geometry, ub: F64, middle: F64) -> F64:
-    across = geometry.beam - (geometry.beam @ geometry.axis) * geometry.axis
-    across /= np.linalg.norm(across)
-    basis = np.stack([geometry.axis, across, np.cross(geometry.axis, across)], axis=1)
-    return rotate(ub.transpose(0, 2, 1), geometry.axis, middle[:, None]) @ basis
+def _cell_deviations(ub: F64) -> F64:
+    """Returns the largest relative difference of each frame's axes from the sweep's usual."""
+    lengths = np.linalg.norm(ub, axis=1)
+    return np.abs(lengths / np.nanmedian(lengths, axis=0) - 1).max(axis=1)
 
 
-def _local_line(values: F64, valid: Mask, reach: int) -> F64:
-    """Replaces each row of (frames, n) values by a line through the valid rows within `reach`."""
-    position = np.arange(len(values))
-    low, high = np.maximum(position - reach, 0), np.minimum(position + reach + 1, len(values))
-
-    def window_mean(terms: F64) -> F64:
-        running = np.cumsum(np.where(valid[:, None], terms, 0), axis=0)
-        running = np.concatenate([np.zeros_like(running[:1]), running])
-        counted = np.concatenate([[0], np.cumsum(valid)])
-        return (running[high] - running[low]) / (counted[high] - counted[low])[:, None]
-
-    time = position[:, None].astype(np.float64)
+def _local_line(values: F64, valid: Mask, windows: _Windows) -> F64:
+    """Replaces each row of (frames, n) values by a line through the valid rows of its window."""
+    frames, columns = values.shape
+    time, given = windows.position.astype(np.float64), np.where(valid, values.T, 0)
+    running = np.zeros((3 + 2 * columns, frames + 1))
+    terms = np.vstack([valid, valid * time, valid * time * time, given, time * given])
+    np.cumsum(terms, axis=1, out=running[:, 1:])
+    here = np.arange(frames)
+    sums = running.take(here + windows.after, axis=1) - running.take(here - windows.before, axis=1)
     with np.errstate(invalid="ignore"):
-        centre, mean = window_mean(time), window_mean(values)
-        spread = window_mean(time * time) - centre * centre
-        slope = (window_mean(time * values) - centre * mean) / np.maximum(spread, 0.2)
-    return mean + slope * (time - centre)
+        means = sums[1:] / sums[0]
+    centre, mean = means[0], means[2 : 2 + columns]
+    slope = (means[2 + columns :] - centre * mean) / np.maximum(means[1] - centre * centre, 0.2)
+    return np.ascontiguousarray((mean + slope * (time - centre)).T)
 
 
 # Blocks of frames.
@@ -207,16 +237,30 @@ def read_span(source: RowSource, span: FrameSpan) -> list[Rows]:
     last_sweep = int(np.searchsorted(offsets, span.stop - 1, side="right")) - 1
     stop, sweep_stop = span.stop, int(offsets[last_sweep + 1])
     while stop < sweep_stop and source.sweeps[last_sweep].recording != Recording.FULLS:
-        last = np.flatnonzero(parts[-1]["frame"] >= stop - MAX_FRAME_GAP)
-        unfinished = _indices(take_rows(parts[-1], last))
+        last = parts[-1]
+        unfinished = np.flatnonzero(last["frame"] >= stop - MAX_FRAME_GAP)
         if len(unfinished) == 0:
             break
         ahead = source.read(stop, min(stop + _FOLLOW_FRAMES * len(parts), sweep_stop))
         stop += _FOLLOW_FRAMES * len(parts)
-        parts.append(take_rows(ahead, np.isin(_indices(ahead), unfinished)))
+        parts.append(take_rows(ahead, _with_indices(ahead, *(last[x][unfinished] for x in "hkl"))))
     return parts
 
 
-def _indices(rows: Rows) -> I64:
-    h, k, l = (rows[name].astype(np.int64) for name in "hkl")
-    return (h << 34) + (k << 17) + l
+def _with_indices(rows: Rows, h: I16, k: I16, l: I16) -> I64:
+    """Returns the positions of the rows that have one of these indices."""
+    # A table of short hashes rules out most rows, at a small part of the cost of a search.
+    wanted = np.zeros(1 << 16, bool)
+    wanted[_short_hash(h, k, l)] = True
+    likely = np.flatnonzero(wanted.take(_short_hash(rows["h"], rows["k"], rows["l"])))
+    keys = _packed(*(rows[name].take(likely) for name in "hkl"))
+    known = np.sort(_packed(h, k, l))
+    return likely[known.take(np.searchsorted(known, keys), mode="clip") == keys]
+
+
+def _short_hash(h: I16, k: I16, l: I16) -> NDArray[np.uint16]:
+    return (h * np.int16(-11851) + k * np.int16(-21559) + l).view(np.uint16)
+
+
+def _packed(h: I16, k: I16, l: I16) -> I64:
+    return (h.astype(np.int64) << 34) + (k.astype(np.int64) << 17) + l

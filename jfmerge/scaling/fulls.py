@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jfmerge.compute.blocks import declares, row_bytes
-from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.merging.rejection_codes import CODES, INCOMPLETE_EVENT, KEPT
 from jfmerge.merging.unique_reflections import FullBlock, Fulls
 from jfmerge.records.arrays import F64, I32, U8
@@ -40,48 +40,68 @@ class FrameUse(NamedTuple):
 
 
 def _combination_bytes(block: FrameBlock, *_: Any) -> int:
-    """Returns the memory for the fulls of all events, for a copy of those that are kept, and for
-    counting the rejection codes.
-    """
-    return len(block.events.h) * (2 * row_bytes(Fulls) + 20) + 9 * len(block.photons.rejection)
+    """Returns the memory for the fulls of all events, and for counting the rejection codes."""
+    return len(block.events.h) * (row_bytes(Fulls) + 17) + 9 * len(block.photons.rejection)
 
 
 @declares(_combination_bytes)
 def combine_partials(block: FrameBlock, use: FrameUse, min_fraction: float) -> FullBlock:
     """Returns the fulls of a block, and the number of its rows with each rejection code."""
-    device = block.device
-    count = len(block.events.h)
-    fulls = device.empty_record(Fulls, count)
-    rejection = device.empty(len(block.photons.rejection), np.uint8)
-    _combine_events(
-        device,
-        count,
-        block.starts,
-        block.photons,
-        block.events,
-        block.frames,
-        device.upload_record(use),
-        min_fraction,
-        rejection,
-        fulls,
+    device, starts, count = block.device, block.starts, len(block.events.h)
+    use = device.upload_record(use)
+    photons = block.photons._replace(rejection=device.empty(len(block.photons.frame), np.uint8))
+    complete = device.empty(count, np.uint8)
+    _judge_events(
+        device, count, starts, block.photons, use, min_fraction, photons.rejection, complete
     )
-    kept = device.where(fulls.rows)
-    keys = block.events.unique_key.take(kept)
-    return FullBlock(device, device.take(fulls, kept), keys, device.histogram(rejection, CODES))
+    rows_by_code, kept = device.histogram(photons.rejection, CODES), device.where(complete)
+    fulls = device.empty_record(Fulls, len(kept))
+    _combine_events(
+        device, len(kept), kept, starts, photons, block.events, block.frames, use, fulls
+    )
+    return FullBlock(device, fulls, rows_by_code)
+
+
+@ItemKernel
+def _judge_events(
+    event: int,
+    starts: I32,
+    photons: Photons,
+    use: FrameUse,
+    min_fraction: float,
+    rejection: U8,
+    complete: U8,
+) -> None:
+    first = int(starts[event])
+    stop = int(starts[event + 1])
+    fraction = 0.0
+    for at in range(first, stop):
+        code = int(photons.rejection[at])
+        if code == KEPT:
+            code = int(use.rejection[photons.frame[at]])
+        rejection[at] = code
+        if code == KEPT:
+            fraction += photons.partiality[at]
+    complete[event] = 1
+    if fraction < min_fraction:
+        complete[event] = 0
+        for at in range(first, stop):
+            if rejection[at] == KEPT:
+                rejection[at] = INCOMPLETE_EVENT
 
 
 @ItemKernel
 def _combine_events(
-    event: int,
+    i: int,
+    kept: I32,
     starts: I32,
     photons: Photons,
     events: Events,
     frames: FrameTable,
     use: FrameUse,
-    min_fraction: float,
-    rejection: U8,
     fulls: Fulls,
 ) -> None:
+    event = int(kept[i])
     first = int(starts[event])
     stop = int(starts[event + 1])
     rows = 0
@@ -90,59 +110,50 @@ def _combine_events(
     exposure = 0.0
     misfit = 0.0
     excess = 0.0
-    largest = -1
+    most = -1.0
+    largest = first
     for at in range(first, stop):
-        frame = int(photons.frame[at])
-        rejection[at] = (
-            use.rejection[frame] if photons.rejection[at] == KEPT else photons.rejection[at]
-        )
-        if rejection[at] == KEPT:
+        if photons.rejection[at] == KEPT:
+            frame = int(photons.frame[at])
             p = float(photons.partiality[at])
             rows += 1
             fraction += p
             angle += p * frames.middle[frame]
             exposure += p * use.scale[frame]
             misfit += p * p * use.misfit[frame] * use.misfit[frame]
-            excess += (
-                value_or(photons.profile_excess, at, 0.0)
-                * photons.correction[at]
-                / use.scale[frame]
-            )
-            if largest < 0 or p > photons.partiality[largest]:
-                largest = at
-    if fraction < min_fraction:
-        fulls.rows[event] = 0
-        for at in range(first, stop):
-            if rejection[at] == KEPT:
-                rejection[at] = INCOMPLETE_EVENT
-        return
+            if photons.profile_excess.size > 0:
+                own = float(photons.profile_excess[at])
+                excess += own * photons.correction[at] / use.scale[frame]
+            largest = at if p > most else largest
+            most = p if p > most else most
 
     if frames.recording[photons.frame[first]] == PARTIALS:
-        intensity, v0, v1 = _weighted_full(photons, first, stop, rejection, use.scale)
+        intensity, v0, v1 = _weighted_full(photons, first, stop, use.scale)
     else:
-        intensity, v0, v1 = _summed_full(photons, first, stop, rejection, use.scale, fraction)
+        intensity, v0, v1 = _summed_full(photons, first, stop, use.scale, fraction)
     missing = _EXTRAPOLATION_ERROR * max(1.0 - fraction, 0.0)
-    fulls.h[event] = events.h[event]
-    fulls.k[event] = events.k[event]
-    fulls.l[event] = events.l[event]
-    fulls.frame[event] = photons.frame[largest]
-    fulls.intensity[event] = intensity
-    fulls.v0[event] = v0
-    fulls.v1[event] = v1
-    fulls.extra_error[event] = sqrt(missing * missing + misfit / (fraction * fraction))
-    fulls.frame_factor[event] = fraction / exposure
-    fulls.profile_share[event] = events.profile_share[event]
-    fulls.profile_excess[event] = excess / fraction
-    fulls.fraction[event] = fraction
-    fulls.angle[event] = angle / fraction
-    fulls.x[event] = events.x[event]
-    fulls.y[event] = events.y[event]
-    fulls.flags[event] = events.flags[event]
-    fulls.rows[event] = rows
+    whole = 1.0 / fraction
+    fulls.h[i] = events.h[event]
+    fulls.k[i] = events.k[event]
+    fulls.l[i] = events.l[event]
+    fulls.frame[i] = photons.frame[largest]
+    fulls.intensity[i] = intensity
+    fulls.v0[i] = v0
+    fulls.v1[i] = v1
+    fulls.extra_error[i] = sqrt(missing * missing + misfit * whole * whole)
+    fulls.frame_factor[i] = fraction / exposure
+    fulls.profile_share[i] = events.profile_share[event]
+    fulls.profile_excess[i] = excess * whole
+    fulls.fraction[i] = fraction
+    fulls.angle[i] = angle * whole
+    fulls.x[i] = events.x[event]
+    fulls.y[i] = events.y[event]
+    fulls.flags[i] = events.flags[event]
+    fulls.rows[i] = rows
 
 
 def _weighted_full(
-    photons: Photons, first: int, stop: int, rejection: U8, scale: F64
+    photons: Photons, first: int, stop: int, scale: F64
 ) -> tuple[float, float, float]:
     """Returns I, v0 and v1 of the weighted estimate.
 
@@ -150,38 +161,47 @@ def _weighted_full(
     full low. For a strong reflection this tends to the plain sum, whatever the rocking model's
     errors.
     """
-    intensity = 0.0
+    expected = 0.0
+    for _ in range(_REWEIGHTINGS):
+        counts, norm, _v0, _v1 = _weighted_sums(photons, first, stop, scale, expected)
+        expected = max(counts / norm, 0.0)
+    counts, norm, v0, v1 = _weighted_sums(photons, first, stop, scale, expected)
+    share = 1.0 / norm
+    return counts * share, v0 * share * share, v1 * share * share
+
+
+def _weighted_sums(
+    photons: Photons, first: int, stop: int, scale: F64, expected: float
+) -> tuple[float, float, float, float]:
+    """Returns Σ w x, Σ w s, Σ w² × background variance and Σ w² s."""
+    counts = 0.0
+    norm = 0.0
     v0 = 0.0
     v1 = 0.0
-    for _ in range(_REWEIGHTINGS + 1):
-        expected = max(intensity, 0.0)
-        counts = 0.0
-        norm = 0.0
-        v0 = 0.0
-        v1 = 0.0
-        for at in range(first, stop):
-            if rejection[at] == KEPT:
-                slope = photons.partiality[at] * scale[photons.frame[at]] / photons.correction[at]
-                weight = slope / (photons.background_variance[at] + slope * expected)
-                counts += weight * photons.counts[at]
-                norm += weight * slope
-                v0 += weight * weight * photons.background_variance[at]
-                v1 += weight * weight * slope
-        intensity = counts / norm
-        v0 /= norm * norm
-        v1 /= norm * norm
-    return intensity, v0, v1
+    for at in range(first, stop):
+        if photons.rejection[at] == KEPT:
+            exposure = photons.partiality[at] * scale[photons.frame[at]]
+            correction = float(photons.correction[at])
+            variance = float(photons.background_variance[at])
+            # This is w / c, which gives w and w s for a single division.
+            part = exposure / (correction * (correction * variance + exposure * expected))
+            weight = part * correction
+            counts += weight * photons.counts[at]
+            norm += part * exposure
+            v0 += weight * weight * variance
+            v1 += weight * part * exposure
+    return counts, norm, v0, v1
 
 
 def _summed_full(
-    photons: Photons, first: int, stop: int, rejection: U8, scale: F64, fraction: float
+    photons: Photons, first: int, stop: int, scale: F64, fraction: float
 ) -> tuple[float, float, float]:
     """Returns I, v0 and v1 of the plain sum."""
     intensity = 0.0
     v0 = 0.0
     v1 = 0.0
     for at in range(first, stop):
-        if rejection[at] == KEPT:
+        if photons.rejection[at] == KEPT:
             factor = photons.correction[at] / (scale[photons.frame[at]] * fraction)
             intensity += factor * photons.counts[at]
             v0 += factor * factor * photons.background_variance[at]

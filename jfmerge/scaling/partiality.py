@@ -9,11 +9,13 @@ middle lies φ before that angle records
 `fulls.py` sums the partials.
 """
 
-from math import atan2, erf, isfinite, nan, pi, sqrt
+from math import atan2, erf, exp, isfinite, nan, pi, sqrt
+
+import numpy as np
 
 from jfmerge.compute.kernel import value_or
 from jfmerge.merging.rejection_codes import KEPT, OVERLAPPING_EVENTS
-from jfmerge.records.arrays import I32
+from jfmerge.records.arrays import F64, I32
 from jfmerge.records.rows import FIRST_PART, LAST_PART
 from jfmerge.scaling.events import InputRows, Partials, row_flags
 from jfmerge.scaling.frames import FrameTable
@@ -27,6 +29,16 @@ _WHOLE_FRACTION = 0.95
 _MIN_NUMBERED_FRACTION = 0.5
 _MAX_FRACTION = 1.5
 
+_ERF_REACH = 6.0
+_ERF_STEPS = 32.0
+ERF_TABLE = np.ravel(
+    [
+        (erf(x), 2 / sqrt(pi) * exp(-x * x))
+        for x in np.arange(-_ERF_REACH, _ERF_REACH + 0.5 / _ERF_STEPS, 1 / _ERF_STEPS)
+    ]
+)
+"""The error function and its slope at even steps, for `tabulated_erf`."""
+
 
 def recompute_partialities(
     rows: InputRows,
@@ -36,6 +48,7 @@ def recompute_partialities(
     largest: int,
     frames: FrameTable,
     inverse_d2: float,
+    erf_table: F64,
     partials: Partials,
 ) -> None:
     """Recomputes an event's partialities from one Bragg angle and one width.
@@ -55,9 +68,20 @@ def recompute_partialities(
     if isfinite(offset + zeta + width) and width > 0.0 and oscillation != 0.0:
         h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
         offset = refined_offset(frames, frame, h, k, l, offset, zeta)
+        steepness = zeta / (sqrt(2.0) * width)
+        step = steepness * oscillation
+        at_zero = steepness * offset + step * (frame + 0.5)
+        # One frame ends where the next begins, so they share a value of the error function.
+        edge = -1
+        passed = 0.0
         for at in range(first, stop):
-            here = offset - oscillation * (partials.frame[at] - frame)
-            partials.partiality[at] = recorded_fraction(here, oscillation, zeta, width)
+            if partials.frame[at] != edge:
+                edge = int(partials.frame[at])
+                passed = tabulated_erf(erf_table, at_zero - step * edge)
+            edge += 1
+            before = passed
+            passed = tabulated_erf(erf_table, at_zero - step * edge)
+            partials.partiality[at] = 0.5 * abs(passed - before)
 
 
 def normalise_fractions(
@@ -85,6 +109,8 @@ def refined_offset(
     frames: FrameTable, frame: int, h: int, k: int, l: int, offset: float, zeta: float
 ) -> float:
     """Returns Δφ in degrees from the frame's smoothed orientation, or else the given `offset`."""
+    if frames.axes.size == 0:
+        return offset
     x, y, z = reciprocal_vector(frames.axes, frame, h, k, l)
     if not isfinite(x):
         return offset
@@ -110,11 +136,18 @@ def rocking_width(frames: FrameTable, frame: int, inverse_d2: float) -> float:
     return sqrt(mosaicity * mosaicity + spread * spread * sine_squared / (1.0 - sine_squared))
 
 
-def recorded_fraction(offset: float, oscillation: float, zeta: float, width: float) -> float:
-    """Returns p for a frame whose middle lies `offset` degrees before the Bragg angle."""
-    steepness = zeta / (sqrt(2.0) * width)
-    reach = 0.5 * abs(oscillation)
-    return 0.5 * (erf(steepness * (offset + reach)) - erf(steepness * (offset - reach)))
+def tabulated_erf(table: F64, x: float) -> float:
+    """Returns erf x to 2 × 10⁻⁸, from its series about the nearest entry of `ERF_TABLE`.
+
+    The library's function takes five times as long, and every partial needs a value.
+    """
+    inside = x if x > -_ERF_REACH else -_ERF_REACH
+    inside = inside if inside < _ERF_REACH else _ERF_REACH
+    entry = int(inside * _ERF_STEPS + (_ERF_REACH * _ERF_STEPS + 0.5))
+    near = entry / _ERF_STEPS - _ERF_REACH
+    step = inside - near
+    series = 1.0 + step * (step * (near * near - 0.5) * (2.0 / 3.0) - near)
+    return float(table[2 * entry]) + float(table[2 * entry + 1]) * step * series
 
 
 def _within_half_turn(degrees: float) -> float:

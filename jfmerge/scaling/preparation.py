@@ -27,7 +27,7 @@ from jfmerge.merging.rejection_codes import (
     STRONG_OFF_LATTICE,
     SYSTEMATICALLY_ABSENT,
 )
-from jfmerge.records.arrays import I32
+from jfmerge.records.arrays import F64, I32
 from jfmerge.records.rows import (
     OVERLOADED,
     REJECTED,
@@ -48,7 +48,7 @@ from jfmerge.scaling.events import (
 )
 from jfmerge.scaling.frames import PARTIALS, SUMMED_PARTIALS, FrameSpan, FrameTable, read_span
 from jfmerge.scaling.options import PreparationOptions
-from jfmerge.scaling.partiality import normalise_fractions, recompute_partialities
+from jfmerge.scaling.partiality import ERF_TABLE, normalise_fractions, recompute_partialities
 from jfmerge.scaling.shadow_map import ShadowBits, is_shadowed
 from jfmerge.symmetry.indices import (
     DENOMINATOR,
@@ -126,7 +126,10 @@ def prepare_block(
         _BLEND_STRENGTH[options.intensity],
     )
     shadow = device.upload_record(options.shadow.pixels)
-    _prepare_events(device, count, rows, order, frames, symmetry, limits, shadow, partials, events)
+    erfs = device.upload(ERF_TABLE)
+    _prepare_events(
+        device, count, rows, order, frames, symmetry, limits, shadow, erfs, partials, events
+    )
     return EventBlock(device, frames, order.starts, partials, events)
 
 
@@ -139,6 +142,7 @@ def _prepare_events(
     symmetry: Symmetry,
     limits: EventLimits,
     shadow: ShadowBits,
+    erf_table: F64,
     partials: Partials,
     events: Events,
 ) -> None:
@@ -146,13 +150,13 @@ def _prepare_events(
     stop = int(order.starts[event + 1])
     row = int(order.rows[first])
     h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
-    h, k, l = transformed(frames.reindexing, int(rows.frame[row]), h, k, l)
+    frame = int(rows.frame[row])
+    h, k, l = transformed(frames.reindexing, int(frames.sweep[frame]), h, k, l)
     on_lattice = h % DENOMINATOR == 0 and k % DENOMINATOR == 0 and l % DENOMINATOR == 0
     inverse_d2 = inverse_d_squared(symmetry, h, k, l) / (DENOMINATOR * DENOMINATOR)
     h, k, l = h // DENOMINATOR, k // DENOMINATOR, l // DENOMINATOR
     share = event_profile_share(rows, order.rows, first, stop, limits.blend_strength)
     flags = _copy_partials(rows, order.rows, first, stop, frames, share, partials)
-    frame = int(partials.frame[first])
     largest = _largest(partials, first, stop)
     zeta = abs(value_or(rows.zeta, int(order.rows[largest]), nan))
 
@@ -184,7 +188,9 @@ def _prepare_events(
     elif frames.recording[frame] == SUMMED_PARTIALS:
         rejection = normalise_fractions(rows, order.rows, first, stop, partials)
     elif frames.recording[frame] == PARTIALS:
-        recompute_partialities(rows, order.rows, first, stop, largest, frames, inverse_d2, partials)
+        recompute_partialities(
+            rows, order.rows, first, stop, largest, frames, inverse_d2, erf_table, partials
+        )
 
     key = -1
     if rejection == KEPT:
@@ -196,8 +202,9 @@ def _prepare_events(
     events.h[event] = h
     events.k[event] = k
     events.l[event] = l
-    events.unique_key[event] = key if partials.rejection[largest] == KEPT else -1
-    events.inverse_d2[event] = inverse_d2
+    kept = partials.rejection[largest] == KEPT
+    events.unique_key[event] = key if kept else -1
+    events.inverse_d2[event] = inverse_d2 if kept else 0.0
     events.largest[event] = largest
     events.x[event] = value_or(rows.x, int(order.rows[largest]), nan)
     events.y[event] = value_or(rows.y, int(order.rows[largest]), nan)
@@ -263,9 +270,10 @@ def _largest(partials: Partials, first: int, stop: int) -> int:
     largest = first
     most = -1.0
     for at in range(first, stop):
-        if partials.rejection[at] == KEPT and partials.partiality[at] > most:
-            largest = at
-            most = float(partials.partiality[at])
+        p = float(partials.partiality[at])
+        p = p if partials.rejection[at] == KEPT else -1.0
+        largest = at if p > most else largest
+        most = p if p > most else most
     return largest
 
 

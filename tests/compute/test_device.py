@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jfmerge.compute.device import Device
 from tests.kernels import IndexFacts
 
 
@@ -56,3 +59,15 @@ def test_records_keep_their_column_types_when_joined_and_taken_from(device):
     assert [column.tolist() for column in found] == [[3, 0, 1]] * len(found)
     types = (found.key.dtype, found.isym.dtype, found.inverse_d2.dtype)
     assert types == (np.int64, np.uint8, np.float64)
+
+
+@pytest.mark.parametrize("reach", [1, 40, 10_000])
+def test_earlier_rows_with_the_same_key(device, reach):
+    keys, last = np.random.default_rng(0).integers(0, 50, 5000, np.int32), {}
+    expected = []
+    for row, key in enumerate(keys.tolist()):
+        expected.append(last[key] if row - last.get(key, -np.inf) <= reach else -1)
+        last[key] = row
+    # The CPU has its own way, and the other needs no card to be tested.
+    for method in (device.earlier_equal, partial(Device.earlier_equal, device)):
+        assert device.download(method(device.upload(keys), 50, reach)).tolist() == expected

@@ -5,6 +5,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jfmerge import Reflections, Sweep
 from jfmerge.records.rows import FIRST_PART, LAST_PART
 from jfmerge.records.sweep import Recording
+from jfmerge.scaling.events import REPEATS, find_events, upload_rows
+from jfmerge.scaling.frames import MAX_FRAME_GAP, frame_table
+from jfmerge.scaling.options import PreparationOptions
 from tests.helpers import merge, merged_fulls
 from tests.simulation.sweeps import exact, one_row_per_event, per_event
 
@@ -31,6 +34,27 @@ def event_lengths(inputs, device, **options):
 def test_an_event_bridges_one_missing_frame_but_not_two(device, block_rows):
     rows = one_index_on([8, 0, 4, 2, 7, 1])
     assert event_lengths(rows, device, block_rows=block_rows) == {"4": 1, "2": 1}
+
+
+@pytest.mark.parametrize("in_frame_order", [True, False])
+def test_events_are_those_that_a_sort_by_index_gives(device, in_frame_order):
+    random, count, sweep = np.random.default_rng(0), 30_000, one_index_on([0]).sweep
+    (h, k, l), frame = random.integers(-9, 10, (3, count)), random.integers(0, 10, count)
+    frame = np.sort(frame) if in_frame_order else frame
+    ones = dict.fromkeys(("intensity", "sigma", "partiality"), np.ones(count))
+    rows = upload_rows(device, [Reflections(sweep, h=h, k=k, l=l, frame=frame, **ones).rows])
+    frames = device.upload_record(frame_table([sweep], PreparationOptions()))
+    found = device.download_record(find_events(device, rows, frames))
+
+    by_index = np.lexsort([frame, l, k, h])
+    same_index = ~np.diff(np.stack([h, k, l])[:, by_index]).any(axis=0)
+    gap = np.diff(frame[by_index])
+    begins = np.r_[True, ~(same_index & (gap > 0) & (gap <= MAX_FRAME_GAP))]
+    first = frame[by_index[begins]][np.cumsum(begins) - 1]
+    by_event = np.argsort(first, kind="stable")
+    assert_array_equal(found.rows, by_index[by_event])
+    assert_array_equal(found.starts, np.r_[np.flatnonzero(begins[by_event]), count])
+    assert_array_equal(found.kinds[by_index[1:]] == REPEATS, same_index & (gap == 0))
 
 
 def test_fulls_on_neighbouring_frames_stay_apart(device):

@@ -5,11 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import brentq
 from scipy.spatial.transform import Rotation
-from scipy.special import ndtr
+from scipy.special import erf, ndtr
 
 from jfmerge import Geometry, Sweep
 from jfmerge.scaling.frames import frame_table
 from jfmerge.scaling.options import PreparationOptions
+from jfmerge.scaling.partiality import ERF_TABLE, tabulated_erf
 from tests.helpers import altered, merge, merged_fulls, warning_codes
 from tests.kernels import refine_offsets
 from tests.simulation.sweeps import exact, per_event, spacings
@@ -38,6 +39,7 @@ def test_bragg_angles_of_a_slipping_crystal_match_a_search(device, oscillation):
         frames=frames,
         start_angle=start,
         oscillation=oscillation,
+        recording="partials",
         geometry=Geometry(ub, axis, beam),
     )
     middle = start + (np.arange(frames) + 0.5) * oscillation
@@ -59,6 +61,26 @@ def test_bragg_angles_of_a_slipping_crystal_match_a_search(device, oscillation):
     found = device.empty(len(true), np.float64)
     refine_offsets(device, len(true), facts, *map(device.upload, given), found)
     assert_allclose(device.download(found), true, atol=1e-4)
+
+
+def test_the_tabulated_error_function_is_as_good_as_single_precision():
+    x = np.r_[np.linspace(-7, 7, 5001), -np.inf, np.inf]
+    assert_allclose([tabulated_erf(ERF_TABLE, each) for each in x], erf(x), rtol=0, atol=2e-8)
+
+
+def test_the_table_of_several_sweeps_joins_those_of_each(simulation):
+    random, plain = np.random.default_rng(0), simulation.reflections.sweep
+    noisy = replace(plain, mosaicity=random.uniform(0.1, 0.2, plain.frames))
+    slipping = replace(noisy, **orientation_per_frame(plain, random.normal(1, 1e-3, plain.frames)))
+    sweeps = [slipping, replace(plain, mosaicity=None), noisy, replace(slipping, oscillation=-0.5)]
+    whole = frame_table(sweeps, PreparationOptions())
+    for number, sweep in enumerate(sweeps):
+        own, alone = whole.sweep == number, frame_table([sweep], PreparationOptions())
+        for name in ("middle", "mosaicity", "beam_along_axis"):
+            assert_allclose(getattr(whole, name)[own], getattr(alone, name), atol=1e-10)
+        assert_allclose(whole.axes[own], alone.axes if alone.axes.size else np.nan, atol=1e-10)
+    # At 0.1° a frame, the window of the first frame has 51.
+    assert whole.mosaicity[0] == pytest.approx(np.polyfit(range(51), noisy.mosaicity[:51], 1)[1])
 
 
 def test_orientations_per_frame_repair_the_integrator_s_angles(device, simulation, tmp_path):
