@@ -62,6 +62,7 @@ class Attempt:
         self._request, self._on_change = request, on_change
         self._holding, self._noting = ExitStack(), threading.RLock()
         self._times: dict[str, StageTimes] = {}
+        self._total = StageTimes()
         self._stage: str | None = None
         self._runs, self._start = count(1), time.perf_counter()
 
@@ -91,7 +92,7 @@ class Attempt:
             staging=folder.staging / name if folder else None,
             readers=folder.readers if folder else OPEN,
             files_read=list(folder.inputs) if folder and is_last else [],
-            times=self._all_times(),
+            times=self._total,
             elapsed=time.perf_counter() - self._start,
         )
 
@@ -112,7 +113,7 @@ class Attempt:
             record = self.record = self.record.failed_with(error)
             self.log.line(f"{record.state}: {record.error}\n")
             if self.folder is not None:
-                record_failure(self.folder, replace(record, seconds=self._all_times().seconds))
+                record_failure(self.folder, replace(record, seconds=self._total.seconds))
             self.note()
 
     def close(self) -> None:
@@ -122,7 +123,7 @@ class Attempt:
     def note(self, **changes: Any) -> None:
         """Changes fields of the record, writes it, and passes it on."""
         with self._noting:
-            times = self._all_times()
+            times = self._total
             changes |= {"seconds": times.seconds, "resumed": times.resumed()}
             self.record = replace(self.record, heartbeat=time.time(), **changes)
             if self.folder is not None:
@@ -131,7 +132,9 @@ class Attempt:
 
     def timed(self, task: str, times: StageTimes, stage: str | None) -> None:
         with self._noting:
-            self._times[task] = times
+            # Adding up all tasks each time would take seconds for a job of a thousand inputs.
+            added = times.since(self._times.get(task, StageTimes()))
+            self._times[task], self._total = times, StageTimes.joined([self._total, added])
             # The task of each input begins the same stage.
             is_new, self._stage = stage not in (None, self._stage), stage or self._stage
         if is_new:
@@ -173,10 +176,6 @@ class Attempt:
         with self._noting:
             if self.folder is not None and self.record.state == "running":
                 write_record(self.folder, replace(self.record, heartbeat=time.time()), False)
-
-    def _all_times(self) -> StageTimes:
-        with self._noting:
-            return StageTimes.joined(self._times.values())
 
 
 def run_here(

@@ -121,6 +121,8 @@ class Context:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.folder is not None and not self.is_local:
+            self.folder.checkpoints.finish_saving()
         self._progress.timed(self._assignment.task, self.clock.times(), None)
 
     def also_reads(self, files: Iterable[Path]) -> None:

@@ -1,7 +1,7 @@
 """The ingest stages: from a job's input files to a store of observations, or to rows in memory."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jfmerge.beamstop.matching import MaskSubject, Samples, sample_for_mask
+from jfmerge.compute.claims import Limits
+from jfmerge.compute.hardware import get_device
 from jfmerge.errors import InputError, JfmergeError, LostWorkerError, resource_shortage
 from jfmerge.formats.companions import references_of
 from jfmerge.formats.files import blamed_on, written_to
@@ -32,8 +34,9 @@ from jfmerge.pipeline.shadow import ReadyShadow, open_checked_frames, read_ready
 from jfmerge.records import limits
 from jfmerge.records.merged import Reference
 from jfmerge.records.reflections import MemorySource, Reflections
-from jfmerge.records.rows import Notice, Reading, RowSource
-from jfmerge.store.files import begin_sync, input_stamp, tree
+from jfmerge.records.rows import PIECE_ROWS, Notice, Reading, Rows, RowSource, row_count
+from jfmerge.store.checkpoints import Checkpoint
+from jfmerge.store.files import input_stamp, tree
 from jfmerge.store.observations import InputRecord, Store, input_node, is_store
 from jfmerge.store.writing import begin_store, finish_store, link_input, write_input
 
@@ -42,6 +45,10 @@ if TYPE_CHECKING:
 
 Input = tuple[Path, ...] | Reflections
 """The files that are read together, such as a .refl and its .expt; or a store; or arrays."""
+
+_SYNC_NOTE = "synced"
+# Several times what a row takes in the step that reads it.
+_AMPLE_BYTES_PER_ROW = 500
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,6 +72,8 @@ class StagedInput:
     fingerprint: str | None
     """None where the input could change unnoticed, and so must always be read again."""
     was_reused: bool = False
+    pieces: list[Rows] = field(default_factory=list)
+    """All its rows, if they are kept in memory for the merge. `ingest_store` takes them away."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,6 +85,8 @@ class Observations:
     side_files: SideFiles = field(default_factory=SideFiles)
     samples: Samples | None = None
     """Some rows of each sweep, against which the mask is checked."""
+    sync_note: Path | None = None
+    """Tells whether the store is on the disk yet (`OutputFolder.begin_sync`)."""
 
 
 def plan_inputs(request: JobRequest) -> list[Input] | None:
@@ -172,15 +183,23 @@ def ingest_store(context: Context, *needed: Any) -> Observations:
     if side_files.detector is not None:
         samples = sample_for_mask(source, context.settings.reduction.cell, side_files.detector)
     return Observations(
-        source=source, is_given_store=is_given_store, side_files=side_files, samples=samples
+        source=source,
+        is_given_store=is_given_store,
+        side_files=side_files,
+        samples=samples,
+        sync_note=context.folder and context.folder.staging / _SYNC_NOTE,
     )
 
 
 def _in_memory(item: Input, options: ReadOptions) -> Reading:
-    reading = (
-        open_reflections(item, options) if isinstance(item, tuple) else item.reading(len(item))
-    )
+    reading = _opened(item, options, limits.ROWS.most)
     return replace(reading, pieces=list(reading.pieces))
+
+
+def _opened(item: Input, options: ReadOptions, whole_rows: int) -> Reading:
+    if isinstance(item, Reflections):
+        return item.reading(len(item) if len(item) <= whole_rows else PIECE_ROWS)
+    return open_reflections(item, options, whole_rows)
 
 
 def _stage_input(context: Context, index: int, item: Input) -> StagedInput:
@@ -188,18 +207,62 @@ def _stage_input(context: Context, index: int, item: Input) -> StagedInput:
     folder, options = context.folder, context.settings.reading
     begin_store(path := folder.staging / STORE)
     if isinstance(item, Reflections):
-        return StagedInput(path, write_input(path, index, item.reading(), ()), None)
+        return _write(context, path, index, item)
     # Taken before the files are read, so that one that changes meanwhile is read again next time.
     key = fingerprint(item, options)
-    checksums = context.checkpoint.then("ingest").load(dict[str, str]) or {}
+    checksums = _earlier_checksums(_SameAttempt(folder.staging.parent, context.checkpoint))
     for earlier in (folder.path / STORE, folder.next_store) if key in checksums else ():
         # A damaged store is passed over, and so is repaired.
         with suppress(InputError, OSError):
             store, records = _opened_store(earlier, folder.staging.parent, *input_stamp(earlier))
             if record := records.get(checksums[key]):
                 return StagedInput(path, link_input(path, index, store, record), key, True)
-    record = write_files(path, index, tuple(file.absolute() for file in item), options)
-    return StagedInput(path, record, key if reads_no_others(item) else None)
+    staged = _write(context, path, index, tuple(file.absolute() for file in item))
+    return replace(staged, fingerprint=key if reads_no_others(item) else None)
+
+
+def _write(context: Context, store: Path, index: int, item: Input) -> StagedInput:
+    most, count, pieces = _rows_to_keep(context), 0, list[Rows]()
+
+    def keep(rows: Rows) -> None:
+        nonlocal count
+        count += row_count(rows)
+        pieces.append(rows)
+        if count > most:
+            pieces.clear()
+
+    reading = _opened(item, context.settings.reading, most)
+    record = write_input(
+        store, index, reading, files_read(item) if isinstance(item, tuple) else (), keep
+    )
+    return StagedInput(store, record, None, pieces=pieces)
+
+
+def _rows_to_keep(context: Context) -> int:
+    """Returns how many rows of one input may stay in memory, so that the merge need not read them.
+
+    A job of one block reads them all at once anyway. But no admission counts them until then.
+    """
+    settings = context.settings
+    is_limited = settings.limits.memory_limit or Limits.of_this_process().memory_limit
+    if not context.is_local or is_limited or settings.shadow.frames:
+        return 0
+    ample = get_device("cpu").memory.free() // _AMPLE_BYTES_PER_ROW
+    return min(settings.reduction.block_rows, ample) // len(context.inputs)
+
+
+@dataclass(frozen=True)
+class _SameAttempt:
+    """A task's checkpoints, as a key that is equal for all tasks of one attempt."""
+
+    staging: Path
+    checkpoint: Checkpoint = field(compare=False)
+
+
+@lru_cache(maxsize=4)
+def _earlier_checksums(attempt: _SameAttempt) -> dict[str, str]:
+    """Returns the checksums of the inputs that an earlier job read, by their fingerprints."""
+    return attempt.checkpoint.then("ingest").load(dict[str, str]) or {}
 
 
 @lru_cache(maxsize=4)
@@ -223,7 +286,7 @@ def _join(context: Context, inputs: Sequence[StagedInput]) -> Store:
         folder.discard_next_store()
         path.rename(folder.next_store)
         # The store goes to the disk during the merge, so that publishing need not wait.
-        folder.syncing.append(syncing := begin_sync([folder.next_store]))
+        syncing = folder.begin_sync([folder.next_store], folder.staging / _SYNC_NOTE)
         if not context.is_local:
             syncing.add_done_callback(partial(_spoil_if_unsynced, folder))
     known = {each.fingerprint: each.record.checksum for each in inputs if each.fingerprint}
@@ -232,7 +295,21 @@ def _join(context: Context, inputs: Sequence[StagedInput]) -> Store:
         context.log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
     if reused == len(inputs):
         context.clock.only_checked("ingest")
-    return Store.open(folder.next_store)
+    store = Store.just_written(folder.next_store, [each.record for each in inputs])
+    if all(each.pieces for each in inputs):
+        store.hold(list(_numbered_through(inputs)))
+    for each in inputs:
+        each.pieces.clear()
+    return store
+
+
+def _numbered_through(inputs: Sequence[StagedInput]) -> Iterator[Rows]:
+    """Yields the pieces of all inputs, with their frames numbered as in the whole store."""
+    offset = 0
+    for each in inputs:
+        for rows in each.pieces:
+            yield rows | {"frame": rows["frame"] + offset} if offset else rows
+        offset += sum(sweep.frames for sweep in each.record.sweeps)
 
 
 def _spoil_if_unsynced(folder: OutputFolder, syncing: Future[None]) -> None:

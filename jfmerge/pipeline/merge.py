@@ -83,6 +83,8 @@ def merge(
     finished = _checkpoint(context, observations).then(FINISHED, options, settings.exports, *models)
     earlier = load_finished(folder, finished) if folder else None
     outcome = earlier.outcome if earlier else _run(scale_and_merge, context, observations, options)
+    if isinstance(observations.source, Store):
+        observations.source.hold([])
     merged = Merged(
         observations=replace(observations, samples=None),
         shadow=shadow,

@@ -4,7 +4,7 @@ The last checkpoint, `Finished`, lets an equal job leave the earlier files in pl
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -22,9 +22,9 @@ from jfmerge.pipeline.shadow import SearchedShadow, Shadow
 from jfmerge.pipeline.summary import Summary, merged_file
 from jfmerge.scaling.outcome import STORED_FRAME_NAMES, Outcome
 from jfmerge.store.checkpoints import Checkpoint
-from jfmerge.store.files import begin_sync, digest_of, stamp_of
+from jfmerge.store.files import digest_of, stamp_of, sync_all
 from jfmerge.store.observations import Store
-from jfmerge.store.results import begin_results_store, write_result_group
+from jfmerge.store.results import begin_results_store, result_groups, write_result_group
 
 FINISHED = "finished"
 _MERGED_AXES = ("reflection", "index")
@@ -78,12 +78,15 @@ def stage_merged(folder: OutputFolder, outcome: Outcome) -> Digests:
 
 
 def _synced_and_hashed(folder: OutputFolder, paths: list[Path]) -> Digests:
-    folder.syncing.append(begin_sync(paths))
+    folder.begin_sync(paths)
     return {path.name: digest for path in paths if (digest := digest_of(path))}
 
 
-def stage_results(folder: Destination, outcome: Outcome, source: Store) -> None:
-    """Stages the result groups, as a store that `publish` joins with the observations."""
+def stage_results(folder: OutputFolder, outcome: Outcome, source: Store) -> list[str]:
+    """Stages the result groups, as a store that `publish` joins with the observations.
+
+    Returns their names, once they are on the disk.
+    """
     begin_results_store(store := folder.staging / STORE, source)
     frames = {STORED_FRAME_NAMES.get(name, name): x for name, x in vars(outcome.frames).items()}
     write_result_group(store, "frames", frames, {}, dict.fromkeys(frames, ("frame",)))
@@ -99,6 +102,9 @@ def stage_results(folder: Destination, outcome: Outcome, source: Store) -> None:
         counts = {"fulls": found.fulls, "outliers": found.outliers}
         axes = dict.fromkeys(counts, ("slow", "fast"))
         write_result_group(store, "rejections", counts, {"cell_pixels": found.cell_pixels}, axes)
+    folder.restrict(store)
+    sync_all(groups := result_groups(store))
+    return [group.name for group in groups]
 
 
 def publish_results(
@@ -108,10 +114,12 @@ def publish_results(
     reflections: str | None = None,
     shadow: Shadow | None = None,
     files: Mapping[str, str] | None = None,
+    synced: Callable[[], Collection[str]] = tuple,
 ) -> Summary:
     """Publishes what is staged, and returns the summary as it was written.
 
     `reflections` is a digest of the data, and `files` has the digests that are known already.
+    `synced` is as for `publish`, and is called once this process's syncs have ended.
     """
     folder = context.folder
     assert folder is not None
@@ -131,8 +139,14 @@ def publish_results(
         sources=sources,
         files=dict(files or {}),
     )
-    folder.finish_syncing()
-    summary = publish(folder, summary, new, lambda: folder.closing.enter_context(interrupts_held()))
+
+    def once_synced() -> Collection[str]:
+        folder.finish_syncing()
+        return synced()
+
+    summary = publish(
+        folder, summary, new, lambda: folder.closing.enter_context(interrupts_held()), once_synced
+    )
     # The log takes its own name again, if a user's file had it.
     folder.log.block("")
     return summary

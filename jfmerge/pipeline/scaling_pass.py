@@ -234,7 +234,7 @@ def _saving_bytes(block: FullBlock, _: Checkpoint) -> int:
     return _BUFFER_BYTES if block.device.name == "cpu" else 0
 
 
-@declares(_saving_bytes, store=lambda block, checkpoint: checkpoint.save(block))
+@declares(_saving_bytes, store=lambda block, checkpoint: checkpoint.save(block, copy=False))
 def _download_fulls(block: FullBlock, _: Checkpoint) -> _HostBlock:
     return _HostBlock(block.device.download_record(block.fulls), block.rows_by_code)
 

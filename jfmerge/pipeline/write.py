@@ -1,7 +1,8 @@
 """The last two stages of a merge: `write` stages its files, and `report` publishes them."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import gemmi
@@ -10,6 +11,7 @@ from jfmerge.formats.files import written_to
 from jfmerge.pipeline.context import Context
 from jfmerge.pipeline.merge import Merged
 from jfmerge.pipeline.notices import ignored_options
+from jfmerge.pipeline.output.folder import OutputFolder
 from jfmerge.pipeline.output.names import REPORT
 from jfmerge.pipeline.result import Result, placed_in
 from jfmerge.pipeline.result_files import (
@@ -25,7 +27,9 @@ from jfmerge.pipeline.summary import Summary, diagnosed, summarise, symmetry_sum
 from jfmerge.records.timing import LAST_STAGES, STAGES
 from jfmerge.report.page import plotted_arrays, write_report
 from jfmerge.report.text import summary_text
-from jfmerge.store.observations import Store
+from jfmerge.store.bulk_io import beside
+from jfmerge.store.observations import Store, input_node
+from jfmerge.store.permissions import Readers
 from jfmerge.store.results import observations_of
 
 
@@ -38,6 +42,10 @@ class Staged:
     placed: gemmi.Structure | None
     staging: Path | None = None
     files: Digests | None = None
+    synced: Sequence[str] = ()
+    """The names of the staged files and result groups that were synced, or are being synced."""
+    readers: Readers | None = None
+    """Those to whom these were restricted before."""
 
 
 def write(context: Context, merged: Merged) -> Staged:
@@ -62,11 +70,13 @@ def write(context: Context, merged: Merged) -> Staged:
         if earlier:
             context.clock.loaded(*STAGES[1:], *(LAST_STAGES if has_models else ()))
             files, placed = earlier.files, placed_in(folder.path, summary["mr"])
-            stage_results(folder, merged.outcome, source)
+            synced = stage_results(folder, merged.outcome, source)
         else:
-            with context.clock.stage("write"), ThreadPoolExecutor(1, "jfmerge-files") as thread:
+            with (
+                context.clock.stage("write"),
                 # It takes longer than all the rest, and hardly needs the interpreter.
-                large = thread.submit(lambda: stage_unmerged(folder, merged.whole_outcome()))
+                beside(lambda: stage_unmerged(folder, merged.whole_outcome())) as large,
+            ):
                 if summary["exports"]["formats"]:
                     from jfmerge.pipeline.exports import write_exports
 
@@ -74,14 +84,16 @@ def write(context: Context, merged: Merged) -> Staged:
                 if solution is not None:
                     solution.write_files(folder.staging)
                 files = stage_merged(folder, merged.outcome)
-                stage_results(folder, merged.outcome, source)
+                synced = stage_results(folder, merged.outcome, source)
                 files |= large.result()
+                synced += files
+        light = replace(merged, outcome=replace(merged.outcome, unmerged=None))
+        merged.finished.save(Finished(light.outcome, summary, files), copy=False)
         if isinstance(merged.shadow, SearchedShadow):
             merged.shadow.link_files(folder.staging)
         if not context.is_local:
             folder.finish_syncing()
-    light = replace(merged, outcome=replace(merged.outcome, unmerged=None))
-    return Staged(light, summary, placed, folder.staging, files)
+    return Staged(light, summary, placed, folder.staging, files, synced, folder.readers)
 
 
 def report(context: Context, staged: Staged) -> Result:
@@ -99,11 +111,24 @@ def report(context: Context, staged: Staged) -> Result:
         mask = None if shadow is None else shadow.mask
         write_report(folder.staging / REPORT, summary, outcome, mask, picture)
         context.log.block(summary_text(summary, details=True))
-        merged.finished.save(Finished(outcome, summary, staged.files))
         summary = publish_results(
-            context, summary, reflections=observations_of(source), shadow=shadow, files=staged.files
+            context,
+            summary,
+            reflections=observations_of(source),
+            shadow=shadow,
+            files=staged.files,
+            synced=partial(_synced, folder, staged),
         )
     return Result(outcome.merged, summary, folder.path, plotted_arrays(outcome), staged.placed)
+
+
+def _synced(folder: OutputFolder, staged: Staged) -> list[str]:
+    """Returns the names of what is on the disk already, with the permissions that are now due."""
+    names = [*staged.synced] if staged.readers == folder.readers else []
+    source, note = staged.merged.observations.source, staged.merged.observations.sync_note
+    if isinstance(source, Store) and note is not None and folder.is_noted_synced(note):
+        names += [input_node(source.path, record.index).name for record in source.inputs]
+    return names
 
 
 def _summary(context: Context, merged: Merged) -> Summary:

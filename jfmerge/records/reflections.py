@@ -19,6 +19,7 @@ from jfmerge.records.rows import (
     COLUMNS,
     PIECE_ROWS,
     REQUIRED_COLUMNS,
+    Allocator,
     Notice,
     Piece,
     Reading,
@@ -102,10 +103,12 @@ class MemorySource:
         parts: list[Rows] = []
         notices: list[Notice] = []
         dropped: Counter[str] = Counter()
+        frames = 0
         for given in inputs:
             reading = given.reading(len(given)) if isinstance(given, Reflections) else given
-            limits.check_totals([*sweeps, *reading.sweeps])
-            offsets = frame_offsets([*sweeps, *reading.sweeps])[len(sweeps) :].tolist()
+            offsets = (frames + frame_offsets(reading.sweeps)).tolist()
+            limits.SWEEPS.check(len(sweeps) + len(reading.sweeps))
+            limits.FRAMES.check(frames := offsets[-1])
             for piece in reading.pieces:
                 frame, offset = piece.rows["frame"], offsets[piece.sweep]
                 parts.append(piece.rows | {"frame": frame + offset} if offset else piece.rows)
@@ -119,18 +122,22 @@ class MemorySource:
         return row_count(self.columns)
 
     @cached_property
+    def _frames(self) -> int:
+        return sum(sweep.frames for sweep in self.sweeps)
+
+    @cached_property
     def _in_frame_order(self) -> bool:
         frame = self.columns["frame"]
         return bool((frame[1:] >= frame[:-1]).all())
 
     def rows_per_frame(self) -> I64:
-        frame, frames = self.columns["frame"], frame_offsets(self.sweeps)[-1]
+        frame, frames = self.columns["frame"], self._frames
         if self._in_frame_order:
             return np.diff(np.searchsorted(frame, np.arange(frames + 1, dtype=frame.dtype)))
         return np.bincount(frame, minlength=frames)
 
-    def read(self, first: int, stop: int) -> Rows:
-        if first <= 0 and stop >= frame_offsets(self.sweeps)[-1]:
+    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
+        if first <= 0 and stop >= self._frames:
             return self.columns
         if stop <= first:
             return take_rows(self.columns, slice(0))

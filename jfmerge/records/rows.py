@@ -9,17 +9,19 @@ A reader returns a `Reading`, which yields its rows in pieces. Scaling takes its
 `RowSource`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.records.arrays import I64
 from jfmerge.records.sweep import Sweep
 
 Rows = dict[str, NDArray[Any]]
+Allocator = Callable[[int, DTypeLike], NDArray[Any]]
+"""Returns an array of a length and a type, as `np.empty` does."""
 
 REQUIRED_COLUMNS: dict[str, type[np.generic]] = {
     # Indices as measured, not reduced by symmetry.
@@ -85,18 +87,25 @@ def take_rows(rows: Rows, selection: NDArray[Any] | slice) -> Rows:
     return {name: column[selection] for name, column in rows.items()}
 
 
-def join_rows(parts: list[Rows]) -> Rows:
-    """Concatenates rows, filling in the optional columns that only some of the parts have."""
+def join_rows(parts: list[Rows], release: bool = False) -> Rows:
+    """Concatenates rows, filling in the optional columns that only some of the parts have.
+
+    `release` takes each column out of the parts once it is joined, so as not to hold all twice.
+    """
     if len(parts) == 1:
         return parts[0]
+    counts = list(map(row_count, parts))
 
-    def column(part: Rows, name: str) -> NDArray[Any]:
+    def column(part: Rows, count: int, name: str) -> NDArray[Any]:
         if name in part:
-            return part[name]
-        return np.full(row_count(part), absent_value(name), COLUMNS[name])
+            return part.pop(name) if release else part[name]
+        return np.full(count, absent_value(name), COLUMNS[name])
 
     names = [name for name in COLUMNS if any(name in part for part in parts)]
-    return {name: np.concatenate([column(part, name) for part in parts]) for name in names}
+    return {
+        name: np.concatenate([column(*each, name) for each in zip(parts, counts, strict=True)])
+        for name in names
+    }
 
 
 @dataclass(frozen=True)
@@ -156,5 +165,8 @@ class RowSource(Protocol):
 
     def rows_per_frame(self) -> I64: ...
 
-    def read(self, first: int, stop: int) -> Rows:
-        """Returns the rows on the frames first ≤ frame < stop, always in the same order."""
+    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
+        """Returns the rows on the frames first ≤ frame < stop, always in the same order.
+
+        Those that come from a disk are read into arrays from `empty`. Do not change them.
+        """

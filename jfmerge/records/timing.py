@@ -51,6 +51,11 @@ class StageTimes:
             checked |= part.checked
         return cls(dict(seconds), frozenset(loaded), frozenset(checked))
 
+    def since(self, earlier: "StageTimes") -> "StageTimes":
+        """Returns these times of a task without the seconds that it had reported earlier."""
+        added = {name: x - earlier.seconds.get(name, 0.0) for name, x in self.seconds.items()}
+        return StageTimes(added, self.loaded, self.checked)
+
     def resumed(self) -> list[str]:
         """Returns the stages that were taken from an earlier run, and never done in this one."""
         taken = self.checked | (self.loaded - self.seconds.keys())

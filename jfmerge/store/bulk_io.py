@@ -6,10 +6,12 @@ threads are not those of the kernels, which must not wait for a disk.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import cache
 from typing import Any, TypeVar
 
 from jfmerge.compute.threads import thread_count
@@ -18,8 +20,12 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 # More only contend for the page cache and the GIL.
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 _LEAST_ROWS = 1 << 17
+# Threads start only when all others are busy, and most of them wait for a disk.
+_POOL_THREADS = 128
+# A slice of a few columns stays in a core's cache, and its temporary arrays are reused.
+_SLICE_ROWS = 1 << 16
 # Linux and macOS take 1024.
 _MOST_BUFFERS = 512
 
@@ -64,14 +70,74 @@ def map_in_threads(
     `rows` is the length of the arrays that the calls work on. For short ones no threads are used,
     since they would cost more than they save.
     """
-    work = list(items)
-    threads = min(len(work), thread_count(), _MOST_THREADS)
-    if threads < 2 or rows < _LEAST_ROWS:
-        return [function(item) for item in work]
+    threads = min(thread_count(), _MOST_THREADS) if rows >= _LEAST_ROWS else 1
+    return share_out(function, items, threads)
+
+
+def map_slices(
+    function: Callable[[slice], Value], rows: int, size: int = _SLICE_ROWS
+) -> list[Value]:
+    """Returns `function` of consecutive slices of so many rows, as `map_in_threads` does.
+
+    There is one slice even of no rows.
+    """
+    starts = range(0, max(rows, 1), size)
+    return map_in_threads(function, (slice(at, min(at + size, rows)) for at in starts), rows)
+
+
+def share_out(
+    function: Callable[[Item], Value], items: Iterable[Item], threads: int
+) -> list[Value]:
+    """Returns `function` of each item, from this thread and up to `threads` − 1 others.
+
+    The function may call this again. Of several errors, that of the first item is raised.
+    """
+    waiting = deque(enumerate(items))
+    if min(threads, len(waiting)) < 2:
+        return [function(item) for _, item in waiting]
+    values: list[Any] = [None] * len(waiting)
+    errors: dict[int, Exception] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                values[number] = function(item)
+            except Exception as error:
+                errors[number] = error
+
+    helpers: list[Future[None]] = []
+    try:
+        helpers.extend(in_background(work) for _ in range(min(threads, len(values)) - 1))
+        work()
+    finally:
+        waiting.clear()
+        begun = [helper for helper in helpers if not helper.cancel()]
+        wait(begun)
+    for helper in begun:
+        helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return values
+
+
+def in_background(call: Callable[[], Value]) -> Future[Value]:
+    """Begins a call in another thread. Calls begin in the order in which they were given."""
     # NumPy's error state is part of the context.
-    context = copy_context()
-    with ThreadPoolExecutor(threads, "jfmerge-files") as pool:
-        return list(pool.map(lambda item: context.copy().run(function, item), work))
+    return _pool().submit(copy_context().run, call)
+
+
+@contextmanager
+def beside(call: Callable[[], Value]) -> Iterator[Future[Value]]:
+    """Runs a call in another thread during the block, which does not end before the call has."""
+    begun = in_background(call)
+    try:
+        yield begun
+    finally:
+        wait([begun])
 
 
 @contextmanager
@@ -83,19 +149,27 @@ def one_in_background() -> Iterator[Callable[[Callable[[], object], int], None]]
     """
     running: list[Future[object]] = []
 
-    def wait() -> None:
+    def finish() -> None:
         if running:
+            wait(running)
             running.pop().result()
 
     def run(call: Callable[[], object], rows: int) -> None:
-        wait()
+        finish()
         if thread_count() < 2 or rows < _LEAST_ROWS:
             call()
         else:
-            running.append(pool.submit(copy_context().run, call))
+            running.append(in_background(call))
 
-    with ThreadPoolExecutor(1, "jfmerge-files") as pool:
-        try:
-            yield run
-        finally:
-            wait()
+    try:
+        yield run
+    finally:
+        finish()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_POOL_THREADS, "jfmerge-files")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)

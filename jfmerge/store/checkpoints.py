@@ -6,7 +6,8 @@ into a working folder, and loads from there or from the store of the earlier res
 then takes the checkpoints into the new store, with one key for each slot.
 
 Saving takes no lock and removes nothing, so any process may save at any time, even a worker that
-was given up for dead. A checkpoint that is missing or damaged costs only time.
+was given up for dead. A checkpoint that is missing or damaged costs only time, so a stage goes on
+while its checkpoint is written.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +23,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from jfmerge.store.bulk_io import in_background
 from jfmerge.store.files import bytes_of, is_plain_file, link_tree, remove_path, tree
 from jfmerge.store.permissions import readers_of_one
-from jfmerge.store.values import is_intact, load_value, save_value
+from jfmerge.store.values import EncodedValue, is_intact, load_value, save_encoded
 from jfmerge.store.zarr_nodes import METADATA, group_document, write_metadata
 
 Value = TypeVar("Value")
@@ -37,6 +40,10 @@ _PRIVATE = ".private"
 _NAME = re.compile(r"(?P<slot>\w+)\.(?P<key>\w+)(\.\d+)?")
 _SHARD = re.compile(r"c(\.0)+")
 
+_SAVING: dict[Future[None], tuple[Path, str]] = {}
+"""The saves that this process has yet to finish, each with its published store and its name."""
+os.register_at_fork(after_in_child=_SAVING.clear)
+
 
 @dataclass(frozen=True)
 class CheckpointStore:
@@ -47,13 +54,32 @@ class CheckpointStore:
     published: Path
     """The store of the earlier results, which need not exist."""
 
-    def save(self, name: str, value: Any) -> None:
-        """Raises OSError, also if the working folder has gone."""
-        save_value(self.working / name, value)
-        self._note_use(name)
+    def save(self, name: str, value: Any, copy: bool = True) -> Future[None]:
+        """Begins to save a value, after those before it. See `Checkpoint.save`.
+
+        The future has any OSError, also if the working folder has gone.
+        """
+        encoded, earlier = EncodedValue(value, copy), self._saving()
+        if not copy:
+            # Nothing counts the memory of arrays that wait here, so only one large value may.
+            wait(earlier)
+
+        def write() -> None:
+            wait(earlier)
+            save_encoded(self.working / name, encoded)
+            self._note_use(name)
+
+        _SAVING[saving := in_background(write)] = self.published, name
+        saving.add_done_callback(_SAVING.pop)
+        return saving
+
+    def finish_saving(self) -> None:
+        """Waits for the saves that this process has begun."""
+        wait(self._saving())
 
     def load(self, name: str, kind: type[Value]) -> Value | None:
         """Returns None if neither place has an intact checkpoint of this name."""
+        wait(self._saving(name))
         for place in self._places():
             with suppress(OSError):
                 value = load_value(place / name, kind)
@@ -62,6 +88,7 @@ class CheckpointStore:
         return None
 
     def is_intact(self, name: str) -> bool:
+        wait(self._saving(name))
         return any(is_intact(place / name) for place in self._places())
 
     # The methods below are for the process that holds the output folder's lock, or publishes.
@@ -91,6 +118,7 @@ class CheckpointStore:
 
     def link_into(self, store: Path) -> None:
         """Adds the current checkpoints to a store that is about to be published."""
+        self.finish_saving()
         if self._has_note(_PRIVATE):
             return
         target, readers = store / CHECKPOINTS, readers_of_one(store / METADATA)
@@ -112,6 +140,15 @@ class CheckpointStore:
                 (self.working / _FRESH).unlink(missing_ok=True)
                 for path in list(self.working.iterdir()):
                     remove_path(path)
+
+    def _saving(self, like: str = "") -> list[Future[None]]:
+        """Returns the unfinished saves: all of them, or those in the slot of the name `like`."""
+        slot = "".join(like.partition(".")[:2])
+        return [
+            saving
+            for saving, (published, name) in _SAVING.copy().items()
+            if published == self.published and name.startswith(slot)
+        ]
 
     def _places(self) -> list[Path]:
         if self._has_note(_FRESH) or self._has_note(_PRIVATE):
@@ -162,6 +199,8 @@ class Checkpoint:
 
         Arrays count by their bytes, and all else by its repr, which must therefore be exact.
         """
+        if self.store is None:
+            return self
         digest = hashlib.sha256(self.key.encode())
         for item in depends_on:
             digest.update(item.tobytes() if isinstance(item, np.ndarray) else repr(item).encode())
@@ -184,11 +223,11 @@ class Checkpoint:
         """Returns whether `load` would find a value, without holding it in memory."""
         return self.store is not None and self.store.is_intact(self.name)
 
-    def save(self, value: Any) -> None:
+    def save(self, value: Any, copy: bool = True) -> None:
+        """Saves a value in the background. Without `copy`, its arrays must never change again."""
         # A disk that cannot take this is reported when the results are written.
-        with suppress(OSError):
-            if self.store is not None:
-                self.store.save(self.name, value)
+        if self.store is not None:
+            self.store.save(self.name, value, copy)
 
 
 def is_own(group: Path) -> bool:

@@ -11,17 +11,16 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from jfmerge.records.atomic import replacing
-from jfmerge.store.bulk_io import map_in_threads
+from jfmerge.store.bulk_io import map_in_threads, share_out
 from jfmerge.store.permissions import OPEN, Readers, are_nested, is_exact, restrictions_of
 
 # Threads that wait for the disk together share its commits.
-_SYNCING_THREADS, _FILES_FOR_A_THREAD = 16, 16
+_SYNCING_THREADS, _FILES_FOR_A_THREAD = 16, 4
 _DIGEST_PART = 2 << 20
 _NUMBERED = re.compile(r".+\.(\d+)(\.[^.]+)?", re.DOTALL)
 
@@ -64,36 +63,23 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def sync_all(paths: Iterable[Path]) -> None:
-    """Syncs files, and folders with all that is in them."""
-
-    def sync_each(share: list[Path]) -> None:
-        for path in share:
-            sync(path)
-
-    work = [each for path in paths for each in tree(path)]
-    threads = min(_SYNCING_THREADS, len(work) // _FILES_FOR_A_THREAD + 1)
-    with ThreadPoolExecutor(threads, "jfmerge-sync") as pool:
-        list(pool.map(sync_each, [work[n::threads] for n in range(threads)]))
+def sync_all(paths: Iterable[Path], besides: Collection[Path] = ()) -> None:
+    """Syncs files, and folders with all that is in them, but for `besides` and what is in those."""
+    work = [each for path in paths for each in tree(path, besides)]
+    share_out(sync, work, min(_SYNCING_THREADS, len(work) // _FILES_FOR_A_THREAD + 1))
 
 
-def begin_sync(paths: Iterable[Path]) -> Future[None]:
-    """Begins `sync_all` in the background. Take its result: a lost write is reported only once."""
-    pool = ThreadPoolExecutor(1, "jfmerge-sync")
-    begun = pool.submit(sync_all, list(paths))
-    pool.shutdown(wait=False)
-    return begun
-
-
-def tree(path: Path) -> Iterator[Path]:
-    """Yields the path and everything below it. Links are not followed."""
+def tree(path: Path, besides: Collection[Path] = ()) -> Iterator[Path]:
+    """Yields the path and everything below it, leaving out `besides`. Links are not followed."""
+    if besides and path in besides:
+        return
     yield path
     if stat.S_ISDIR(path.lstat().st_mode):
         with os.scandir(path) as listing:
             entries = list(listing)
         for entry in entries:
             child = path / entry.name
-            yield from tree(child) if entry.is_dir(follow_symlinks=False) else (child,)
+            yield from tree(child, besides) if entry.is_dir(follow_symlinks=False) else (child,)
 
 
 def remove_path(path: Path) -> None:

@@ -5,21 +5,25 @@ The group `input-N` has one input: its sweeps as attributes, and one array for e
 at the end, puts the inputs together as one source of rows.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jfmerge.errors import raise_on_shortage
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.atomic import replacing
-from jfmerge.records.rows import COLUMNS, Notice, Rows, absent_value
+from jfmerge.records.rows import COLUMNS, Allocator, Notice, Rows, absent_value, join_rows
 from jfmerge.records.sweep import Geometry, Recording, Sweep
 from jfmerge.store.bulk_io import map_in_threads
+from jfmerge.store.files import input_stamp
 from jfmerge.store.zarr_nodes import (
     METADATA,
     Json,
@@ -128,7 +132,7 @@ def _read_attributes(store: Path) -> Json:
 
 def encode_sweep(sweep: Sweep, prefix: str) -> tuple[Json, dict[str, F64]]:
     """Returns a sweep's attributes and its per-frame arrays, which the attributes name."""
-    attributes = {field.name: getattr(sweep, field.name) for field in fields(sweep)}
+    attributes = {each.name: getattr(sweep, each.name) for each in fields(sweep)}
     # Without it version 0.1.0 can read the store too.
     if not sweep.friedel_mates_lost:
         del attributes["friedel_mates_lost"]
@@ -159,7 +163,7 @@ def decode_sweep(attributes: Json, read_array: Callable[[str], F64]) -> Sweep:
         "mosaicity": array,
         "detector_shape": tuple,
     }
-    if unknown := sorted(set(attributes) - {field.name for field in fields(Sweep)}):
+    if unknown := sorted(set(attributes) - {each.name for each in fields(Sweep)}):
         raise UnusableStoreError(f"its sweeps have {unknown}, which need a newer jfmerge")
     decoded = {
         name: decode(attributes[name])
@@ -245,6 +249,16 @@ class StoredInput:
 # The whole store
 
 
+class _Contents(NamedTuple):
+    """What a store's completion record says, and the stamp of the file that it was read from."""
+
+    stamp: list[int]
+    entries: list[Json]
+    offsets: list[int]
+    """The first frame of each input, followed by the total."""
+    columns: list[str]
+
+
 @dataclass(frozen=True)
 class Store:
     """A finished store as a `RowSource`. It returns what was written, or raises InputError.
@@ -255,6 +269,8 @@ class Store:
     path: Path
     digest: str
     """A hash of the observations and sweeps. It does not cover paths, file times or results."""
+    _contents: list[_Contents] = field(default_factory=list, init=False, repr=False, compare=False)
+    _held: list[list[Rows]] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @classmethod
     def open(cls, path: Path | str) -> Self:
@@ -271,6 +287,20 @@ class Store:
                     array.check_shard()
         return store
 
+    @classmethod
+    def just_written(cls, path: Path, records: Sequence[InputRecord]) -> Self:
+        """Returns the store that was finished with these inputs, without reading it back."""
+        store = cls(path.absolute(), checksum_of([record.checksum for record in records]))
+        vars(store)["inputs"] = tuple(records)
+        return store
+
+    def hold(self, pieces: list[Rows]) -> None:
+        """Keeps all rows in memory, as `write_input` gave them, for the next read of all frames.
+
+        That read takes them over, and so needs no disk. Without pieces, this lets go of any.
+        """
+        self._held[:] = [pieces] if pieces else []
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the cached inputs, whose per-frame geometry would travel with every task.
         return type(self), (self.path, self.digest)
@@ -284,7 +314,7 @@ class Store:
     def sweeps(self) -> tuple[Sweep, ...]:
         return tuple(sweep for record in self.inputs for sweep in record.sweeps)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(record.rows for record in self.inputs)
 
@@ -301,36 +331,46 @@ class Store:
 
     def rows_per_frame(self) -> I64:
         with refusing(self.path):
-            return np.concatenate([stored.rows_per_frame() for stored in self._stored_inputs()])
+            self._checked_contents()
+            return self._rows_per_frame.copy()
+
+    @cached_property
+    def _rows_per_frame(self) -> I64:
+        return np.concatenate([stored.rows_per_frame() for stored in self._stored_inputs()])
 
     def verify(self, index: int | None = None) -> None:
         """Checks every chunk of input `index`, or of all inputs. Raises InputError."""
         with refusing(self.path):
-            entries = self._entries()
+            entries = self._checked_contents().entries
             for number in range(len(entries)) if index is None else [index]:
-                stored = StoredInput(self.path, number, entries[number])
-                for array in stored.arrays():
-                    array.check_chunks()
+                arrays = StoredInput(self.path, number, entries[number]).arrays()
+                map_in_threads(StoredArray.check_chunks, arrays, entries[number]["rows"])
 
-    def read(self, first: int, stop: int) -> Rows:
+    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
         """Returns the rows on frames first ≤ frame < stop, numbered straight through all sweeps.
 
         They are ordered by input, then piece, then frame, and then as the reader gave them.
         """
         with refusing(self.path):
-            entries = self._entries()
-            parts = []
-            offset = total = 0
-            for index, entry in enumerate(entries):
-                if max(first, offset) < min(stop, offset + entry["frames"]):
-                    stored = StoredInput(self.path, index, entry)
-                    ranges = stored.row_ranges(first - offset, stop - offset)
-                    count = sum(end - start for start, end in ranges)
-                    parts.append((stored, entry, ranges, offset, slice(total, total + count)))
-                    total += count
-                offset += entry["frames"]
-
-            rows = {name: np.empty(total, COLUMNS[name]) for name in _column_names(entries)}
+            _, entries, offsets, names = self._checked_contents()
+            if unknown := sorted(set(names) - set(COLUMNS)):
+                raise UnusableStoreError(
+                    f"it has the columns {unknown}, which need a newer jfmerge"
+                )
+            if first <= 0 and stop >= offsets[-1]:
+                with suppress(IndexError):
+                    return join_rows(self._held.pop(), release=True)
+            inputs = range(
+                bisect_right(offsets, first, 1) - 1, bisect_left(offsets, stop, hi=len(entries))
+            )
+            parts, total = [], 0
+            for index in inputs if first < stop else ():
+                stored, offset = StoredInput(self.path, index, entries[index]), offsets[index]
+                ranges = stored.row_ranges(first - offset, stop - offset)
+                count = sum(end - start for start, end in ranges)
+                parts.append((stored, entries[index], ranges, offset, slice(total, total + count)))
+                total += count
+            rows = {name: empty(total, COLUMNS[name]) for name in COLUMNS if name in names}
 
             def fill(name: str) -> None:
                 column = rows[name]
@@ -342,21 +382,21 @@ class Store:
                     if name == "frame" and offset:
                         column[place] += offset
 
-            map_in_threads(fill, rows, total)
+            map_in_threads(fill, rows, total // max(len(parts), 1))
             return rows
 
-    def _entries(self) -> list[Json]:
-        entries = read_completion(self.path)
-        if content_digest(entries) != self.digest:
-            raise UnusableStoreError("it was replaced by another store after it was opened")
-        return entries
+    def _checked_contents(self) -> _Contents:
+        """Returns the completion record, which is read again only if its file has changed."""
+        stamp = input_stamp(self.path / METADATA)
+        if not self._contents or self._contents[0].stamp != stamp:
+            entries = read_completion(self.path)
+            if content_digest(entries) != self.digest:
+                raise UnusableStoreError("it was replaced by another store after it was opened")
+            offsets = [0, *accumulate(entry["frames"] for entry in entries)]
+            names = {name for entry in entries for name in entry["columns"]}
+            self._contents[:] = [_Contents(stamp, entries, offsets, sorted(names))]
+        return self._contents[0]
 
     def _stored_inputs(self) -> list[StoredInput]:
-        return [StoredInput(self.path, index, entry) for index, entry in enumerate(self._entries())]
-
-
-def _column_names(entries: list[Json]) -> list[str]:
-    names = {name for entry in entries for name in entry["columns"]}
-    if unknown := sorted(names - set(COLUMNS)):
-        raise UnusableStoreError(f"it has the columns {unknown}, which need a newer jfmerge")
-    return [name for name in COLUMNS if name in names]
+        entries = self._checked_contents().entries
+        return [StoredInput(self.path, index, entry) for index, entry in enumerate(entries)]

@@ -10,7 +10,7 @@ import dataclasses
 import re
 from collections import abc
 from enum import Enum
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePath
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -21,7 +21,6 @@ from numpy.typing import NDArray
 from jfmerge.records.arrays import F64
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.sweep import Sweep
-from jfmerge.store.bulk_io import map_in_threads
 from jfmerge.store.files import bytes_of, tree
 from jfmerge.store.permissions import OPEN, readers_of_one
 from jfmerge.store.zarr_nodes import (
@@ -59,10 +58,13 @@ def save_value(path: Path, value: Any) -> None:
     The group appears whole or not at all, and replaces an earlier one. Several processes may save
     at once. It is open only to those who may enter the parent folder, and is not synced to disk.
     """
+    save_encoded(path, EncodedValue(value, copy=False))
+
+
+def save_encoded(path: Path, value: "EncodedValue") -> None:
+    """Does the part of `save_value` that needs the disk."""
     with partial_folder(path.parent) as group:
-        encoder = _Encoder(group)
-        content = encoder.encode(value, "")
-        write_sealed_group(group, {"value": content, "arrays": encoder.finish()})
+        write_sealed_group(group, {"value": value.content, "arrays": value.write_arrays(group)})
         # An equal group stays, so that a late writer does not disturb a process that is loading it.
         earlier = bytes_of(path / METADATA)
         if earlier and earlier == bytes_of(group / METADATA) and is_intact(path):
@@ -135,16 +137,18 @@ def rebuild(kind: Any, value: Any, arrays: abc.Mapping[str, StoredArray]) -> Any
     return kind(**{name: rebuild(hints[name], value[name], arrays) for name in names})
 
 
-class _Encoder:
-    """Turns a value into JSON values, and writes its arrays into a group."""
+class EncodedValue:
+    """A value as JSON values and the arrays that they name."""
 
-    def __init__(self, group: Path) -> None:
-        self._group = group
+    def __init__(self, value: Any, copy: bool) -> None:
+        """With `copy`, the value's arrays may be changed before this is saved."""
+        self._copy = copy
         self._large: dict[str, NDArray[Any]] = {}
-        self._packed: ArrayWriter | None = None
+        self._packed: list[NDArray[Any]] = []
         self._packed_bytes = 0
+        self.content = self._encode(value, "")
 
-    def encode(self, value: Any, name: str) -> Any:
+    def _encode(self, value: Any, name: str) -> Any:
         """`name` is the value's path of fields, after which a large array is named."""
         if type(value) in _JSON_SCALARS:
             return value
@@ -159,23 +163,25 @@ class _Encoder:
         if isinstance(value, str | Path):
             return str(value)
         if (fields := _fields_of(value)) is not None:
-            return {_TYPE: type(value).__name__, **self.encode(fields, name)}
+            return {_TYPE: type(value).__name__, **self._encode(fields, name)}
         if isinstance(value, abc.Mapping):
-            items = {key: self.encode(item, f"{name}.{key}") for key, item in value.items()}
+            items = {key: self._encode(item, f"{name}.{key}") for key, item in value.items()}
             if all(type(key) is str and not key.startswith("$") for key in items):
                 return items
-            return {_ITEMS: [[self.encode(key, name), item] for key, item in items.items()]}
+            return {_ITEMS: [[self._encode(key, name), item] for key, item in items.items()]}
         if isinstance(value, list | tuple | set | frozenset):
-            return [self.encode(item, f"{name}.{number}") for number, item in enumerate(value)]
+            return [self._encode(item, f"{name}.{number}") for number, item in enumerate(value)]
         raise TypeError(f"a {type(value).__name__} cannot be saved")
 
-    def finish(self) -> dict[str, str]:
-        """Writes the large arrays side by side, and returns the checksum of every array."""
-        rows = max(map(len, self._large.values()), default=0)
-        singly = [{name: array} for name, array in self._large.items()]
-        each = map_in_threads(partial(write_arrays, self._group), singly, rows)
-        checksums = {name: checksum for one in each for name, checksum in one.items()}
-        return checksums | ({_PACKED: self._packed.finish()} if self._packed else {})
+    def write_arrays(self, group: Path) -> dict[str, str]:
+        """Writes the arrays into a group, and returns the checksum of each."""
+        checksums = write_arrays(group, self._large)
+        if self._packed:
+            packed = ArrayWriter(group / _PACKED, np.uint8, ["byte"])
+            for array in self._packed:
+                packed.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            checksums[_PACKED] = packed.finish()
+        return checksums
 
     def _array(self, array: NDArray[Any], name: str) -> Json:
         if array.dtype.kind in "OV":
@@ -183,14 +189,13 @@ class _Encoder:
         # The order of an array in memory can change the last bits of sums over it.
         is_transposed = array.flags.f_contiguous and not array.flags.c_contiguous
         array = array.T if is_transposed else array
+        array = array.copy() if self._copy else array
         place: Json = {"transposed": True} if is_transposed else {}
         if array.nbytes > _LARGEST_PACKED_BYTES and array.dtype.kind in "biufc":
             name = f"{len(self._large)}{re.sub(r'[^A-Za-z0-9_.]', '_', name)[:100]}"
             self._large[name] = array
             return {_ARRAY: name, **place}
-        if self._packed is None:
-            self._packed = ArrayWriter(self._group / _PACKED, np.uint8, ["byte"])
-        self._packed.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        self._packed.append(array)
         place |= {"offset": self._packed_bytes, "dtype": array.dtype.str, "shape": array.shape}
         self._packed_bytes += array.nbytes
         return {_ARRAY: _PACKED, **place}

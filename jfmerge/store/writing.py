@@ -6,16 +6,26 @@ process, and then `finish_store`. Until then the store is marked as incomplete, 
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.errors import InputError, read_error
-from jfmerge.records.arrays import I64
-from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS, Piece, Reading, row_count
+from jfmerge.records.arrays import I32
+from jfmerge.records.rows import (
+    COLUMNS,
+    PIECE_ROWS,
+    REQUIRED_COLUMNS,
+    Piece,
+    Reading,
+    Rows,
+    row_count,
+)
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.store.bulk_io import map_in_threads, one_in_background
 from jfmerge.store.checkpoints import CHECKPOINTS
@@ -72,11 +82,16 @@ def begin_store(path: Path | str) -> None:
 
 
 def write_input(
-    path: Path | str, index: int, reading: Reading, files: Sequence[Path]
+    path: Path | str,
+    index: int,
+    reading: Reading,
+    files: Sequence[Path],
+    on_stored: Callable[[Rows], None] = lambda _: None,
 ) -> InputRecord:
     """Stores one input, a piece at a time, and returns its record.
 
     It replaces an earlier attempt at the same index. `files` are those that `reading` comes from.
+    `on_stored` is given the rows of each piece, in the order and with the frames that are stored.
     """
     store = Path(path)
     with refusing(store):
@@ -85,7 +100,7 @@ def write_input(
     stamps = tuple(_stamp(file) for file in files)
     label = str(files[0]) if files else f"input {index}"
     with reporting_full_disk(store), partial_folder(store) as group:
-        rows = _RowWriter(group, reading.sweeps, label)
+        rows = _RowWriter(group, reading.sweeps, label, on_stored)
         dropped: Counter[str] = Counter()
         with one_in_background() as run:
             for piece in reading.pieces:
@@ -168,8 +183,10 @@ def finish_store(path: Path | str, records: Iterable[InputRecord]) -> None:
 class _RowWriter:
     """Appends pieces to the columns. Each is sorted by frame, so a frame range is one run of it."""
 
-    def __init__(self, group: Path, sweeps: Sequence[Sweep], label: str) -> None:
-        self._group, self._sweeps, self._label = group, sweeps, label
+    def __init__(
+        self, group: Path, sweeps: Sequence[Sweep], label: str, on_stored: Callable[[Rows], None]
+    ) -> None:
+        self._group, self._sweeps, self._label, self._on_stored = group, sweeps, label, on_stored
         self._offsets = frame_offsets(sweeps)
         self._runs = ArrayWriter(group / FRAME_RUNS, np.int64, _RUN_AXES, (2,))
         self.columns: dict[str, ArrayWriter] = {}
@@ -180,31 +197,44 @@ class _RowWriter:
             self._create_columns({*REQUIRED_COLUMNS, *piece.rows})
         self._check_shape(piece)
         frame = piece.rows["frame"]
-        if len(frame) == 0:
+        if (count := len(frame)) == 0:
             return
-        self._check_frames(piece)
-        order = self._frame_order(piece)
-        offset = int(self._offsets[piece.sweep])
-
-        def append(name: str) -> None:
-            values = piece.rows[name] if order is None else piece.rows[name].take(order)
-            self.columns[name].append(values + offset if name == "frame" and offset else values)
-
-        map_in_threads(append, self.columns, len(frame))
-        if order is None:
-            frames = np.arange(self._sweeps[piece.sweep].frames + 1, dtype=frame.dtype)
-            counts = np.diff(np.searchsorted(frame, frames))
+        frames, offset = self._sweeps[piece.sweep].frames, int(self._offsets[piece.sweep])
+        # A larger piece is stored as several, so that its size changes nothing in the store.
+        starts = range(0, count, PIECE_ROWS)
+        parts = [frame[start : start + PIECE_ROWS] for start in starts]
+        if all(map_in_threads(_ascends, (frame[at : at + PIECE_ROWS + 1] for at in starts), count)):
+            self._check_frames(piece.sweep, frame[[0, -1]])
+            order, edges = None, np.arange(frames + 1, dtype=frame.dtype)
+            counts = [np.diff(np.searchsorted(part, edges)) for part in parts]
         else:
-            counts = np.bincount(frame)
-        occupied = np.flatnonzero(counts)
-        self._runs.append(np.stack([occupied + offset, counts[occupied]], axis=1))
-        self.count += len(frame)
+            self._check_frames(piece.sweep, frame)
+            # NumPy's stable sort is a radix sort for keys of up to 16 bits.
+            orders = [
+                part.astype(np.min_scalar_type(frames)).argsort(kind="stable") for part in parts
+            ]
+            order = np.concatenate(list(map(np.add, orders, starts)))
+            counts = list(map(np.bincount, parts))
+
+        def append(name: str) -> NDArray[Any]:
+            values = piece.rows[name] if order is None else piece.rows[name].take(order)
+            values = values + offset if name == "frame" and offset else values
+            self.columns[name].append(values)
+            return values
+
+        stored = map_in_threads(append, self.columns, count)
+        self._on_stored(dict(zip(self.columns, stored, strict=True)))
+        for own in counts:
+            occupied = np.flatnonzero(own)
+            self._runs.append(np.stack([occupied + offset, own[occupied]], axis=1))
+        self.count += count
 
     def finish(self) -> dict[str, str]:
         if not self.columns:
             self._create_columns(set(REQUIRED_COLUMNS))
         writers = self.columns | {FRAME_RUNS: self._runs}
-        return {name: writer.finish() for name, writer in writers.items()}
+        checksums = map_in_threads(ArrayWriter.finish, writers.values(), self.count)
+        return dict(zip(writers, checksums, strict=True))
 
     def _create_columns(self, names: set[str]) -> None:
         self.columns = {
@@ -215,16 +245,16 @@ class _RowWriter:
 
     def _check_shape(self, piece: Piece) -> None:
         """Raises ValueError for a piece that shows a mistake in a reader, rather than in a file."""
-        found = {name: (values.dtype.name, values.shape) for name, values in piece.rows.items()}
+        found = {name: (values.dtype.type, values.shape) for name, values in piece.rows.items()}
         shape = (row_count(piece.rows),)
-        expected = {name: (np.dtype(COLUMNS[name]).name, shape) for name in self.columns}
+        expected = {name: (COLUMNS[name], shape) for name in self.columns}
         if found != expected:
             raise ValueError(f"a piece of {self._label} has the columns {found}, not {expected}")
         if not 0 <= piece.sweep < len(self._sweeps):
             raise ValueError(f"{self._label} has no sweep {piece.sweep}")
 
-    def _check_frames(self, piece: Piece) -> None:
-        sweep, frame = self._sweeps[piece.sweep], piece.rows["frame"]
+    def _check_frames(self, number: int, frame: I32) -> None:
+        sweep = self._sweeps[number]
         for extreme in (int(frame.min()), int(frame.max())):
             if not 0 <= extreme < sweep.frames:
                 first = sweep.first_frame
@@ -233,13 +263,9 @@ class _RowWriter:
                     f"sweep of frames {first} to {first + sweep.frames - 1}"
                 )
 
-    def _frame_order(self, piece: Piece) -> I64 | None:
-        frame = piece.rows["frame"]
-        if (frame[1:] >= frame[:-1]).all():
-            return None
-        # NumPy's stable sort is a radix sort for keys of up to 16 bits.
-        key_type = np.min_scalar_type(self._sweeps[piece.sweep].frames)
-        return np.argsort(frame.astype(key_type), kind="stable")
+
+def _ascends(values: I32) -> bool:
+    return bool((values[1:] >= values[:-1]).all())
 
 
 def _stamp(file: Path) -> InputFile:

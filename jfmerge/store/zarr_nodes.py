@@ -14,7 +14,7 @@ import json
 import math
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,7 +25,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.errors import NO_ROOM, InputError, ResourceError, resource_shortage
 from jfmerge.records.arrays import U8
-from jfmerge.store.bulk_io import read_at, write_at
+from jfmerge.store.bulk_io import map_in_threads, read_at, write_at
 
 METADATA = "zarr.json"
 Json = dict[str, Any]
@@ -35,10 +35,11 @@ PARTIAL_PREFIX = ".partial-"
 
 CHUNK_VALUES = 1 << 15
 _CRC_BYTES = 4
-_CHUNKS_AT_ONCE = 64
+_CHUNKS_AT_ONCE = 16
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"]}
 _USUAL_ADVICE = "ingest the reflections again"
+_crc: Callable[[Any], int] = google_crc32c.value
 
 
 # Errors
@@ -252,7 +253,7 @@ class ArrayWriter:
         self._pending += data[:room].tobytes()
         if len(self._pending) == size:
             stop = len(data) - (len(data) - room) % size
-            self._write([self._pending, *(data[at : at + size] for at in range(room, stop, size))])
+            self._write([self._pending, *data[room:stop].reshape(-1, size)])
             self._pending = data[stop:].tobytes()
 
     def finish(self) -> str:
@@ -266,12 +267,16 @@ class ArrayWriter:
         return _write_json(self._node, _compact(self._document()))
 
     def _write(self, chunks: list[Any], index: bytes = b"") -> None:
-        position, buffers = len(self._checksums) * (self._chunk_bytes + _CRC_BYTES), []
-        for chunk in chunks:
-            self._checksums.append(_crc(chunk))
-            buffers += [chunk, _crc_bytes(self._checksums[-1])]
-        with self._shard.open("r+b" if position else "wb", buffering=0) as shard:
-            write_at(shard.fileno(), [*buffers, index], position)
+        stride = self._chunk_bytes + _CRC_BYTES
+        with self._shard.open("r+b" if self._checksums else "wb", buffering=0) as shard:
+            # A few at a time, which are then still in the processor's cache when they are written.
+            for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
+                position, buffers = len(self._checksums) * stride, []
+                for chunk in chunks[first : first + _CHUNKS_AT_ONCE]:
+                    self._checksums.append(checksum := _crc(chunk))
+                    buffers += [chunk, _crc_bytes(checksum)]
+                write_at(shard.fileno(), buffers, position)
+            write_at(shard.fileno(), [index], len(self._checksums) * stride)
 
     def _document(self) -> Json:
         chunk = [max(1, length) for length in (self._chunk_rows, *self._row_shape)]
@@ -390,13 +395,16 @@ def write_arrays(
 
     An array that `dimensions` does not list gets dimensions of its own, NAME_dim_0 and so on.
     """
-    checksums = {}
-    for name, values in arrays.items():
+
+    def write(name: str) -> str:
+        values = arrays[name]
         axes = (dimensions or {}).get(name) or [f"{name}_dim_{n}" for n in range(values.ndim)]
         writer = ArrayWriter(group / name, values.dtype, axes, values.shape[1:])
         writer.append(values)
-        checksums[name] = writer.finish()
-    return checksums
+        return writer.finish()
+
+    rows = max(map(len, arrays.values()), default=0)
+    return dict(zip(arrays, map_in_threads(write, arrays, rows), strict=True))
 
 
 def without_dimension_names(metadata: bytes) -> bytes:
@@ -419,10 +427,6 @@ def _shard_index(chunks: int, chunk_bytes: int) -> bytes:
 
 def _bytes_of(values: NDArray[Any]) -> U8:
     return values.reshape(-1).view(np.uint8)
-
-
-def _crc(data: Any) -> int:
-    return google_crc32c.value(data)
 
 
 def _crc_bytes(checksum: int) -> bytes:

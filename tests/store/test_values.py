@@ -1,6 +1,7 @@
 """Typed values and checkpoints as Zarr groups."""
 
 import shutil
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from jfmerge.records.arrays import F64
 from jfmerge.records.reflections import Reflections
 from jfmerge.records.sweep import Recording
 from jfmerge.store.checkpoints import CHECKPOINTS, CheckpointStore
-from jfmerge.store.values import is_intact, load_value, save_value
+from jfmerge.store.values import is_intact, load_value, save_encoded, save_value
 from tests.simulation.sweeps import small
 from tests.store.examples import assert_same_arrays, assert_same_sweep
 
@@ -111,17 +112,33 @@ def checkpoints(tmp_path):
 def test_late_writers_never_disturb_a_reader(checkpoints):
     values = np.arange(50_000.0)
     checkpoints.save("fulls.a.0", values)
+    checkpoints.finish_saving()
+    paths = [checkpoints.working / f"fulls.{key}.0" for key in "ab" * 10]
     with ThreadPoolExecutor(3) as pool:
-        late = [pool.submit(checkpoints.save, f"fulls.{key}.0", values) for key in "ab" * 10]
+        late = [pool.submit(save_value, path, values) for path in paths]
         while not all(each.done() for each in late):
             assert (checkpoints.load("fulls.a.0", F64) == values).all()
     assert [each.exception() for each in late] == [None] * 20
 
 
+def test_a_checkpoint_has_the_values_that_it_was_given_although_it_is_written_later(
+    checkpoints, monkeypatch
+):
+    values, may_write = np.arange(5.0), threading.Event()
+    monkeypatch.setattr(
+        "jfmerge.store.checkpoints.save_encoded", lambda *x: may_write.wait() and save_encoded(*x)
+    )
+    checkpoints.save("slot.a", values)
+    values[:] = 0
+    assert checkpoints.load("other.a", F64) is None
+    may_write.set()
+    assert checkpoints.load("slot.a", F64).tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_late_writer_does_not_make_a_removed_folder_again(checkpoints):
     shutil.rmtree(checkpoints.working)
     with pytest.raises(FileNotFoundError):
-        checkpoints.save("slot.a", 1)
+        checkpoints.save("slot.a", 1).result()
     assert not checkpoints.working.exists()
 
 
@@ -140,7 +157,7 @@ def test_a_store_gets_the_key_of_each_slot_that_was_used_last(checkpoints):
         checkpoints.save(name, name)
     assert publish(checkpoints) == {"one.a", "two.a", "three.b"}
     assert list(checkpoints.working.iterdir()) == []
-    checkpoints.save("one.b", "of a job that failed")
+    checkpoints.save("one.b", "of a job that failed").result()
     checkpoints.prepare()
     assert checkpoints.load("one.a", str) == "one.a"
     checkpoints.save("two.b", "")
@@ -152,7 +169,7 @@ def test_a_store_gets_the_key_of_each_slot_that_was_used_last(checkpoints):
 
 def test_private_checkpoints_stay_out_of_the_store(checkpoints):
     checkpoints.save("one.a", 1)
-    checkpoints.save("closed.a", 1)
+    checkpoints.save("closed.a", 1).result()
     (checkpoints.working / "closed.a" / "zarr.json").chmod(0o600)
     assert publish(checkpoints) == {"one.a"}
     checkpoints.keep_private()

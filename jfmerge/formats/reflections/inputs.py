@@ -17,7 +17,8 @@ from jfmerge.formats.recognition import FileKind, recognise
 from jfmerge.formats.reflections.options import ReadOptions
 from jfmerge.formats.reflections.rows import FRIEDEL_MATES_LOST
 from jfmerge.records import limits
-from jfmerge.records.rows import Notice, Piece, Reading
+from jfmerge.records.rows import Notice, Piece, Reading, row_count
+from jfmerge.store.bulk_io import map_in_threads
 
 __all__ = [
     "ReadOptions",
@@ -96,14 +97,16 @@ def reads_no_others(paths: Sequence[Path]) -> bool:
         return is_self_contained(files[0])
 
 
-def open_reflections(paths: Sequence[Path], options: ReadOptions) -> Reading:
+def open_reflections(paths: Sequence[Path], options: ReadOptions, whole_rows: int = 0) -> Reading:
     """Returns the sweeps of one input, with an iterator over its rows.
+
+    An input of up to `whole_rows` may come in one piece, which saves joining them.
 
     A file that cannot be used raises InputError, either now or while `pieces` is being iterated.
     """
     kind, files = _resolve(paths)
     with blamed_on(files[0]), np.errstate(all="ignore"):
-        reading = _open(kind, files, options)
+        reading = _open(kind, files, options, whole_rows)
         limits.check_totals(reading.sweeps)
     notices = reading.notices
     if not all(sweep.wavelength > 0 for sweep in reading.sweeps):
@@ -133,7 +136,9 @@ def _resolve(paths: Sequence[Path]) -> tuple[FileKind, tuple[Path, ...]]:
     return kind, (path, beside) if beside else (path,)
 
 
-def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Reading:
+def _open(
+    kind: FileKind, files: tuple[Path, ...], options: ReadOptions, whole_rows: int
+) -> Reading:
     # Imported here so that reading one format does not load the libraries of another.
     if kind is FileKind.MTZ:
         from jfmerge.formats.reflections.mtz import read_mtz
@@ -142,7 +147,7 @@ def _open(kind: FileKind, files: tuple[Path, ...], options: ReadOptions) -> Read
     if kind is FileKind.HDF5:
         from jfmerge.formats.reflections.nexus import read_nexus
 
-        return read_nexus(files[0])
+        return read_nexus(files[0], whole_rows)
     if kind is FileKind.DIALS_REFLECTIONS:
         from jfmerge.formats.reflections.dials import read_dials
 
@@ -173,8 +178,8 @@ def _checked_pieces(path: Path, pieces: Iterator[Piece]) -> Iterator[Piece]:
         with blamed_on(path), np.errstate(all="ignore"):
             if (piece := next(pieces, None)) is None:
                 return
-            limits.ROWS.check(rows := rows + len(piece.rows["frame"]))
-            limits.check_indices(*(piece.rows[name] for name in "hkl"))
+            limits.ROWS.check(rows := rows + (count := row_count(piece.rows)))
+            map_in_threads(limits.check_indices, [piece.rows[name] for name in "hkl"], count)
         yield piece
 
 

@@ -4,6 +4,7 @@ docs/formats.md gives the layout of the file.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,10 @@ from jfmerge.records.rows import (
     Reading,
     Rows,
     absent_value,
-    join_rows,
     take_rows,
 )
 from jfmerge.records.sweep import Geometry, Recording, Sweep
-from jfmerge.store.bulk_io import map_in_threads
+from jfmerge.store.bulk_io import map_in_threads, map_slices
 
 # The name of each data set in /entry/reflections, and the column that it becomes.
 _LOCATION = {"h": "h", "k": "k", "l": "l", "frame": "frame"}
@@ -74,14 +74,18 @@ _OPTIONAL = {
 }
 _FLAGS = {"overloaded": OVERLOADED, "clipped": CLIPPED, "on_ice_ring": ON_ICE_RING}
 
+_SLICE_ROWS = 1 << 18
 _SAMPLE_SLICES = 8
 _SAMPLE_SLICE_ROWS = 250
 
 _ALWAYS_WRITTEN = ("partiality", "correction")
 
 
-def read_nexus(path: Path) -> Reading:
-    """Returns the one sweep of a NeXus file, with an iterator over its partials."""
+def read_nexus(path: Path, whole_rows: int = 0) -> Reading:
+    """Returns the one sweep of a NeXus file, with an iterator over its partials.
+
+    Up to `whole_rows` of them come in one piece.
+    """
     content = SeekableContent(path)
     with open_content(content) as file:
         reflections = _reflections(file)
@@ -89,10 +93,14 @@ def read_nexus(path: Path) -> Reading:
         entry = child(file, "entry")
         sweep = _sweep(entry, path.name)
         starts = range(0, rows, max(rows // _SAMPLE_SLICES, _SAMPLE_SLICE_ROWS))
-        slices = [slice(start, start + _SAMPLE_SLICE_ROWS) for start in starts]
-        sample = join_rows([_read(reflections, _LOCATION, part, sweep) for part in slices])
+        slices = [slice(start, min(start + _SAMPLE_SLICE_ROWS, rows)) for start in starts]
+        located = {name: Hdf5Column(reflections[name], file) for name in _LOCATION}
+        parts = [{name: column[part] for name, column in located.items()} for part in slices]
+        sample = _located({name: np.concatenate([x[name] for x in parts]) for name in located})
+        _check_frames(sample["frame"], sweep)
         sweep, notices = with_tested_geometry(sweep, _geometry(entry, sweep.frames), sample)
-    return Reading("NeXus partials", (sweep,), _pieces(content, sweep, rows), tuple(notices))
+    pieces = _pieces(content, sweep, rows, rows if rows <= whole_rows else PIECE_ROWS)
+    return Reading("NeXus partials", (sweep,), pieces, tuple(notices))
 
 
 def _reflections(file: Any) -> dict[str, Any]:
@@ -172,57 +180,68 @@ def _geometry(entry: Any, frames: int) -> list[Geometry]:
     return [Geometry(collapse_constant_ub(ub), axis, beam)]
 
 
-def _pieces(content: SeekableContent, sweep: Sweep, count: int) -> Iterator[Piece]:
+def _pieces(content: SeekableContent, sweep: Sweep, count: int, piece_rows: int) -> Iterator[Piece]:
     with open_content(content) as file:
         group = _reflections(file)
-        names = _REQUIRED | {name: column for name, column in _OPTIONAL.items() if name in group}
-        names |= {name: name for name in (*_FLAGS, "qe") if name in group}
-        columns = {name: Hdf5Column(group[name], file) for name in names}
-        for start in range(0, count, PIECE_ROWS):
-            stop = min(start + PIECE_ROWS, count)
-            rows = _read(columns, names, slice(start, stop), sweep)
-            lost = stop - start - len(rows["frame"])
-            if "qe" in rows:
-                rows["correction"] /= rows.pop("qe").astype(np.float32)
-            if "zeta" in rows:
-                np.abs(rows["zeta"], out=rows["zeta"])
-            if "delta_phi" in rows:
-                rows["delta_phi"] *= np.float32(_unit_factor(group["delta_phi"], ANGLES))
-            # Counts that cannot be corrected stay, so that their event is known to lack a part.
-            uncorrectable = ~(np.isfinite(rows["correction"]) & (rows["correction"] > 0))
-            rows["correction"][uncorrectable] = 1
-            rows["flags"] = uncorrectable * np.uint8(REJECTED)
-            for name, bit in _FLAGS.items():
-                if name in rows:
-                    rows["flags"] |= (rows.pop(name) != 0) * np.uint8(bit)
-            yield Piece(0, rows, {INVALID: lost} if lost else {})
+        names = _REQUIRED | _OPTIONAL
+        columns = {names.get(name, name): Hdf5Column(data, file) for name, data in group.items()}
+        to_degrees = _unit_factor(group["delta_phi"], ANGLES) if "delta_phi" in group else 1.0
+        for start in range(0, count, piece_rows):
+            stop = min(start + piece_rows, count)
+            rows = _read(columns, slice(start, stop))
+            rows["flags"] = np.empty(found := len(rows["frame"]), np.uint8)
+            map_slices(partial(_complete, rows, sweep, to_degrees), found, _SLICE_ROWS)
+            rows = {name: values for name, values in rows.items() if name in COLUMNS}
+            yield Piece(0, rows, {INVALID: stop - start - found} if found < stop - start else {})
 
 
-def _read(columns: Mapping[str, Any], names: dict[str, str], part: slice, sweep: Sweep) -> Rows:
+def _read(columns: Mapping[str, Hdf5Column], part: slice) -> Rows:
     """Returns a slice of the columns as typed rows, without those that lack an index or frame."""
 
     def read(name: str) -> NDArray[Any]:
-        column, values = names[name], columns[name][part]
+        values = columns[name][part]
         # A location that is kept as a float may be NaN, and is cast once such rows are gone.
         cast_later = name in _LOCATION and values.dtype.kind == "f"
-        return (
-            typed_rows({column: values})[column] if column in COLUMNS and not cast_later else values
-        )
+        return typed_rows({name: values})[name] if name in COLUMNS and not cast_later else values
 
-    rows = dict(
-        zip(names.values(), map_in_threads(read, names, part.stop - part.start), strict=True)
-    )
+    values = map_in_threads(read, columns, part.stop - part.start)
+    return _located(dict(zip(columns, values, strict=True)))
+
+
+def _located(rows: Rows) -> Rows:
+    """Returns the rows that have an index and a frame, with these as whole numbers."""
     if floats := [rows[name] for name in _LOCATION if rows[name].dtype.kind == "f"]:
         rows = take_rows(rows, has_location(*floats))
-        rows |= typed_rows({name: rows[name] for name in _LOCATION})
-    frame = rows["frame"]
+    return rows | typed_rows({name: rows[name] for name in _LOCATION})
+
+
+def _complete(whole: Rows, sweep: Sweep, to_degrees: float, part: slice) -> None:
+    """Converts a slice of the rows in place to what the columns mean, and sets its flags."""
+    rows = take_rows(whole, part)
+    _check_frames(rows["frame"], sweep)
+    correction, flags = rows["correction"], rows["flags"]
+    if "qe" in rows:
+        correction /= rows["qe"].astype(np.float32, copy=False)
+    if "zeta" in rows:
+        np.abs(rows["zeta"], out=rows["zeta"])
+    if to_degrees != 1:
+        rows["delta_phi"] *= np.float32(to_degrees)
+    # Counts that cannot be corrected stay, so that their event is known to lack a part.
+    uncorrectable = ~((correction > 0) & (correction < np.inf))
+    correction[uncorrectable] = 1
+    np.multiply(uncorrectable, np.uint8(REJECTED), out=flags)
+    for name, bit in _FLAGS.items():
+        if name in rows:
+            flags |= (rows[name] != 0) * np.uint8(bit)
+
+
+def _check_frames(frame: NDArray[Any], sweep: Sweep) -> None:
     if frame.min(initial=0) < 0 or frame.max(initial=0) >= sweep.frames:
         outside = (frame < 0) | (frame >= sweep.frames)
         raise UnusableError(
             f"a reflection is on frame {frame[outside][0]}, "
             f"but the scan has frames 0 to {sweep.frames - 1}"
         )
-    return rows
 
 
 def _has(entry: Any, name: str) -> bool:

@@ -28,13 +28,16 @@ from jfmerge.pipeline.output.names import (
     WORKING_CHECKPOINTS,
 )
 from jfmerge.pipeline.output.publishing import recover_store
+from jfmerge.store.bulk_io import in_background
 from jfmerge.store.checkpoints import CheckpointStore
 from jfmerge.store.files import (
+    bytes_of,
     close_tree,
     make_guarded_folder,
     path_through,
     remove_at_once,
     remove_path,
+    sync_all,
     write_durably,
 )
 from jfmerge.store.locks import Lock, holder_of, is_locked, take_lock
@@ -70,7 +73,7 @@ class OutputFolder:
         self.log = JobLog((path_through(staging, path) if staging else path) / LOG, self.readers)
         """A task's lines are dropped once its staging folder has been taken away."""
         self.syncing: list[Future[None]] = []
-        """Syncs of the observations that run beside the job, so that publishing need not wait."""
+        """Syncs that run beside the job, so that publishing need not wait."""
         self.lock: Lock | None = None
         self.closing = ExitStack()
         """Once files move, Ctrl-C waits until the job has recorded its end and left the folder."""
@@ -94,8 +97,32 @@ class OutputFolder:
             for path in paths:
                 close_tree(path, self.readers, self.staging)
 
+    def begin_sync(self, paths: Sequence[Path], note: Path | None = None) -> Future[None]:
+        """Restricts files and folders, and begins to sync them. See `finish_syncing`.
+
+        When that has succeeded, the file `note` tells other processes so: see `is_noted_synced`.
+        """
+        self.restrict(*paths)
+        readers = self.readers
+
+        def sync() -> None:
+            sync_all(paths)
+            if note is not None:
+                with suppress(OSError):
+                    note.write_text(repr(readers))
+
+        self.syncing.append(begun := in_background(sync))
+        return begun
+
+    def is_noted_synced(self, note: Path) -> bool:
+        """Returns whether the files of a note are on the disk, with the permissions now due."""
+        return bytes_of(note) == repr(self.readers).encode()
+
     def finish_syncing(self) -> None:
-        """Waits for the syncs that this process has begun. Raises OSError."""
+        """Waits for the syncs that this process has begun.
+
+        Raises OSError, which must not be missed: the system reports a lost write only once.
+        """
         while self.syncing:
             self.syncing.pop().result()
 
@@ -144,6 +171,7 @@ def open_output(
                 remove_at_once(abandoned)
             stack.callback(remove_at_once, folder.staging)
             folder.staging.mkdir(0o700)
+            stack.callback(folder.checkpoints.finish_saving)
             folder.checkpoints.prepare()
             # Version 0.1.0 kept its checkpoints there, as .npz files.
             remove_path(path / CACHE / "stages")

@@ -14,7 +14,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -112,18 +112,20 @@ def publish(
     summary: Summary,
     new: Written,
     before_moving: Callable[[], object] = lambda: None,
+    synced: Callable[[], Collection[str]] = tuple,
 ) -> Summary:
     """Moves everything staged into place, and returns the summary as it was written.
 
     `new.files` has the digests that are known already: of staged files, which are then not read
     again, and of files that an equal job has left in place. A staged store holds results only, and
     is joined with the folder's observations here. `before_moving` is called when all is ready, so
-    that the caller can hold back Ctrl-C from then on.
+    that the caller can hold back Ctrl-C from then on. `synced` waits for the syncs that have begun,
+    and returns the names of the staged files and of the store's groups that need no other.
 
     Raises OSError, or FolderInUseError if the staging folder was taken away.
     """
     try:
-        return _publish(folder, summary, new, before_moving)
+        return _publish(folder, summary, new, before_moving, synced)
     except (OSError, InputError, ResourceError) as error:
         if os.path.lexists(folder.staging):
             raise
@@ -186,7 +188,11 @@ def move_in(item: Path, target: Path, replaces: Stamp | None) -> bool:
 
 
 def _publish(
-    folder: Destination, summary: Summary, new: Written, before_moving: Callable[[], object]
+    folder: Destination,
+    summary: Summary,
+    new: Written,
+    before_moving: Callable[[], object],
+    synced: Callable[[], Collection[str]],
 ) -> Summary:
     root = _through_staging(folder)
     staged = {path.name: path for path in sorted(folder.staging.iterdir())}
@@ -197,8 +203,9 @@ def _publish(
                 f"{target}: an input, which the results would replace; name another folder"
             )
     folder.check_held()
+    linked: set[str] = set()
     if STORE in staged:
-        staged[STORE] = _join_with_observations(folder, staged[STORE])
+        staged[STORE], linked = _join_with_observations(folder, staged[STORE])
     admits_all = True
     # A folder with the sticky bit lets nobody replace another user's files.
     with suppress(PermissionError):
@@ -207,14 +214,16 @@ def _publish(
     if notice := _shut_out_notice(folder, admits_all):
         folder.log.line(notice.message)
         summary = _with_notice(summary, notice)
-    sync_all(staged.values())
     checkpoints = CheckpointStore(root / WORKING_CHECKPOINTS, root / STORE)
     if STORE in staged:
-        # After the sync, which would wait for files that can be made again.
         checkpoints.link_into(staged[STORE])
         _restrict(folder, [staged[STORE] / CHECKPOINTS])
     digests = {name: new.files.get(name) or content_of(path) for name, path in staged.items()}
     new = replace(new, files=new.files | digests, stamps={})
+    # Checkpoints can be made again, so nothing waits for them.
+    done = {CHECKPOINTS, *synced()} - linked
+    in_store = {staged[STORE] / name for name in done} if STORE in staged else set()
+    sync_all([path for name, path in staged.items() if name not in done], in_store)
     summary = _Publication(folder, summary, new, staged, inputs).carry_out(before_moving)
     if STORE in staged:
         checkpoints.empty_working_folder()
@@ -228,8 +237,11 @@ def _through_staging(folder: Destination) -> Path:
     return path_through(folder.staging, folder.path)
 
 
-def _join_with_observations(folder: Destination, results: Path) -> Path:
-    """Returns the store to publish: the staged results, with the observations if they are here."""
+def _join_with_observations(folder: Destination, results: Path) -> tuple[Path, set[str]]:
+    """Returns the store to publish: the staged results, with the observations if they are here.
+
+    It also returns the names of what it had to link from the published store.
+    """
     root, source = _through_staging(folder), source_of(results)
     assert source is not None
     recover_store(root, read_manifest(folder.path))
@@ -237,6 +249,7 @@ def _join_with_observations(folder: Destination, results: Path) -> Path:
     is_ingested, is_published = (
         os.path.realpath(source.path) == os.path.realpath(each) for each in (target, published)
     )
+    linked: set[str] = set()
     if is_ingested and _store_with(source.digest, target, verify=False):
         # A killed attempt to publish may have added these.
         _discard(folder, [*result_groups(target), target / CHECKPOINTS])
@@ -247,15 +260,15 @@ def _join_with_observations(folder: Destination, results: Path) -> Path:
         if own is None and (is_ingested or is_published):
             raise ResourceError(f"the store {source.path} was changed while the job ran")
         if own is None or (is_link and not (is_ingested or is_published)):
-            return results
+            return results, linked
         # The files behind a link are someone else's, and their permissions must not change.
         scratch = folder.staging / f"{uuid.uuid4().hex}.zarr"
         link_observations(own, scratch, shutil.copyfile if is_link else link_or_copy)
         (root / CACHE).mkdir(exist_ok=True)
-        scratch.rename(target)
+        linked = {each.name for each in scratch.rename(target).iterdir()}
     for group in result_groups(results):
         group.rename(target / group.name)
-    return target
+    return target, linked
 
 
 def _store_with(digest: str, path: Path, verify: bool) -> Store | None:
@@ -306,8 +319,9 @@ class _Publication:
         if planned:
             # At once, since a job that is killed half way has no other place to say it.
             folder.log.line(_kept_text(planned))
-        self._clear((SUMMARY, PREVIOUS_SUMMARY))
-        sync(root)
+        if {SUMMARY, PREVIOUS_SUMMARY} & {*self._numbers, *self._plan.replaced}:
+            self._clear((SUMMARY, PREVIOUS_SUMMARY))
+            sync(root)
         self._clear({*self._numbers, *self._plan.replaced} - {SUMMARY, PREVIOUS_SUMMARY})
         if self._keeps_earlier_record:
             with suppress(OSError):

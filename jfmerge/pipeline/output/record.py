@@ -174,6 +174,7 @@ def record_failure(folder: OutputFolder, record: JobRecord) -> None:
     # With the disk full there is no room for this either, and the first error says why.
     with suppress(OSError, JfmergeError):
         folder.closing.enter_context(interrupts_held())
+        folder.checkpoints.finish_saving()
         publish_failure(folder, summary | {"job": record.id})
 
 
