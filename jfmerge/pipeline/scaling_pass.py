@@ -20,7 +20,6 @@ from jfmerge.merging.unique_reflections import (
     FullBlock,
     Fulls,
     gather_uniques,
-    held_out_keys,
     split_by_orbit,
 )
 from jfmerge.records.arrays import I64, U8
@@ -32,7 +31,6 @@ from jfmerge.scaling.counting_noise import fit_detector_noise, usual_background
 from jfmerge.scaling.frame_scales import (
     FrameFindings,
     FrameScales,
-    UniqueIndex,
     fit_frame_scales,
     flux_from_background,
     frame_rejections,
@@ -151,8 +149,7 @@ def make_fulls(
         events = spans.map(
             prepare_block, source, device, facts, indexing.crystal.symmetry, options.preparation
         )
-        surveys, found = zip(*events.collect(survey_block, len(sweeps)), strict=True)
-        survey, uniques = add_all(surveys), UniqueIndex(found)
+        survey = add_all(events.collect(survey_block, len(sweeps)))
         if survey.max_inverse_d2:
             check_resolution(indexing.crystal.cell, max(survey.max_inverse_d2), source.rows)
         noise = fit_detector_noise(survey.noise)
@@ -163,9 +160,8 @@ def make_fulls(
         flux = np.ones(len(facts.sweep))
         if options.frame_scales.flux_from_background:
             flux = flux_from_background(events, frame_offsets(sweeps))
-        keys = Each([each.keys for each in found])
         usual = usual_background(survey.background, noise.gain)
-        blocks = events.map(in_photons, keys, noise, usual, 1 / ice_rings)
+        blocks = events.map(in_photons, noise, usual, 1 / ice_rings)
         del events
 
     if scales := of_scales.load(FrameScales):
@@ -174,8 +170,8 @@ def make_fulls(
         with clock.stage("frame_scales"):
             scales = unit_scales(len(flux))
             if options.frame_scales.fit:
-                seen = ~held_out_keys(uniques.keys, options.corrections.held_out)
-                scales = fit_frame_scales(blocks, uniques, frame_offsets(sweeps), flux, seen)
+                held_out = options.corrections.held_out
+                scales = fit_frame_scales(blocks, frame_offsets(sweeps), flux, held_out)
             of_scales.save(scales)
 
     with clock.stage("fulls"):

@@ -6,7 +6,8 @@ this order, and is the place to begin.
 
 - frames, events, preparation, partiality: rows are sorted into events and checked
 - counting_noise, ice, photons: detector gain, backgrounds and ice rings
-- frame_scales, smoothing, fulls: one scale per frame, and the sum of partials to fulls
+- frame_scales: one scale per frame, from unique_index, frame_sums and smoothing
+- fulls: the sum of partials to fulls
 - scaling_model: the corrections of the fulls, from correction_terms, correction_table,
   residuals, normal_matrices, joint_fit and intensity_blend
 - symmetry_trials, copied_frames: whether the data must be scaled again

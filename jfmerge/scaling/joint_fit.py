@@ -23,7 +23,7 @@ from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.scaling.correction_terms import STARTING_STRENGTHS, SWEEP_SCALE, Terms
 from jfmerge.scaling.normal_matrices import Columns, basis_columns, normal_matrices, plan_sampling
 from jfmerge.scaling.residuals import FitBlock, Residuals, gradient_by_cell
-from jfmerge.scaling.smoothing import SweepWindows, frame_estimates, shrink_to_smooth
+from jfmerge.scaling.smoothing import SweepWindows, smoothed_scales
 
 _MAX_ITERATIONS = 40
 # The solver stops when χ² could fall by less than the first, or the second share of its start.
@@ -268,8 +268,7 @@ class FrameTerm:
         scale, ones = self.scale, np.ones(len(self.scale))
         # The sums are for a relative change of the scale.
         absolute = sums / [ones, ones, scale, scale**2, scale**2, ones]
-        _, estimates, step = frame_estimates(absolute, scale, ones, self._along)
-        target = scale + step * (shrink_to_smooth(estimates, self._along, scale) - scale)
+        target = smoothed_scales(absolute, scale, self._along)
         return np.clip(target, scale / _LARGEST_CHANGE, scale * _LARGEST_CHANGE)
 
 

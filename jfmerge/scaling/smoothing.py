@@ -9,14 +9,16 @@ A deviation far beyond both is kept almost whole, so a real drop on one frame su
 reaches across two sweeps.
 """
 
-from math import isfinite, log, sqrt
+from math import inf, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import LongItemKernel
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.merging.weights import quotient
+from jfmerge.records.arrays import F64, I64, U8, Mask
 from jfmerge.records.sweep import part_of_frames
 
 MIN_OBSERVATIONS = 20
@@ -39,38 +41,46 @@ class FrameEstimates(NamedTuple):
 
 
 class SweepWindows:
-    """Sums along frames that stop at the ends of each sweep."""
+    """Windows and sums along frames that stop at the ends of each sweep."""
 
     def __init__(self, offsets: I64) -> None:
         self.offsets = np.ascontiguousarray(offsets, np.int64)
+        self.count = len(offsets) - 1
         self._sweep = part_of_frames(offsets)
         widths = int(np.log(np.diff(offsets).max()) / np.log(3)) + 2
         self.reaches = np.array([0, *(3 ** np.arange(widths))], np.int64)
-
-    def windows(self, values: F64) -> F64:
-        """Returns (widths, frames): sums over each frame alone, then ever wider windows."""
-        cpu, running = get_device("cpu"), np.empty(len(values))
-        values, sums = (
-            cpu.upload(np.asarray(values, np.float64)),
-            np.empty(len(self.reaches) * len(values)),
-        )
-        _window_sums(cpu, len(self.offsets) - 1, self.offsets, self.reaches, values, running, sums)
-        return sums.reshape(len(self.reaches), -1)
+        """How far the windows reach to either side: a frame alone, then ever wider ones."""
 
     def running_median(self, values: F64, reach: int) -> F64:
         """Returns the median of the values within reach that are not NaN, or NaN."""
-        near = np.arange(len(values))[:, None] + np.arange(-reach, reach + 1)
-        first, stop = (self.offsets[self._sweep + n][:, None] for n in (0, 1))
-        inside = (near >= first) & (near < stop)
-        ordered = np.sort(np.where(inside, values.take(near, mode="clip"), np.nan), axis=1)
-        return np.take_along_axis(ordered, np.isfinite(ordered).sum(axis=1)[:, None] // 2, 1)[:, 0]
+        first = np.arange(len(values)) + reach * self._sweep
+        # Gaps keep the sweeps apart. Like unknown values, they are sorted to the end.
+        spaced = np.full(len(values) + reach * (self.count + 1), np.inf)
+        spaced[first + reach] = np.where(np.isfinite(values), values, np.inf)
+        ordered = sliding_window_view(spaced, 2 * reach + 1)[first]
+        ordered.sort()
+        known = np.concatenate([[0], np.cumsum(spaced < np.inf)])
+        count = known[first + 2 * reach + 1] - known[first]
+        return np.where(count > 0, ordered[np.arange(len(values)), count // 2], np.nan)
 
     def sweep_sums(self, values: F64) -> F64:
         """Returns, for each frame, the sum over its sweep. Frames are the last axis."""
         return np.add.reduceat(values, self.offsets[:-1], axis=-1)[..., self._sweep]
 
     def sweep_means(self, values: F64, weights: F64, otherwise: float) -> F64:
-        return _ratio(self.sweep_sums(values * weights), self.sweep_sums(weights), otherwise)
+        top, bottom = self.sweep_sums(values * weights), self.sweep_sums(weights)
+        return np.divide(top, bottom, np.full(len(top), otherwise, np.float64), where=bottom > 0)
+
+
+def smoothed_scales(sums: F64, scale: F64, along: SweepWindows) -> F64:
+    """Returns the scales after one step toward their shrunk `frame_estimates`."""
+    _, freed, step = frame_estimates(sums, scale, np.ones(len(scale)), along)
+    return scale + step * (shrink_to_smooth(freed, along, scale) - scale)
+
+
+# Each frame's own scale.
+
+_TERMS = 6
 
 
 def frame_estimates(
@@ -78,78 +88,139 @@ def frame_estimates(
 ) -> tuple[FrameEstimates, FrameEstimates, float]:
     """Takes a Newton step from the `applied` scales, and divides out a `known` factor.
 
-    Returns three things: each frame's scale if the means of the unique reflections stay fixed, its
-    scale if they follow it, and the share of that second step which is safe to take on all frames
-    at once.
+    `sums` has six rows: the observations, their freedom, the score, the information, that times the
+    freedom, and χ². Returns three things: each frame's scale if the means of the unique reflections
+    stay fixed, its scale if they follow it, and the share of that second step which is safe to take
+    on all frames at once.
     """
-    count, freedom, score, information, free_information, chi_squared = sums
-    dispersion = np.maximum(_ratio(along.sweep_sums(chi_squared), along.sweep_sums(freedom), 1), 1)
-
-    def estimate(weight: F64) -> FrameEstimates:
-        value = (applied + _ratio(score, weight, 0)) / known
-        return FrameEstimates(value, _ratio(dispersion, weight, np.inf) / known**2, count)
-
-    free_share = freedom.sum() / max(count.sum(), 1)
-    return estimate(information), estimate(free_information), float(1 / (2 - free_share))
+    cpu, count, columns = get_device("cpu"), sums[0].copy(), np.empty((4, len(applied)))
+    plain, freed = FrameEstimates(*columns[:2], count), FrameEstimates(*columns[2:], count)
+    _estimate_sweep(cpu, along.count, along.offsets, sums.T.ravel(), applied, known, plain, freed)
+    free_share = sums[1].sum() / max(count.sum(), 1)
+    return plain, freed, float(1 / (2 - free_share))
 
 
-def typical_scale(frames: FrameEstimates, along: SweepWindows) -> F64:
-    """Returns the level of each frame's sweep, which blank frames do not pull down."""
-    return _level(frames, along, _pooled(frames, along)[0], along.windows(frames.observations))
+@LongItemKernel
+def _estimate_sweep(
+    sweep: int,
+    offsets: I64,
+    sums: F64,
+    applied: F64,
+    known: F64,
+    plain: FrameEstimates,
+    freed: FrameEstimates,
+) -> None:
+    first, stop, freedom, chi_squared = int(offsets[sweep]), int(offsets[sweep + 1]), 0.0, 0.0
+    for f in range(first, stop):
+        freedom += sums[_TERMS * f + 1]
+        chi_squared += sums[_TERMS * f + 5]
+    dispersion = max(quotient(chi_squared, freedom), 1.0)
+    for f in range(first, stop):
+        score, start = float(sums[_TERMS * f + 2]), applied[f] / known[f]
+        _newton_step(plain, f, start, score, sums[_TERMS * f + 3], known[f], dispersion)
+        _newton_step(freed, f, start, score, sums[_TERMS * f + 4], known[f], dispersion)
 
 
-def _level(frames: FrameEstimates, along: SweepWindows, means: F64, observations: F64) -> F64:
-    level = np.maximum(_narrowest(means, observations >= 5 * MIN_OBSERVATIONS), 0)
-    return along.sweep_means(level, level * frames.observations, 0.0)
+def _newton_step(
+    out: FrameEstimates,
+    f: int,
+    start: float,
+    score: float,
+    information: float,
+    known: float,
+    dispersion: float,
+) -> None:
+    out.value[f] = start + quotient(score, information * known)
+    out.variance[f] = dispersion / (information * known * known) if information > 0.0 else inf
+
+
+# Windows of frames, the level of a sweep, and blank frames.
+
+
+class _Running(NamedTuple):
+    """Running sums within each sweep, with the frame itself."""
+
+    weight: F64
+    weighted_value: F64
+    observations: F64
 
 
 def find_blank(frames: FrameEstimates, along: SweepWindows) -> Mask:
     """Marks the frames without diffraction, each judged in the narrowest window that can tell."""
-    (value, weight), observations = _pooled(frames, along), along.windows(frames.observations)
-    typical, noise = _level(frames, along, value, observations), np.sqrt(_ratio(1, weight, np.inf))
-    counted = observations >= MIN_OBSERVATIONS
-    decisive = counted & (noise < _DECISIVE_NOISE * typical)
-    noise_here = _narrowest(noise, decisive)
-    faint = np.minimum(_BLANK_LEVEL * typical, _CLEAR_SIGNAL * noise_here)
-    limit = np.maximum(faint, 3 * noise_here)
-    own_agrees = frames.value <= limit + 3 * np.sqrt(frames.variance)
-    blank = decisive.any(axis=0) & (_narrowest(value, decisive) < limit) & own_agrees
-    any_signal = along.sweep_sums((value > _SOME_SIGNAL * noise).sum(axis=0)) > 0
-    return blank | (counted[-1] & ~any_signal)
-
-
-def _pooled(frames: FrameEstimates, along: SweepWindows) -> tuple[F64, F64]:
-    """Returns the mean and the weight of every window."""
-    weight = 1 / frames.variance
-    total = along.windows(weight)
-    return _ratio(along.windows(weight * frames.value), total, 0), total
-
-
-def _narrowest(values: F64, good_enough: Mask) -> F64:
-    """Returns each frame's value in the narrowest window that is good enough, or else in the
-    widest.
-    """
-    first = np.where(good_enough.any(axis=0), good_enough.argmax(axis=0), len(values) - 1)
-    return np.take_along_axis(values, first[None], axis=0)[0]
+    count = len(frames.value)
+    running, blank = _Running(*np.empty((3, count))), np.empty(count, np.uint8)
+    _judge_sweep(
+        get_device("cpu"), along.count, along.offsets, along.reaches, frames, running, blank
+    )
+    return blank.view(bool)
 
 
 @LongItemKernel
-def _window_sums(
-    sweep: int, offsets: I64, reaches: I64, values: F64, running: F64, out: F64
+def _judge_sweep(
+    sweep: int, offsets: I64, reaches: I64, frames: FrameEstimates, running: _Running, blank: U8
 ) -> None:
-    first, stop, total = int(offsets[sweep]), int(offsets[sweep + 1]), 0.0
-    for f in range(first, stop):
-        total += values[f]
-        running[f] = total
+    first, stop, any_signal = int(offsets[sweep]), int(offsets[sweep + 1]), False
+    typical = _typical_scale(first, stop, reaches, frames, running)
     for n in range(reaches.size):
-        reach = int(reaches[n])
         for f in range(first, stop):
-            before = running[f - reach - 1] if f - reach > first else 0.0
-            out[n * values.size + f] = running[min(f + reach, stop - 1)] - before
+            if any_signal:
+                break
+            mean, weight, _ = _window(running, first, stop, f, int(reaches[n]))
+            any_signal = mean * sqrt(weight) > _SOME_SIGNAL
+    if not any_signal and running.observations[stop - 1] >= MIN_OBSERVATIONS:
+        for f in range(first, stop):
+            blank[f] = 1
+        return
+    for f in range(first, stop):
+        blank[f] = 0
+        for n in range(reaches.size):
+            mean, weight, observations = _window(running, first, stop, f, int(reaches[n]))
+            noise = 1.0 / sqrt(weight)
+            if observations >= MIN_OBSERVATIONS and noise < _DECISIVE_NOISE * typical:
+                limit = max(min(_BLANK_LEVEL * typical, _CLEAR_SIGNAL * noise), 3.0 * noise)
+                if mean < limit and frames.value[f] <= limit + 3.0 * sqrt(frames.variance[f]):
+                    blank[f] = 1
+                break
 
 
-def _ratio(top: F64 | float, bottom: F64, otherwise: float) -> F64:
-    return np.divide(top, bottom, np.full(bottom.shape, otherwise, np.float64), where=bottom > 0)
+def _typical_scale(
+    first: int, stop: int, reaches: I64, frames: FrameEstimates, running: _Running
+) -> float:
+    """Sets the running sums, and returns the sweep's level, which blank frames do not pull down."""
+    weights, sums, count = 0.0, 0.0, 0.0
+    for f in range(first, stop):
+        own = 1.0 / frames.variance[f]
+        weights += own
+        sums += own * frames.value[f]
+        count += frames.observations[f]
+        running.weight[f] = weights
+        running.weighted_value[f] = sums
+        running.observations[f] = count
+    top, bottom = 0.0, 0.0
+    for f in range(first, stop):
+        level = 0.0
+        for n in range(reaches.size):
+            mean, _, observations = _window(running, first, stop, f, int(reaches[n]))
+            level = max(mean, 0.0)
+            if observations >= 5 * MIN_OBSERVATIONS:
+                break
+        top += level * level * frames.observations[f]
+        bottom += level * frames.observations[f]
+    return quotient(top, bottom)
+
+
+def _window(
+    running: _Running, first: int, stop: int, f: int, reach: int
+) -> tuple[float, float, float]:
+    """Returns the mean, the weight and the observations of the frames within reach of `f`."""
+    weight = _window_sum(running.weight, first, stop, f, reach)
+    mean = quotient(_window_sum(running.weighted_value, first, stop, f, reach), weight)
+    return mean, weight, _window_sum(running.observations, first, stop, f, reach)
+
+
+def _window_sum(running: F64, first: int, stop: int, f: int, reach: int) -> float:
+    before = float(running[f - reach - 1]) if f - reach > first else 0.0
+    return running[min(f + reach, stop - 1)] - before
 
 
 # Shrinking toward the smooth curve.
@@ -163,28 +234,22 @@ _SCATTER_STEPS = 4
 class _Work(NamedTuple):
     """One row per frame. Deviations and variances are relative to the local level."""
 
-    local: F64
+    per_square: F64
+    """1 / level²"""
+    noise: F64
+    miss: F64
+    """The squared deviation from the smooth curve."""
     far: F64
     weight: F64
-    weights_so_far: F64
-    sums_so_far: F64
-    """Running sums within the sweep, with the frame itself."""
     curve: F64
     smooth: F64
 
 
 def shrink_to_smooth(frames: FrameEstimates, along: SweepWindows, otherwise: F64) -> F64:
     """Returns each frame's shrunk scale. A sweep without any information keeps `otherwise`."""
-    typical = typical_scale(frames, along)
-    level, shrunk = np.where(typical > 0, typical, otherwise), otherwise.copy()
-    cpu, value = get_device("cpu"), np.where(np.isfinite(frames.variance), frames.value, 0)
-    frames, work = (
-        cpu.upload_record(frames._replace(value=value)),
-        cpu.empty_record(_Work, len(value)),
-    )
-    _shrink_sweep(
-        cpu, len(along.offsets) - 1, along.offsets, along.reaches, frames, level, work, shrunk
-    )
+    cpu, columns, shrunk = get_device("cpu"), np.empty((10, len(otherwise))), otherwise.copy()
+    running, work = _Running(*columns[:3]), _Work(*columns[3:])
+    _shrink_sweep(cpu, along.count, along.offsets, along.reaches, frames, running, work, shrunk)
     return shrunk
 
 
@@ -194,79 +259,78 @@ def _shrink_sweep(
     offsets: I64,
     reaches: I64,
     frames: FrameEstimates,
-    level: F64,
+    running: _Running,
     work: _Work,
-    out: F64,
+    scale: F64,
 ) -> None:
-    first, stop, known = int(offsets[sweep]), int(offsets[sweep + 1]), False
+    first, stop = int(offsets[sweep]), int(offsets[sweep + 1])
+    typical = _typical_scale(first, stop, reaches, frames, running)
+    if running.weight[stop - 1] == 0.0:
+        return
     for f in range(first, stop):
         # The first round does not know the local level yet.
-        work.local[f] = level[f]
+        _set_level(frames, work, f, typical if typical > 0.0 else float(scale[f]))
         work.far[f] = 0.0
-        known = known or isfinite(frames.variance[f])
-    if not known:
-        return
     scatter = _FIRST_SCATTER * _FIRST_SCATTER
     for _ in range(_ROUNDS):
-        _frame_weights(first, stop, frames, scatter, work)
-        _best_curve(first, stop, reaches, frames.value, work)
+        _frame_weights(first, stop, frames.value, scatter, running, work)
+        _best_curve(first, stop, reaches, frames.value, running, work)
         for f in range(first, stop):
-            work.local[f] = max(float(work.smooth[f]), 1e-3 * level[f])
-        scatter = _real_scatter(first, stop, frames, scatter, work)
+            least = 1e-3 * (typical if typical > 0.0 else float(scale[f]))
+            _set_level(frames, work, f, max(float(work.smooth[f]), least))
+            deviation = frames.value[f] - work.smooth[f]
+            work.miss[f] = deviation * deviation * work.per_square[f]
+        scatter = _real_scatter(first, stop, scatter, work)
         for f in range(first, stop):
-            work.far[f] = 0.0
-            if isfinite(frames.variance[f]):
-                work.far[f] = max(
-                    _miss(frames, work, f) - _FAR * (_noise(frames, work, f) + scatter), 0.0
-                )
+            work.far[f] = max(work.miss[f] - _FAR * (work.noise[f] + scatter), 0.0)
     for f in range(first, stop):
         real = scatter + (work.far[f] if frames.observations[f] >= MIN_OBSERVATIONS else 0.0)
-        kept = real / (real + _noise(frames, work, f))
-        out[f] = work.smooth[f] + (frames.value[f] - work.smooth[f]) * kept
+        kept = real / (real + work.noise[f])
+        scale[f] = work.smooth[f] + (frames.value[f] - work.smooth[f]) * kept
 
 
-def _noise(frames: FrameEstimates, work: _Work, f: int) -> float:
-    return frames.variance[f] / (work.local[f] * work.local[f])
-
-
-def _miss(frames: FrameEstimates, work: _Work, f: int) -> float:
-    deviation = (frames.value[f] - work.smooth[f]) / work.local[f]
-    return deviation * deviation
+def _set_level(frames: FrameEstimates, work: _Work, f: int, level: float) -> None:
+    work.per_square[f] = 1.0 / (level * level)
+    work.noise[f] = frames.variance[f] * work.per_square[f]
 
 
 def _frame_weights(
-    first: int, stop: int, frames: FrameEstimates, scatter: float, work: _Work
+    first: int, stop: int, value: F64, scatter: float, running: _Running, work: _Work
 ) -> None:
     weights, sums = 0.0, 0.0
     for f in range(first, stop):
-        work.weight[f] = 1 / (_noise(frames, work, f) + scatter + work.far[f])
+        work.weight[f] = 1 / (work.noise[f] + scatter + work.far[f])
         weights += work.weight[f]
-        sums += work.weight[f] * frames.value[f]
-        work.weights_so_far[f] = weights
-        work.sums_so_far[f] = sums
+        sums += work.weight[f] * value[f]
+        running.weight[f] = weights
+        running.weighted_value[f] = sums
 
 
-def _best_curve(first: int, stop: int, reaches: I64, value: F64, work: _Work) -> None:
+def _best_curve(
+    first: int, stop: int, reaches: I64, value: F64, running: _Running, work: _Work
+) -> None:
     """Sets `work.smooth` to the windowed mean that best predicts each frame from its neighbours.
 
     A window without information takes the value of the next wider one.
     """
-    least, best = 1e-9 * work.weights_so_far[stop - 1], 1e300
+    least, best = 1e-9 * running.weight[stop - 1], 1e300
     for f in range(first, stop):
         work.curve[f] = value[f]
     for n in range(1, reaches.size):
-        reach, score = int(reaches[reaches.size - n]), 0.0
+        reach, score, product = int(reaches[reaches.size - n]), 0.0, 1.0
         for f in range(first, stop):
-            before, last = f - reach - 1, min(f + reach, stop - 1)
-            weights = work.weights_so_far[last] - work.weight[f]
-            sums = work.sums_so_far[last] - work.weight[f] * value[f]
-            if before >= first:
-                weights -= work.weights_so_far[before]
-                sums -= work.sums_so_far[before]
-            if weights > least:
-                work.curve[f] = sums / weights
-            deviation = (value[f] - work.curve[f]) / work.local[f]
-            score += log(1 + deviation * deviation * work.weight[f] / _FAR)
+            own, weight, curve = float(value[f]), float(work.weight[f]), float(work.curve[f])
+            others = _window_sum(running.weight, first, stop, f, reach) - weight
+            if others > least:
+                sums = _window_sum(running.weighted_value, first, stop, f, reach)
+                curve = (sums - weight * own) / others
+            work.curve[f] = curve
+            # The score is a sum of logarithms, which are taken only before the product overflows.
+            product *= 1 + (own - curve) * (own - curve) * (work.per_square[f] * weight / _FAR)
+            if product > 1e100:
+                score += log(product)
+                product = 1.0
+        score += log(product)
         # Of equal scores the widest wins; rounding must not decide between identical windows.
         if n == 1 or score * (1 + 1e-9) < best:
             best = score
@@ -274,18 +338,16 @@ def _best_curve(first: int, stop: int, reaches: I64, value: F64, work: _Work) ->
                 work.smooth[f] = work.curve[f]
 
 
-def _real_scatter(
-    first: int, stop: int, frames: FrameEstimates, start: float, work: _Work
-) -> float:
+def _real_scatter(first: int, stop: int, start: float, work: _Work) -> float:
     """Returns the variance beyond noise, by clipped maximum likelihood, less one standard error."""
     scatter, weights = start, 0.0
     for _ in range(_SCATTER_STEPS):
         excess, weights = 0.0, 0.0
         for f in range(first, stop):
-            noise = _noise(frames, work, f)
-            if isfinite(noise):
+            noise = float(work.noise[f])
+            if noise < inf:
                 weight = 1 / ((noise + scatter) * (noise + scatter))
-                excess += weight * (min(_miss(frames, work, f), 9 * (noise + scatter)) - noise)
+                excess += weight * (min(float(work.miss[f]), 9 * (noise + scatter)) - noise)
                 weights += weight
-        scatter = max(excess / weights, 0.0) if weights > 0 else 0.0
+        scatter = max(quotient(excess, weights), 0.0)
     return max(scatter - sqrt(2 / weights), 0.0) if weights > 0 else scatter

@@ -35,7 +35,7 @@ class RandomPartials:
             recording=recording,
         )
         columns = {"frame": self.frame, "counts": self.counts, "correction": self.c}
-        columns |= {"partiality": self.p, "unique": self.unique}
+        columns |= {"partiality": self.p}
         columns["background_variance"] = self.BACKGROUND
         photons = _filled(device, Photons, self.p.size, columns)
         return FrameBlock(
@@ -43,9 +43,7 @@ class RandomPartials:
             device.upload_record(frame_table([sweep], PreparationOptions())),
             device.upload(np.arange(0, self.p.size + 1, 3, dtype=np.int32)),
             photons,
-            _filled(device, Events, len(self.p), {}),
-            device.group_by(photons.unique, self.UNIQUES),
-            device.group_by(photons.frame, self.FRAMES),
+            _filled(device, Events, len(self.p), {"unique_key": self.unique[:, 0]}),
         )
 
 

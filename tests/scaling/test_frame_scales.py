@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jfmerge.compute.blocks import LocalBlocks
-from jfmerge.scaling.frame_scales import UniqueIndex, fit_frame_scales
-from jfmerge.scaling.photons import EventCounts
+from jfmerge.merging.unique_reflections import NO_FOLD
+from jfmerge.scaling.frame_scales import fit_frame_scales
 from jfmerge.store.results import read_result_group
 from tests.helpers import (
     STEADY,
@@ -147,7 +147,6 @@ def test_frame_scales_follow_their_formula(device):
         full = (scale[frame] * mean[unique] / c).clip(0)
         w = 1 / (data.BACKGROUND + p * full + 0.05**2 * p * full**2)
 
-    uniques = UniqueIndex([EventCounts(np.arange(len(mean)), np.full(len(mean), data.REPEATS))])
     blocks, offsets = LocalBlocks([data.block(device)]), np.array([0, data.FRAMES])
-    found = fit_frame_scales(blocks, uniques, offsets, np.ones(len(scale)), np.isfinite(mean))
+    found = fit_frame_scales(blocks, offsets, np.ones(len(scale)), NO_FOLD)
     assert_allclose(found.scale, scale / np.exp(np.log(scale).mean()), rtol=5e-3)
