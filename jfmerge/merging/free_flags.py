@@ -5,25 +5,26 @@ it, and it does not depend on the resolution, the space group or what else was m
 reference are carried over.
 """
 
-from typing import cast
-
 import gemmi
 import numpy as np
 
-from jfmerge.compute.kernel import mix_hash
+from jfmerge.compute.device import Device
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import ItemKernel, mix_hash
 from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
 from jfmerge.records.merged import Reference
 from jfmerge.records.rows import Notice
 from jfmerge.records.sweep import Cell
 from jfmerge.symmetry.crystal import Crystal, rotations_and_centring
 from jfmerge.symmetry.indexing import axes_of_reference
-from jfmerge.symmetry.indices import DENOMINATOR, hash_index
+from jfmerge.symmetry.indices import DENOMINATOR, Symmetry, hash_index, lattice_orbit, pack_index
 from jfmerge.symmetry.lattice import inverted
 
 FREE = 0
 _FLAGS = 20
 # Keeps the flags apart from other draws by index. Changing it changes every free set.
 _SALT = 0xF4EE
+_ORIGIN = pack_index(0, 0, 0)
 # A set must reach the share or the number of each pair. Programs choose 1 to 10 %, or 500 to 2,000.
 _MIN_FREE = ((0.005, 100), (0.02, 10))
 # Nearer to a half, the flags cannot show which set is the free one.
@@ -31,18 +32,31 @@ _MAX_FREE = 0.4
 _MIN_TO_SPAN = 20
 
 
+def new_free_flags(device: Device, crystal: Crystal, hkl: I16, least: int = FREE) -> U8:
+    """Returns a flag from `least` to 19 for each of the flat (n, 3) indices, on the device."""
+    flags = device.empty(len(hkl) // 3, np.uint8)
+    _draw_flags(device, len(flags), hkl, device.upload_record(crystal.symmetry), least, flags)
+    return flags
+
+
+@ItemKernel
+def _draw_flags(u: int, hkl: I16, symmetry: Symmetry, least: int, flags: U8) -> None:
+    key = pack_index(int(hkl[3 * u]), int(hkl[3 * u + 1]), int(hkl[3 * u + 2]))
+    orbit = lattice_orbit(symmetry, key) - _ORIGIN
+    flags[u] = least + mix_hash(hash_index(orbit), _SALT) % (_FLAGS - least)
+
+
 def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple[U8, int]:
     """Returns a flag from 0 (free) to 19 for each index, and how many come from the reference."""
-    lattice = crystal.symmetry.lattice_rotations
-    orbit = _orbits(hkl, lattice)
-    hash_code = np.asarray(mix_hash(hash_index(cast(int, orbit)), _SALT))
-    flags = hash_code % _FLAGS
+    cpu = get_device("cpu")
+    indices = cpu.upload(hkl.astype(np.int16, copy=False))
+    flags = new_free_flags(cpu, crystal, indices)
     if reference is None or reference.free_flag is None:
-        return flags.astype(np.uint8), 0
+        return flags, 0
     flagged = reference.free_flag >= 0
     old_hkl, old = reference.hkl[flagged], _in_ccp4_convention(reference.free_flag[flagged])
     if old is None:
-        return flags.astype(np.uint8), 0
+        return flags, 0
 
     group = gemmi.SpaceGroup(reference.space_group)
     rotations = np.array([op.rot for op in group.operations().sym_ops], np.int32)
@@ -50,12 +64,13 @@ def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple
     if rotations_and_centring(group) != rotations_and_centring(crystal.group):
         # A group that was named has its own axes. These are those by which the data were matched.
         axes = axes_of_reference(crystal.cell, crystal.group, reference)
+    lattice = crystal.symmetry.lattice_rotations
     theirs_here, ours_there = old_hkl @ inverted(axes), hkl @ axes
     # The reflection's own flag comes last, since an old set need not respect twin laws.
-    of_mate, has_mate = _look_up(orbit, _orbits(theirs_here, lattice), old)
+    of_mate, has_mate = _look_up(_orbits(hkl, lattice), _orbits(theirs_here, lattice), old)
     own, known = _look_up(_orbits(ours_there, rotations), _orbits(old_hkl, rotations), old)
     flags = np.where(known, own, np.where(has_mate, of_mate, flags))
-    flags = np.where(flags < _FLAGS, flags, 1 + hash_code % (_FLAGS - 1))
+    flags = np.where(flags < _FLAGS, flags, new_free_flags(cpu, crystal, indices, least=FREE + 1))
     return flags.astype(np.uint8), int((known | has_mate).sum())
 
 

@@ -1,200 +1,197 @@
 """The table of merged reflections, with the half sets and the deviations that statistics need.
 
 The fulls of each Friedel mate are ordered by a hash and dealt to the two half sets in turn. Each
-half is a weighted mean. `statistics.py` turns the table into R factors and CC½.
+half is a weighted mean. The reflections of all blocks are joined in one table, which stays on the
+device. `statistics.py` turns it into R factors and CC½.
 """
 
-from math import nan
+from dataclasses import dataclass
+from math import inf, nan, sqrt
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from jfmerge.compute.blocks import declares, row_bytes
+from jfmerge.compute.blocks import Blocks, declares, row_bytes
+from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.merging.intensities import Columns, Intensities, sort_by_resolution, sorting_bytes
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.merging.weights import Weights
-from jfmerge.records.arrays import F64, I64
-from jfmerge.records.merged import ScaledFulls
-from jfmerge.symmetry.indices import unpack_indices
+from jfmerge.records.arrays import F32, F64, I32
+from jfmerge.symmetry.crystal import Crystal
 
 
 class Agreement(NamedTuple):
-    """How well the fulls of each unique reflection agree. A half set without fulls has NaN."""
+    """How well the n fulls of each unique reflection agree. What needs more fulls is NaN."""
 
-    total: F64
+    fulls: I32
+    total: F32
     """Σ I"""
-    deviation: F64
+    deviation: F32
     """Σ |I − mean|"""
-    weighted_deviation: F64
-    """n Σ w |I − mean| / Σ w, for n fulls."""
-    scatter: F64
-    """Σ w (I − mean)²"""
-    plus_total: F64
-    plus_deviation: F64
-    minus_deviation: F64
-    first_half: F64
-    second_half: F64
-    half_variance: F64
+    weighted_deviation: F32
+    """n Σ w |I − mean| / Σ w"""
+    scatter: F32
+    """The variance of the mean by the scatter: Σ w (I − mean)² / ((n − 1) Σ w)."""
+    mates_total: F32
+    mates_deviation: F32
+    """The denominator and the numerator of R_meas, with I(+) and I(−) kept apart."""
+    deviate: F32
+    """I(+) − I(−) over its σ."""
+    first_half: F32
+    second_half: F32
+    half_variance: F32
     """The variance of the difference between the two half sets."""
-    first_difference: F64
-    second_difference: F64
+    first_difference: F32
+    second_difference: F32
     """I(+) − I(−) in the first and in the second half set."""
-    difference_variance: F64
+    difference_variance: F32
+    balanced_variance: F32
+    """What `difference_variance` would be if both half sets had equal weights."""
 
 
-class MergedTable(NamedTuple):
-    """The unique reflections that have fulls, in host memory."""
+class Mates(NamedTuple):
+    """The means of I(+) and I(−), as in `Means`, and the number of fulls of both."""
 
-    uniques: UniqueReflections
-    means: Means
+    plus: F64
+    plus_weight: F64
+    minus: F64
+    minus_weight: F64
+    fulls: I32
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTable:
+    """The unique reflections of one block, with or without fulls, sorted by index."""
+
+    device: Device
+    columns: Columns
+    mates: Mates
     agreement: Agreement
 
 
-def _merge_bytes(weighted: WeightedBlock) -> int:
-    table = 2 * row_bytes(Agreement) + row_bytes(UniqueReflections) + row_bytes(Means) + 12
-    return len(weighted.block.uniques.key) * table
+@dataclass(frozen=True, eq=False)
+class MergedTable:
+    """The unique reflections of all blocks that have fulls, on a device."""
+
+    data: Intensities
+    agreement: Agreement
+    """In the order of `data`."""
+    columns: Columns
+    mates: Mates
+    """Both as the blocks have them, one block after the other."""
+    by_index: I32
+    """The rows of those two that have fulls, in the order of their indices."""
 
 
-@declares(_merge_bytes)
-def merge_block(weighted: WeightedBlock) -> MergedTable:
-    """Returns the block's unique reflections that have fulls, with their means and half sets."""
-    block, device = weighted.block, weighted.block.device
-    count = len(block.uniques.key)
-    agreement = device.empty_record(Agreement, count)
-    _compare_fulls(device, count, block.uniques, weighted.weights, weighted.means, agreement)
-    measured = device.where(weighted.means.weight > 0)
-    parts = block.uniques, weighted.means, agreement
-    return MergedTable._make(device.download_record(device.take(each, measured)) for each in parts)
+def merged_table(
+    weighted: Blocks[WeightedBlock], crystal: Crystal, d_min: float | None = None
+) -> Blocks[MergedTable | None]:
+    """Returns one block: the table up to `d_min` Å, or None if no reflection has a full."""
+    parts = weighted.map(compare_block).gathered()
+    return parts.map(join_tables, crystal, inf if d_min is None else d_min**-2)
 
 
-def join_tables(tables: list[MergedTable]) -> MergedTable:
-    """Returns the tables of all blocks as one, sorted by index."""
-    if len(tables) == 1:
-        return tables[0]
-    order = np.argsort(np.concatenate([table.uniques.key for table in tables]))
-    return MergedTable._make(
-        type(parts[0])._make(np.concatenate(columns)[order] for columns in zip(*parts, strict=True))
-        for parts in zip(*tables, strict=True)
-    )
+@declares(lambda weighted: len(weighted.block.uniques.key) * row_bytes(Agreement))
+def compare_block(weighted: WeightedBlock) -> BlockTable:
+    """Returns the block's unique reflections with their means and half sets."""
+    uniques, means, device = weighted.block.uniques, weighted.means, weighted.block.device
+    agreement = device.empty_record(Agreement, len(uniques.key))
+    _compare_fulls(device, len(uniques.key), uniques, weighted.weights, means, agreement)
+    of_site = uniques.epsilon, uniques.centric, uniques.on_ice_ring
+    columns = Columns(uniques.key, uniques.inverse_d2, means.mean, means.weight, *of_site)
+    mates = Mates(means.plus, means.plus_weight, means.minus, means.minus_weight, agreement.fulls)
+    return BlockTable(device, columns, mates, agreement)
 
 
-def rows_of(table: MergedTable, rows: I64) -> MergedTable:
-    return MergedTable._make(type(part)._make(column[rows] for column in part) for part in table)
+def _joining_bytes(parts: list[BlockTable], *_: Any) -> int:
+    copies = row_bytes(Columns) + row_bytes(Mates) + row_bytes(Agreement) if len(parts) > 1 else 0
+    table = 4 + sorting_bytes(parts[0].device) + row_bytes(Agreement)
+    return sum(len(part.columns.key) for part in parts) * (copies + table)
 
 
-def _scaled_bytes(weighted: WeightedBlock) -> int:
-    """Returns the memory for `scaled_fulls`.
-
-    A GPU downloads each column before it makes the next.
-    """
-    block = weighted.block
-    if block.device.name == "gpu":
-        return 18 * len(block.unique)
-    return 56 * len(block.unique) + 40 * len(block.uniques.key)
-
-
-@declares(_scaled_bytes)
-def scaled_fulls(weighted: WeightedBlock) -> ScaledFulls:
-    """Returns the fulls that were merged, scaled and with σ′, in host memory."""
-    block, fulls, weights = weighted.block, weighted.block.fulls, weighted.weights
-    device = block.device
-    kept = device.where(weights.rejection == KEPT)
-
-    def host(column: NDArray[Any]) -> NDArray[Any]:
-        return device.download(column.take(kept))
-
-    return ScaledFulls(
-        hkl=unpack_indices(device.download(block.uniques.key)).take(host(block.unique), axis=0),
-        isym=host(block.isym),
-        frame=host(fulls.frame),
-        intensity=host(weights.value),
-        sigma=host(device.xp.sqrt(weights.variance)),
-        scale=host(weights.factor * fulls.frame_factor),
-        fraction=host(fulls.fraction),
-        angle=host(fulls.angle),
-        x=host(fulls.x),
-        y=host(fulls.y),
-    )
-
-
-def join_scaled_fulls(parts: list[ScaledFulls]) -> ScaledFulls:
-    if len(parts) == 1:
-        return parts[0]
-    return ScaledFulls(
-        **{name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
-    )
+@declares(_joining_bytes)
+def join_tables(
+    parts: list[BlockTable], crystal: Crystal, max_inverse_d2: float
+) -> MergedTable | None:
+    """Returns the tables of all blocks as one, or None if no reflection has a full."""
+    device = parts[0].device
+    columns = device.join([part.columns for part in parts])
+    rows = device.where((columns.weight > 0) & (columns.inverse_d2 <= max_inverse_d2))
+    if len(rows) == 0:
+        return None
+    if len(parts) > 1:
+        rows = rows.take(device.sort_order(columns.key.take(rows)))
+    data, order = sort_by_resolution(device, crystal, columns, rows)
+    agreement = device.take(device.join([part.agreement for part in parts]), order)
+    return MergedTable(data, agreement, columns, device.join([part.mates for part in parts]), rows)
 
 
 @ItemKernel
 def _compare_fulls(
     u: int, uniques: UniqueReflections, weights: Weights, means: Means, out: Agreement
 ) -> None:
-    first = int(uniques.first[u])
-    middle = int(uniques.first_minus[u])
-    stop = int(uniques.stop[u])
-    total = 0.0
-    plus_total = 0.0
-    deviation = 0.0
-    weighted = 0.0
-    scatter = 0.0
-    plus_deviation = 0.0
-    minus_deviation = 0.0
+    first, middle, stop = int(uniques.first[u]), int(uniques.first_minus[u]), int(uniques.stop[u])
+    mean, plus, minus = float(means.mean[u]), float(means.plus[u]), float(means.minus[u])
+    total, deviation, weighted, scatter = 0.0, 0.0, 0.0, 0.0
+    plus_total, plus_deviation, minus_deviation = 0.0, 0.0, 0.0
+    # Σ w I and Σ w of each Friedel mate in the first and the second half set.
+    plus_1, plus_weight_1, plus_2, plus_weight_2 = 0.0, 0.0, 0.0, 0.0
+    minus_1, minus_weight_1, minus_2, minus_weight_2 = 0.0, 0.0, 0.0, 0.0
+    # The fulls are in hash order. Alternating balances each Friedel mate and the whole reflection.
+    turn = float(uniques.hash_code[u] & 1)
     for i in range(first, stop):
         if weights.rejection[i] == KEPT:
-            value = float(weights.value[i])
-            away = abs(value - means.mean[u])
+            value, weight = float(weights.value[i]), 1.0 / float(weights.variance[i])
+            away = abs(value - mean)
             total += value
             deviation += away
-            weighted += away / weights.variance[i]
-            scatter += away * away / weights.variance[i]
-            if i < middle:
-                plus_total += value
-                plus_deviation += abs(value - means.plus[u])
-            else:
-                minus_deviation += abs(value - means.minus[u])
+            weighted += weight * away
+            scatter += weight * away * away
+            is_plus = 1.0 if i < middle else 0.0
+            is_minus, weight_1, weight_2 = 1.0 - is_plus, weight * (1.0 - turn), weight * turn
+            turn = 1.0 - turn
+            plus_total += is_plus * value
+            plus_deviation += is_plus * abs(value - plus)
+            minus_deviation += is_minus * abs(value - minus)
+            plus_1 += is_plus * weight_1 * value
+            plus_2 += is_plus * weight_2 * value
+            minus_1 += is_minus * weight_1 * value
+            minus_2 += is_minus * weight_2 * value
+            plus_weight_1 += is_plus * weight_1
+            plus_weight_2 += is_plus * weight_2
+            minus_weight_1 += is_minus * weight_1
+            minus_weight_2 += is_minus * weight_2
+
+    of_plus, of_minus = int(means.plus_count[u]), int(means.minus_count[u])
+    count, variance = of_plus + of_minus, _inverse(float(means.weight[u]))
+    out.fulls[u] = count
     out.total[u] = total
     out.deviation[u] = deviation
-    out.weighted_deviation[u] = (
-        weighted * (means.plus_count[u] + means.minus_count[u]) / means.weight[u]
-    )
-    out.scatter[u] = scatter
-    out.plus_total[u] = plus_total
-    out.plus_deviation[u] = plus_deviation
-    out.minus_deviation[u] = minus_deviation
+    out.weighted_deviation[u] = weighted * count * variance
+    out.scatter[u] = scatter * variance * _inverse(count - 1.0)
+    minus_total = total - plus_total
+    out.mates_total[u] = plus_total * (of_plus > 1) + minus_total * (of_minus > 1)
+    out.mates_deviation[u] = plus_deviation * unbias(of_plus) + minus_deviation * unbias(of_minus)
+    of_difference = _inverse(float(means.plus_weight[u])) + _inverse(float(means.minus_weight[u]))
+    out.deviate[u] = (plus - minus) / sqrt(of_difference)
+    out.balanced_variance[u] = 4.0 * of_difference
 
-    # The fulls are in hash order. Alternating balances each Friedel mate and the whole reflection.
-    turn = uniques.hash_code[u] & 1
-    plus_1, plus_weight_1 = _half_sums(weights, first, middle, turn)
-    plus_2, plus_weight_2 = _half_sums(weights, first, middle, turn + 1)
-    minus_1, minus_weight_1 = _half_sums(weights, middle, stop, turn + means.plus_count[u])
-    minus_2, minus_weight_2 = _half_sums(weights, middle, stop, turn + means.plus_count[u] + 1)
     first_variance = _inverse(plus_weight_1 + minus_weight_1)
     second_variance = _inverse(plus_weight_2 + minus_weight_2)
     out.first_half[u] = (plus_1 + minus_1) * first_variance
     out.second_half[u] = (plus_2 + minus_2) * second_variance
     out.half_variance[u] = first_variance + second_variance
-    out.first_difference[u] = plus_1 * _inverse(plus_weight_1) - minus_1 * _inverse(minus_weight_1)
-    out.second_difference[u] = plus_2 * _inverse(plus_weight_2) - minus_2 * _inverse(minus_weight_2)
-    of_plus = _inverse(plus_weight_1) + _inverse(plus_weight_2)
-    out.difference_variance[u] = of_plus + _inverse(minus_weight_1) + _inverse(minus_weight_2)
+    per_plus_1, per_minus_1 = _inverse(plus_weight_1), _inverse(minus_weight_1)
+    per_plus_2, per_minus_2 = _inverse(plus_weight_2), _inverse(minus_weight_2)
+    out.first_difference[u] = plus_1 * per_plus_1 - minus_1 * per_minus_1
+    out.second_difference[u] = plus_2 * per_plus_2 - minus_2 * per_minus_2
+    out.difference_variance[u] = per_plus_1 + per_plus_2 + per_minus_1 + per_minus_2
 
 
-def _half_sums(weights: Weights, first: int, stop: int, turn: int) -> tuple[float, float]:
-    """Returns Σ w I and Σ w of every other full, beginning with the first if `turn` is even."""
-    top = 0.0
-    bottom = 0.0
-    dealt = int(turn)
-    for i in range(first, stop):
-        if weights.rejection[i] == KEPT:
-            if (dealt & 1) == 0:
-                weight = 1.0 / weights.variance[i]
-                top += weight * weights.value[i]
-                bottom += weight
-            dealt += 1
-    return top, bottom
+def unbias(count: int) -> float:
+    """For kernels: returns the √(n / (n − 1)) of R_meas, or 0 for fewer than two fulls."""
+    return sqrt(count / (count - 1.0)) if count > 1 else 0.0
 
 
 def _inverse(weight: float) -> float:

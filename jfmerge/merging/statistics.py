@@ -21,21 +21,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.compute.device import Device
-from jfmerge.compute.hardware import get_device
+from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.merging.means import Means
-from jfmerge.merging.merge import Agreement, MergedTable
-from jfmerge.records.arrays import F64, I32, I64, U8
-from jfmerge.records.limits import index_reach
-from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import (
-    Symmetry,
-    breaks_centring,
-    in_asymmetric_unit,
-    inverse_d_squared,
-    site_symmetry,
-)
+from jfmerge.merging.completeness import possible_reflections
+from jfmerge.merging.intensities import Columns, Intensities
+from jfmerge.merging.merge import Agreement, MergedTable, unbias
+from jfmerge.merging.thin_shells import Members, count_up_to
+from jfmerge.records.arrays import F32, F64, I32, I64
 
 _MAX_SHELLS = 20
 _MIN_PER_SHELL = 100
@@ -45,8 +37,8 @@ _QUARTILES_PER_SIGMA = 1.349
 # from poor frames, it counts by its weight.
 _FULL_WEIGHT_ERROR = 5.0
 _FULL_WEIGHT_IMBALANCE = 2.0
-# A launch cannot be interrupted, and this many take a fraction of a second on one core.
-_POINTS_PER_LAUNCH = 1 << 26
+# Deviates are sorted by so many bits.
+_DEVIATE_BITS = 27
 
 
 @dataclass(frozen=True)
@@ -75,7 +67,7 @@ class ShellStatistics:
     anomalous_slope: float | None
 
 
-class ShellCounts(NamedTuple):
+class ShellSums(NamedTuple):
     """Counts and plain sums, by shell."""
 
     unique: F64
@@ -85,22 +77,22 @@ class ShellCounts(NamedTuple):
     acentric: F64
     acentric_observations: F64
     paired: F64
-
-
-class Deviations(NamedTuple):
-    """The numerators and denominators of the R factors, by shell.
-
-    `mates_total` and `mates` are those of R_meas with I(+) and I(−) kept apart.
-    """
-
     total: F64
     weighted_total: F64
     mates_total: F64
+    """The denominators of the R factors. That with `mates` keeps I(+) and I(−) apart."""
     merge: F64
     meas: F64
     pim: F64
     weighted: F64
     mates: F64
+    """Their numerators."""
+    halved: F64
+    halved_magnitude: F64
+    """How many reflections have both half sets, and the sum of their |I|."""
+    differenced: F64
+    differenced_magnitude: F64
+    """How many have I(+) − I(−) in both half sets, and the sum of their |I| + σ."""
 
 
 class Halves(NamedTuple):
@@ -118,71 +110,87 @@ class Halves(NamedTuple):
     error: F64
 
     def correlation(self) -> F64:
-        x, y, xx, yy, xy = (each / self.weight for each in self[2:7])
-        return np.where(self.pairs > 2, (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), np.nan)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            x, y, xx, yy, xy = (each / self.weight for each in self[2:7])
+            found = (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y))
+        return np.where(self.pairs > 2, found, np.nan)
 
 
-def shell_edges(inverse_d2: F64) -> F64:
+def shell_edges(data: Intensities) -> F64:
     """Returns the edges, in 1/Å², of shells of equal reciprocal volume that span the data."""
-    count = min(max(len(inverse_d2) // _MIN_PER_SHELL, 1), _MAX_SHELLS)
-    low, high = inverse_d2.min(), inverse_d2.max()
+    count = min(max(len(data) // _MIN_PER_SHELL, 1), _MAX_SHELLS)
     # The margins keep the limiting reflections, and their equals, inside.
-    return np.linspace(low**1.5 * (1 - 1e-9), high**1.5 * (1 + 1e-9), count + 1) ** (2 / 3)
+    low, high = data.lowest**1.5 * (1 - 1e-9), data.highest**1.5 * (1 + 1e-9)
+    return np.linspace(low, high, count + 1) ** (2 / 3)
 
 
-def merging_statistics(
-    table: MergedTable, edges: F64, possible: F64
-) -> tuple[ShellStatistics, list[ShellStatistics]]:
-    """Returns the overall statistics, and those of each shell between the `edges` (1/Å²).
+def statistics_bytes(device: Device) -> int:
+    """Returns the most bytes for each reflection that `merging_statistics` holds."""
+    return 8 + 2 * (8 + device.sort_bytes)
 
-    `possible` is the result of `possible_reflections`.
-    """
-    shell, count = np.searchsorted(edges, table.uniques.inverse_d2) - 1, len(edges) - 1
-    sums = ShellSums(table, shell.astype(np.int32), count)
-    possible = np.concatenate([possible, possible.sum(axis=1, keepdims=True)], axis=1)
-    counts = sums.counts()
-    observations, unique = counts.observations, counts.unique
+
+def merging_statistics(table: MergedTable) -> tuple[ShellStatistics, list[ShellStatistics]]:
+    """Returns the overall statistics, and those of each shell."""
+    data, device, edges = table.data, table.data.device, shell_edges(table.data)
+    starts = device.xp.searchsorted(data.columns.inverse_d2, device.upload(edges), side="right")
+    members = Members(device.xp.arange(len(data), dtype=np.int32), starts.astype(np.int32))
+    by_shell = device.segments(members.starts, len(data))
+    sums = ShellSums(*_with_overall(_shell_terms(by_shell, data.columns, table.agreement)))
+    halves, differences = (
+        Halves(*_with_overall(half_set_sums(table, members, by_shell, size, anomalous)))
+        for anomalous, size in (
+            (False, sums.halved_magnitude / np.maximum(sums.halved, 1)),
+            (True, sums.differenced_magnitude / np.maximum(sums.differenced, 1)),
+        )
+    )
+    possible, acentric = _with_overall(possible_reflections(device, data.crystal, edges))
     with np.errstate(divide="ignore", invalid="ignore"):
         columns = {
-            "multiplicity": observations / unique,
-            "completeness": unique / possible[0],
-            "mean_intensity": counts.intensity / unique,
-            "i_over_sigma": counts.i_over_sigma / unique,
-            **_r_factors(sums.deviations()),
-            **_half_set_correlations(sums.halves(anomalous=False)),
-            "cc_anom": sums.halves(anomalous=True).correlation(),
-            "anomalous_completeness": counts.paired / possible[1],
-            "anomalous_multiplicity": counts.acentric_observations
-            / (counts.acentric + counts.paired),
-            "anomalous_slope": _anomalous_slopes(table.means, shell, count),
+            "multiplicity": sums.observations / sums.unique,
+            "completeness": sums.unique / possible,
+            "mean_intensity": sums.intensity / sums.unique,
+            "i_over_sigma": sums.i_over_sigma / sums.unique,
+            **_r_factors(sums),
+            **_half_set_correlations(halves),
+            "cc_anom": differences.correlation(),
+            "anomalous_completeness": sums.paired / acentric,
+            "anomalous_multiplicity": sums.acentric_observations / (sums.acentric + sums.paired),
+            "anomalous_slope": _anomalous_slopes(table, members.starts, sums),
         }
-    d = edges**-0.5
-    *by_shell, overall = (
+    d, count = (edges**-0.5).tolist(), len(edges) - 1
+    figures = np.array(list(columns.values())).T
+    *shells, overall = (
         ShellStatistics(
-            d_max=float(d[n % count]),
-            d_min=float(d[min(n + 1, count)]),
-            observations=int(observations[n]),
-            unique=int(unique[n]),
-            **{name: float(row[n]) if isfinite(row[n]) else None for name, row in columns.items()},
+            d_max=d[n % count],
+            d_min=d[min(n + 1, count)],
+            observations=int(sums.observations[n]),
+            unique=int(sums.unique[n]),
+            **dict(zip(columns, row, strict=True)),
         )
-        for n in range(count + 1)
+        for n, row in enumerate(np.where(np.isfinite(figures), figures, np.array(None)).tolist())
     )
-    return overall, by_shell
+    return overall, shells
 
 
-def cc_half_of_shells(table: MergedTable, rows: I64, shell: I64, count: int) -> F64:
-    """Returns CC½ in each of `count` shells. `shell` is that of each of the table's `rows`.
+def half_set_sums(
+    table: MergedTable, members: Members, by_shell: Grouping, magnitude: F64, anomalous: bool
+) -> F64:
+    """Returns the fields of `Halves` for CC½, or with `anomalous` those for CC_anom.
 
-    Every one of these rows must have both half sets.
+    `magnitude` is the mean |I| of the pairs in each shell.
     """
-    of_row = np.full(len(table.uniques.key), -1, np.int32)
-    of_row[rows] = shell
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return ShellSums(table, of_row, count).halves(anomalous=False).correlation()[:-1]
+    ordinary = table.data.device.upload((_FULL_WEIGHT_ERROR * magnitude) ** 2)
+    columns = table.data.columns, table.agreement
+    return _half_terms(by_shell, members, *columns, int(anomalous), ordinary)
 
 
-def _r_factors(sums: Deviations) -> dict[str, F64]:
-    total, weighted_total, mates_total = (np.where(each > 0, each, np.nan) for each in sums[:3])
+def _with_overall(sums: F64) -> F64:
+    return np.concatenate([sums, sums.sum(axis=1, keepdims=True)], axis=1)
+
+
+def _r_factors(sums: ShellSums) -> dict[str, F64]:
+    totals = np.array([sums.total, sums.weighted_total, sums.mates_total])
+    total, weighted_total, mates_total = np.where(totals > 0, totals, np.nan)
     return {
         "r_merge": sums.merge / total,
         "r_meas": sums.meas / total,
@@ -206,116 +214,84 @@ def _half_set_correlations(halves: Halves) -> dict[str, F64]:
     }
 
 
-def _anomalous_slopes(means: Means, shell: I64, count: int) -> F64:
-    paired = np.flatnonzero((means.plus_count > 0) & (means.minus_count > 0))
-    deviates = (means.plus - means.minus) / np.sqrt(1 / means.plus_weight + 1 / means.minus_weight)
-    shell = shell[paired].astype(np.uint8)
-    deviates = deviates[paired[np.argsort(shell, kind="stable")]]
-    by_shell = np.split(deviates, np.bincount(shell, minlength=count).cumsum()[:-1])
-    return np.array([_central_slope(each) for each in (*by_shell, deviates)])
-
-
-def _central_slope(deviates: F64) -> float:
+def _anomalous_slopes(table: MergedTable, starts: I32, sums: ShellSums) -> F64:
     """Returns the slope of the normal probability plot between its quartiles; 1 without signal."""
-    if len(deviates) < 10:
-        return np.nan
-    ordered = np.sort(deviates)
-    quarter = len(deviates) // 4
-    return float(ordered[-1 - quarter] - ordered[quarter]) / _QUARTILES_PER_SIGMA
+    device, deviates = table.data.device, table.agreement.deviate
+    keys = device.empty(2 * len(deviates), np.int64)
+    _deviate_keys(device, len(deviates), deviates, starts, keys)
+    first, quarter = sums.unique.cumsum() - sums.unique, sums.paired // 4
+    places = first + np.array([quarter, np.maximum(sums.paired - 1 - quarter, 0)])
+    rows = device.sort_order(keys).take(device.upload(places.astype(np.int32))) % len(deviates)
+    lower, upper = device.download(deviates.take(rows)).reshape(2, -1).astype(np.float64)
+    return np.where(sums.paired >= 10, (upper - lower) / _QUARTILES_PER_SIGMA, np.nan)
 
 
-class ShellSums:
-    """Sums over the merged table by shell, with the overall sum last. Shell −1 is left out."""
-
-    def __init__(self, table: MergedTable, shell: I32, count: int) -> None:
-        cpu = get_device("cpu")
-        self._shell, self._rows = shell, cpu.group_by(shell, count)
-        self._means = cpu.upload_record(table.means)
-        self._agreement = cpu.upload_record(table.agreement)
-        self._centric = cpu.upload(table.uniques.centric)
-
-    def counts(self) -> ShellCounts:
-        return ShellCounts(*_with_overall(_count_terms(self._rows, self._means, self._centric)))
-
-    def deviations(self) -> Deviations:
-        return Deviations(
-            *_with_overall(_deviation_terms(self._rows, self._means, self._agreement))
-        )
-
-    def halves(self, anomalous: bool) -> Halves:
-        """Returns the sums for CC½, or with `anomalous` those for CC_anom."""
-        columns = self._means, self._agreement, int(anomalous)
-        pairs, size = _size_terms(self._rows, *columns)
-        ordinary = (_FULL_WEIGHT_ERROR * size / np.maximum(pairs, 1)) ** 2
-        return Halves(*_with_overall(_half_terms(self._rows, *columns, self._shell, ordinary)))
+@ItemKernel
+def _deviate_keys(u: int, deviates: F32, starts: I32, keys: I64) -> None:
+    """Sorts the deviates within each shell, and then all of them again. NaN comes last."""
+    deviate, rank = float(deviates[u]), int((1 << _DEVIATE_BITS) - 1)
+    if isfinite(deviate):
+        rank = int((1.0 + deviate / (1.0 + abs(deviate))) * ((rank >> 1) - 1))
+    keys[u] = ((count_up_to(starts, u) - 1) << _DEVIATE_BITS) | rank
+    keys[deviates.size + u] = ((starts.size - 1) << _DEVIATE_BITS) | rank
 
 
-def _with_overall(sums: F64) -> F64:
-    return np.concatenate([sums, sums.sum(axis=1, keepdims=True)], axis=1)
+_ShellTerms = tuple[
+    float, float, float, float, float, float, float,
+    float, float, float,
+    float, float, float, float, float,
+    float, float, float, float,
+]  # fmt: skip
 
 
 @SumKernel
-def _count_terms(
-    u: int, means: Means, centric: U8
-) -> tuple[float, float, float, float, float, float, float]:
-    count, mean = float(means.plus_count[u] + means.minus_count[u]), float(means.mean[u])
-    acentric = 1.0 if centric[u] == 0 else 0.0
-    paired = 1.0 if means.plus_count[u] > 0 and means.minus_count[u] > 0 else 0.0
-    return 1.0, count, mean, mean * sqrt(means.weight[u]), acentric, acentric * count, paired
-
-
-@SumKernel
-def _deviation_terms(
-    u: int, means: Means, agreement: Agreement
-) -> tuple[float, float, float, float, float, float, float, float]:
-    plus, minus = float(means.plus_count[u]), float(means.minus_count[u])
-    count, deviation = plus + minus, float(agreement.deviation[u])
-    if count < 2:
-        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    mates_total, mates = 0.0, 0.0
-    if plus > 1:
-        mates_total += agreement.plus_total[u]
-        mates += agreement.plus_deviation[u] * sqrt(plus / (plus - 1))
-    if minus > 1:
-        mates_total += agreement.total[u] - agreement.plus_total[u]
-        mates += agreement.minus_deviation[u] * sqrt(minus / (minus - 1))
-    unbiased = sqrt(count / (count - 1))
+def _shell_terms(u: int, data: Columns, agreement: Agreement) -> _ShellTerms:
+    """Gives the fields of `ShellSums`."""
+    count, mean, sigma = int(agreement.fulls[u]), float(data.mean[u]), 1.0 / sqrt(data.weight[u])
+    acentric = 1.0 if data.centric[u] == 0 else 0.0
+    compared, unbiased = 1.0 if count > 1 else 0.0, unbias(count)
+    deviation = compared * agreement.deviation[u]
+    halved = 1.0 if isfinite(agreement.half_variance[u]) else 0.0
+    differenced = 1.0 if isfinite(agreement.difference_variance[u]) else 0.0
     return (
-        float(agreement.total[u]),
-        means.mean[u] * count,
-        mates_total,
+        1.0,
+        float(count),
+        mean,
+        mean / sigma,
+        acentric,
+        acentric * count,
+        1.0 if isfinite(agreement.deviate[u]) else 0.0,
+        compared * agreement.total[u],
+        compared * mean * count,
+        float(agreement.mates_total[u]),
         deviation,
         deviation * unbiased,
-        deviation / sqrt(count - 1),
+        deviation / sqrt(max(count - 1.0, 1.0)),
         agreement.weighted_deviation[u] * unbiased,
-        mates,
+        float(agreement.mates_deviation[u]),
+        halved,
+        halved * abs(mean),
+        differenced,
+        differenced * (abs(mean) + sigma),
     )
 
 
 @SumKernel
-def _size_terms(u: int, means: Means, agreement: Agreement, anomalous: int) -> tuple[float, float]:
-    if anomalous == 0 and isfinite(agreement.half_variance[u]):
-        return 1.0, abs(means.mean[u])
-    if anomalous != 0 and isfinite(agreement.difference_variance[u]):
-        return 1.0, abs(means.mean[u]) + 1 / sqrt(means.weight[u])
-    return 0.0, 0.0
-
-
-@SumKernel
 def _half_terms(
-    u: int, means: Means, agreement: Agreement, anomalous: int, shell: I32, ordinary: F64
+    j: int, shells: Members, data: Columns, agreement: Agreement, anomalous: int, ordinary: F64
 ) -> tuple[float, float, float, float, float, float, float, float, float, float]:
-    variance, balanced = float(agreement.half_variance[u]), 4 / means.weight[u]
+    u = int(shells.rows[j])
+    variance, balanced = float(agreement.half_variance[u]), 4 / data.weight[u]
     x, y = float(agreement.first_half[u]), float(agreement.second_half[u])
     if anomalous != 0:
         variance = float(agreement.difference_variance[u])
-        balanced = 4 / means.plus_weight[u] + 4 / means.minus_weight[u]
+        balanced = float(agreement.balanced_variance[u])
         x, y = float(agreement.first_difference[u]), float(agreement.second_difference[u])
     if not isfinite(variance):
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
-    w = min(min(float(ordinary[shell[u]]), _FULL_WEIGHT_IMBALANCE * balanced) / variance, 1.0)
-    mean, freedom = float(means.mean[u]), means.plus_count[u] + means.minus_count[u] - 1.0
-    error = agreement.scatter[u] / (means.weight[u] * freedom)
+    of_shell = float(ordinary[count_up_to(shells.starts, j) - 1])
+    w = min(min(of_shell, _FULL_WEIGHT_IMBALANCE * balanced) / variance, 1.0)
+    mean = float(data.mean[u])
     return (
         1.0,
         w,
@@ -326,63 +302,5 @@ def _half_terms(
         w * x * y,
         w * mean,
         w * mean * mean,
-        w * error,
+        w * agreement.scatter[u],
     )
-
-
-def counting_bytes(crystal: Crystal, edges: F64) -> int:
-    return _lines(crystal, edges)[1] * 8 * len(edges)
-
-
-def possible_reflections(device: Device, crystal: Crystal, edges: F64) -> F64:
-    """Returns (2, shells): how many unique reflections are possible, and how many are acentric.
-
-    Systematic absences are not counted.
-    """
-    (lines, step), (h, k, l) = _lines(crystal, edges), index_reach(crystal.cell, edges[-1])
-    symmetry, on_device = device.upload_record(crystal.symmetry), device.upload(edges)
-    total = np.zeros((2, len(edges) - 1))
-    for first in range(0, lines, step):
-        count = min(step, lines - first)
-        counts = device.zeros(count * total.size, np.int32)
-        _count_lines(device, count, first, h, k, l, symmetry, on_device, counts)
-        total += device.download(counts.reshape(count, *total.shape).sum(axis=0))
-        del counts
-    return total
-
-
-def _lines(crystal: Crystal, edges: F64) -> tuple[int, int]:
-    """Returns how many lines of indices run along l, and how many of them one kernel
-    launch takes.
-    """
-    along_h, along_k, along_l = (2 * each + 1 for each in index_reach(crystal.cell, edges[-1]))
-    return along_h * along_k, min(along_h * along_k, _POINTS_PER_LAUNCH // max(along_l, 256))
-
-
-@ItemKernel
-def _count_lines(
-    line: int,
-    first: int,
-    reach_h: int,
-    reach_k: int,
-    reach_l: int,
-    symmetry: Symmetry,
-    edges: F64,
-    counts: I32,
-) -> None:
-    h = (first + line) // (2 * reach_k + 1) - reach_h
-    k = (first + line) % (2 * reach_k + 1) - reach_k
-    shells = edges.size - 1
-    for l in range(-reach_l, reach_l + 1):
-        if not in_asymmetric_unit(symmetry, h, k, l) or breaks_centring(symmetry, h, k, l):
-            continue
-        inverse_d2 = inverse_d_squared(symmetry, h, k, l)
-        if inverse_d2 <= edges[0] or inverse_d2 > edges[shells]:
-            continue
-        shell = 0
-        while inverse_d2 > edges[shell + 1]:
-            shell += 1
-        _, centric, absent = site_symmetry(symmetry, h, k, l)
-        if not absent:
-            counts[2 * line * shells + shell] += 1
-            counts[(2 * line + 1) * shells + shell] += 0 if centric else 1

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import gemmi
 import numpy as np
 
-from jfmerge.merging.french_wilson import allowed_tensors
+from jfmerge.merging.tensors import allowed_tensors
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.merged import MergedReflections
 from jfmerge.symmetry.crystal import Crystal

@@ -16,10 +16,13 @@ import gemmi
 import numpy as np
 from scipy.optimize import minimize
 
+from jfmerge.compute.hardware import get_device
 from jfmerge.errors import InputError
-from jfmerge.merging.french_wilson import amplitudes, fit_prior
+from jfmerge.merging.french_wilson import amplitudes
+from jfmerge.merging.intensities import columns_of
 from jfmerge.merging.patterson import PattersonPeak
 from jfmerge.merging.wilson import Intensities
+from jfmerge.merging.wilson_prior import expected_intensities
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.search import Measured
 from jfmerge.symmetry.crystal import Crystal
@@ -136,14 +139,14 @@ def normalise(data: Measured) -> NormalisedData:
     epsilon = operations.epsilon_factor_without_centering_array(hkl).astype(np.uint8)
     centric = operations.centric_flag_array(hkl)
     crystal = Crystal((gemmi.find_spacegroup_by_ops(operations) or named).xhm(), data.cell)
-    nowhere = np.zeros(len(rows), bool)
-    prior = fit_prior(crystal, hkl.astype(np.int16), intensity, sigma, epsilon, centric, nowhere)
+    columns = columns_of(crystal, hkl, intensity, sigma, epsilon, centric)
+    expected = expected_intensities(get_device("cpu"), crystal, columns)
     return NormalisedData(
         crystal=crystal,
         hkl=hkl,
         inverse_d2=inverse_d2[rows],
-        value=intensity / prior.expected,
-        sigma=np.maximum(sigma / prior.expected, _MIN_ERROR),
+        value=intensity / expected,
+        sigma=np.maximum(sigma / expected, _MIN_ERROR),
         epsilon=epsilon.astype(np.float64),
         centric=centric,
         from_amplitudes=data.from_amplitudes,
@@ -190,7 +193,9 @@ def _posterior_moments(data: NormalisedData) -> tuple[F64, F64]:
         return np.sqrt(value**2 + sigma**2 / 2), sigma**2
     # An intensity below −3 σ has too small a sigma, and would otherwise force E to zero.
     sigma = np.maximum(sigma, -value / 3)
-    amplitude, deviation = amplitudes(value, sigma, np.ones(len(value)), data.centric)
+    amplitude, deviation = amplitudes(
+        get_device("cpu"), value, sigma, np.ones(len(value)), data.centric
+    )
     mean, share = amplitude**2 + deviation**2, np.where(data.centric, 0.5, 1.0)
     exact = (value - share * sigma**2 - mean) * mean + share * sigma**2
     # The exact formula loses its precision at both extremes, where these bounds are tight.

@@ -6,8 +6,11 @@ import gemmi
 import numpy as np
 from scipy.special import i0e, i1e
 
+from jfmerge.compute.hardware import get_device
 from jfmerge.merging.free_flags import FREE
-from jfmerge.merging.french_wilson import amplitudes, fit_prior
+from jfmerge.merging.french_wilson import amplitudes
+from jfmerge.merging.intensities import columns_of
+from jfmerge.merging.wilson_prior import expected_intensities
 from jfmerge.records.arrays import C128, F64, I32, I64, U8, Mask
 from jfmerge.records.merged import Amplitudes, Phased
 from jfmerge.records.search import Measured
@@ -42,8 +45,9 @@ def observed_amplitudes(data: Measured, space_group: str, free_flag: U8) -> Ampl
         own, values = hkl[known], (intensity[known], sigma[known])
         centric = operations.centric_flag_array(own)
         epsilon = operations.epsilon_factor_without_centering_array(own)
-        prior = fit_prior(crystal, own, *values, epsilon, centric, np.zeros(len(own), bool))
-        amplitude[known], error[known] = amplitudes(*values, prior.expected, centric)
+        cpu, columns = get_device("cpu"), columns_of(crystal, own, *values, epsilon, centric)
+        expected = expected_intensities(cpu, crystal, columns)
+        amplitude[known], error[known] = amplitudes(cpu, *values, expected, centric)
     return Amplitudes(
         space_group=space_group,
         cell=data.cell,

@@ -20,7 +20,6 @@ from jfmerge.compute.threads import serial_blas
 from jfmerge.merging.data_sets import make_data_set, without_friedel_mates
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.diagnoses import examine_crystal
-from jfmerge.merging.merge import join_scaled_fulls, scaled_fulls
 from jfmerge.merging.rejection_codes import (
     COPY,
     KEPT,
@@ -30,6 +29,7 @@ from jfmerge.merging.rejection_codes import (
     reason,
 )
 from jfmerge.merging.rejection_counts import count_rejections, join_maps
+from jfmerge.merging.scaled_fulls import join_scaled_fulls, scaled_fulls
 from jfmerge.merging.wavelengths import common_wavelength
 from jfmerge.merging.wilson import intensities_of
 from jfmerge.pipeline.scaling_pass import Scaling, ScalingJob, scale
@@ -233,14 +233,7 @@ def _merge(
     for own in model.by_wavelength():
         wavelength = common_wavelength([sweeps[n] for n in own.sweeps])
         data_set, weighted = make_data_set(
-            job.spans,
-            own,
-            wavelength,
-            crystal,
-            options.find_d_min,
-            options.reference,
-            job.device,
-            clock,
+            own, wavelength, crystal, options.find_d_min, options.reference, clock
         )
         if data_set and any(used[n] and sweeps[n].friedel_mates_lost for n in own.sweeps):
             data_set = without_friedel_mates(data_set)

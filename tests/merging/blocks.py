@@ -9,6 +9,7 @@ from jfmerge.merging.unique_reflections import Fulls, gather_uniques
 from jfmerge.merging.weights import starting_model
 from jfmerge.symmetry.crystal import Crystal
 
+CRYSTAL = Crystal("P 1", (40.0, 45.0, 50.0, 80.0, 85.0, 95.0))
 V0, V1 = 100.0, 1.0
 HKL = np.array(list(product(range(1, 11), repeat=3)))
 TRUE = np.random.default_rng(0).exponential(2000, (len(HKL), 1))
@@ -32,7 +33,7 @@ def block_of(device, intensity):
     given["frame"] = np.tile(np.arange(repeats), len(HKL))
     for name, column in fulls._asdict().items():
         column[:] = given.get(name, 0)
-    symmetry = Crystal("P 1", (40.0, 45.0, 50.0, 80.0, 85.0, 95.0)).symmetry
+    symmetry = CRYSTAL.symmetry
     frames = np.arange(repeats, dtype=np.int32)
     block = gather_uniques([device.upload_record(fulls)], device.name, symmetry, frames)
     return block, device.download(block.fulls.intensity).reshape(-1, repeats).astype(float)

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jfmerge.merging.french_wilson import allowed_tensors, amplitudes, fit_prior
-from jfmerge.merging.resolution_limits import principal_cones
+from jfmerge.merging.cones import in_region, principal_cones
+from jfmerge.merging.french_wilson import amplitudes
+from jfmerge.merging.intensities import columns_of, intensities_of
+from jfmerge.merging.tensors import allowed_tensors
+from jfmerge.merging.wilson_prior import expected_intensities, fit_prior
 from jfmerge.symmetry.crystal import Crystal
 
 MONOCLINIC = Crystal("P 1 21 1", (45.0, 50.0, 55.0, 90.0, 105.0, 90.0))
@@ -27,7 +30,7 @@ def integrated(intensity, sigma, expected, centric):
 class Wilson:
     """Intensities drawn from Wilson's distribution, with noise of σ = 1."""
 
-    def __init__(self, crystal=MONOCLINIC, anisotropy=0 * TILTED, d_min=1.5):
+    def __init__(self, device, crystal=MONOCLINIC, anisotropy=0 * TILTED, d_min=1.5):
         group, cell = gemmi.SpaceGroup(crystal.space_group), gemmi.UnitCell(*crystal.cell)
         hkl, random = gemmi.make_miller_array(cell, group, d_min), np.random.default_rng(0)
         s = hkl @ np.array(cell.frac.mat)
@@ -39,30 +42,34 @@ class Wilson:
         freedom = np.where(self.centric, 1, 2)
         self.true = self.expected * random.chisquare(freedom) / freedom
         self.intensity, self.sigma = random.normal(self.true), np.ones(len(hkl))
-        self.on_ice = np.zeros(len(hkl), bool)
+        self.device, self.on_ice = device, np.zeros(len(hkl), bool)
+
+    def columns(self):
+        values = self.intensity, self.sigma, self.epsilon, self.centric
+        columns = columns_of(self.crystal, self.hkl, *values)
+        return columns._replace(on_ice_ring=self.on_ice.astype(np.uint8))
 
     def prior(self):
-        columns = self.intensity, self.sigma, self.epsilon, self.centric, self.on_ice
-        return fit_prior(self.crystal, self.hkl, *columns)
+        return expected_intensities(self.device, self.crystal, self.columns())
 
     def amplitudes(self):
-        return amplitudes(self.intensity, self.sigma, self.prior().expected, self.centric)
+        return amplitudes(self.device, self.intensity, self.sigma, self.prior(), self.centric)
 
 
 @pytest.mark.parametrize("centric", [False, True])
 @pytest.mark.parametrize("expected", [0.05, 4.0, 50.0, 1e5])
-def test_amplitudes_are_the_posterior_mean(centric, expected):
+def test_amplitudes_are_the_posterior_mean(device, centric, expected):
     intensity = 7 * np.array([-300, -10, -4, -1, 0, 0.5, 1, 2, 3, 4.5, 10, 100, 5000])
     same = np.ones(len(intensity))
-    found = amplitudes(intensity, 7 * same, expected * same, centric & (same > 0))
+    found = amplitudes(device, intensity, 7 * same, expected * same, centric & (same > 0))
     truth = np.transpose([integrated(value, 7.0, expected, centric) for value in intensity])
     assert_allclose(found, truth, rtol=2e-4)
 
 
-def test_amplitudes_are_finite_and_positive_at_the_extremes():
+def test_amplitudes_are_finite_and_positive_at_the_extremes(device):
     intensity = np.array([-1e30, -1e9, 0, 1e-30, 1e30, np.nan])
     for centric in (np.zeros(6, bool), np.ones(6, bool)):
-        for values in amplitudes(intensity, np.full(6, 1e-3), np.ones(6), centric):
+        for values in amplitudes(device, intensity, np.full(6, 1e-3), np.ones(6), centric):
             assert ((values[:5] > 0) & np.isfinite(values[:5])).all()
             assert np.isnan(values[5])
 
@@ -71,12 +78,12 @@ def test_amplitudes_are_finite_and_positive_at_the_extremes():
     ("crystal", "anisotropy"),
     [(MONOCLINIC, 0 * TILTED), (MONOCLINIC, TILTED), (TRIGONAL, np.diag([20.0, 20, -40]))],
 )
-def test_the_prior_is_the_true_one(crystal, anisotropy):
-    data = Wilson(crystal, anisotropy)
-    prior = data.prior()
+def test_the_prior_is_the_true_one(device, crystal, anisotropy):
+    data = Wilson(device, crystal, anisotropy)
+    prior = fit_prior(intensities_of(device, crystal, data.columns()))
     assert_allclose(prior.anisotropy, anisotropy, atol=1.5)
     telling = (data.expected > 0.5) & (data.d < 8)
-    error = np.log(prior.expected / data.expected)
+    error = np.log(data.prior() / data.expected)
     assert abs(error[telling].mean()) < 0.03
     assert error[telling].std() < 0.08
     assert abs(error[telling & (data.epsilon > 1)].mean()) < 0.15
@@ -86,23 +93,23 @@ def test_the_prior_is_the_true_one(crystal, anisotropy):
     assert 0 < f[data.expected < 0.02].mean() < 0.25
 
 
-def test_an_isotropic_prior_is_further_from_the_truth():
-    data = Wilson(MONOCLINIC, TILTED, d_min=2.0)
+def test_an_isotropic_prior_is_further_from_the_truth(device):
+    data = Wilson(device, MONOCLINIC, TILTED, d_min=2.0)
     shell = np.searchsorted(np.quantile(data.d, np.linspace(0, 1, 61)[1:-1]), data.d)
     level = np.bincount(shell, data.expected / data.epsilon) / np.bincount(shell)
 
     def error(expected):
-        f = amplitudes(data.intensity, data.sigma, expected, data.centric)[0]
+        f = amplitudes(device, data.intensity, data.sigma, expected, data.centric)[0]
         return np.abs(f - np.sqrt(data.true)).mean()
 
-    ours = error(data.prior().expected)
+    ours = error(data.prior())
     assert ours < 1.05 * error(data.expected)
     assert ours < 0.95 * error(level[shell] * data.epsilon)
 
 
 @pytest.mark.parametrize(("intensity", "sigma"), [(-1800, 6600), (-1800, 1), (1e8, 1e4)])
-def test_one_wild_value_barely_moves_its_neighbours(intensity, sigma):
-    data = Wilson()
+def test_one_wild_value_barely_moves_its_neighbours(device, intensity, sigma):
+    data = Wilson(device)
     before, wild = data.amplitudes()[0], np.argmin(np.abs(data.d - 2.0) + data.centric)
     data.intensity[wild], data.sigma[wild] = intensity, sigma
     after = data.amplitudes()[0]
@@ -112,13 +119,13 @@ def test_one_wild_value_barely_moves_its_neighbours(intensity, sigma):
 
 
 @pytest.mark.parametrize(("added", "flagged"), [(50, True), (50, False), (-20, False)])
-def test_an_ice_ring_stays_out_of_the_prior(added, flagged):
-    data = Wilson()
+def test_an_ice_ring_stays_out_of_the_prior(device, added, flagged):
+    data = Wilson(device)
     ring = np.abs(data.d - 2.25) < 0.02
     data.intensity[ring] += added
     data.on_ice = ring & flagged
     near = np.abs(data.d - 2.25) < 0.2
-    assert np.abs(np.log(data.prior().expected / data.expected)[near]).max() < 0.5
+    assert np.abs(np.log(data.prior() / data.expected)[near]).max() < 0.5
 
 
 @pytest.mark.parametrize(
@@ -137,11 +144,19 @@ def test_symmetry_mates_share_their_cones(symbol, cell, free, names):
     tensors = allowed_tensors(crystal)
     assert len(tensors) == free
     anisotropy = np.tensordot(np.arange(free) + 1.0, tensors, 1)
-    hkl = gemmi.make_miller_array(gemmi.UnitCell(*cell), group, 4.0)
-    cones = principal_cones(crystal, anisotropy, hkl)
+    cones = principal_cones(crystal, anisotropy)
     assert names in (None, [cone.name for cone in cones])
-    for operation in group.operations().sym_ops:
-        mates = principal_cones(crystal, anisotropy, hkl @ (np.array(operation.rot) // 24))
-        for cone, other in zip(cones, mates, strict=True):
-            assert cone.holds.any()
-            assert (cone.holds == other.holds).all()
+    assert all((cone.region is None) == (free == 0) for cone in cones)
+    hkl = gemmi.make_miller_array(gemmi.UnitCell(*cell), group, 8.0)
+    vectors = hkl @ crystal.symmetry.reciprocal_axes
+    inverse_d2 = (vectors**2).sum(axis=1)
+    for _, axis, region in cones if free else ():
+        held = [
+            [in_region(region, 0, *index, x) for index, x in zip(mates, inverse_d2, strict=True)]
+            for mates in hkl @ crystal.symmetry.rotations
+        ]
+        near = np.abs(vectors @ axis) > np.cos(np.radians(20)) * np.sqrt(inverse_d2)
+        assert near.any()
+        assert np.all(held == np.array(held[0]))
+        # Where symmetry makes directions equal, a cone is the whole belt through its axis.
+        assert np.array(held[0])[near].all() and (free == 1 or np.all(held[0] == near))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jfmerge.merging.resolution_limits import fit_cc_half, fit_falling
+from jfmerge.merging.limit_curves import fit_cc_half, fit_falling
 from jfmerge.store.observations import Store
 from tests.helpers import altered, assert_identical, clean, merge, positions, read_unmerged
 from tests.simulation.sweeps import indices, small

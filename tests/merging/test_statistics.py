@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jfmerge import Reflections, Sweep
-from jfmerge.merging.merge import merge_block
+from jfmerge.merging.merge import compare_block, join_tables
 from jfmerge.merging.statistics import merging_statistics
 from tests.helpers import TRICLINIC, merge, mtz_columns, positions, read_unmerged
 from tests.merging import blocks
@@ -105,6 +105,18 @@ def test_merged_values_are_inverse_variance_means_of_the_fulls(result):
     assert result.summary["overall"]["i_over_sigma"] == pytest.approx(i_over_sigma)
 
 
+def test_anomalous_slopes_are_those_between_the_quartiles(result):
+    merged = result.merged
+    deviates = merged.intensity_plus - merged.intensity_minus
+    deviates /= np.hypot(merged.sigma_plus, merged.sigma_minus)
+    paired = np.isfinite(deviates) & ~merged.centric
+    for shell in [result.summary["overall"], *result.summary["shells"]]:
+        own = np.sort(deviates[paired & (merged.d >= shell["d_min"]) & (merged.d < shell["d_max"])])
+        quarter = len(own) // 4
+        slope = (own[-1 - quarter] - own[quarter]) / 1.349 if len(own) >= 10 else None
+        assert shell["anomalous_slope"] == pytest.approx(slope, rel=1e-5)
+
+
 def test_half_sets_are_balanced(device):
     """M + 3e and three times M − e give halves of M + e and M − e only if split two and two."""
     rng, e = np.random.default_rng(0), 20.0
@@ -129,8 +141,8 @@ def test_r_factors_and_cc_half_follow_their_formulas(device):
     a, b, n = 50.0, 0.2, 4
     block, intensity = blocks.block_of(device, blocks.measured(n, a, b))
     lenient = blocks.noise_model(a, b)._replace(outlier_sigmas=1000.0)
-    table = merge_block(blocks.weighted(block, lenient))
-    found, _ = merging_statistics(table, np.array([1e-6, 1.0]), np.ones((2, 1)))
+    table = join_tables([compare_block(blocks.weighted(block, lenient))], blocks.CRYSTAL, np.inf)
+    found, _ = merging_statistics(table)
 
     mean, _ = blocks.weighted_mean(intensity, a, b)
     r_merge = np.abs(intensity - mean).sum() / intensity.sum()
@@ -138,7 +150,7 @@ def test_r_factors_and_cc_half_follow_their_formulas(device):
     assert found.r_meas == pytest.approx(r_merge * np.sqrt(n / (n - 1)))
     assert found.r_pim == pytest.approx(r_merge * np.sqrt(1 / (n - 1)))
     # The hash of the index says which half set gets the first full.
-    first = (np.arange(n) + table.uniques.hash_code[:, None]) % 2 == 0
+    first = (np.arange(n) + device.download(block.uniques.hash_code)[:, None]) % 2 == 0
     halves = [intensity[half].reshape(-1, n // 2).mean(axis=1) for half in (first, ~first)]
     cc_half = np.corrcoef(halves)[0, 1]
     assert found.cc_half == pytest.approx(cc_half)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jfmerge.merging.statistics import possible_reflections
+from jfmerge.merging.completeness import possible_reflections
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import pack_index, unpack_index, unpack_indices
 from tests.kernels import IndexFacts, describe_indices
