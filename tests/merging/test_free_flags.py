@@ -55,6 +55,11 @@ def test_a_twentieth_is_free_and_twin_mates_agree(crystal):
     assert_array_equal(free_flags(crystal, -hkl, None)[0], flags)
 
 
+def test_flags_are_those_that_every_version_has_drawn():
+    drawn = [2, 4, 18, 0, 11, 3, 18, 2, 14, 13, 12, 15, 1, 18, 17, 9, 11, 3, 18, 8]
+    assert free_flags(P4, np.arange(-30, 30).reshape(3, 20).T, None)[0].tolist() == drawn
+
+
 def test_flags_depend_on_neither_the_other_reflections_nor_the_space_group():
     hkl, few = unique(P4, 2.0), unique(P4, 3.0)[::7]
     other = Crystal("P 1", (70.2, 69.9, 60.3, 90.1, 89.9, 90.0))

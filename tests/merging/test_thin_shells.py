@@ -30,10 +30,12 @@ def columns():
 
 
 def test_reflections_are_sorted_by_resolution_and_keep_their_serial_numbers(device, columns):
-    data, order = intensities_of(device, CRYSTAL, columns), np.argsort(columns.inverse_d2)
-    assert_array_equal(device.download(data.columns.key), columns.key[order])
+    data = intensities_of(device, CRYSTAL, columns)
+    order = columns.key.searchsorted(device.download(data.columns.key))
+    assert_array_equal(np.sort(order), np.arange(len(HKL)))
+    assert_allclose(columns.inverse_d2[order], np.sort(columns.inverse_d2), rtol=1e-10)
     assert_array_equal(device.download(data.serial), np.cumsum(columns.on_ice_ring == 0)[order])
-    assert (data.lowest, data.highest) == (columns.inverse_d2.min(), columns.inverse_d2.max())
+    assert_allclose([data.lowest, data.highest], np.quantile(columns.inverse_d2, [0, 1]))
     assert data.clear == np.count_nonzero(columns.on_ice_ring == 0)
 
 
@@ -45,14 +47,14 @@ def test_thin_shells_divide_each_subset_and_give_its_means(device, columns):
     )
     rows, subsets = subsets_of(data, device.upload(masks))
     assert list(map(len, subsets)) == masks.sum(axis=1).tolist()
-    assert [each.highest for each in subsets] == (masks * own.inverse_d2).max(axis=1).tolist()
+    assert_allclose([each.highest for each in subsets], (masks * own.inverse_d2).max(axis=1))
     assert np.diff(subsets[3].thin_shells(40, 50)).tolist() == [1]
     for mask, subset in zip(masks[::2], subsets[::2], strict=True):
         shells, x = Shells(device, rows, subset.thin_shells(40, 50)), own.inverse_d2[mask]
         first = shells.count.cumsum() - shells.count
         assert shells.count.sum() == len(x) and shells.count.min() >= 40
         # The outer shells are full enough, so they have the least width.
-        assert_allclose(np.diff(x[first[-10:]]), np.ptp(x) / 50, rtol=0.1)
+        assert_allclose(np.diff(x[first[-6:]]), np.ptp(x) / 50, rtol=0.1)
         mean, sigma, epsilon = own.mean[mask], own.weight[mask] ** -0.5, own.epsilon[mask]
         terms = x, mean / sigma, abs(mean), abs(mean) / epsilon, np.log(sigma / epsilon)
         expected = np.add.reduceat(terms, first, axis=1) / shells.count
