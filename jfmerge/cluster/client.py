@@ -1,7 +1,9 @@
 """The client's side of a cluster: `jfmerge.connect` and `jfmerge.Cluster`."""
 
 import hashlib
+import operator
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -10,20 +12,24 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
 
-from distributed import Client, get_task_stream
+from distributed import Client, Future, get_task_stream, wait
 
 import jfmerge
-from jfmerge.cluster.block_tasks import Submitter
-from jfmerge.cluster.compatibility import SharedPaths, cluster_versions, version_mismatch
+from jfmerge.cluster.block_actor import POLL_SECONDS
+from jfmerge.cluster.compatibility import (
+    SharedPaths,
+    cluster_versions,
+    resource_name,
+    version_mismatch,
+)
 from jfmerge.cluster.dashboard import page_link
 from jfmerge.cluster.install import install_plugins
 from jfmerge.cluster.job import Job
 from jfmerge.cluster.journal import Submission
 from jfmerge.cluster.local_workers import local_cluster
-from jfmerge.cluster.messages import PLUGIN, ask
+from jfmerge.cluster.messages import PLUGIN, ask, cluster_faults
 from jfmerge.cluster.network import client_of
 from jfmerge.cluster.scheduler_plugin import WORKER_TIMEOUT
-from jfmerge.compute.claims import Claimant
 from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerError, ResourceError
 from jfmerge.pipeline.device_choice import local_device
 from jfmerge.pipeline.ingest import Input, fingerprint, named_stamp, plan_inputs, write_files
@@ -237,8 +243,28 @@ def ingest_on(cluster: Cluster, store: Path, calls: list[tuple[Any, ...]]) -> li
         elif time.monotonic() - last_seen > WORKER_TIMEOUT:
             raise NoWorkerError(f"the cluster has had no worker for {WORKER_TIMEOUT:g} s")
 
-    submitter = Submitter(cluster._client, Claimant("ingest", check=check), "cpu", 0)
-    return submitter.gather(submitter.submit("ingest", [[partial(write_files, *c)] for c in calls]))
+    tasks = [partial(write_files, *call) for call in calls]
+    # Dask would answer an equal key with an old result.
+    keys, role = [f"ingest-{uuid.uuid4().hex}" for _ in calls], {resource_name("cpu"): 1}
+    if not calls:
+        return []
+    with cluster_faults():
+        futures = cluster._client.map(operator.call, tasks, key=keys, pure=False, resources=role)
+    return gather_checked(cluster._client, futures, check)
+
+
+def gather_checked(
+    client: Client, futures: list[Future[Any]], check: Callable[[], None]
+) -> list[Any]:
+    """Returns the results in order. Raises the first error, or what `check` raises meanwhile."""
+    with cluster_faults():
+        while not all(future.done() for future in futures):
+            check()
+            if failed := [future for future in futures if future.status == "error"]:
+                failed[0].result()
+            with suppress(TimeoutError), client.as_current():
+                wait(futures, POLL_SECONDS)
+        return list(client.gather(futures))
 
 
 def _signature(request: JobRequest, inputs: list[Input] | None) -> str | None:

@@ -5,9 +5,15 @@ A question goes through `Client.run_on_scheduler`, and news that needs no answer
 
 import inspect
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from distributed import Client, Scheduler, Worker
+from distributed import Client, KilledWorker, Scheduler, Worker
+from distributed.client import ClosedClientError, FutureCancelledError, FuturesCancelledError
+from distributed.comm.core import CommClosedError
+
+from jfmerge.errors import LostWorkerError
 
 PLUGIN = "jfmerge"
 """The name of both plugins, of the scheduler's metadata, and of the topic of events."""
@@ -34,6 +40,21 @@ async def jfmerge_answer(method: str, arguments: dict[str, Any], dask_scheduler:
         return ConnectionError("the scheduler is shutting down")
     answer = getattr(plugin, method)(**arguments)
     return await answer if inspect.isawaitable(answer) else answer
+
+
+@contextmanager
+def cluster_faults() -> Iterator[None]:
+    """Turns the ways in which Dask reports lost work into a LostWorkerError."""
+    try:
+        yield
+    except KilledWorker as error:
+        name = str(error.task).partition("-")[0]
+        raise LostWorkerError(f"workers kept dying in {name}") from error
+    # `gather` raises the first kind and `wait` the second, which is no subclass of it.
+    except (FutureCancelledError, FuturesCancelledError) as error:
+        raise LostWorkerError("the cluster lost a part of the job and cancelled it") from error
+    except (ClosedClientError, CommClosedError) as error:
+        raise LostWorkerError(f"the cluster lost a part of the job ({error})") from error
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:

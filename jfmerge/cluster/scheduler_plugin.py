@@ -233,6 +233,15 @@ class JobSchedulerPlugin(SchedulerPlugin):
             assignment=assignment, device=device or "cpu", peers=peers, priority=found.priority
         )
 
+    def peers(self, address: str, device: str) -> list[str]:
+        """Returns the workers that can take a stage's blocks, beginning with the stage's own.
+
+        The others follow in a ring, so that stages with few blocks do not all take the same.
+        """
+        own, running = self._registry.known_as(address), self._scheduler.running
+        able = {worker.address for worker in running}.intersection(self._registry.offered(device))
+        return sorted(able, key=lambda each: (each < own, each))
+
     def should_move(self, address: str, needed: int, memory: dict[str, Any]) -> bool:
         """Returns whether another worker has room for a step that other processes hold up here."""
         self._registry.crowded(address := self._registry.known_as(address), needed, memory)

@@ -12,9 +12,10 @@ from dask.base import annotate
 from dask.delayed import Delayed, delayed
 from distributed import Client, Future, Reschedule, get_client
 
-from jfmerge.cluster.block_tasks import MoveElsewhere, MoveIfCrowded, WorkerExecutor
+from jfmerge.cluster.block_actor import MoveElsewhere, MoveIfCrowded
 from jfmerge.cluster.compatibility import PLENTY, resource_name
 from jfmerge.cluster.messages import ask, tell
+from jfmerge.cluster.remote_blocks import WorkerExecutor
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
 from jfmerge.compute.claims import Claimant
 from jfmerge.compute.controller import existing_controllers
@@ -137,7 +138,9 @@ class _StageCall:
             on_wait=progress.waiting,
             on_crowded=MoveIfCrowded(plugin, permit.device),
         )
-        executor = WorkerExecutor(plugin, claimant, permit.device, permit.peers, permit.priority)
+        executor = WorkerExecutor(
+            plugin, claimant, permit.device, permit.peers, permit.priority, progress.logged
+        )
         try:
             if self._task.on_device:
                 progress.logged(stamped(f"device: {executor.description}"))

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -39,10 +40,11 @@ class JobWorkerPlugin(WorkerPlugin):
         self.worker = worker
         self.device: DeviceName = "gpu" if await _was_started_for_a_gpu(worker) else "cpu"
         self._cancelled: set[Any] = set()
+        self._actors: set[Any] = set()
         self._reported_failures: set[Any] = set()
         self._is_closing = self._is_restarting = False
         reuse_freed_arrays()
-        # The bases of the corrections travel with a few steps, and that is as intended.
+        # A job's arrays travel in its graph, and that is as intended.
         dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 GB"})
         for own_filter in (is_worth_logging, self._is_news):
             logging.getLogger("distributed.worker").addFilter(own_filter)
@@ -59,6 +61,8 @@ class JobWorkerPlugin(WorkerPlugin):
             self._cancelled.add(key)
         elif finish not in ("released", "long-running"):
             self._cancelled.discard(key)
+        if finish in ("released", "forgotten"):
+            self._actors.discard(key)
 
     def check(self, key: Any) -> None:
         """Raises if a running task should stop. Dask itself lets a cancelled task run on."""
@@ -66,6 +70,17 @@ class JobWorkerPlugin(WorkerPlugin):
             raise LostWorkerError(f"the worker {self.worker.address} closed")
         if key in self._cancelled:
             raise CancelledError("the job was cancelled")
+
+    def watch_actor(self, key: Any) -> Callable[[], None]:
+        """Returns a check that raises once Dask has released the actor, as when its stage ends."""
+        self._actors.add(key)
+
+        def check() -> None:
+            self.check(key)
+            if key not in self._actors:
+                raise LostWorkerError(f"the worker {self.worker.address} gave up the job's blocks")
+
+        return check
 
     def failure_is_reported(self, key: Any) -> None:
         """Keeps Dask from logging a traceback for a task whose error the job itself reports."""

@@ -10,9 +10,8 @@ from distributed import Client, LocalCluster
 
 import jfmerge
 from jfmerge import InputError
-from jfmerge.cluster.block_tasks import Submitter
+from jfmerge.cluster.client import gather_checked
 from jfmerge.cluster.local_workers import LOOPBACK, local_cluster
-from jfmerge.compute.claims import Claimant
 from jfmerge.errors import LostWorkerError, ResourceError
 from jfmerge.pipeline.simulated_files import write_partials
 from jfmerge.store.observations import Store
@@ -97,11 +96,9 @@ def test_tasks_that_the_cluster_drops_during_a_wait_count_as_a_loss():
         Client(cluster, set_as_default=False) as client,
     ):
         # The check comes just before each wait.
-        claimant = Claimant("job", check=lambda: futures[0].cancel())
-        submitter = Submitter(client, claimant, "cpu", 0)
-        futures = submitter.submit("never", [(abs, 1)])
+        future = client.submit(abs, 1)
         with pytest.raises(LostWorkerError, match="lost a part of the job") as loss:
-            submitter.gather(futures)
+            gather_checked(client, [future], future.cancel)
     assert "\n" not in str(loss.value)
 
 

@@ -45,8 +45,9 @@ def test_a_job_with_frames_and_a_model_is_six_kinds_of_task(pair, tmp_path):
     partials = write_partials(simulation, tmp_path)
     with client.as_current(), get_task_stream(client) as stream:
         there = cluster.submit(partials, tmp_path / "there", **options).result()
-    # The others are steps on blocks, which the stages share out.
     names = [key_split(task["key"]) for task in stream.data if there.summary["job"] in task["key"]]
+    # These are the actors among which the stages share out their blocks.
+    names = [name for name in names if name != "blocks"]
     assert {name.split("_")[0] for name in names} == set(KINDS)
     assert names[-2:] == ["write", "report"]
 

@@ -92,15 +92,6 @@ def workers_on(host, cluster):
     return [each for each in addresses if each.startswith(f"tls://{host.address}:")]
 
 
-async def move_blocks_to(dask_scheduler, target, job):
-    """Moves every other block of a job to one worker, and returns how many that has now."""
-    for source, worker in dask_scheduler.workers.items():
-        if source != target and (keys := [task.key for task in worker.has_what][::2]):
-            await dask_scheduler.gather_on_worker(target, {key: [source] for key in keys})
-            await dask_scheduler.delete_worker_data(source, keys, "test")
-    return sum(job in str(task.key) for task in dask_scheduler.workers[target].has_what)
-
-
 def files_in(*folders):
     """Everything in them, but for what the scheduler writes meanwhile.
 
@@ -140,7 +131,9 @@ def test_jobs_move_from_a_host_that_is_cut_off_and_it_writes_nothing_more(partia
         in_blocks = cluster.submit(partials, tmp_path / spread, **IN_BLOCKS)
         until(lambda: marks("reached", spread))
         (before,) = workers_on(lost, cluster)
-        until(lambda: site.client.run_on_scheduler(move_blocks_to, target=before, job=in_blocks.id))
+        assert any(
+            key.startswith(f"blocks-{in_blocks.id}") for key in site.client.has_what()[before]
+        )
 
         lost.set_link("down")
         release(spread, site.nodes)

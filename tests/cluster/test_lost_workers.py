@@ -38,12 +38,6 @@ def is_whole_again(cluster, dead):
     return len({worker["pid"] for worker in cluster.workers()} - {dead}) == 2
 
 
-async def move_half_of_the_blocks(dask_scheduler, source, target):
-    keys = [task.key for task in dask_scheduler.workers[source].has_what][::2]
-    await dask_scheduler.gather_on_worker(target, {key: [source] for key in keys})
-    await dask_scheduler.delete_worker_data(source, keys, "test")
-
-
 def test_a_worker_killed_at_each_stage_changes_no_bit(device, partials, tmp_path):
     points = (*KILLED_AT, "publish")
     for point in points:
@@ -67,9 +61,7 @@ def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partia
         job, with_blocks = cluster.submit(partials, tmp_path / "out", **IN_BLOCKS), []
         for stage, hold in holds.items():
             reached[stage]()
-            other, driver = sorted(cluster.workers(), key=lambda worker: len(worker["jobs"]))
-            addresses = {"source": driver["address"], "target": other["address"]}
-            client.run_on_scheduler(move_half_of_the_blocks, **addresses)
+            other = min(cluster.workers(), key=lambda worker: len(worker["jobs"]))
             if client.has_what()[other["address"]]:
                 with_blocks.append(stage)
             os.kill(other["pid"], signal.SIGKILL)
@@ -77,6 +69,7 @@ def test_a_worker_with_blocks_killed_at_each_stage_changes_no_bit(device, partia
             hold.close()
         result = job.result()
         assert job.status()["attempts"] == 1
+        assert "making the blocks again" in job.logs()
     assert set(with_blocks) >= set(KILLED_AT) - {"ingest", "prepare", "write"}
     assert_same_files(result, merge(partials, tmp_path / "undisturbed", device, **IN_BLOCKS))
 

@@ -1,0 +1,151 @@
+"""The Dask actor that holds one stage's blocks on one worker, and runs the steps on them.
+
+An actor is called directly, without the scheduler, which would take several times as long over a
+task for each block and step.
+"""
+
+import asyncio
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+from distributed import Actor, BaseActorFuture, Future
+
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Order, Send
+from jfmerge.cluster.messages import ask
+from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
+from jfmerge.compute.admission import run_admitted
+from jfmerge.compute.claims import Claimant
+from jfmerge.compute.controller import controller_of
+from jfmerge.compute.device import DeviceName
+from jfmerge.errors import JfmergeError, LostWorkerError
+
+POLL_SECONDS = 0.2
+# Long enough for another jfmerge process on the card to evict its idle blocks.
+_GRACE_SECONDS = 0.9
+
+
+class MoveElsewhere(LostWorkerError):
+    """Other processes hold this worker's memory, and another worker has room."""
+
+
+class MoveIfCrowded:
+    """A `Claimant.on_crowded` that raises MoveElsewhere if another worker has room for the step."""
+
+    def __init__(self, plugin: JobWorkerPlugin, device: DeviceName) -> None:
+        self._plugin, self._device = plugin, device
+        self._since = self._last = -inf
+
+    def __call__(self, needed: int) -> None:
+        now, worker = time.monotonic(), self._plugin.worker
+        self._since, self._last = now if now - self._last > 2 * _GRACE_SECONDS else self._since, now
+        if now - self._since < _GRACE_SECONDS or self._device != self._plugin.device:
+            return
+        memory = self._plugin.memory()
+        if ask(worker.client, "should_move", address=worker.address, needed=needed, memory=memory):
+            raise MoveElsewhere(f"moving from {worker.address}, whose memory other processes hold")
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    """Has Dask pickle a value in one piece. It would search and rebuild every list and tuple."""
+
+    value: Any
+
+
+class BlockActor:
+    """Its methods are coroutines, since Dask runs all other actors' methods on a single thread."""
+
+    def __init__(self, addresses: dict[str, str], device: DeviceName, claimant: Claimant) -> None:
+        """`addresses` has the worker of each of the stage's actors by its key, in their order."""
+        self._plugin = plugin = this_worker()
+        self._device, self._addresses = device, addresses
+        self._client = plugin.worker.client
+        check = plugin.watch_actor(plugin.worker.get_current_task())
+        self._claimant = replace(claimant, check=check, on_crowded=MoveIfCrowded(plugin, device))
+        self._actors: list[Actor] = []
+        self._blocks: dict[BlockId, Any] = {}
+        self._arrived = threading.Condition()
+        self._sending: list[tuple[int, BaseActorFuture[None]]] = []
+        self._thread, self._rounds = ThreadPoolExecutor(1, "jfmerge-blocks"), 0
+
+    async def carry_out(self, orders: Message, rounds_before: int) -> Message:
+        """Returns the results that go back to the stage, or else the first error."""
+        # All of the actors exist by now. One whose future looked unfinished would wait for that
+        # instead of reporting a broken connection.
+        if not self._actors:
+            self._futures = [Future(key, self._client, "memory") for key in self._addresses]  # type: ignore[arg-type]
+            self._actors = [Actor(BlockActor, at, key) for key, at in self._addresses.items()]
+        work = self._thread.submit(self._carry_out, orders.value, rounds_before)
+        return Message(await asyncio.wrap_future(work))
+
+    async def receive(self, named_block: Message) -> None:
+        name, block = named_block.value
+        with self._arrived:
+            self._blocks[name] = block
+            self._arrived.notify()
+
+    def _carry_out(self, orders: Sequence[Order], rounds_before: int) -> list[Any] | Exception:
+        try:
+            # Dask makes an empty actor, if a lost worker comes back at the same address.
+            if rounds_before != self._rounds:
+                raise LostWorkerError(f"the worker {self._plugin.worker.address} was restarted")
+            self._rounds += 1
+            results = []
+            for order in orders:
+                if isinstance(order, Drop):
+                    del self._blocks[order.block]
+                elif isinstance(order, Send):
+                    self._send(order)
+                elif order.result is None:
+                    results.append(self._call(order))
+                else:
+                    self._blocks[order.result] = self._call(order)
+            while not self._has_sent(POLL_SECONDS):
+                self._claimant.check()
+        except Exception as error:
+            if not isinstance(error, JfmergeError):
+                error.add_note(f"On {self._plugin.worker.address}:\n{traceback.format_exc()}")
+            self._blocks.clear()
+            self._plugin.restart_if_gpu_is_lost()
+            return error.with_traceback(None)
+        return results
+
+    def _call(self, call: Call) -> Any:
+        args = [self._block(arg) if isinstance(arg, BlockId) else arg for arg in call.args]
+        if not call.is_step:
+            return call.function(*args)
+        controller, keep = controller_of(self._device), call.result is not None
+        return run_admitted(controller, self._claimant, call.function, args, keep)
+
+    def _send(self, order: Send) -> None:
+        message = Message((order.block, self._block(order.block)))
+        self._sending.append((order.worker, self._actors[order.worker].receive(message)))
+
+    def _block(self, name: BlockId) -> Any:
+        """Returns a block, after waiting for it if another worker sends it."""
+        while True:
+            with self._arrived:
+                if self._arrived.wait_for(lambda: name in self._blocks, POLL_SECONDS):
+                    return self._blocks[name]
+            self._claimant.check()
+            self._has_sent(POLL_SECONDS / 100)
+
+    def _has_sent(self, seconds: float) -> bool:
+        """Returns whether all that was sent has arrived. Raises if a worker cannot be reached."""
+        while self._sending:
+            worker, sending = self._sending[-1]
+            try:
+                sending.result(seconds)
+            except TimeoutError:
+                return False
+            except OSError as error:
+                address = [*self._addresses.values()][worker]
+                raise LostWorkerError(f"lost contact with {address}") from error
+            self._sending.pop()
+        return True

@@ -1,0 +1,277 @@
+"""The blocks of a large job on several workers, as the stage that drives them sees them.
+
+Each worker has an actor for the stage (`block_actor`). A `map` or a shuffle is only noted, and goes
+out with the next `collect`, as one message to each worker. If a worker is lost, new actors on the
+workers that are left make the blocks again.
+
+A job of one block, or on one worker, runs its steps in the stage's own thread.
+"""
+
+import asyncio
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, TypeVar
+
+from distributed import Actor, Future, get_client, secede, wait
+
+from jfmerge.cluster.block_actor import POLL_SECONDS, BlockActor, Message
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Event, Planner
+from jfmerge.cluster.messages import ask, cluster_faults, tell
+from jfmerge.cluster.worker_plugin import JobWorkerPlugin
+from jfmerge.compute.blocks import Blocks
+from jfmerge.compute.buffers import Resident
+from jfmerge.compute.claims import Claimant
+from jfmerge.compute.device import DeviceName
+from jfmerge.errors import LostWorkerError
+from jfmerge.pipeline.context import Executor
+from jfmerge.pipeline.output.log import stamped
+from jfmerge.records.reflections import MemorySource
+
+Value = TypeVar("Value")
+
+# Added to a job's priority. A worker starts tasks strictly by priority, so an actor behind a stage
+# that waits for a slot would keep the stage that has the slot from ever finishing.
+_ACTOR_PRIORITY = 1e14
+_MOST_LOSSES_IN_A_STEP = 3
+
+
+class WorkerExecutor(Executor):
+    """The executor of a stage that runs as a Dask task."""
+
+    def __init__(
+        self,
+        plugin: JobWorkerPlugin,
+        claimant: Claimant,
+        device: DeviceName,
+        peers: int,
+        priority: float,
+        log: Callable[[str], None],
+    ) -> None:
+        """`peers` counts the workers that are offered the stage's role, this one included."""
+        super().__init__(device, claimant)
+        self.workers, self.place = peers, f"on {peers} Dask worker{'s' * (peers > 1)}"
+        self.plugin, self.priority, self.log = plugin, priority, log
+        self._driver: _Driver | None = None
+
+    def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
+        if min(len(items), self.workers) < 2:
+            return super().blocks(items)
+        if self._driver is None:
+            tell(self.plugin.worker, "shares_blocks", job=self.claimant.job)
+            # As `worker_client` does, but without waiting for a free thread afterwards.
+            secede()
+            self._driver = _Driver(self, len(items))
+        if isinstance(shared, MemorySource):
+            self._driver.share(shared)
+        return RemoteBlocks(self._driver, items)
+
+    def close(self) -> None:
+        """Frees the blocks now. Tracebacks would keep them until the next garbage collection."""
+        if self._driver is not None:
+            self._driver.dismiss_actors()
+
+
+class RemoteBlocks(Blocks[Value]):
+    """Blocks that actors hold."""
+
+    def __init__(self, driver: "_Driver", blocks: Sequence[Any]) -> None:
+        """Each block is a `_Handle`, or a small value that travels with the first step."""
+        super().__init__(blocks)
+        self._driver = driver
+
+    def _apply(self, step: Callable[..., Any], calls: list[list[Any]], keep: bool) -> list[Any]:
+        if keep:
+            return self._driver.make(step, enumerate(calls), is_step=True)
+        return self._driver.collect(step, calls)
+
+    def _shuffled(self) -> list[Any]:
+        # Each part is taken out where its block lies, so only the part travels.
+        size, make = len(self), self._driver.make
+        pairs = ((m, (block, n)) for n in range(size) for m, block in enumerate(self._blocks))
+        parts = make(Resident.part, pairs)
+        return make(Resident.listed, ((n, parts[n * size : (n + 1) * size]) for n in range(size)))
+
+    def _listed(self) -> Any:
+        return self._driver.make(Resident.listed, [(0, self._blocks)])[0]
+
+
+class _Handle:
+    """A block that is dropped when the stage no longer refers to it."""
+
+    def __init__(self, name: BlockId, dropped: deque[Drop]) -> None:
+        self.name, self._dropped = name, dropped
+
+    def __del__(self) -> None:
+        # This may run in any thread and at any time, so it takes no lock.
+        self._dropped.append(Drop(self.name))
+
+
+class _Driver:
+    """Notes all that a stage does with its blocks, and has actors carry it out."""
+
+    def __init__(self, executor: WorkerExecutor, most_workers: int) -> None:
+        self._executor, self._most_workers = executor, most_workers
+        self._client = get_client()
+        self._events: list[Event] = []
+        self._dropped: deque[Drop] = deque()
+        self._shared: dict[int, _Handle] = {}
+        self._numbers, self._lock = count(), threading.RLock()
+        self._actors: _Actors | None = None
+
+    def share(self, value: object) -> None:
+        """Sends a large argument to each worker once, instead of with every step that takes it."""
+        (self._shared[id(value)],) = self.make(_itself, [(0, [value])])
+
+    def make(
+        self,
+        function: Callable[..., Any],
+        placed_args: Iterable[tuple[int, Sequence[Any]]],
+        is_step: bool = False,
+    ) -> list[_Handle]:
+        """Returns a new block for each position and its arguments. Nothing runs yet."""
+        with self._lock:
+            self._note_drops()
+            calls = [
+                Call(function, self._named(args), position, BlockId(next(self._numbers)), is_step)
+                for position, args in placed_args
+            ]
+            self._events.append(calls)
+        return [_Handle(call.result, self._dropped) for call in calls if call.result]
+
+    def collect(self, step: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Returns the step's result for each list of arguments. Raises the first error."""
+        self._executor.claimant.check()
+        calls = [Call(step, self._named(args), n, None, True) for n, args in enumerate(arguments)]
+        with self._lock:
+            self._note_drops()
+            for _ in range(_MOST_LOSSES_IN_A_STEP):
+                try:
+                    return self._run(calls)
+                except LostWorkerError as error:
+                    # It is this worker's own loss, if the check raises.
+                    self._executor.claimant.check()
+                    self._executor.log(stamped(f"making the blocks again: {error}"))
+                    # The scheduler needs a moment to miss a worker that has died.
+                    time.sleep(POLL_SECONDS)
+        raise LostWorkerError(f"workers kept dying in {step.__name__.strip('_')}")
+
+    def dismiss_actors(self) -> None:
+        actors, self._actors = self._actors, None
+        if actors is not None:
+            actors.dismiss()
+
+    def _run(self, calls: list[Call]) -> list[Any]:
+        try:
+            with cluster_faults():
+                if self._actors is None:
+                    self._actors = _Actors(self._executor, self._workers())
+                    self._actors.wait_until_started()
+                return self._actors.run(self._events, calls)
+        except BaseException:
+            # They have carried out some of their orders, and nobody knows which.
+            self.dismiss_actors()
+            raise
+
+    def _workers(self) -> list[str]:
+        where = {"address": self._executor.plugin.worker.address, "device": self._executor.device}
+        if not (addresses := ask(self._client, "peers", **where)):
+            raise LostWorkerError("no worker is left for the job's blocks")
+        return list(addresses[: self._most_workers])
+
+    def _named(self, args: Sequence[Any]) -> list[Any]:
+        held = (self._shared.get(id(arg), arg) for arg in args)
+        return [arg.name if isinstance(arg, _Handle) else arg for arg in held]
+
+    def _note_drops(self) -> None:
+        while self._dropped:
+            self._events.append(self._dropped.popleft())
+
+
+class _Actors:
+    """One actor on each of some workers. They are of no more use once one of them has failed."""
+
+    def __init__(self, executor: WorkerExecutor, addresses: Sequence[str]) -> None:
+        self._client, self._check = get_client(), executor.claimant.check
+        claimant = Claimant(executor.claimant.job, executor.claimant.limits)
+        # Dask would answer an equal key with an old actor.
+        self._addresses = {f"blocks-{claimant.job}-{uuid.uuid4().hex}": each for each in addresses}
+        self._futures: list[Future[Any]] = [
+            self._client.submit(
+                BlockActor,
+                self._addresses,
+                executor.device,
+                claimant,
+                actor=True,
+                key=key,
+                workers=[address],
+                priority=executor.priority + _ACTOR_PRIORITY,
+            )
+            for key, address in self._addresses.items()
+        ]
+        self._actors = [Actor(BlockActor, address, key) for key, address in self._addresses.items()]
+        self._planner, self._events_done = Planner(len(addresses)), 0
+        self._rounds = [0] * len(addresses)
+
+    def wait_until_started(self) -> None:
+        async def start() -> None:
+            with self._client.as_current():
+                await self._all([wait(self._futures)])
+            if not all(future.status == "finished" for future in self._futures):
+                raise LostWorkerError("a worker could not take the job's blocks")
+
+        self._client.sync(start)
+
+    def run(self, events: Sequence[Event], calls: list[Call]) -> list[Any]:
+        """Carries out the events that are new, and returns the results of the calls after them."""
+        orders = self._planner.orders([*events[self._events_done :], calls])
+        # The first worker is the stage's own, whose steps would hold up the messages to the others.
+        busy = [worker for worker, own in reversed(list(enumerate(orders))) if own]
+
+        async def carry_out() -> list[Any]:
+            return await self._all(self._results(n, Message(orders[n])) for n in busy)
+
+        results = dict(zip(busy, map(iter, self._client.sync(carry_out)), strict=True))
+        self._events_done = len(events)
+        return [next(results[call.position % len(orders)]) for call in calls]
+
+    def dismiss(self) -> None:
+        with suppress(LostWorkerError), cluster_faults():
+            self._client.cancel(self._futures)
+
+    async def _results(self, worker: int, orders: Message) -> list[Any]:
+        lost = f"lost contact with {[*self._addresses.values()][worker]}"
+        if self._futures[worker].status != "finished":
+            raise LostWorkerError(lost)
+        try:
+            answer = await self._actors[worker].carry_out(orders, self._rounds[worker])
+        except OSError as error:
+            raise LostWorkerError(lost) from error
+        if isinstance(answer.value, Exception):
+            raise answer.value
+        self._rounds[worker] += 1
+        return list(answer.value)
+
+    async def _all(self, awaitables: Iterable[Awaitable[Value]]) -> list[Value]:
+        """Returns the results. Raises the first error, or if a worker or the job has ended."""
+        tasks = [asyncio.ensure_future(each) for each in awaitables]
+        together = asyncio.gather(*tasks)
+        try:
+            while not (await asyncio.wait([together], timeout=POLL_SECONDS))[0]:
+                self._check()
+                if gone := set(self._addresses.values()) - set(await self._client.nthreads()):
+                    raise LostWorkerError(f"the worker {min(gone)} died or retired")
+                if any(future.status not in ("pending", "finished") for future in self._futures):
+                    raise LostWorkerError("the cluster lost some of the job's blocks")
+            return together.result()
+        finally:
+            for each in (together, *tasks):
+                each.cancel()
+
+
+def _itself(value: Value) -> Value:
+    return value
