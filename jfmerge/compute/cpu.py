@@ -109,6 +109,18 @@ class Cpu(Device):
         products = in_threads(lambda slab: slab.T @ slab, slabs)
         return sum(products, np.zeros((matrix.shape[1],) * 2))
 
+    def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
+        products = np.empty((len(starts) - 1, columns, columns))
+        rows, edges = matrix.reshape(-1, columns), (starts - starts[0]).tolist()
+
+        def multiply(span: tuple[int, int]) -> None:
+            for n in range(*span):
+                run = rows[edges[n] : edges[n + 1]]
+                np.matmul(run.T, run, out=products[n])
+
+        in_threads(multiply, _spans(len(products), min(len(products), 2 * thread_count())))
+        return products.ravel()
+
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         run = self._bound_loop(source, args)
         tasks = min(-(-items // source.items_per_task), 2 * thread_count())

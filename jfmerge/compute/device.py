@@ -153,6 +153,13 @@ class Device(ABC):
         """Returns MᵀM, of shape (columns, columns), in host memory."""
 
     @abstractmethod
+    def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
+        """Returns MᵀM of each run of a flat matrix's rows, as flat (runs, columns, columns).
+
+        Run n has the rows from starts[n] up to starts[n + 1], counted from starts[0].
+        """
+
+    @abstractmethod
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None: ...
 
     @abstractmethod

@@ -14,6 +14,7 @@ from cupy.cuda import compiler
 from numpy.typing import NDArray
 
 from jfmerge.compute.device import Device, Grouping, Memory, Record
+from jfmerge.compute.grams import grams_by_element
 from jfmerge.compute.kernel_cache import find_code, machine_code, save_code
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.nvidia import device_uuid, memory_by_process
@@ -94,6 +95,9 @@ class Gpu(Device):
 
     def gram(self, matrix: F64) -> F64:
         return self.download(matrix.T @ matrix)
+
+    def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
+        return grams_by_element(self, matrix, columns, starts)
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         self._launch(source, items, args, (np.int64(items),))

@@ -8,8 +8,9 @@ this order, and is the place to begin.
 - counting_noise, ice, photons: detector gain, backgrounds and ice rings
 - frame_scales: one scale per frame, from unique_index, frame_sums and smoothing
 - fulls: the sum of partials to fulls
-- scaling_model: the corrections of the fulls, from correction_terms, correction_table,
-  residuals, normal_matrices, joint_fit and intensity_blend
+- scaling_model: the corrections of the fulls, from table_layout, correction_terms,
+  correction_table, residuals, normal_matrices, cross_validation, joint_fit, frame_term and
+  intensity_blend
 - symmetry_trials, copied_frames: whether the data must be scaled again
 - options, shadow_map, outcome: what goes in, and what comes out
 """

@@ -4,186 +4,68 @@ The logarithm of the factor that divides a full is the sum of four entries of on
 
   scale[frame] + B[frame] × (pivot − 1/d²) / 2 + absorption[direction] + response[pixel]
 
-The direction is that of the diffracted beam in the crystal's frame, and a pixel is a cell of a
-coarse grid on the detector. `correction_terms.py` fills the table from the fitted parameters.
+`table_layout.py` gives each frame, direction and pixel a place. A block's table has cells only for
+the frames and for the places that its fulls lie in, since a thin wedge sees few directions. It is
+filled on the device, with the basis functions of `correction_terms.py` times their parameters.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, exp, floor, isfinite
-from typing import NamedTuple
+from math import exp
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.device import Grouping
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.device import Device, Grouping
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel, SumKernel
 from jfmerge.merging.unique_reflections import Fulls, UniqueBlock
-from jfmerge.records.arrays import F32, F64, I32, I64
-from jfmerge.records.sweep import Sweep, middle_angles, rotate
-from jfmerge.symmetry.indices import cube_cell, reciprocal_vector
+from jfmerge.records.arrays import F32, F64, I32, I64, U8
+from jfmerge.scaling.table_layout import (
+    RUN_LENGTH,
+    Lookup,
+    TableLayout,
+    direction_place,
+    pixel_place,
+)
 
-_STRONG = 5.0
-
-
-class Extent(NamedTuple):
-    """The range of resolution and of detector positions that the table must cover."""
-
-    spot_area: F64
-    """(2, 2) the least and the largest (slow, fast) position; infinite without positions."""
-    max_inverse_d2: float
-    strong_inverse_d2: float
-    strong_fulls: float
-    has_both_intensities: bool
-
-    @property
-    def pivot(self) -> float:
-        """The mean 1/d² of the strong fulls, which decide the scales."""
-        return self.strong_inverse_d2 / self.strong_fulls
+# The cells of a term are summed in this many parts, so that a card has enough to do.
+_PARTS = 16
 
 
-@declares(lambda block: 34 * len(block.unique))
-def block_extent(block: UniqueBlock) -> Extent | None:
-    """Returns the extent of a block's fulls, or None if it has none."""
-    if len(block.unique) == 0:
-        return None
-    xp, fulls, inverse_d2 = block.device.xp, block.fulls, block.uniques.inverse_d2
-    low = [float(xp.where(xp.isfinite(at), at, np.inf).min()) for at in (fulls.y, fulls.x)]
-    high = [float(xp.where(xp.isfinite(at), at, -np.inf).max()) for at in (fulls.y, fulls.x)]
-    strong = fulls.intensity**2 > _STRONG**2 * (fulls.v0 + fulls.v1 * xp.abs(fulls.intensity))
-    # The weak count a little, for data that have nothing else.
-    weight = strong.astype(np.float64) + 1e-6
-    return Extent(
-        np.array([low, high]),
-        float(inverse_d2.max()),
-        float((weight * inverse_d2.take(block.unique)).sum()),
-        float(weight.sum()),
-        bool(fulls.profile_excess.any()),
-    )
+class Bases(NamedTuple):
+    """The basis functions of all terms, with one row per term in the order of their places."""
 
-
-def join_extents(extents: Sequence[Extent | None]) -> Extent:
-    areas, limits, sums, counts, both = zip(*filter(None, extents), strict=True)
-    area = np.array([np.min(areas, axis=0)[0], np.max(areas, axis=0)[1]])
-    return Extent(area, max(limits), sum(sums), sum(counts), any(both))
-
-
-# The grid on the detector.
-
-_CELLS_ACROSS = 64
-# (slow pixels, gap, fast pixels, gap) of one module: PILATUS, EIGER, EIGER2 and JUNGFRAU.
-_MODULE_SIZES = ((195, 17, 487, 7), (514, 37, 1030, 10), (512, 38, 1028, 12), (514, 36, 1030, 8))
-# Modules along each side of any other detector. Six also fits CCD mosaics of 2 × 2 and 3 × 3.
-_OTHER_MODULES = 6
-
-
-class GridAxis(NamedTuple):
-    """One direction of the grid. Cell n begins at pixel origin + (skipped + n) × cell_size."""
-
-    origin: float
-    cell_size: float
-    skipped: int
-    cells: int
-    cells_per_module: int
-
-    def module_of_cells(self) -> I64:
-        modules = (np.arange(self.cells) + self.skipped) // self.cells_per_module
-        return modules - modules[0]
-
-
-@dataclass(frozen=True)
-class DetectorGrid:
-    """Cells over the part of a detector that has reflections, aligned with its modules."""
-
-    first_cell: int
-    slow: GridAxis
-    fast: GridAxis
-
-    @property
-    def cells(self) -> tuple[int, int]:
-        return self.slow.cells, self.fast.cells
-
-
-def detector_grid(first_cell: int, shape: tuple[int, int] | None, area: F64) -> DetectorGrid | None:
-    """Returns the grid for a detector of (slow, fast) pixels, or None without spot positions.
-
-    `area` is `Extent.spot_area`, and `first_cell` is where the grid begins in the table.
-    """
-    low, high = area
-    if not (high > low).all():
-        return None
-    if shape is None or (high > np.multiply(shape, 1.02)).any():
-        slow, fast = (
-            _grid_axis(a, b - a, _OTHER_MODULES, a, b) for a, b in zip(low, high, strict=True)
-        )
-    else:
-        # The borders between equal parts of the detector lie within the gaps between its modules.
-        sides = zip(shape, _module_counts(shape), low, high, strict=True)
-        slow, fast = (
-            _grid_axis(0, size, count, max(a, 0), min(b, size)) for size, count, a, b in sides
-        )
-    return DetectorGrid(first_cell, slow, fast)
-
-
-def _grid_axis(origin: float, size: float, modules: int, low: float, high: float) -> GridAxis:
-    per_module = ceil(_CELLS_ACROSS * size / max(high - low, size / 100) / modules - 1e-6)
-    cell_size = size / (modules * per_module)
-    skipped = floor((low - origin) / cell_size)
-    cells = max(ceil((high - origin) / cell_size - 1e-6) - skipped, 2)
-    return GridAxis(float(origin), float(cell_size), skipped, cells, per_module)
-
-
-def _module_counts(shape: tuple[int, int]) -> tuple[int, int]:
-    for slow, slow_gap, fast, fast_gap in _MODULE_SIZES:
-        down, down_left = divmod(shape[0] + slow_gap, slow + slow_gap)
-        across, across_left = divmod(shape[1] + fast_gap, fast + fast_gap)
-        if down_left == across_left == 0:
-            return down, across
-    return _OTHER_MODULES, _OTHER_MODULES
-
-
-# The table.
-
-CUBE_SIDE = 32
-DIRECTION_CELLS = 6 * CUBE_SIDE**2
-
-
-class _Lookup(NamedTuple):
-    """One row per frame. A first cell is −1 where the sweep lacks what the term needs."""
-
-    axes: F64
-    """a*, b*, c* at rotation angle 0."""
-    incident: F64
-    """The incident wave vector, turned back with the crystal to angle 0."""
-    first_direction: I32
-    first_pixel: I32
-    slow: F64
-    fast: F64
-    """(frames, 3) where the first cell starts, the size of a cell, and their number."""
-
-
-@dataclass(frozen=True, eq=False)
-class TableLayout:
-    """Where each part of the table lies: scales, B factors, directions and then detector grids."""
-
-    frames: int
-    pivot: float
-    """The 1/d² at which decay changes nothing, so that it hardly trades against scale."""
-    first_direction: tuple[int | None, ...]
-    """For each sweep, its first cell of directions; None if it has no geometry."""
-    grids: tuple[DetectorGrid, ...]
-    size: int
-    lookup: _Lookup
+    first_place: I32
+    stop_place: I32
+    first_parameter: I32
+    width: I32
+    offset: I64
+    """Where the term's (places, width) basis starts in `values`."""
+    values: F32
+    term_of_parameter: I32
 
 
 class TableCells(NamedTuple):
-    """For each full, its cells in the table; −1 where a direction or a pixel is not known."""
+    """The cells of a table, and which of them each term fills."""
+
+    place: I32
+    first_term: I64
+    stop_term: I64
+    """By cell: its place in the layout, and the terms that add to it."""
+    first_cell: I64
+    stop_cell: I64
+    """By term."""
+    bases: Bases
+
+
+class FullCells(NamedTuple):
+    """For each full, its cells in the table."""
 
     frame: I32
     b_derivative: F32
     """(pivot − 1/d²) / 2, the factor of the frame's B."""
-    direction: I32
-    pixel: I32
+    surfaces: I32
+    """(fulls, 2) its direction and its pixel; −1 where one is not known."""
     frames: int
 
 
@@ -192,151 +74,253 @@ class LocatedBlock:
     """A block with the table cells of its fulls, grouped by cell for sums."""
 
     block: UniqueBlock
-    table_cells: TableCells
-    by_direction: Grouping
-    by_pixel: Grouping
+    cells: TableCells
+    full_cells: FullCells
+    by_surface: Grouping
+    """Groups the elements of `FullCells.surfaces`."""
 
 
-def lay_out(sweeps: Sequence[Sweep], pivot: float, spot_area: F64) -> TableLayout:
-    """Returns the table's layout. Sweeps whose detectors have the same shape share a grid."""
-    frames = sum(sweep.frames for sweep in sweeps)
-    size = 2 * frames
-    directions: list[int | None] = []
-    for sweep in sweeps:
-        oriented = sweep.geometry is not None and sweep.wavelength > 0 and sweep.oscillation != 0
-        directions.append(size if oriented else None)
-        size += DIRECTION_CELLS * oriented
-    grids: dict[tuple[int, int] | None, DetectorGrid] = {}
-    for shape in dict.fromkeys(sweep.detector_shape for sweep in sweeps):
-        if grid := detector_grid(size, shape, spot_area):
-            grids[shape] = grid
-            size += grid.slow.cells * grid.fast.cells
-    each = [
-        _sweep_lookup(sweep, first, grids.get(sweep.detector_shape))
-        for sweep, first in zip(sweeps, directions, strict=True)
-    ]
-    lookup = _Lookup(*(np.concatenate(columns) for columns in zip(*each, strict=True)))
-    return TableLayout(frames, pivot, tuple(directions), tuple(grids.values()), size, lookup)
-
-
-def _locating_bytes(block: UniqueBlock, layout: TableLayout) -> int:
-    return len(block.unique) * (16 + block.device.group_bytes) + 24 * layout.size
+def _locating_bytes(block: UniqueBlock, layout: TableLayout, _: Bases) -> int:
+    fulls = len(block.unique)
+    cells = min(2 * (fulls + layout.frames), layout.size)
+    return fulls * (12 + 2 * block.device.group_bytes) + 5 * layout.size + 48 * cells
 
 
 @declares(_locating_bytes)
-def locate_block(block: UniqueBlock, layout: TableLayout) -> LocatedBlock:
-    """Returns the block with the table cells of each full."""
+def locate_block(block: UniqueBlock, layout: TableLayout, bases: Bases) -> LocatedBlock:
+    """Returns the block with its table's cells, and those of each full."""
     device, count = block.device, len(block.unique)
-    table_cells = TableCells(
+    full_cells = FullCells(
         frame=block.fulls.frame,
         b_derivative=device.empty(count, np.float32),
-        direction=device.empty(count, np.int32),
-        pixel=device.empty(count, np.int32),
+        surfaces=device.empty(2 * count, np.int32),
         frames=layout.frames,
     )
-    lookup = device.upload_record(layout.lookup)
-    _locate_fulls(
+    occupied = device.zeros(layout.size, np.uint8)
+    occupied[: 2 * layout.frames] = 1
+    _place_fulls(
         device,
         count,
         block.fulls,
         block.unique,
         block.uniques.inverse_d2,
         layout.pivot,
-        lookup,
-        table_cells,
+        device.upload_record(layout.lookup),
+        full_cells,
+        occupied,
     )
-    return LocatedBlock(
-        block,
-        table_cells,
-        device.group_by(table_cells.direction, layout.size),
-        device.group_by(table_cells.pixel, layout.size),
-    )
+    places, cell_of_place = device.where(occupied), device.empty(layout.size, np.int32)
+    cell_of_place[places] = device.xp.arange(len(places), dtype=np.int32)
+    _renumber(device, 2 * count, cell_of_place, full_cells.surfaces)
+    by_surface = device.group_by(full_cells.surfaces, len(places))
+    return LocatedBlock(block, cells_at(device, places, bases), full_cells, by_surface)
 
 
-def correction_factors(located: LocatedBlock, table: F64, trend: F64) -> F32:
-    """Returns the factor that multiplies each full, on the device.
-
-    `trend` is a polynomial in `b_derivative` that is subtracted from the table's sum.
-    """
-    device = located.block.device
-    factor = device.empty(len(located.table_cells.frame), np.float32)
-    _factors(
-        device, len(factor), located.table_cells, device.upload(table), device.upload(trend), factor
-    )
-    return factor
-
-
-def table_sum(table_cells: TableCells, i: int, table: F64) -> float:
-    """For kernels: returns the sum of the table's four entries for full `i`."""
-    frame = int(table_cells.frame[i])
-    value = table[frame] + table[table_cells.frames + frame] * table_cells.b_derivative[i]
-    if table_cells.direction[i] >= 0:
-        value += table[table_cells.direction[i]]
-    if table_cells.pixel[i] >= 0:
-        value += table[table_cells.pixel[i]]
-    return float(value)
-
-
-def _sweep_lookup(sweep: Sweep, first_direction: int | None, grid: DetectorGrid | None) -> _Lookup:
-    axes, incident = np.zeros((sweep.frames, 3, 3)), np.zeros((sweep.frames, 3))
-    if first_direction is not None and sweep.geometry is not None:
-        axes[:] = np.swapaxes(sweep.geometry.ub, -1, -2)
-        angles = middle_angles(sweep, np.arange(sweep.frames))
-        incident = rotate(
-            sweep.geometry.beam[None] / sweep.wavelength, sweep.geometry.axis, -angles
-        )
-    sides = [(0.0, 1.0, 1.0)] * 2
-    if grid is not None:
-        sides = [
-            (side.origin + side.skipped * side.cell_size, side.cell_size, side.cells)
-            for side in (grid.slow, grid.fast)
-        ]
-    return _Lookup(
-        axes,
-        incident,
-        np.full(sweep.frames, -1 if first_direction is None else first_direction, np.int32),
-        np.full(sweep.frames, -1 if grid is None else grid.first_cell, np.int32),
-        np.tile(sides[0], (sweep.frames, 1)),
-        np.tile(sides[1], (sweep.frames, 1)),
+def cells_at(device: Device, places: I32, bases: Bases) -> TableCells:
+    """Returns the cells of a table for these ascending places, which are on the device."""
+    bases, search = device.upload_record(bases), device.xp.searchsorted
+    return TableCells(
+        place=places,
+        first_term=search(bases.stop_place, places, "right"),
+        stop_term=search(bases.first_place, places, "right"),
+        first_cell=search(places, bases.first_place),
+        stop_cell=search(places, bases.stop_place),
+        bases=bases,
     )
 
 
 @ItemKernel
-def _locate_fulls(
+def _place_fulls(
     i: int,
     fulls: Fulls,
     unique: I32,
     inverse_d2: F64,
     pivot: float,
-    lookup: _Lookup,
-    table_cells: TableCells,
+    lookup: Lookup,
+    out: FullCells,
+    occupied: U8,
 ) -> None:
-    frame = int(fulls.frame[i])
-    table_cells.b_derivative[i] = 0.5 * (pivot - inverse_d2[unique[i]])
-    table_cells.direction[i] = -1
-    table_cells.pixel[i] = -1
-    x, y, z = reciprocal_vector(
-        lookup.axes, frame, int(fulls.h[i]), int(fulls.k[i]), int(fulls.l[i])
-    )
-    x += lookup.incident[3 * frame]
-    y += lookup.incident[3 * frame + 1]
-    z += lookup.incident[3 * frame + 2]
-    if lookup.first_direction[frame] >= 0 and x * x + y * y + z * z > 0.0:
-        table_cells.direction[i] = lookup.first_direction[frame] + cube_cell(x, y, z, CUBE_SIDE)
-    if lookup.first_pixel[frame] >= 0 and isfinite(float(fulls.x[i]) + fulls.y[i]):
-        cell = _cell_along(lookup.slow, frame, float(fulls.y[i])) * int(lookup.fast[3 * frame + 2])
-        cell += _cell_along(lookup.fast, frame, float(fulls.x[i]))
-        table_cells.pixel[i] = lookup.first_pixel[frame] + cell
-
-
-def _cell_along(side: F64, frame: int, position: float) -> int:
-    cell = (position - side[3 * frame]) / side[3 * frame + 1]
-    return int(min(max(cell, 0.0), side[3 * frame + 2] - 1.0))
+    out.b_derivative[i] = 0.5 * (pivot - inverse_d2[unique[i]])
+    out.surfaces[2 * i] = direction_place(lookup, fulls, i)
+    out.surfaces[2 * i + 1] = pixel_place(lookup, fulls, i)
+    for at in range(2 * i, 2 * i + 2):
+        # Items that meet here all write the same. Place 0 is a frame's, and so is marked already.
+        place = max(int(out.surfaces[at]), 0)
+        if occupied[place] == 0:
+            occupied[place] = 1
 
 
 @ItemKernel
-def _factors(i: int, table_cells: TableCells, table: F64, trend: F64, factor: F32) -> None:
+def _renumber(at: int, cell_of_place: I32, surfaces: I32) -> None:
+    if surfaces[at] >= 0:
+        surfaces[at] = cell_of_place[surfaces[at]]
+
+
+# From the parameters to the fulls, and back.
+
+
+class _Applied(NamedTuple):
+    parameters: F64
+    log_scale: F64
+    trend: F64
+
+
+def fill_table(device: Device, cells: TableCells, parameters: F64) -> F64:
+    """Returns the table for these parameters, on the device."""
+    table = device.empty(len(cells.place), np.float64)
+    _fill_cell(device, len(table), cells, device.upload(parameters), table)
+    return table
+
+
+def basis_row(cells: TableCells, cell: int, term: int) -> int:
+    """For kernels: returns where a term's basis functions at a cell start in `Bases.values`."""
+    bases = cells.bases
+    return bases.offset[term] + int(cells.place[cell] - bases.first_place[term]) * bases.width[term]
+
+
+@ItemKernel
+def _fill_cell(cell: int, cells: TableCells, parameters: F64, table: F64) -> None:
+    bases = cells.bases
+    value = 0.0
+    for term in range(cells.first_term[cell], cells.stop_term[cell]):
+        row = basis_row(cells, cell, term)
+        first = int(bases.first_parameter[term])
+        for n in range(int(bases.width[term])):
+            value += bases.values[row + n] * parameters[first + n]
+    table[cell] = value
+
+
+def table_sum(full_cells: FullCells, i: int, table: F64) -> float:
+    """For kernels: returns the sum of the table's four entries for full `i`."""
+    frame = int(full_cells.frame[i])
+    value = table[frame] + table[full_cells.frames + frame] * full_cells.b_derivative[i]
+    if full_cells.surfaces[2 * i] >= 0:
+        value += table[full_cells.surfaces[2 * i]]
+    if full_cells.surfaces[2 * i + 1] >= 0:
+        value += table[full_cells.surfaces[2 * i + 1]]
+    return float(value)
+
+
+@declares(lambda located, *_: 4 * len(located.block.unique) + 8 * len(located.cells.place))
+def correction_factors(located: LocatedBlock, parameters: F64, frame_scale: F64, trend: F64) -> F32:
+    """Returns the factor that multiplies each full, on the device.
+
+    `frame_scale` is a further scale of each frame. `trend` is a polynomial in `b_derivative` that
+    is subtracted from the table's sum.
+    """
+    device = located.block.device
+    applied = device.upload_record(_Applied(parameters, np.log(frame_scale), trend))
+    table = fill_table(device, located.cells, applied.parameters)
+    table[: len(frame_scale)] += applied.log_scale
+    factor = device.empty(len(located.block.unique), np.float32)
+    _factors(device, len(factor), located.full_cells, table, applied.trend, factor)
+    return factor
+
+
+@ItemKernel
+def _factors(i: int, full_cells: FullCells, table: F64, trend: F64, factor: F32) -> None:
     removed = 0.0
     for power in range(trend.size):
-        removed = removed * table_cells.b_derivative[i] + trend[power]
-    factor[i] = exp(removed - table_sum(table_cells, i, table))
+        removed = removed * full_cells.b_derivative[i] + trend[power]
+    factor[i] = exp(removed - table_sum(full_cells, i, table))
+
+
+def parameter_sum_bytes(located: LocatedBlock) -> int:
+    """Returns the memory that `sum_by_parameter` allocates."""
+    parts = 8 * (_PARTS + 1) * len(located.cells.bases.term_of_parameter)
+    return located.block.by_frame.sum_bytes(2) + located.by_surface.sum_bytes(1) + parts
+
+
+def sum_by_parameter(located: LocatedBlock, values: F64) -> F64:
+    """Returns Σ value × ∂ `table_sum` / ∂ parameter over the fulls, in host memory."""
+    device, frames = located.block.device, located.full_cells.frames
+    by_cell = _surface_terms.on_device(located.by_surface, values)
+    by_frame = _frame_terms.on_device(
+        located.block.by_frame, values, located.full_cells.b_derivative
+    )
+    by_cell[: 2 * frames].reshape(2, frames)[:] = by_frame.reshape(frames, 2).T
+    parts = device.empty(_PARTS * len(located.cells.bases.term_of_parameter), np.float64)
+    _sum_part(device, len(parts), located.cells, by_cell, parts)
+    return device.download(parts.reshape(_PARTS, -1).sum(axis=0))
+
+
+@SumKernel
+def _surface_terms(at: int, values: F64) -> tuple[float]:
+    return (float(values[at >> 1]),)
+
+
+@SumKernel
+def _frame_terms(i: int, values: F64, b_derivative: F32) -> tuple[float, float]:
+    return float(values[i]), values[i] * b_derivative[i]
+
+
+@ItemKernel
+def _sum_part(item: int, cells: TableCells, by_cell: F64, parts: F64) -> None:
+    bases = cells.bases
+    part = item // bases.term_of_parameter.size
+    parameter = item - part * bases.term_of_parameter.size
+    term = int(bases.term_of_parameter[parameter])
+    first, count = int(cells.first_cell[term]), cells.stop_cell[term] - cells.first_cell[term]
+    column = parameter - bases.first_parameter[term]
+    total = 0.0
+    for cell in range(first + count * part // _PARTS, first + count * (part + 1) // _PARTS):
+        total += by_cell[cell] * bases.values[basis_row(cells, cell, term) + column]
+    parts[item] = total
+
+
+# The trend of the surfaces with resolution.
+
+_SHELLS = 32
+_DEGREE = 4
+
+
+def _trend_bytes(located: LocatedBlock, *_: Any) -> int:
+    return 24 * _SHELLS * len(located.block.unique) // RUN_LENGTH + 8 * len(located.cells.place)
+
+
+@declares(_trend_bytes)
+def trend_sums(located: LocatedBlock, parameters: F64, max_inverse_d2: float) -> F64:
+    """Returns (3, shells): the fulls, and the sums of their `b_derivative` and `table_sum`."""
+    block, device = located.block, located.block.device
+    runs = -(-len(block.unique) // RUN_LENGTH)
+    sums = device.zeros(runs * 3 * _SHELLS, np.float64)
+    _trend_of_run(
+        device,
+        runs,
+        located.full_cells,
+        fill_table(device, located.cells, parameters),
+        block.unique,
+        block.uniques.inverse_d2,
+        (_SHELLS - 0.001) / max_inverse_d2,
+        sums,
+    )
+    return device.download(sums.reshape(runs, 3, _SHELLS).sum(axis=0))
+
+
+def fit_trend(sums: F64) -> F64:
+    """Returns the trend of the surfaces with resolution, as coefficients for `np.polyval`.
+
+    Any function of resolution is the same for all fulls of a reflection, so the data say nothing
+    about it. What the smooth surfaces have of it is an accident of their bases, and is taken out.
+    The modules keep theirs, since it follows from steps that the data do show.
+    """
+    count, b_derivative, value = sums[:, sums[0] > 0]
+    degree = min(_DEGREE, len(count) // 4)
+    return np.polyfit(b_derivative / count, value / count, degree, w=np.sqrt(count))
+
+
+@LongItemKernel
+def _trend_of_run(
+    run: int,
+    full_cells: FullCells,
+    table: F64,
+    unique: I32,
+    inverse_d2: F64,
+    shells_per_inverse_d2: float,
+    sums: F64,
+) -> None:
+    for i in range(run * RUN_LENGTH, min((run + 1) * RUN_LENGTH, unique.size)):
+        at = run * 3 * _SHELLS + int(inverse_d2[unique[i]] * shells_per_inverse_d2)
+        sums[at] += 1.0
+        sums[at + _SHELLS] += full_cells.b_derivative[i]
+        sums[at + 2 * _SHELLS] += table_sum(full_cells, i, table)

@@ -13,26 +13,19 @@ prior.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import accumulate
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import SumKernel
-from jfmerge.records.arrays import F64, I64
+from jfmerge.compute.hardware import get_device
+from jfmerge.records.arrays import F32, F64, I32, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
-from jfmerge.scaling.correction_table import (
-    CUBE_SIDE,
-    DetectorGrid,
-    LocatedBlock,
-    TableCells,
-    TableLayout,
-    table_sum,
-)
+from jfmerge.scaling.correction_table import Bases, TableCells, cells_at, fill_table
 from jfmerge.scaling.frames import degrees_per_frame
+from jfmerge.scaling.table_layout import CUBE_SIDE, DetectorGrid, TableLayout
 from jfmerge.symmetry.indices import cube_directions
 
 SWEEP_SCALE = "sweep_scale"
@@ -56,37 +49,24 @@ _MIN_INTERVALS = 2
 _MAX_DENSE_PARAMETERS = 600
 
 
-@dataclass(frozen=True, eq=False)
-class Term:
-    """One term of one sweep, which fills the table from `first_cell` on."""
+class Term(NamedTuple):
+    """One term of one sweep, which fills the table from `first_place` on."""
 
     name: str
-    sweep: int | None
-    """None for a term that sweeps share."""
-    first_cell: int
-    basis: F64
-    """(cells, parameters)"""
-    owner: I64 | None = None
-    """For a basis of indicator functions, the parameter that each cell takes. It is faster."""
-
-    def values(self, parameters: F64) -> F64:
-        return self.basis @ parameters if self.owner is None else parameters[self.owner]
-
-    def gradient(self, by_cell: F64) -> F64:
-        if self.owner is None:
-            return by_cell @ self.basis
-        return np.bincount(self.owner, by_cell, self.basis.shape[1]).astype(np.float64)
-
-    @property
-    def cells(self) -> slice:
-        return slice(self.first_cell, self.first_cell + len(self.basis))
+    sweep: int
+    """The number of sweeps, for a term that they share."""
+    first_place: int
+    basis: F32
+    """(places, parameters)"""
 
 
-class NormalBlock(NamedTuple):
-    """A diagonal block of the normal matrix: its parameters, and the frames that they act on."""
+class NormalBlocks(NamedTuple):
+    """Diagonal blocks of the normal matrix, whose parameters act on different frames."""
 
-    parameters: slice
-    frames: slice
+    first_parameter: I32
+    width: I32
+    of_frame: I32
+    """The normal block of each frame."""
 
 
 class Terms:
@@ -96,57 +76,76 @@ class Terms:
         self, sweeps: Sequence[Sweep], layout: TableLayout, wanted: Collection[str]
     ) -> None:
         self.layout = layout
-        self._offsets = frame_offsets(sweeps)
-        every = _every_term(sweeps, layout, self._offsets, wanted)
+        every = _every_term(sweeps, layout, frame_offsets(sweeps), wanted)
         self.terms = [term for term in every if term.name in wanted or term.name == SWEEP_SCALE]
-        sizes = [term.basis.shape[1] for term in self.terms]
-        self._starts = np.cumsum([0, *sizes])
-        self.size = int(self._starts[-1])
-        self.names = np.repeat(np.array([term.name for term in self.terms], str), sizes)
+        self._widths = np.array([term.basis.shape[1] for term in self.terms], np.int32)
+        self._starts = self._widths.cumsum(dtype=np.int32) - self._widths
+        self.size = int(self._widths.sum())
+        present = {term.name for term in self.terms}
+        self.names = [name for name in STARTING_STRENGTHS if name in present]
+        self.kinds: I64 = np.repeat([self.names.index(t.name) for t in self.terms], self._widths)
+        """For each parameter, the position of its term's name in `names`."""
 
-    def __iter__(self) -> Iterator[tuple[Term, slice]]:
-        """Yields each term with its parameters."""
-        return zip(self.terms, map(slice, self._starts, self._starts[1:]), strict=False)
-
-    def table(self, parameters: F64, cells: int | None = None) -> F64:
-        """Returns the table for these parameters, or its first `cells` if a term ends there."""
-        table = np.zeros(cells or self.layout.size)
-        for term, own in self:
-            if term.first_cell < len(table) and parameters[own].any():
-                table[term.cells] += term.values(parameters[own])
-        return table
-
-    def gradient(self, by_cell: F64) -> F64:
-        """Turns a gradient by table cell into one by parameter. It is the transpose of `table`."""
-        return np.concatenate([term.gradient(by_cell[term.cells]) for term in self.terms])
+    def named(self, *names: str) -> Mask:
+        """Marks the parameters of the terms with these names."""
+        return np.array([name in names for name in self.names])[self.kinds]
 
     @cached_property
-    def normal_blocks(self) -> list[NormalBlock]:
+    def bases(self) -> Bases:
+        """The basis functions in the form that kernels read, each distinct basis once."""
+        distinct = {id(term.basis): term.basis for term in self.terms}
+        sizes = (basis.size for basis in distinct.values())
+        offsets = dict(zip(distinct, accumulate(sizes, initial=0), strict=False))
+        first = np.array([term.first_place for term in self.terms], np.int32)
+        places = np.array([len(term.basis) for term in self.terms], np.int32)
+        order = np.argsort(first, kind="stable")
+        return Bases(
+            first_place=first[order],
+            stop_place=(first + places)[order],
+            first_parameter=self._starts[order],
+            width=self._widths[order],
+            offset=np.array([offsets[id(term.basis)] for term in self.terms], np.int64)[order],
+            values=np.concatenate([basis.ravel() for basis in distinct.values()]),
+            term_of_parameter=np.argsort(order).astype(np.int32).repeat(self._widths),
+        )
+
+    def by_frame(self, parameters: F64) -> F64:
+        """Returns (2, frames): the ln(scale) and the B that these parameters give each frame."""
+        return fill_table(get_device("cpu"), self._frame_cells, parameters).reshape(2, -1)
+
+    @cached_property
+    def _frame_cells(self) -> TableCells:
+        places = np.arange(2 * self.layout.frames, dtype=np.int32)
+        return cells_at(get_device("cpu"), places, self.bases)
+
+    @cached_property
+    def normal_blocks(self) -> list[NormalBlocks]:
         """One block for all parameters, or if too large, one per sweep and one for the rest."""
-        everywhere = slice(0, self.layout.frames)
+
+        def for_all_frames(first: int) -> NormalBlocks:
+            first_parameter, width = np.array([[first], [self.size - first]], np.int32)
+            return NormalBlocks(first_parameter, width, np.zeros(self.layout.frames, np.int32))
+
         if self.size <= _MAX_DENSE_PARAMETERS:
-            return [NormalBlock(slice(0, self.size), everywhere)]
-        spans: dict[int | None, slice] = {}
-        for term, own in self:
-            spans[term.sweep] = slice(spans.get(term.sweep, own).start, own.stop)
-        return [
-            NormalBlock(
-                own, everywhere if sweep is None else slice(*self._offsets[sweep : sweep + 2])
-            )
-            for sweep, own in spans.items()
-        ]
+            return [for_all_frames(0)]
+        sweep_of_frame = self.layout.lookup.sweep
+        sweep_of_parameter = np.repeat([term.sweep for term in self.terms], self._widths)
+        edges = sweep_of_parameter.searchsorted(np.arange(sweep_of_frame[-1] + 2)).astype(np.int32)
+        by_sweep = NormalBlocks(edges[:-1], np.diff(edges), sweep_of_frame)
+        return [by_sweep] if edges[-1] == self.size else [by_sweep, for_all_frames(edges[-1])]
 
     def fitted_to_scales(self, log_scale: F64, weight: F64) -> F64:
         """Returns parameters whose scale terms follow a rough ln(scale) of each frame."""
         parameters, left = np.zeros(self.size), log_scale.copy()
-        for term, own in self:
+        for term, start in zip(self.terms, self._starts, strict=True):
             if term.name in (SWEEP_SCALE, "scale"):
-                weighted = term.basis.T * weight[term.cells]
+                basis = term.basis.astype(np.float64)
+                frames = slice(term.first_place, term.first_place + len(basis))
+                weighted = basis.T * weight[frames]
                 prior = np.eye(len(weighted)) * STARTING_STRENGTHS[term.name] ** -2
-                parameters[own] = np.linalg.solve(
-                    weighted @ term.basis + prior, weighted @ left[term.cells]
-                )
-                left[term.cells] -= term.basis @ parameters[own]
+                own = np.linalg.solve(weighted @ basis + prior, weighted @ left[frames])
+                parameters[start : start + len(own)] = own
+                left[frames] -= basis @ own
         return parameters
 
 
@@ -155,21 +154,21 @@ def _every_term(
 ) -> Iterator[Term]:
     for n, sweep in enumerate(sweeps):
         scale, decay = int(offsets[n]), int(offsets[n]) + layout.frames
-        constant = np.ones((sweep.frames, 1))
+        constant = np.ones((sweep.frames, 1), np.float32)
         yield Term(SWEEP_SCALE, n, scale, constant)
         if len(sweeps) > 1:
             yield Term("sweep_b", n, decay, constant)
         if sweep.frames > 1:
             yield Term("scale", n, scale, _splines(sweep, *_SCALE_SPLINES))
             yield Term("decay", n, decay, _splines(sweep, *_DECAY_SPLINES))
-        if (first := layout.first_direction[n]) is not None and "absorption" in wanted:
+        if (first := int(layout.lookup.first_direction[n])) >= 0 and "absorption" in wanted:
             yield Term("absorption", n, first, spherical_harmonics())
     for grid in layout.grids:
-        yield Term("modules", None, grid.first_cell, *module_basis(grid))
-        yield Term("detector", None, grid.first_cell, detector_basis(grid.cells))
+        yield Term("modules", len(sweeps), grid.first_cell, module_basis(grid))
+        yield Term("detector", len(sweeps), grid.first_cell, detector_basis(grid.cells))
 
 
-def _splines(sweep: Sweep, spacing: float, max_intervals: int, correlation: float) -> F64:
+def _splines(sweep: Sweep, spacing: float, max_intervals: int, correlation: float) -> F32:
     degrees = sweep.frames * degrees_per_frame(sweep)
     intervals = min(max(ceil(degrees / spacing), _MIN_INTERVALS), max_intervals)
     return sweep_splines(sweep.frames, intervals, min(correlation / degrees, 1.0))
@@ -185,7 +184,7 @@ _DETECTOR_CORRELATION = 0.3
 
 
 @lru_cache(maxsize=256)
-def sweep_splines(frames: int, intervals: int, correlation: float) -> F64:
+def sweep_splines(frames: int, intervals: int, correlation: float) -> F32:
     """Returns (frames, n) cubic B-splines with a mean of zero.
 
     `correlation` is the fraction of the sweep over which values are alike under the prior.
@@ -193,16 +192,17 @@ def sweep_splines(frames: int, intervals: int, correlation: float) -> F64:
     position = (np.arange(frames) + 0.5) / frames
     knots = np.arange(-1, intervals + 2) / intervals
     distance = np.abs(position[:, None] - knots) * intervals
-    splines = (np.maximum(2 - distance, 0) ** 3 - 4 * np.maximum(1 - distance, 0) ** 3) / 6
+    outer, inner = np.maximum(2 - distance, 0), np.maximum(1 - distance, 0)
+    splines = (outer * outer * outer - 4 * inner * inner * inner) / 6
     basis = splines @ np.linalg.cholesky(_matern(knots, correlation))
     return _unit_rms(basis - basis.mean(axis=0))
 
 
 @cache
-def spherical_harmonics() -> F64:
+def spherical_harmonics() -> F32:
     """Returns (directions, n) harmonics of orders 1 to 6, each order weaker than the one before."""
     directions = cube_directions(CUBE_SIDE)
-    x, y, z = directions.T
+    x, y, z = (np.vander(axis, HARMONIC_ORDER + 1, increasing=True).T for axis in directions.T)
     powers = [
         (order, a, order - c - a, c)
         for order in range(HARMONIC_ORDER + 1)
@@ -211,7 +211,7 @@ def spherical_harmonics() -> F64:
     ]
     # Polynomials made orthogonal on the sphere, degree by degree, are the harmonics.
     root_area = np.abs(directions).max(axis=1, keepdims=True) ** 1.5
-    polynomials = np.stack([x**a * y**b * z**c for _, a, b, c in powers], axis=1)
+    polynomials = np.array([x[a] * y[b] * z[c] for _, a, b, c in powers]).T
     weighted = polynomials * root_area
     harmonics = polynomials @ np.linalg.inv(np.linalg.cholesky(weighted.T @ weighted)).T
     order = np.array([power[0] for power in powers])
@@ -219,7 +219,7 @@ def spherical_harmonics() -> F64:
 
 
 @lru_cache(maxsize=16)
-def detector_basis(cells: tuple[int, int]) -> F64:
+def detector_basis(cells: tuple[int, int]) -> F32:
     """Returns (cells, n): the broadest smooth functions on a grid of (slow, fast) cells."""
     (down_size, down), (across_size, across) = (
         np.linalg.eigh(_matern((np.arange(count) + 0.5) / count, _DETECTOR_CORRELATION))
@@ -234,12 +234,11 @@ def detector_basis(cells: tuple[int, int]) -> F64:
     return _unit_rms(waves - waves.mean(axis=0))
 
 
-@lru_cache(maxsize=16)
-def module_basis(grid: DetectorGrid) -> tuple[F64, I64]:
-    """Returns (cells, modules) with 1 on each module's own cells, and the module of each cell."""
+def module_basis(grid: DetectorGrid) -> F32:
+    """Returns (cells, modules) with 1 on each module's own cells."""
     slow, fast = grid.slow.module_of_cells(), grid.fast.module_of_cells()
     module = (slow[:, None] * (fast[-1] + 1) + fast).ravel()
-    return (module[:, None] == np.arange(module.max() + 1)).astype(np.float64), module
+    return np.eye(module[-1] + 1, dtype=np.float32).take(module, axis=0)
 
 
 def _matern(points: F64, length: float) -> F64:
@@ -247,47 +246,6 @@ def _matern(points: F64, length: float) -> F64:
     return (1 + distance) * np.exp(-distance) + 1e-6 * np.eye(len(points))
 
 
-def _unit_rms(basis: F64) -> F64:
-    return np.ascontiguousarray(basis / max(np.sqrt((basis**2).sum(axis=1).mean()), 1e-300))
-
-
-# The trend of the surfaces with resolution.
-
-_SHELLS = 32
-_DEGREE = 4
-
-
-def surface_table(terms: Terms, parameters: F64) -> F64:
-    """Returns the table of the absorption and detector terms alone."""
-    return terms.table(parameters * np.isin(terms.names, ("absorption", "detector")))
-
-
-def _trend_bytes(located: LocatedBlock, *_: Any) -> int:
-    block = located.block
-    return 12 * len(block.uniques.key) + len(block.unique) * (4 + max(block.device.group_bytes, 8))
-
-
-@declares(_trend_bytes)
-def trend_sums(located: LocatedBlock, surfaces: F64, max_inverse_d2: float) -> F64:
-    """Returns (3, shells): the fulls, and the sums of their `b_derivative` and their `surfaces`."""
-    block = located.block
-    shell = (block.uniques.inverse_d2 * ((_SHELLS - 0.001) / max_inverse_d2)).astype(np.int32)
-    by_shell = block.device.group_by(shell.take(block.unique), _SHELLS)
-    return _trend_terms(by_shell, located.table_cells, block.device.upload(surfaces))
-
-
-def fit_trend(sums: F64) -> F64:
-    """Returns the trend of the surfaces with resolution, as coefficients for `np.polyval`.
-
-    Any function of resolution is the same for all fulls of a reflection, so the data say nothing
-    about it. What the smooth surfaces have of it is an accident of their bases, and is taken out.
-    The modules keep theirs, since it follows from steps that the data do show.
-    """
-    count, b_derivative, value = sums[:, sums[0] > 0]
-    degree = min(_DEGREE, len(count) // 4)
-    return np.polyfit(b_derivative / count, value / count, degree, w=np.sqrt(count))
-
-
-@SumKernel
-def _trend_terms(i: int, table_cells: TableCells, table: F64) -> tuple[float, float, float]:
-    return 1.0, float(table_cells.b_derivative[i]), table_sum(table_cells, i, table)
+def _unit_rms(basis: F64) -> F32:
+    size = max(np.linalg.norm(basis) / np.sqrt(len(basis)), 1e-300)
+    return np.ascontiguousarray(basis / size, np.float32)

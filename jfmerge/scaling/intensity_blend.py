@@ -17,15 +17,15 @@ from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.correction_table import LocatedBlock
 from jfmerge.scaling.preparation import profile_share
-from jfmerge.scaling.residuals import FitBlock, Residuals, mate_centres
+from jfmerge.scaling.residuals import Residuals, mate_centres, residual_bytes, residuals_of
 
 # I/σ from counting alone, at which a full takes half of each kind.
 _CROSSOVERS = np.array([7.5, 15.0, 30.0, 60.0, 120.0, 240.0, inf])
 
 
-def best_crossover(fits: Blocks[FitBlock], weighted: Blocks[WeightedBlock]) -> float:
+def best_crossover(weighted: Blocks[WeightedBlock], held_out: int) -> float:
     """Returns the crossover, in I/σ, at which equivalent fulls agree best."""
-    return float(_CROSSOVERS[total(fits, _disagreement, weighted.each()).argmin()])
+    return float(_CROSSOVERS[total(weighted, _disagreement, held_out).argmin()])
 
 
 @declares(lambda located, _: 8 * len(located.block.unique))
@@ -38,8 +38,12 @@ def with_crossover(located: LocatedBlock, crossover: float) -> LocatedBlock:
     return replace(located, block=replace(block, fulls=fulls))
 
 
-@declares(lambda _, weighted: len(weighted.block.uniques.key) * _CROSSOVERS.nbytes)
-def _disagreement(fit: FitBlock, weighted: WeightedBlock) -> F64:
+def _trial_bytes(weighted: WeightedBlock, _: int) -> int:
+    return residual_bytes(weighted.block) + len(weighted.block.uniques.key) * _CROSSOVERS.nbytes
+
+
+@declares(_trial_bytes)
+def _disagreement(weighted: WeightedBlock, held_out: int) -> F64:
     block, device = weighted.block, weighted.block.device
     losses = device.empty(len(block.uniques.key) * len(_CROSSOVERS), np.float64)
     _unique_losses(
@@ -49,7 +53,7 @@ def _disagreement(fit: FitBlock, weighted: WeightedBlock) -> F64:
         block.fulls,
         weighted.weights,
         weighted.means,
-        fit.residuals,
+        residuals_of(weighted, held_out),
         device.upload(_CROSSOVERS),
         losses,
     )
@@ -88,25 +92,21 @@ def _unique_losses(
     first = int(uniques.first[u])
     middle = int(uniques.first_minus[u])
     stop = int(uniques.stop[u])
-    plus, plus_weight = _moved_sums(fulls, weights, rows, first, middle, crossover)
-    minus, minus_weight = _moved_sums(fulls, weights, rows, middle, stop, crossover)
-    plus, minus = mate_centres(plus, plus_weight, minus, minus_weight, float(rows.coupling[first]))
-    loss = 0.0
+    plus, minus, loss = 0.0, 0.0, 0.0
     for i in range(first, stop):
         if rows.weight[i] > 0.0:
-            moved = _change(fulls, i, crossover) * weights.factor[i] - (
-                plus if i < middle else minus
-            )
-            loss += abs(rows.centred[i] * means.mean[u] + moved) / sqrt(float(weights.variance[i]))
-    losses[item] = loss
-
-
-def _moved_sums(
-    fulls: Fulls, weights: Weights, rows: Residuals, first: int, stop: int, crossover: float
-) -> tuple[float, float]:
-    top = 0.0
-    bottom = 0.0
+            moved = rows.weight[i] * _change(fulls, i, crossover) * weights.factor[i]
+            plus += moved if i < middle else 0.0
+            minus += 0.0 if i < middle else moved
+    plus, minus = mate_centres(
+        plus, rows.mate_weight[2 * u], minus, rows.mate_weight[2 * u + 1], float(rows.coupling[u])
+    )
+    plus += rows.centre[2 * u] * means.mean[u]
+    minus += rows.centre[2 * u + 1] * means.mean[u]
     for i in range(first, stop):
-        top += rows.weight[i] * _change(fulls, i, crossover) * weights.factor[i]
-        bottom += rows.weight[i]
-    return top, bottom
+        if rows.weight[i] > 0.0:
+            miss = (
+                rows.residual[i] * means.mean[u] + _change(fulls, i, crossover) * weights.factor[i]
+            )
+            loss += abs(miss - (plus if i < middle else minus)) / sqrt(float(weights.variance[i]))
+    losses[item] = loss

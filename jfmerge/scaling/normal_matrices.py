@@ -2,168 +2,164 @@
 
 They serve to cross-validate the terms and to precondition the solver (`joint_fit.py`), so a sample
 of the unique reflections is enough. The solution itself rests on every full.
+
+The sampled fulls of each normal block and fold are cut into slabs of whole unique reflections. The
+rows of J are formed for a few slabs at a time, and are centred so that their product eliminates
+the means.
 """
 
+from collections.abc import Iterator
 from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import ItemKernel
-from jfmerge.records.arrays import F64, I32, I64
-from jfmerge.scaling.correction_table import TableCells
-from jfmerge.scaling.correction_terms import NormalBlock, Terms
-from jfmerge.scaling.residuals import FitBlock, Residuals
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel
+from jfmerge.merging.unique_reflections import UniqueReflections
+from jfmerge.records.arrays import F32, F64, I32, I64, U8
+from jfmerge.scaling.correction_table import FullCells, TableCells, basis_row
+from jfmerge.scaling.correction_terms import NormalBlocks
+from jfmerge.scaling.residuals import TINY, FitBlock, Residuals
 
 FOLDS = 4
-_ROWS_PER_PARAMETER = 600
 _DRAW_BITS = 16
-# The size of a fold's rows and unique reflections together, over an even share of the rows.
-_UNEVEN_FOLD = 1.6
-
-
-class Columns(NamedTuple):
-    """Each parameter's basis function: values[offset + stride × (cell − first_cell)]."""
-
-    first_cell: I32
-    cells: I32
-    offset: I32
-    stride: I32
-    values: F64
+_SLAB_ROWS = 1024
+# Stands for a curvature of 0, so that the gradient can be divided by its root.
+_LEAST = 1e-100
+# Neither of these changes a result. A CPU works within its cache and on whole rows, and a card
+# needs many items.
+_ROWS_AT_ONCE = {"cpu": 16 * _SLAB_ROWS, "gpu": 256 * _SLAB_ROWS}
+_COLUMNS_PER_ITEM = {"cpu": 1 << 20, "gpu": 2}
 
 
 class Sampling(NamedTuple):
-    """Normal blocks that share no frame, and the share of the reflections that each samples."""
+    """The sample of each of some normal blocks that share no frame."""
 
-    normal_blocks: list[NormalBlock]
+    first_parameter: I32
+    width: I32
+    of_frame: I32
     shares: F64
-    rows: F64
-    """How many fulls each takes from one block of data, on average."""
+    """The share of the unique reflections that each normal block samples."""
+    first_slab: I64
+    """Where the slabs of each normal block and fold begin, and where the last end."""
+    rows: float
+    """How many fulls they take from one block of data, on average."""
+    columns: int
+    """One more than the parameters of the widest."""
 
 
-class _Segments(NamedTuple):
-    """Runs of sampled fulls that have the same unique reflection and the same normal block."""
+class _Sample(NamedTuple):
+    """Sampled fulls in the order of their slabs. A segment has those of one unique reflection."""
 
-    rows: I32
-    starts: I32
-    unique: I32
-    first_minus: I32
-
-
-def basis_columns(terms: Terms) -> Columns:
-    """Returns the basis functions of all parameters in the form that kernels read."""
-    offsets: dict[int, int] = {}
-    pool, described, used = [], [], 0
-    for term, _ in terms:
-        if id(term.basis) not in offsets:
-            offsets[id(term.basis)] = used
-            pool.append(term.basis.ravel())
-            used += term.basis.size
-        cells, count = term.basis.shape
-        start = offsets[id(term.basis)]
-        described += [(term.first_cell, cells, start + n, count) for n in range(count)]
-    first_cell, cells_of, offset, stride = np.array(described, np.int32).T
-    return Columns(first_cell, cells_of, offset, stride, np.concatenate(pool))
+    full: I32
+    slab: I64
 
 
 def plan_sampling(
-    normal_blocks: list[NormalBlock], fitted_per_frame: F64, blocks: int = 1
-) -> list[Sampling]:
-    """Returns the samples that give about 600 fulls per parameter, over all `blocks` of data."""
+    normal_blocks: NormalBlocks, fitted_per_frame: F64, per_parameter: int, blocks: int = 1
+) -> Sampling:
+    """Returns a sample of about `per_parameter` fulls per parameter, over all `blocks` of data."""
+    present = np.maximum(np.bincount(normal_blocks.of_frame, fitted_per_frame), 1)
+    rows = np.minimum(per_parameter * normal_blocks.width, present)
+    slabs = np.ceil(rows / (blocks * FOLDS * _SLAB_ROWS)).astype(np.int64)
+    return Sampling(
+        first_parameter=normal_blocks.first_parameter,
+        width=normal_blocks.width,
+        of_frame=normal_blocks.of_frame,
+        shares=rows / present,
+        first_slab=np.append(0, slabs.repeat(FOLDS).cumsum()),
+        rows=float(rows.sum() / blocks),
+        columns=int(normal_blocks.width.max()) + 1,
+    )
 
-    def sampling(disjoint: list[NormalBlock]) -> Sampling:
-        wanted = [_ROWS_PER_PARAMETER * (p.parameters.stop - p.parameters.start) for p in disjoint]
-        present = [max(fitted_per_frame[normal_block.frames].sum(), 1) for normal_block in disjoint]
-        rows = np.minimum(wanted, present)
-        return Sampling(disjoint, rows / present, rows / blocks)
 
-    if len(normal_blocks) > 1 and normal_blocks[-1].frames.start < normal_blocks[-2].frames.stop:
-        return [sampling(normal_blocks[:-1]), sampling(normal_blocks[-1:])]
-    return [sampling(normal_blocks)]
+def _rows_at_once(fit: FitBlock, sampling: Sampling) -> int:
+    return int(min(_ROWS_AT_ONCE[fit.located.block.device.name], sampling.rows / 3 + _SLAB_ROWS))
 
 
-def _matrix_bytes(fit: FitBlock, _: Columns, plan: list[Sampling]) -> float:
-    """Returns the memory for drawing and sorting the sample, and for one fold's design matrix with
-    its gradients.
+def _matrix_bytes(fit: FitBlock, plan: list[Sampling]) -> float:
+    """Returns the memory for drawing and sorting the sample, for the rows and products of the slabs
+    that are formed at once, and for the results.
     """
     block = fit.located.block
     fulls, most, results = len(block.unique), 0.0, 0
     for sampling in plan:
-        width = np.array([p.parameters.stop - p.parameters.start for p in sampling.normal_blocks])
         # Whole unique reflections are drawn, so the count scatters by more than its square root.
-        rows = np.minimum(sampling.rows + 30 * np.sqrt(sampling.rows), fulls)
-        sample = min(rows.sum(), fulls)
-        design = (8 * width * rows * _UNEVEN_FOLD / FOLDS).max()
-        most = max(most, sample * (12 + block.device.sort_bytes), 16 * sample + design)
-        results += 8 * (FOLDS + 1) * int((width**2).sum())
-    return 14 * fulls + most + results
+        sample = min(sampling.rows + 30 * sqrt(sampling.rows), fulls)
+        rows = min(max(_rows_at_once(fit, sampling), 3 * _SLAB_ROWS), sample)
+        products = min(sampling.first_slab[-1] * sampling.columns, rows + sampling.columns)
+        design = 8 * sampling.columns * (rows + products)
+        drawing = 10 * fulls + sample * (24 + block.device.sort_bytes)
+        most = max(most, drawing, 12 * sample + design)
+        results += 8 * FOLDS * len(sampling.shares) * sampling.columns**2
+    return most + results
 
 
 @declares(_matrix_bytes)
-def normal_matrices(fit: FitBlock, columns: Columns, plan: list[Sampling]) -> tuple[F64, ...]:
-    """Returns (folds, n, n + 1) for each normal block of n parameters.
+def normal_matrices(fit: FitBlock, plan: list[Sampling]) -> tuple[F64, ...]:
+    """Returns (normal blocks, folds, columns, columns) for each sampling.
 
-    The last column is the gradient, −½ ∂χ² / ∂parameter.
+    The last column is the gradient, −½ ∂χ² / ∂parameter. A narrower block is padded with zeros.
     """
-    on_device = fit.located.block.device.upload_record(columns)
-    return tuple(matrix for sampling in plan for matrix in _matrices(fit, on_device, sampling))
+    return tuple(_matrices(fit, sampling) for sampling in plan)
 
 
-def _matrices(fit: FitBlock, columns: Columns, sampling: Sampling) -> list[F64]:
-    block, table_cells = fit.located.block, fit.located.table_cells
-    device, xp = block.device, block.device.xp
-    block_of_frame = np.zeros(table_cells.frames, np.int32)
-    for n, normal_block in enumerate(sampling.normal_blocks):
-        block_of_frame[normal_block.frames] = n
-    keys = device.empty(len(block.unique), np.int64)
-    shares = device.upload(sampling.shares)
+def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
+    located, block, device = fit.located, fit.located.block, fit.located.block.device
+    columns, first_slab = sampling.columns, sampling.first_slab
+    on_device = device.upload_record(sampling)
+    sample = _drawn(fit, on_device)
+    slab_starts = device.xp.searchsorted(sample.slab, device.xp.arange(first_slab[-1] + 1))
+    starts = device.download(slab_starts)
+    batches = list(_batches(starts, _rows_at_once(fit, sampling), columns))
+    most_rows = max(starts[stop] - starts[first] for first, stop in batches)
+    buffer = device.empty(int(most_rows) * columns, np.float64)
+    sums = device.zeros((len(first_slab) - 1) * columns**2, np.float64)
+    span = min(_COLUMNS_PER_ITEM[device.name], columns)
+    for first, stop in batches:
+        part = _Sample(*(column[starts[first] : starts[stop]] for column in sample))
+        rows = len(part.full)
+        _fill_row(device, rows, part, on_device, located.cells, located.full_cells, buffer)
+        items = rows * -(-(columns - 1) // span)
+        _centre_segment(
+            device, items, part, block.unique, block.uniques, fit.residuals, columns, span, buffer
+        )
+        products = device.grams(buffer, columns, slab_starts[first : stop + 1])
+        low, high = first_slab.searchsorted([first, stop - 1], "right") - 1
+        items = (high + 1 - low) * columns
+        _add_slabs(device, items, low, on_device.first_slab, first, stop, columns, products, sums)
+        del products
+    return device.download(sums).reshape(-1, FOLDS, columns, columns)
+
+
+def _batches(starts: I64, rows: int, columns: int) -> Iterator[tuple[int, int]]:
+    """Yields ranges of one or more slabs, whose fulls and whose products have up to `rows` rows."""
+    first = 0
+    while first < len(starts) - 1:
+        stop = int(starts.searchsorted(starts[first] + rows, "right")) - 1
+        stop = max(min(stop, first + rows // columns), first + 1)
+        yield first, stop
+        first = stop
+
+
+def _drawn(fit: FitBlock, sampling: Sampling) -> _Sample:
+    block, device = fit.located.block, fit.located.block.device
+    slab, taken = (device.empty(len(block.unique), kind) for kind in (np.int64, np.uint8))
     _draw(
         device,
-        len(keys),
+        len(slab),
         block.unique,
         block.uniques.hash_code,
-        table_cells.frame,
-        fit.residuals,
-        device.upload(block_of_frame),
-        shares,
-        keys,
+        block.fulls.frame,
+        fit.residuals.weight,
+        sampling,
+        taken,
+        slab,
     )
-    rows = device.where(keys >= 0)
-    rows = rows.take(device.sort_order(keys.take(rows)))
-    keys = keys.take(rows)
-    starts = device.run_starts((keys << 32) | block.unique.take(rows))
-    segments = _Segments(rows, starts, block.unique, block.uniques.first_minus)
-    first_row = xp.searchsorted(keys, xp.arange(len(sampling.normal_blocks) * FOLDS + 1))
-    first_segment = device.download(xp.searchsorted(segments.starts, first_row.astype(np.int32)))
-    first_row = device.download(first_row)
-
-    def matrix(key: int) -> F64:
-        own = sampling.normal_blocks[key // FOLDS].parameters
-        width = own.stop - own.start
-        design = device.empty((first_row[key + 1] - first_row[key]) * width, np.float64)
-        items = (first_segment[key + 1] - first_segment[key]) * width
-        gradient = device.empty(items, np.float64)
-        _fill_design(
-            device,
-            items,
-            segments,
-            first_segment[key],
-            own.start,
-            width,
-            table_cells,
-            fit.residuals,
-            columns,
-            design,
-            gradient,
-        )
-        right = device.download(gradient.reshape(-1, width).sum(axis=0))
-        return np.column_stack([device.gram(design.reshape(-1, width)), right])
-
-    return [
-        np.stack([matrix(normal_block * FOLDS + fold) for fold in range(FOLDS)])
-        for normal_block in range(len(sampling.normal_blocks))
-    ]
+    fulls = device.where(taken)
+    sample = _Sample(fulls, slab.take(fulls))
+    return device.take(sample, device.sort_order(sample.slab))
 
 
 @ItemKernel
@@ -172,90 +168,161 @@ def _draw(
     unique: I32,
     hash_code: I64,
     frame: I32,
-    rows: Residuals,
-    block_of_frame: I32,
-    shares: F64,
-    keys: I64,
+    weight: F32,
+    sampling: Sampling,
+    taken: U8,
+    slab: I64,
 ) -> None:
-    normal_block = int(block_of_frame[frame[i]])
-    drawn = (hash_code[unique[i]] >> 3) & ((1 << _DRAW_BITS) - 1)
-    taken = rows.weight[i] > 0.0 and drawn < shares[normal_block] * (1 << _DRAW_BITS)
-    keys[i] = normal_block * FOLDS + (hash_code[unique[i]] >> 1) % FOLDS if taken else -1
+    normal_block = int(sampling.of_frame[frame[i]])
+    code = int(hash_code[unique[i]])
+    drawn = (code >> 3) & ((1 << _DRAW_BITS) - 1)
+    taken[i] = 0
+    if drawn < sampling.shares[normal_block] * (1 << _DRAW_BITS) and weight[i] > 0.0:
+        group = normal_block * FOLDS + (code >> 1) % FOLDS
+        slabs = sampling.first_slab[group + 1] - sampling.first_slab[group]
+        taken[i] = 1
+        slab[i] = sampling.first_slab[group] + (code >> (3 + _DRAW_BITS)) % slabs
 
 
-@ItemKernel
-def _fill_design(
-    item: int,
-    segments: _Segments,
-    first_segment: int,
-    first_parameter: int,
-    width: int,
-    table_cells: TableCells,
-    rows: Residuals,
-    columns: Columns,
+@LongItemKernel
+def _fill_row(
+    at: int,
+    sample: _Sample,
+    sampling: Sampling,
+    cells: TableCells,
+    full_cells: FullCells,
     design: F64,
-    gradient: F64,
 ) -> None:
-    """Fills one column of one segment's rows, centred so that their product eliminates the mean."""
-    segment = first_segment + item // width
-    column = item % width
-    first = int(segments.starts[segment])
-    stop = int(segments.starts[segment + 1])
-    origin = column - segments.starts[first_segment] * width
-    middle = int(segments.first_minus[segments.unique[segments.rows[first]]])
-    plus = 0.0
-    plus_inside = 0.0
-    minus = 0.0
-    minus_inside = 0.0
-    joint = 0.0
-    inside = 0.0
-    slope = 0.0
+    """Sets a row to the derivatives of a full's `table_sum` by its normal block's parameters."""
+    i, bases, start = int(sample.full[at]), cells.bases, at * sampling.columns
+    frame = int(full_cells.frame[i])
+    normal_block = int(sampling.of_frame[frame])
+    first = int(sampling.first_parameter[normal_block])
+    for column in range(sampling.columns):
+        design[start + column] = 0.0
+    for entry in range(4):
+        cell = frame + entry * full_cells.frames
+        if entry >= 2:
+            cell = int(full_cells.surfaces[2 * i + entry - 2])
+        factor = float(full_cells.b_derivative[i]) if entry == 1 else 1.0
+        if cell >= 0:
+            for term in range(cells.first_term[cell], cells.stop_term[cell]):
+                column = bases.first_parameter[term] - first
+                if column >= 0 and column < sampling.width[normal_block]:
+                    row = basis_row(cells, cell, term)
+                    for n in range(int(bases.width[term])):
+                        design[start + column + n] = factor * bases.values[row + n]
+
+
+@LongItemKernel
+def _centre_segment(
+    item: int,
+    sample: _Sample,
+    unique: I32,
+    uniques: UniqueReflections,
+    rows: Residuals,
+    columns: int,
+    span: int,
+    design: F64,
+) -> None:
+    """Turns some columns of a segment into rows whose product is its share of the normal matrix.
+
+    As in Welford's variance, the first row of each Friedel mate keeps the running mean, and each
+    later row becomes its weighted difference from that. The two means are then mixed by the
+    Cholesky factor of what χ² has left: their difference, and their differences from fulls outside
+    the normal block. The last column gets the values whose product with the others is the gradient.
+    """
+    spans = (columns + span - 2) // span
+    first = item // spans
+    u, slab = int(unique[sample.full[first]]), int(sample.slab[first])
+    if first > 0 and _is_in_segment(sample, unique, max(first - 1, 0), u, slab):
+        return
+    left = (item - first * spans) * span
+    count = min(span, columns - 1 - left)
+    middle = first
+    stop = first
+    while _is_in_segment(sample, unique, stop, u, slab):
+        middle += 1 if sample.full[stop] < uniques.first_minus[u] else 0
+        stop += 1
+    plus, plus_score = _contrasts(sample, rows, first, middle, columns, left, count, design)
+    minus, minus_score = _contrasts(sample, rows, middle, stop, columns, left, count, design)
+    plus_score -= plus * rows.centre[2 * u]
+    minus_score -= minus * rows.centre[2 * u + 1]
+
+    all_plus, all_minus = rows.mate_weight[2 * u] + TINY, rows.mate_weight[2 * u + 1] + TINY
+    tie = rows.coupling[u] * all_plus * all_minus / (all_plus + all_minus)
+    plus_share, minus_share = plus / all_plus, minus / all_minus
+    upper = sqrt(max(plus * (1.0 - plus_share) + tie * plus_share * plus_share, _LEAST))
+    mixed = -tie * plus_share * minus_share / upper
+    lower = minus * (1.0 - minus_share) + tie * minus_share * minus_share - mixed * mixed
+    lower = sqrt(max(lower, _LEAST))
+    one, other = first * columns + left, middle * columns + left
+    if min(middle - first, stop - middle) == 0:
+        # With one mate alone there is one mean, and nothing is mixed.
+        only = upper if middle == stop else lower
+        for n in range(count):
+            design[one + n] *= only
+        if left == 0:
+            design[one + columns - 1] = (plus_score + minus_score) / only
+        return
+    for n in range(count):
+        design[one + n] = upper * design[one + n] + mixed * design[other + n]
+        design[other + n] *= lower
+    if left == 0:
+        design[one + columns - 1] = plus_score / upper
+        design[other + columns - 1] = (minus_score - mixed * plus_score / upper) / lower
+
+
+def _is_in_segment(sample: _Sample, unique: I32, at: int, u: int, slab: int) -> bool:
+    if at >= sample.full.size:
+        return False
+    return unique[sample.full[at]] == u and sample.slab[at] == slab
+
+
+def _contrasts(
+    sample: _Sample,
+    rows: Residuals,
+    first: int,
+    stop: int,
+    columns: int,
+    left: int,
+    count: int,
+    design: F64,
+) -> tuple[float, float]:
+    """Runs Welford's steps on one mate's rows, and returns Σ weight and Σ weight × residual."""
+    total, score, mean = 0.0, 0.0, first * columns + left
     for at in range(first, stop):
-        i = int(segments.rows[at])
-        value = _basis_value(columns, first_parameter + column, table_cells, i)
-        design[origin + at * width] = value
-        slope += value * rows.weight[i] * rows.centred[i]
-        joint += rows.share[i] * value
-        inside += rows.share[i]
-        if i < middle:
-            plus += rows.mate_share[i] * value
-            plus_inside += rows.mate_share[i]
-        else:
-            minus += rows.mate_share[i] * value
-            minus_inside += rows.mate_share[i]
-    gradient[item] = slope
-    tie = sqrt(float(rows.coupling[segments.rows[first]]))
-    joint = tie * _centring(joint, inside)
-    plus = joint + (1.0 - tie) * _centring(plus, plus_inside)
-    minus = joint + (1.0 - tie) * _centring(minus, minus_inside)
-    for at in range(first, stop):
-        i = int(segments.rows[at])
-        value = design[origin + at * width] - (plus if i < middle else minus)
-        design[origin + at * width] = sqrt(float(rows.weight[i])) * value
+        weight = float(rows.weight[sample.full[at]])
+        residual = float(rows.residual[sample.full[at]])
+        if at > first:
+            share, own = weight / (total + weight), at * columns + left
+            size = sqrt(total * share)
+            for n in range(count):
+                difference = design[own + n] - design[mean + n]
+                design[mean + n] += share * difference
+                design[own + n] = size * difference
+            if left == 0:
+                design[own + columns - 1] = size * (residual - score / total)
+        total += weight
+        score += weight * residual
+    return total, score
 
 
-def _centring(weighted: float, inside: float) -> float:
-    """Fulls outside the normal block also fix the mean, so only a part of it is subtracted."""
-    if inside > 1.0 - 1e-5:
-        return weighted / inside
-    return weighted / (1.0 + sqrt(1.0 - inside))
-
-
-def _basis_value(columns: Columns, parameter: int, table_cells: TableCells, i: int) -> float:
-    first = int(columns.first_cell[parameter])
-    cell = int(table_cells.frame[i])
-    b_derivative = 1.0
-    if first >= 2 * table_cells.frames:
-        # The directions of all sweeps come before the pixels of all detectors.
-        cell = int(table_cells.direction[i])
-        if cell < first:
-            cell = int(table_cells.pixel[i])
-    elif first >= table_cells.frames:
-        cell += table_cells.frames
-        b_derivative = float(table_cells.b_derivative[i])
-    if cell < first or cell >= first + columns.cells[parameter]:
-        return 0.0
-    return (
-        b_derivative
-        * columns.values[columns.offset[parameter] + columns.stride[parameter] * (cell - first)]
-    )
+@LongItemKernel
+def _add_slabs(
+    item: int,
+    first_group: int,
+    first_slab: I64,
+    first: int,
+    stop: int,
+    columns: int,
+    products: F64,
+    sums: F64,
+) -> None:
+    """Adds one row of the products of slabs `first` up to `stop` to its normal block and fold."""
+    group, row = first_group + item // columns, item % columns
+    target = (group * columns + row) * columns
+    for slab in range(max(first_slab[group], first), min(first_slab[group + 1], stop)):
+        source = ((slab - first) * columns + row) * columns
+        for n in range(columns):
+            sums[target + n] += products[source + n]

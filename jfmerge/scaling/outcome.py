@@ -23,8 +23,8 @@ from jfmerge.records.arrays import F64, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.records.rows import RowSource
 from jfmerge.records.sweep import Sweep
+from jfmerge.scaling.cross_validation import TermValidation
 from jfmerge.scaling.frame_scales import FrameFindings
-from jfmerge.scaling.joint_fit import TermValidation
 from jfmerge.scaling.scaling_model import ScalingModel
 from jfmerge.symmetry.indexing import Indexing
 from jfmerge.symmetry.report import SymmetryReport
@@ -147,11 +147,11 @@ class Outcome:
 
 
 def describe_frames(found: FrameFindings, model: ScalingModel, r_meas: F64) -> FrameReport:
-    table, count = model.table(), len(found.applied)
+    scale, b = model.by_frame()
     return FrameReport(
-        scale=np.where(found.scales.blank, 0, found.applied * np.exp(table[:count])),
+        scale=np.where(found.scales.blank, 0, found.applied * scale),
         relative_scale=found.scales.relative,
-        b=table[count : 2 * count],
+        b=b,
         correlation=found.scales.correlation,
         extra_error=np.hypot(found.scales.misfit, model.noise.frame_error),
         compared=model.fitted_per_frame,
@@ -161,11 +161,10 @@ def describe_frames(found: FrameFindings, model: ScalingModel, r_meas: F64) -> F
 
 
 def describe_corrections(model: ScalingModel) -> CorrectionReport:
-    fit = model.fit
     return CorrectionReport(
         verdicts=model.verdicts(),
         crossover=model.crossover,
-        parameters=sum(fit.strengths[name] > 0 for name in fit.terms.names),
+        parameters=int(np.count_nonzero(model.fit.prior)),
         rounds=model.rounds,
         converged=model.converged,
     )

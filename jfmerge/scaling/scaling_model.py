@@ -23,21 +23,23 @@ from jfmerge.merging.wavelengths import (
     reflections_on_frames,
 )
 from jfmerge.merging.weights import NoiseModel, starting_model
-from jfmerge.records.arrays import F64, I32, Mask
+from jfmerge.records.arrays import F32, F64, I32, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.scaling.correction_table import (
     LocatedBlock,
-    block_extent,
     correction_factors,
-    join_extents,
-    lay_out,
+    fit_trend,
     locate_block,
+    trend_sums,
 )
-from jfmerge.scaling.correction_terms import Terms, fit_trend, surface_table, trend_sums
+from jfmerge.scaling.correction_terms import Terms
+from jfmerge.scaling.cross_validation import TermValidation
+from jfmerge.scaling.frame_term import FrameTerm, frame_sums
 from jfmerge.scaling.intensity_blend import best_crossover, with_crossover
-from jfmerge.scaling.joint_fit import FrameTerm, JointFit, TermValidation, frame_sums
+from jfmerge.scaling.joint_fit import JointFit
 from jfmerge.scaling.options import FRAMES, CorrectionOptions, MergeOptions
-from jfmerge.scaling.residuals import FitBlock, fit_block, fitted_by_frame, scale_families
+from jfmerge.scaling.residuals import fit_block, fitted_by_frame, scale_families
+from jfmerge.scaling.table_layout import block_extent, join_extents, lay_out
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import Symmetry
 
@@ -89,12 +91,12 @@ class ScalingModel:
         extent = join_extents(blocks.collect(block_extent))
         self._extent = extent
         layout = lay_out(sweeps, extent.pivot, extent.spot_area)
-        self._located = blocks.map(locate_block, layout)
         terms = Terms(sweeps, layout, corrections.terms)
+        self._located = blocks.map(locate_block, layout, terms.bases)
         self._frames = FrameTerm(self._offsets)
         self._trend = np.zeros(1)
-        self._table: tuple[F64 | None, F64] = None, np.zeros(0)
-        self._last_weighted: tuple[tuple[object, ...], Blocks[WeightedBlock]] | None = None
+        self._factors: tuple[tuple[F64, ...], Blocks[F32]] | None = None
+        self._weighted: tuple[tuple[object, ...], Blocks[WeightedBlock]] | None = None
         self.fit = JointFit(terms, np.zeros(terms.size))
         frame_error = np.zeros(layout.frames)
         for part in poor:
@@ -150,13 +152,10 @@ class ScalingModel:
         """Starts the scale terms from a rough ln(scale) and a weight for each frame."""
         self.fit.parameters = self.fit.terms.fitted_to_scales(log_scale, weight)
 
-    def table(self) -> F64:
-        """Returns the current table of corrections; see `correction_table.py`."""
-        if self._table[0] is not self.fit.parameters:
-            self._table = self.fit.parameters, self.fit.terms.table(self.fit.parameters)
-        table = self._table[1].copy()
-        table[: len(self._frames.scale)] += np.log(self._frames.scale)
-        return table
+    def by_frame(self) -> tuple[F64, F64]:
+        """Returns the scale and the B that the corrections give each frame."""
+        log_scale, b = self.fit.terms.by_frame(self.fit.parameters)
+        return np.exp(log_scale) * self._frames.scale, b
 
     def verdicts(self) -> dict[str, TermValidation]:
         """Returns the strength and the cross-validated gain of each term."""
@@ -169,12 +168,15 @@ class ScalingModel:
 
     def _weighted_with(self, noise: NoiseModel) -> Blocks[WeightedBlock]:
         # None of these is ever changed in place.
-        model = self._located, self.fit.parameters, self._frames.scale, self._trend, noise
-        if self._last_weighted is None or not all(map(is_, model, self._last_weighted[0])):
-            self._last_weighted = None
-            weighted = self._located.map(_means_of_located, self.table(), self._trend, noise)
-            self._last_weighted = model, weighted
-        return self._last_weighted[1]
+        corrections = self.fit.parameters, self._frames.scale, self._trend
+        model = self._located, noise, *corrections
+        if self._weighted is None or not all(map(is_, model, self._weighted[0])):
+            self._weighted = None
+            if self._factors is None or not all(map(is_, corrections, self._factors[0])):
+                self._factors = None
+                self._factors = corrections, self._located.map(correction_factors, *corrections)
+            self._weighted = model, self._located.map(_means, self._factors[1].each(), noise)
+        return self._weighted[1]
 
     def fit_corrections(self) -> None:
         """Fits the corrections until they converge, for at most 12 rounds.
@@ -188,8 +190,7 @@ class ScalingModel:
             change = self._joint_step(linearise=True)
             self._update_noise(self.weighted())
         if self._extent.has_both_intensities:
-            weighted = self.weighted()
-            self.crossover = best_crossover(self._fit_blocks(weighted), weighted)
+            self.crossover = best_crossover(self.weighted(), self._options.held_out)
             self._located = self._located.map(with_crossover, self.crossover)
         # Frames come first, so that no other term is credited with what they would have taken.
         fits_frames = FRAMES in self._options.terms and self._frame_step(validate=True)
@@ -201,7 +202,7 @@ class ScalingModel:
             self._update_noise(self.weighted())
             change = self._joint_step()
             self.converged = change < max(_CONVERGED, _CONVERGED_PART * self.errors.b)
-        surfaces = surface_table(self.fit.terms, self.fit.parameters)
+        surfaces = self.fit.parameters * self.fit.terms.named("absorption", "detector")
         sums = total(self._located, trend_sums, surfaces, self._extent.max_inverse_d2)
         self._trend = fit_trend(sums)
 
@@ -241,7 +242,7 @@ class ScalingModel:
         """Returns a label for each sweep. Those that share one are on a common scale."""
         if len(self._offsets) == 2:
             return np.zeros(1, np.int32)
-        return scale_families(self._fit_blocks(self.weighted()), self._offsets)
+        return scale_families(self.weighted(), self._offsets, self._options.held_out)
 
     def fit_errors(self) -> None:
         """Fits the error model to convergence, with the corrections fixed."""
@@ -249,23 +250,18 @@ class ScalingModel:
 
     def _joint_step(self, linearise: bool = False, validate: bool = False) -> float:
         self.rounds += 1
-        blocks = self._fit_blocks(self.weighted())
+        blocks = self.weighted().map(fit_block, self._located.each(), self._options.held_out)
         self.fitted_per_frame, weights = total(blocks, fitted_by_frame)
         if linearise:
-            self.fit.linearise(blocks, self.fitted_per_frame)
-        if validate:
-            self.fit.choose_strengths()
+            self.fit.linearise(blocks, self.fitted_per_frame, validate)
         return self.fit.step(blocks, weights.sum())
 
     def _frame_step(self, validate: bool = False) -> bool:
-        halves = total(self._fit_blocks(self.weighted()), frame_sums)
+        halves = total(self.weighted(), frame_sums, self._options.held_out)
         if validate and not self._frames.validate(halves):
             return False
         self._frames.update(halves)
         return True
-
-    def _fit_blocks(self, weighted: Blocks[WeightedBlock]) -> Blocks[FitBlock]:
-        return weighted.map(fit_block, self._located.each(), self._options.held_out)
 
     def _update_noise(self, weighted: Blocks[WeightedBlock]) -> None:
         self.noise, self.errors = updated_noise(weighted, self.noise)
@@ -276,8 +272,6 @@ def _with_screw_axes(located: LocatedBlock, symmetry: Symmetry) -> LocatedBlock:
     return replace(located, block=with_screw_axes(located.block, symmetry))
 
 
-@declares(lambda located, *_: means_bytes(located.block) + 4 * len(located.block.unique))
-def _means_of_located(
-    located: LocatedBlock, table: F64, trend: F64, noise: NoiseModel
-) -> WeightedBlock:
-    return compute_means(located.block, correction_factors(located, table, trend), noise)
+@declares(lambda located, *_: means_bytes(located.block))
+def _means(located: LocatedBlock, factor: F32, noise: NoiseModel) -> WeightedBlock:
+    return compute_means(located.block, factor, noise)

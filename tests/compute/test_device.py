@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jfmerge.compute.device import Device
+from jfmerge.compute.grams import grams_by_element
 from tests.kernels import IndexFacts
 
 
@@ -71,3 +72,11 @@ def test_earlier_rows_with_the_same_key(device, reach):
     # The CPU has its own way, and the other needs no card to be tested.
     for method in (device.earlier_equal, partial(Device.earlier_equal, device)):
         assert device.download(method(device.upload(keys), 50, reach)).tolist() == expected
+
+
+def test_grams_of_runs_of_rows(device):
+    matrix, starts = np.random.default_rng(0).normal(size=(90, 7)), np.array([5, 6, 6, 40, 95])
+    expected = [run.T @ run for run in np.split(matrix, starts[1:-1] - 5)]
+    for grams in (device.grams, partial(grams_by_element, device)):
+        found = device.download(grams(device.upload(matrix), 7, device.upload(starts)))
+        assert np.allclose(found.reshape(-1, 7, 7), expected, rtol=1e-12, atol=1e-12)

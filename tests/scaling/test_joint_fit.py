@@ -1,11 +1,14 @@
 """The fit's equations against a plain dense least-squares problem and finite differences."""
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.special import sph_harm_y
 
 from jfmerge.compute.blocks import LocalBlocks
@@ -17,18 +20,15 @@ from jfmerge.records.reflections import MemorySource
 from jfmerge.records.sweep import middle_angles, rotate
 from jfmerge.records.timing import StageClock
 from jfmerge.scaling import correction_terms
-from jfmerge.scaling.correction_table import (
-    CUBE_SIDE,
-    block_extent,
-    correction_factors,
-    lay_out,
-    locate_block,
-)
+from jfmerge.scaling.correction_table import correction_factors, locate_block, trend_sums
+from jfmerge.scaling.cross_validation import FoldEquations, validate
+from jfmerge.scaling.frame_term import frame_sums
 from jfmerge.scaling.frames import plan_spans
-from jfmerge.scaling.joint_fit import FoldEquations, JointFit, validate
-from jfmerge.scaling.normal_matrices import basis_columns, normal_matrices, plan_sampling
+from jfmerge.scaling.joint_fit import JointFit
+from jfmerge.scaling.normal_matrices import normal_matrices, plan_sampling
 from jfmerge.scaling.options import CORRECTIONS, ReductionOptions
-from jfmerge.scaling.residuals import fit_block, fitted_by_frame, gradient_by_cell
+from jfmerge.scaling.residuals import connected_parts, fit_block, fitted_by_frame, gradient
+from jfmerge.scaling.table_layout import CUBE_SIDE, block_extent, lay_out
 from jfmerge.simulation.simulate import simulate
 from jfmerge.store.checkpoints import Checkpoint
 from jfmerge.symmetry.indexing import choose_start
@@ -38,7 +38,8 @@ from tests.simulation.sweeps import SMALL
 BIJVOET = 0.5
 
 
-def linearised(device, bijvoet=BIJVOET):
+@cache
+def linearised(device):
     """Two short sweeps at the start of the fit, and the same problem as dense host arrays."""
     settings = replace(SMALL, d_min=4.5, frames=80)
     source = MemorySource.of([simulate(replace(settings, seed=n)).reflections for n in (1, 2)])
@@ -63,19 +64,21 @@ def linearised(device, bijvoet=BIJVOET):
     )
     extent = block_extent(block)
     layout = lay_out(source.sweeps, extent.pivot, extent.spot_area)
-    located, model = (
-        locate_block(block, layout),
-        correction_terms.Terms(source.sweeps, layout, CORRECTIONS),
-    )
+    terms = correction_terms.Terms(source.sweeps, layout, CORRECTIONS)
+    located = locate_block(block, layout, terms.bases)
     noise = starting_model(extent.max_inverse_d2, np.zeros(160), 6.0)
-    noise.bijvoet[:] = bijvoet
-    weighted = compute_means(
-        block, correction_factors(located, np.zeros(layout.size), np.zeros(1)), noise
-    )
+    noise.bijvoet[:] = BIJVOET
+    weighted = compute_means(block, device.upload(np.ones(len(block.unique), np.float32)), noise)
     fit = fit_block(weighted, located, NO_FOLD)
 
-    frame, b_derivative, direction, pixel = map(device.download, located.table_cells[:4])
-    tables = np.array([model.table(unit) for unit in np.eye(model.size)]).T
+    frame, b_derivative, surfaces = map(device.download, located.full_cells[:3])
+    direction, pixel = device.download(located.cells.place)[surfaces].reshape(-1, 2).T
+    tables = np.hstack(
+        [
+            np.pad(basis, ((first, layout.size - first - len(basis)), (0, 0)))
+            for _, _, first, basis in terms.terms
+        ]
+    ).astype(float)
     design = (
         tables[frame]
         + tables[160 + frame] * b_derivative[:, None]
@@ -93,9 +96,11 @@ def chi_squared(case, parameters):
     mate, uniques = 2 * case.unique + case.minus, case.unique.max() + 1
     weights = np.bincount(mate, weight, 2 * uniques) + 1e-300
     means = np.bincount(mate, weight * miss, 2 * uniques) / weights
-    coupling = np.zeros(uniques)
-    coupling[case.unique] = case.rows.coupling
-    between = coupling * (means[::2] - means[1::2]) ** 2 / (1 / weights[::2] + 1 / weights[1::2])
+    between = (
+        case.rows.coupling
+        * (means[::2] - means[1::2]) ** 2
+        / (1 / weights[::2] + 1 / weights[1::2])
+    )
     return np.sum(weight * (miss - means[mate]) ** 2) + between.sum()
 
 
@@ -104,46 +109,95 @@ def curvature(case, direction):
     return ends / 2 - chi_squared(case, 0 * direction)
 
 
-def whole_matrices(case):
-    plan = plan_sampling(case.model.normal_blocks, fitted_by_frame(case.fit)[0])
-    return [f.sum(axis=0) for f in normal_matrices(case.fit, basis_columns(case.model), plan)]
+def fold_matrices(case, terms):
+    fitted = fitted_by_frame(case.fit)[0]
+    plan = [plan_sampling(own, fitted, 600) for own in terms.normal_blocks]
+    return [folds for own in normal_matrices(case.fit, plan) for folds in own]
 
 
 def test_gradient_and_normal_matrix_match_finite_differences(device):
     case = linearised(device)
     assert 0.1 < np.median(case.rows.coupling[case.rows.coupling < 1]) < 1
-    (equations,) = whole_matrices(case)
-    gradient = case.model.gradient(gradient_by_cell(case.fit, np.zeros(case.layout.size), True))
-    assert_allclose(equations[:, -1], gradient, atol=1e-5 * np.abs(gradient).max())
-    for direction in np.random.default_rng(0).normal(0, 0.01, (5, case.model.size)):
+    (folds,) = fold_matrices(case, case.terms)
+    equations = folds.sum(axis=0)[:-1]
+    downhill = gradient(case.fit, np.zeros(case.terms.size), True)
+    assert_allclose(equations[:, -1], downhill, atol=1e-6 * np.abs(downhill).max())
+    for direction in np.random.default_rng(0).normal(0, 0.01, (5, case.terms.size)):
         slope = (chi_squared(case, -direction) - chi_squared(case, direction)) / 4
-        assert gradient @ direction == pytest.approx(slope, rel=1e-8)
-        product = -case.model.gradient(
-            gradient_by_cell(case.fit, case.model.table(direction), False)
-        )
+        assert downhill @ direction == pytest.approx(slope, rel=1e-8)
+        product = -gradient(case.fit, direction, False)
         assert product @ direction == pytest.approx(curvature(case, direction), rel=1e-8)
-        assert_allclose(equations[:, :-1] @ direction, product, atol=1e-5 * np.abs(product).max())
+        assert_allclose(equations[:, :-1] @ direction, product, atol=1e-9 * np.abs(product).max())
 
 
 def test_normal_blocks_are_parts_of_the_whole_matrix_and_give_the_same_step(device, monkeypatch):
-    def step(case):
-        fit, blocks = JointFit(case.model, np.zeros(case.model.size)), LocalBlocks([case.fit])
+    def step(terms):
+        fit, blocks = JointFit(terms, np.zeros(terms.size)), LocalBlocks([case.fit])
         fit.linearise(blocks, fitted_by_frame(case.fit)[0])
         fit.step(blocks, 1.0)
         return fit.parameters
 
-    case = linearised(device, bijvoet=0.0)
-    (whole,), exact = whole_matrices(case), step(case)
+    case = linearised(device)
+    (whole,), exact = fold_matrices(case, case.terms), step(case.terms)
     monkeypatch.setattr(correction_terms, "_MAX_DENSE_PARAMETERS", 10)
-    split = linearised(device, bijvoet=0.0)
-    assert len(split.model.normal_blocks) == 3
-    for normal_block, equations in zip(
-        split.model.normal_blocks, whole_matrices(split), strict=True
+    split = correction_terms.Terms(case.source.sweeps, case.layout, CORRECTIONS)
+    edges = np.concatenate([own.first_parameter for own in split.normal_blocks])
+    assert len(edges) == 3
+    for own, folds in zip(
+        np.split(np.arange(split.size), edges[1:]), fold_matrices(case, split), strict=True
     ):
-        own = whole[normal_block.parameters]
-        expected = np.column_stack([own[:, normal_block.parameters], own[:, -1]])
-        assert_allclose(equations, expected, atol=1e-4 * np.abs(expected).max())
+        expected = whole[:, own][:, :, [*own, -1]]
+        assert_allclose(folds[:, :-1], expected, atol=1e-7 * np.abs(expected).max())
     assert curvature(case, step(split) - exact) < 0.01 * curvature(case, exact)
+
+
+def test_factors_and_trend_follow_the_basis_functions(device):
+    case, random = linearised(device), np.random.default_rng(0)
+    parameters, scale = random.normal(0, 0.1, case.terms.size), random.uniform(0.5, 2, 160)
+    factor = correction_factors(case.located, parameters, scale, np.array([3.0, 0.1]))
+    table_sum = case.design @ parameters
+    expected = np.exp(3 * case.b_derivative + 0.1 - table_sum) / scale[case.frame]
+    assert_allclose(device.download(factor), expected, rtol=1e-6)
+    assert_allclose(case.terms.by_frame(parameters).ravel(), case.tables[:320] @ parameters)
+
+    inverse_d2 = device.download(case.block.uniques.inverse_d2)[case.unique]
+    shell = (31.999 * inverse_d2 / inverse_d2.max()).astype(int)
+    expected = [np.bincount(shell, values) for values in (None, case.b_derivative, table_sum)]
+    assert_allclose(trend_sums(case.located, parameters, inverse_d2.max()), expected, atol=1e-6)
+
+
+def test_the_extent_covers_the_fulls(device):
+    case = linearised(device)
+    fulls, extent = device.download_record(case.block.fulls), case.extent
+    inverse_d2 = device.download(case.block.uniques.inverse_d2)[case.unique]
+    spots = np.column_stack([fulls.y, fulls.x])
+    assert np.array_equal(extent.spot_area, [spots.min(axis=0), spots.max(axis=0)])
+    assert (extent.max_inverse_d2, extent.has_both_intensities) == (inverse_d2.max(), False)
+    strong = fulls.intensity**2 > 25 * (fulls.v0 + fulls.v1 * abs(fulls.intensity))
+    assert extent.pivot == pytest.approx(inverse_d2[strong].mean(), rel=1e-5)
+
+
+def test_frame_sums_hold_the_slope_and_curvature_of_each_frame(device):
+    case = linearised(device)
+    count, _, score, weight, free_weight, _ = frame_sums(case.weighted, NO_FOLD).sum(axis=0)
+    assert_allclose([count, weight], fitted_by_frame(case.fit))
+    for frame in (10, 100):
+        own = np.flatnonzero(case.frame == frame)
+        alone = SimpleNamespace(
+            **vars(case) | {"design": np.arange(len(case.frame))[:, None] == own}
+        )
+        ones = np.ones(len(own))
+        slope = (chi_squared(alone, -ones) - chi_squared(alone, ones)) / 4
+        assert score[frame] == pytest.approx(slope, rel=1e-4)
+        curvatures = [curvature(alone, unit) for unit in np.eye(len(own))]
+        assert free_weight[frame] == pytest.approx(sum(curvatures), rel=1e-6)
+
+
+@pytest.mark.parametrize("count", [0, 150, 300, 2000])
+def test_connected_parts_are_those_of_scipy(count):
+    links = np.random.default_rng(count).integers(300, size=(2, count))
+    graph = coo_array((np.ones(count), tuple(links)), (300, 300))
+    assert np.array_equal(connected_parts(links, 300), connected_components(graph, False)[1])
 
 
 def test_direction_cells_hold_the_diffracted_beam_in_the_crystal_frame(device):
@@ -153,7 +207,7 @@ def test_direction_cells_hold_the_diffracted_beam_in_the_crystal_frame(device):
     angles = middle_angles(sweep, fulls.frame[own])
     q = rotate(np.column_stack(fulls[:3])[own] @ geometry.ub.T, geometry.axis, angles)
     beam = rotate(q * sweep.wavelength + geometry.beam, geometry.axis, -angles)
-    found = cube_directions(CUBE_SIDE)[case.direction[own] - case.layout.first_direction[0]]
+    found = cube_directions(CUBE_SIDE)[case.direction[own] - case.layout.lookup.first_direction[0]]
     cosines = (found * beam).sum(axis=1) / np.linalg.norm(beam, axis=1)
     assert cosines.min() > np.cos(np.radians(2.6))
 
@@ -168,18 +222,21 @@ def test_the_absorption_basis_spans_the_spherical_harmonics_and_no_more():
         return np.linalg.norm(harmonic - fitted) / np.linalg.norm(harmonic)
 
     assert basis.shape[1] == (correction_terms.HARMONIC_ORDER + 1) ** 2
-    assert max(map(left_over, range(1, correction_terms.HARMONIC_ORDER + 1))) < 1e-8
+    assert (
+        max(map(left_over, range(1, correction_terms.HARMONIC_ORDER + 1)))
+        < np.finfo(np.float32).eps
+    )
     assert left_over(correction_terms.HARMONIC_ORDER + 1) > 0.9
 
 
 def test_validation_keeps_a_real_term_and_reports_its_gain_on_held_out_rows():
     random = np.random.default_rng(1)
-    names = np.array(["absorption"] * 20 + ["modules"] * 20)
+    kinds = np.repeat([1, 0], 20)
     design = random.normal(0, 10, (4, 200, 40))
     data = design[..., :20] @ random.normal(0, 0.03, 20) + random.normal(size=(4, 200))
     matrix, right = design.transpose(0, 2, 1) @ design, np.einsum("fri,fr->fi", design, data)
     verdicts = validate(
-        [FoldEquations(names, matrix, right)], {"modules": 0.01, "absorption": 0.03}
+        [FoldEquations(kinds, matrix[None], right[None])], {"modules": 0.01, "absorption": 0.03}
     )
 
     assert verdicts["modules"].strength == 0
