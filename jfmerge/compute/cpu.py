@@ -1,65 +1,44 @@
 """The CPU as a device: NumPy arrays, and compiled kernels that run on a pool of threads.
 
-A kernel's machine code is loaded with llvmlite alone, because Numba is slow to import and is needed
-only to compile. The radix sort at the end serves `Cpu.sort_order`.
+Long arrays go through the kernels of `cpu_arrays` and `cpu_sort`, and short ones through NumPy.
 """
 
-import ctypes
-import hashlib
-import os
-import threading
-from collections.abc import Callable
-from functools import cache
-from itertools import pairwise
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute import cpu_arrays, cpu_sort
+from jfmerge.compute.cpu_pool import launch
 from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
-from jfmerge.compute.kernel import HeavyItemKernel
-from jfmerge.compute.kernel_cache import machine_code
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.records.arrays import F64, I32, I64
 
-Loop = Callable[[int, int, bytes, int, int], None]
-"""A compiled kernel. It takes the first item, the end, the packed arguments, and two addresses:
-those of the keys and of the sums.
-"""
+# The heads of the words, as the loops of `cpu_compiler` read them.
+_ITEM_HEAD, _COUNT_HEAD, _SUM_HEAD = (struct.Struct(f"{words}q").pack for words in (1, 4, 9))
+_NONE = np.empty(0, np.int32)
 
-_ROWS_PER_SUM = 1 << 16
-_MOST_SUMS = 32
-_GRAM_ROWS = 1 << 11
-_LEAST_FOR_RADIX = 1 << 15
-
-
-# Numba's functions return a status, and first take pointers for a result and an exception.
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int32,
-    *(ctypes.c_void_p,) * 2,
-    *(ctypes.c_int64,) * 2,
-    ctypes.c_char_p,
-    *(ctypes.c_int64,) * 2,
-)
-
-
-# With this few bits to a radix digit, the places being written to stay in the processor's cache.
-_MOST_DIGIT_BITS = 11
-_PARTS = 16
+_TASKS_PER_THREAD = 8
+_ROWS_PER_PART = 1 << 10
+_MOST_SEGMENT_PARTS = 256
+# Threads that write to one cache line, or to the next, slow each other down.
+_GAP_BYTES = 128
+_LEAST_FOR_RADIX = 1 << 11
 
 
 class Cpu(Device):
     name = "cpu"
     xp = np
-    sort_bytes = 16
+    sort_bytes = 17
     group_bytes = 0
 
     def __init__(self) -> None:
         self.memory = HostMemory()
-        self._loops: dict[KernelSource, Loop] = {}
-        self._lock = threading.Lock()
 
     def describe(self) -> str:
         return f"CPU, {thread_count()} thread{'s' * (thread_count() > 1)}"
@@ -68,227 +47,189 @@ class Cpu(Device):
         flat = np.ascontiguousarray(array).reshape(-1)
         return flat if flat.flags.aligned else flat.copy()
 
+    def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
+        return [cpu_arrays.joined(self, x) if len(x) > 1 else self.upload(x[0]) for x in columns]
+
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
 
-    def sort_order(self, keys: I64) -> I32:
-        if len(keys) == 0:
-            return np.empty(0, np.int32)
-        row_bits = len(keys).bit_length()
-        if (bits := int(keys.max()).bit_length() + row_bits) > 63:
-            return np.argsort(keys, kind="stable").astype(np.int32)
-        # Sorting plain values is vectorised and ten times as fast as a stable argsort.
-        packed = keys << row_bits
-        packed |= np.arange(len(keys), dtype=np.int32)
-        if len(keys) < _LEAST_FOR_RADIX:
-            packed.sort()
-        else:
-            packed = sort_by_bits(self, packed, row_bits, bits)
-        packed &= (1 << row_bits) - 1
-        return packed.astype(np.int32)
+    def zeros(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        cpu_arrays.clear(self, array := self.empty(size, dtype))
+        return array
 
-    def group_by(self, keys: I32, count: int) -> Grouping:
-        return Grouping(self, len(keys), count, (np.ascontiguousarray(keys, np.int32),))
-
-    def segments(self, starts: I32, rows: int) -> Grouping:
-        count = len(starts) - 1
-        return self.group_by(np.arange(count, dtype=np.int32).repeat(np.diff(starts)), count)
+    def join(self, records: Sequence[Record]) -> Record:
+        if len(records) == 1:
+            return records[0]
+        return type(records[0])(*self.upload_columns(list(zip(*records, strict=True))))
 
     def take(self, record: Record, rows: I32) -> Record:
-        wide = rows.astype(np.intp)
-        return type(record)(*in_threads(lambda column: column.take(wide), record))
+        return type(record)(*(cpu_arrays.gathered(self, column, rows) for column in record))
+
+    def where(self, mask: NDArray[Any]) -> I32:
+        if not cpu_arrays.suits(mask):
+            return super().where(mask)
+        return cpu_arrays.flagged(self, mask, runs=False)[:-1]
+
+    def segment_starts(self, first_of_segment: NDArray[Any]) -> I32:
+        if not cpu_arrays.suits(first_of_segment):
+            return super().segment_starts(first_of_segment)
+        return cpu_arrays.flagged(self, first_of_segment, runs=False)
+
+    def run_starts(self, values: NDArray[Any]) -> I32:
+        if not cpu_arrays.suits(values) or values.dtype.kind == "f":
+            return super().run_starts(values)
+        return cpu_arrays.flagged(self, values, runs=True)
+
+    def cumsum(self, counts: I32) -> I32:
+        if not cpu_arrays.suits(counts) or counts.dtype.kind == "f":
+            return super().cumsum(counts)
+        return cpu_arrays.sums_before(self, counts)
+
+    def extremes(self, values: NDArray[Any]) -> tuple[Any, Any]:
+        if not cpu_arrays.suits(values):
+            return values.min().item(), values.max().item()
+        return cpu_arrays.extremes(self, values)
+
+    def histogram(self, values: NDArray[Any], count: int) -> I64:
+        if not cpu_arrays.suits(values) or values.dtype.kind == "f":
+            return super().histogram(values, count)
+        return cpu_arrays.histogram(self, values, count)
+
+    def sort_order(self, keys: I64) -> I32:
+        if len(keys) < _LEAST_FOR_RADIX:
+            return np.argsort(keys, kind="stable").astype(np.int32)
+        return cpu_sort.radix_order(self, np.ascontiguousarray(keys, np.int64))
+
+    def unique(self, keys: I64) -> tuple[I64, I32]:
+        if not cpu_arrays.suits(keys) or keys.dtype.kind == "f":
+            return super().unique(keys)
+        return cpu_arrays.distinct(self, keys)
+
+    def group_by(self, keys: I32, count: int) -> Grouping:
+        return Grouping(self, len(keys), count, (np.ascontiguousarray(keys, np.int32), _NONE))
+
+    def segments(self, starts: I32, rows: int) -> Grouping:
+        starts = np.ascontiguousarray(starts, np.int32)
+        return Grouping(self, int(rows), len(starts) - 1, (_NONE, starts))
 
     def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
-        parts = min(max(len(keys) // (4 * max(reach, count)), 1), 2 * thread_count())
-        earlier, latest = self.empty(len(keys), np.int32), self.empty(parts * count, np.int32)
-        _link_by_table(self, parts, keys, count, reach, latest, earlier)
-        return earlier
+        return cpu_sort.earlier_equal(self, keys, count, reach)
 
     def gram(self, matrix: F64) -> F64:
-        slabs = [matrix[row : row + _GRAM_ROWS] for row in range(0, len(matrix), _GRAM_ROWS)]
-        products = in_threads(lambda slab: slab.T @ slab, slabs)
-        return sum(products, np.zeros((matrix.shape[1],) * 2))
+        columns = matrix.shape[1]
+        return self.grams(matrix, columns, np.array([0, len(matrix)])).reshape(columns, columns)
 
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
         products = np.empty((len(starts) - 1, columns, columns))
         rows, edges = matrix.reshape(-1, columns), (starts - starts[0]).tolist()
 
-        def multiply(span: tuple[int, int]) -> None:
-            for n in range(*span):
-                run = rows[edges[n] : edges[n + 1]]
-                np.matmul(run.T, run, out=products[n])
+        threads = min(len(products), thread_count())
 
-        in_threads(multiply, _spans(len(products), min(len(products), 2 * thread_count())))
+        def multiply(first: int) -> None:
+            for n in range(first, len(products), threads):
+                run = rows[edges[n] : edges[n + 1]]
+                # Unlike `matmul`, this lets go of the GIL for a small product too.
+                np.dot(run.T, run, out=products[n])
+
+        in_threads(multiply, range(threads))
         return products.ravel()
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
-        run = self._bound_loop(source, args)
-        tasks = min(-(-items // source.items_per_task), 2 * thread_count())
-        in_threads(lambda span: run(span, 0, 0), _spans(items, tasks))
+        threads = thread_count()
+        tasks = min(items // source.items_per_task, _TASKS_PER_THREAD * threads * (threads > 1))
+        launch(source, tasks or 1, _ITEM_HEAD(items) + _words(source, args))
 
     def run_sums(self, source: KernelSource, grouping: Grouping, args: tuple[Any, ...]) -> F64:
-        run = self._bound_loop(source, args)
-        (keys,) = grouping.arrays
+        keys, starts = grouping.arrays
+        rows, count, terms = grouping.rows, grouping.keys, source.terms
+        size, words = count * terms, _words(source, args)
 
-        def add_span(span: tuple[int, int]) -> F64:
-            sums = np.zeros(grouping.keys * source.terms)
-            run(span, _address(keys), _address(sums))
-            return sums
+        def add(parts: int, tasks: int, keys: I32, sums: F64) -> None:
+            columns = id(keys), len(keys), id(starts), len(starts), id(sums), len(sums)
+            launch(source, tasks, _SUM_HEAD(rows, count, parts, *columns) + words)
 
-        spans = _spans(len(keys), _partial_sum_count(len(keys), grouping.keys))
-        total, *others = in_threads(add_span, spans)
-        for sums in others:
-            total += sums
-        return total
+        if len(starts):
+            parts = _segment_parts(rows)
+            sums, owners = self.empty(size + parts * terms, np.float64), np.empty(parts, np.int32)
+            add(parts, parts, owners, sums)
+            if parts > 1:
+                _add_spares(self, terms, terms, owners, sums)
+            return sums[:size]
+        parts = _private_parts(rows, count)
+        # Each share of the keys reads the keys of all rows, which pays only for several shares.
+        shares = min(thread_count(), rows // (4 * _ROWS_PER_PART)) // parts
+        private = self.empty(parts * (size + _GAP_BYTES // 8), np.float64)
+        add(parts, parts * (shares if shares >= 4 else 1), keys, private)
+        if parts == 1:
+            return private[:size]
+        sums = self.empty(size, np.float64)
+        _add_parts(self, -(-size // _CELLS_AT_ONCE), parts, private, sums)
+        return sums
 
     def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
-        run = self._bound_loop(source, args)
-
-        def count_span(span: tuple[int, int]) -> I64:
-            counts = np.zeros(cells, np.int64)
-            run(span, 0, _address(counts))
-            return counts
-
-        total, *others = in_threads(count_span, _spans(rows, _partial_sum_count(rows, cells)))
-        return sum(others, total)
+        tasks = max(min(rows // max(_ROWS_PER_PART, 2 * cells), thread_count()), 1)
+        private = self.empty(tasks * (cells + _GAP_BYTES // 4), np.int32)
+        launch(
+            source,
+            tasks,
+            _COUNT_HEAD(rows, cells, id(private), len(private)) + _words(source, args),
+        )
+        counts = self.empty(cells, np.int64)
+        _add_counts(self, -(-cells // _CELLS_AT_ONCE), tasks, private, counts)
+        return counts
 
     def sum_bytes(self, rows: int, keys: int, terms: int) -> int:
-        return 8 * terms * keys * _partial_sum_count(rows, keys)
-
-    def _bound_loop(
-        self, source: KernelSource, args: tuple[Any, ...]
-    ) -> Callable[[tuple[int, int], int, int], None]:
-        """Returns a kernel's `Loop` with its arguments filled in.
-
-        The function keeps their arrays alive. When one thread's task fails, the caller lets go of
-        the arrays while other threads are still writing to their addresses.
-        """
-        with self._lock:
-            if source not in self._loops:
-                self._loops[source] = load_loop(source)
-        loop, words = self._loops[source], source.packer.pack(args, np.ndarray, _address)
-
-        def run(span: tuple[int, int], keys: int, sums: int, _alive: Any = args) -> None:
-            loop(*span, words, keys, sums)
-
-        return run
+        parts, size = _private_parts(rows, keys), 8 * terms * keys
+        by_keys = parts * (size + _GAP_BYTES) + size * (parts > 1)
+        return max(by_keys, size + _segment_parts(rows) * (8 * terms + 4))
 
 
-def _partial_sum_count(rows: int, keys: int) -> int:
-    """Returns into how many ranges of rows a sum is split.
+def _words(source: KernelSource, args: tuple[Any, ...]) -> bytes:
+    return source.packer.pack(args, np.ndarray, id)
+
+
+def _segment_parts(rows: int) -> int:
+    """Returns into how many ranges of rows a sum over segments is split.
 
     The number depends only on the data, so the threads cannot change the rounding. It is a power of
     two, which divides evenly among the usual numbers of threads.
     """
-    return 1 << (min(rows // max(_ROWS_PER_SUM, 8 * keys), _MOST_SUMS) // 2).bit_length()
+    return 1 << (min(rows // _ROWS_PER_PART, _MOST_SEGMENT_PARTS) // 2).bit_length()
 
 
-def _spans(items: int, count: int) -> list[tuple[int, int]]:
-    return list(pairwise(items * part // count for part in range(count + 1)))
+def _private_parts(rows: int, keys: int) -> int:
+    """As `_segment_parts`, for parts that each have sums for all keys, which must be worth it."""
+    rows_per_key = rows // max(keys, 1)
+    worthwhile = max(min(rows_per_key // 8, 16), min(rows_per_key // 64, 64))
+    return min(1 << (worthwhile // 2).bit_length(), _segment_parts(rows))
 
 
-def _address(array: NDArray[Any]) -> int:
-    return int(array.ctypes.data)
+_CELLS_AT_ONCE = 64
 
 
-def code_name(source: KernelSource) -> str:
-    """Returns the name of a kernel's file in the cache, for this processor."""
-    return f"{source.name}_{source.digest_with('cpu_compiler')}_{_processor_digest()}.o"
+@ItemKernel
+def _add_spares(term: int, terms: int, owners: I32, sums: F64) -> None:
+    spares = sums.size - owners.size * terms
+    for part in range(owners.size):
+        if owners[part] >= 0:
+            sums[int(owners[part]) * terms + term] += sums[spares + part * terms + term]
 
 
-def compile_kernel(source: KernelSource) -> bytes:
-    """Returns a kernel's machine code for this processor, as it is saved in the cache."""
-    from jfmerge.compute.cpu_compiler import object_code
-
-    return object_code(source)
-
-
-def load_loop(source: KernelSource) -> Loop:
-    """Returns a kernel as a function that releases the GIL. One thread at a time may load."""
-    symbol, _, code = machine_code(code_name(source), lambda: compile_kernel(source)).partition(
-        b"\n"
-    )
-    llvm = _llvm()
-    # An engine of its own, since two kernels can have symbols of the same name.
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    function = _SIGNATURE(engine.get_function_address(symbol.decode()))
-    unused = ctypes.create_string_buffer(16)
-
-    def loop(
-        start: int, stop: int, words: bytes, keys: int, sums: int, _keep: Any = engine
-    ) -> None:
-        if function(unused, unused, start, stop, words, keys, sums) > 0:
-            raise RuntimeError(f"the kernel {source.name} failed")
-
-    return loop
+def _add_cells(item: int, parts: int, partial: NDArray[Any], totals: NDArray[Any]) -> None:
+    first, stride = item * _CELLS_AT_ONCE, partial.size // parts
+    stop = min(first + _CELLS_AT_ONCE, totals.size)
+    for cell in range(first, stop):
+        totals[cell] = partial[cell]
+    for part in range(1, parts):
+        for cell in range(first, stop):
+            totals[cell] += partial[part * stride + cell]
 
 
-@cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm
+@LongItemKernel
+def _add_parts(item: int, parts: int, partial: F64, sums: F64) -> None:
+    _add_cells(item, parts, partial, sums)
 
 
-@cache
-def _processor_digest() -> str:
-    """Identifies the kind of processor, since machines of different kinds can share a cache."""
-    llvm = _llvm()
-    facts = [
-        llvm.get_process_triple(),
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-    ]
-    facts += [os.environ.get(f"NUMBA_CPU_{name}", "") for name in ("NAME", "FEATURES")]
-    return hashlib.sha256(" ".join(facts).encode()).hexdigest()[:8]
-
-
-def sort_by_bits(device: Device, values: I64, low: int, high: int) -> I64:
-    """Returns non-negative values sorted by their bits low ≤ n < high. It may overwrite `values`.
-
-    This is a stable radix sort, which on millions of keys is several times as fast as NumPy's sort.
-    """
-    passes = -(-(high - low) // _MOST_DIGIT_BITS)
-    bits, spare = -(-(high - low) // max(passes, 1)), np.empty_like(values)
-    for shift in range(low, low + passes * bits, max(bits, 1)):
-        places = np.zeros(_PARTS << bits, np.int64)
-        _count_digits(device, _PARTS, values, shift, bits, places)
-        by_digit = places.reshape(_PARTS, -1).T
-        by_digit[:] = (by_digit.cumsum() - by_digit.ravel()).reshape(by_digit.shape)
-        _scatter_by_digit(device, _PARTS, values, shift, bits, places, spare)
-        values, spare = spare, values
-    return values
-
-
-@HeavyItemKernel
-def _count_digits(part: int, values: I64, shift: int, bits: int, counts: I64) -> None:
-    for i in range(values.size * part // _PARTS, values.size * (part + 1) // _PARTS):
-        counts[(part << bits) + ((values[i] >> shift) & ((1 << bits) - 1))] += 1
-
-
-@HeavyItemKernel
-def _scatter_by_digit(part: int, values: I64, shift: int, bits: int, places: I64, out: I64) -> None:
-    for i in range(values.size * part // _PARTS, values.size * (part + 1) // _PARTS):
-        value = int(values[i])
-        at = (part << bits) + ((value >> shift) & ((1 << bits) - 1))
-        place = int(places[at])
-        out[place] = value
-        places[at] = place + 1
-
-
-@HeavyItemKernel
-def _link_by_table(part: int, keys: I32, count: int, reach: int, latest: I32, earlier: I32) -> None:
-    parts = latest.size // count
-    first = keys.size * part // parts
-    for at in range(part * count, (part + 1) * count):
-        latest[at] = -1
-    for row in range(max(first - reach, 0), keys.size * (part + 1) // parts):
-        at = part * count + keys[row]
-        if row >= first:
-            earlier[row] = int(latest[at]) if row - latest[at] <= reach else -1
-        latest[at] = row
+@LongItemKernel
+def _add_counts(item: int, parts: int, partial: I32, counts: I64) -> None:
+    _add_cells(item, parts, partial, counts)

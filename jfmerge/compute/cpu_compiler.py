@@ -1,23 +1,21 @@
-"""Compiling a kernel to an object file for this processor. Only this module imports Numba.
+"""Compiling a kernel with Numba to an object file for this processor.
 
-The body is inlined into a generated loop, which unpacks its arguments from the words of
-`kernel_source.Packer`. The second half of the module teaches Numba the array type of kernels.
+The body is inlined into a loop that runs one of a launch's tasks. The loop's words are a head,
+which `cpu.Cpu` makes, and then the body's arguments from `kernel_source.Packer`.
 """
 
 import ctypes
-import itertools
-import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
-import numpy as np
-from numba.core import cgutils, types
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import intrinsic, lower_builtin, make_attribute_wrapper, models, register_model
+from numba.extending import register_jitable
 
-from jfmerge.compute.kernel_source import ArgumentType, ArrayType, KernelSource, RecordType
+from jfmerge.compute.cpu_intrinsics import add_at, added, reader_of
+from jfmerge.compute.kernel_source import KernelSource, argument_type
+from jfmerge.records.arrays import F64, I32
 
 # Kernels allocate nothing; without Numba's runtime they also need nothing of it when they run.
 _OPTIONS = {
@@ -27,145 +25,156 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
 }
 
-_ITEM_LOOP = """\
-    for i in range(start, stop):
-        body(i, {arguments})
-"""
+Loop = Callable[[int, int, int], None]
+"""Takes the number of a task, the number of tasks, and the address of the words."""
 
-_SUM_LOOP = """\
-    keys = column(keys_at, stop, np.int32)
-    sums = column(sums_at, 0, np.float64)
-    for i in range(start, stop):
-        key = np.int64(keys[i])
-        if key >= 0:
-            values = body(i, {arguments})
-            for term in range({terms}):
-                sums[key * {terms} + term] += values[term]
-"""
-
-_COUNT_LOOP = """\
-    counts = column(sums_at, 0, np.int64)
-    for i in range(start, stop):
-        cell = np.int64(body(i, {arguments}))
-        if cell >= 0:
-            counts[cell] += 1
-"""
-
-_LOOP = """\
-def {name}(start, stop, words_at, keys_at, sums_at):
-    words = column(words_at, {words}, np.int64)
-    reals = column(words_at, {words}, np.float64)
-{unpacking}
-{loop}"""
+inlined: Callable[[Any], Any] = register_jitable(forceinline=True, **_OPTIONS)
+# Callees that kernels share are compiled once in a process.
+_CALLEES: dict[FunctionType, Any] = {}
 
 
-def object_code(source: KernelSource) -> bytes:
-    """Returns a line with the name of the loop's symbol, followed by the object file."""
-    inline = numba.njit(forceinline=True, **_OPTIONS)
-    scope: dict[str, Any] = {"np": np, "column": column}
-    scope |= {"__name__": "jfmerge", "body": inline(source.rebuilt({}, inline))}
-    words, names = itertools.count(), [f"arg_{name}" for name, _ in source.parameters]
-    values = [_unpacked(kind, words, scope) for _, kind in source.parameters]
-    loop = _SUM_LOOP if source.terms else _COUNT_LOOP if source.counts else _ITEM_LOOP
-    text = _LOOP.format(
-        name=(name := f"loop_{source.digest}"),
-        words=next(words),
-        unpacking="\n".join(f"    {n} = {v}" for n, v in zip(names, values, strict=True)),
-        loop=loop.format(arguments=", ".join(names), terms=source.terms),
-    )
-    exec(compile(text, f"<{source.name}>", "exec"), scope)
-    (compiled,) = numba.njit(types.void(*[types.int64] * 5), **_OPTIONS)(
-        scope[name]
-    ).overloads.values()
-    _check_imports(source, compiled.library.get_llvm_str())
+def kernel_code(source: KernelSource) -> bytes:
+    """Returns the object code of a kernel's `Loop`."""
+    body = inlined(source.rebuilt({}, inlined, _CALLEES))
+    make = _sum_loop if source.terms else _count_loop if source.counts else _item_loop
+    return object_code(make(source, body), source.name)
+
+
+def object_code(function: Any, name: str) -> bytes:
+    """Returns a line with the symbol of a function of integers, followed by its object file."""
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    (compiled,) = numba.njit(signature, **_OPTIONS)(function).overloads.values()
+    _check_imports(name, compiled.library.get_llvm_str())
     _, _, (code, _) = compiled.library.serialize_using_object_code()
     return compiled.fndesc.mangled_name.encode() + b"\n" + code
 
 
-def _unpacked(kind: ArgumentType, words: Iterator[int], scope: dict[str, Any]) -> str:
-    """Returns the Python expression that builds one argument from the next words."""
-    if isinstance(kind, RecordType):
-        scope[name := f"record_{len(scope)}"] = kind.python
-        return f"{name}({', '.join(_unpacked(field, words, scope) for _, field in kind.fields)})"
-    if isinstance(kind, ArrayType):
-        return f"column(words[{next(words)}], words[{next(words)}], np.{kind.dtype})"
-    return f"{'reals' if kind.python is float else 'words'}[{next(words)}]"
-
-
-def _check_imports(source: KernelSource, assembly: str) -> None:
+def _check_imports(name: str, assembly: str) -> None:
     """Refuses code that needs a symbol of Numba's, which would crash a process that has not loaded
     it.
     """
     process = ctypes.CDLL(None)
     for symbol in re.findall(r"^declare .*?@\"?([\w.]+)", assembly, re.MULTILINE):
         if not symbol.startswith("llvm.") and not hasattr(process, symbol):
-            raise TypeError(f"{source.name} needs {symbol}, which a kernel cannot use")
+            raise TypeError(f"{name} needs {symbol}, which a kernel cannot use")
 
 
-class Column(types.Type):
-    """A kernel's array for Numba: an address and a size, as on the GPU.
+def _reader(source: KernelSource, *head: Any) -> Any:
+    return reader_of(list(map(argument_type, head)), [kind for _, kind in source.parameters])
 
-    Numba's own array has seven fields, and tests every index for being negative. This one compiles
-    faster and runs faster.
+
+def _item_loop(source: KernelSource, body: Any) -> Loop:
+    read = _reader(source, int)
+
+    def loop(task: int, tasks: int, words: int) -> None:
+        (items,), arguments = read(words)
+        for i in range(items * task // tasks, items * (task + 1) // tasks):
+            body(i, *arguments)
+
+    return loop
+
+
+def _count_loop(source: KernelSource, body: Any) -> Loop:
+    """Each task counts its rows in a histogram of its own."""
+    read = _reader(source, int, int, I32)
+
+    def loop(task: int, tasks: int, words: int) -> None:
+        (rows, cells, counts), arguments = read(words)
+        base = counts.size // tasks * task
+        _clear(counts, base, base + cells)
+        for i in range(rows * task // tasks, rows * (task + 1) // tasks):
+            cell = numba.int64(body(i, *arguments))
+            if 0 <= cell < cells:
+                counts[base + cell] += 1
+
+    return loop
+
+
+def _sum_loop(source: KernelSource, body: Any) -> Loop:
+    """The rows are cut into parts, and each part is added in the order of its rows."""
+    read = _reader(source, int, int, int, I32, I32, F64)
+    terms, zeros = source.terms, (0.0,) * source.terms
+
+    def loop(task: int, tasks: int, words: int) -> None:
+        head, arguments = read(words)
+        _, _, _, keys, starts, sums = head
+        if starts.size:
+            row, stop, key, place = _begin_segments(task, terms, *head)
+            while row < stop:
+                end, totals = _lesser(starts[key], stop), zeros
+                for i in range(row, end):
+                    totals = added(totals, body(i, *arguments))
+                add_at(sums, place, totals)
+                row, key, place = end, key + 1, key * terms
+        else:
+            row, stop, low, high, base = _begin_keys(task, tasks, terms, *head)
+            for i in range(row, stop):
+                if low <= keys[i] < high:
+                    add_at(sums, base + keys[i] * terms, body(i, *arguments))
+
+    return loop
+
+
+@inlined
+def _begin_segments(
+    part: int, terms: int, rows: int, count: int, parts: int, owners: I32, starts: I32, sums: F64
+) -> tuple[int, int, int, int]:
+    """Clears a part's sums, and returns its first row, its end, its first key and a spare place.
+
+    A part has the keys that start in it. The rows before those go to its spare place, which follows
+    the sums of all keys, and their key is noted in `owners`.
     """
-
-    def __init__(self, element: Any) -> None:
-        self.element = element
-        super().__init__(f"Column_{element}")
-
-
-@register_model(Column)
-class _Layout(models.StructModel):
-    def __init__(self, manager: Any, kind: Column) -> None:
-        super().__init__(
-            manager, kind, [("data", types.CPointer(kind.element)), ("size", types.int64)]
-        )
+    row, stop = rows * part // parts, rows * (part + 1) // parts
+    low = _first_key_from(row, starts)
+    high = _first_key_from(stop, starts) if part + 1 < parts else count
+    spare = (count + part) * terms
+    _clear(sums, low * terms, high * terms)
+    _clear(sums, spare, spare + terms)
+    owners[part] = low - 1
+    return row, _lesser(starts[count], stop), low, spare
 
 
-make_attribute_wrapper(Column, "size", "size")
+@inlined
+def _begin_keys(
+    task: int,
+    tasks: int,
+    terms: int,
+    rows: int,
+    count: int,
+    parts: int,
+    _k: I32,
+    _s: I32,
+    sums: F64,
+) -> tuple[int, int, int, int, int]:
+    """Clears a task's sums, and returns its rows, its keys, and where the sums of its part begin.
+
+    Each part has sums of its own for all keys. Several tasks can share a part, by ranges of keys.
+    """
+    part, share, shares = task % parts, task // parts, tasks // parts
+    low, high = count * share // shares, count * (share + 1) // shares
+    base = sums.size // parts * part
+    _clear(sums, base + low * terms, base + high * terms)
+    return rows * part // parts, rows * (part + 1) // parts, low, high, base
 
 
-@intrinsic
-def column(_context: Any, _address: Any, _size: Any, element: Any) -> Any:
-    kind = Column(element.instance_type)
-
-    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        made = cgutils.create_struct_proxy(kind)(context, builder)
-        made.data = builder.inttoptr(args[0], context.get_data_type(kind.element).as_pointer())
-        made.size = args[1]
-        return made._getvalue()
-
-    return kind(types.int64, types.int64, element), build
-
-
-@infer_global(operator.getitem)
-class _Load(AbstractTemplate):
-    def generic(self, args: Any, _keywords: Any) -> Any:
-        kind, index = args
-        if isinstance(kind, Column) and isinstance(index, types.Integer):
-            return signature(kind.element, kind, types.int64)
-        return None
+@inlined
+def _first_key_from(row: int, starts: I32) -> int:
+    low, high = 0, starts.size - 1
+    while low < high:
+        middle = (low + high) >> 1
+        if starts[middle] < row:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
-@infer_global(operator.setitem)
-class _Store(AbstractTemplate):
-    def generic(self, args: Any, _keywords: Any) -> Any:
-        kind, index, _ = args
-        if isinstance(kind, Column) and isinstance(index, types.Integer):
-            return signature(types.none, kind, types.int64, kind.element)
-        return None
+@inlined
+def _clear(column: Any, start: int, stop: int) -> None:
+    for i in range(start, stop):
+        column[i] = 0
 
 
-@lower_builtin(operator.getitem, Column, types.int64)
-def _load(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-    return builder.load(_place(builder, args))
-
-
-@lower_builtin(operator.setitem, Column, types.int64, types.Any)
-def _store(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-    builder.store(args[2], _place(builder, args))
-    return context.get_dummy_value()
-
-
-def _place(builder: Any, args: Any) -> Any:
-    return builder.gep(builder.extract_value(args[0], 0), [args[1]], inbounds=True)
+@inlined
+def _lesser(left: int, right: int) -> int:
+    return left if left < right else right

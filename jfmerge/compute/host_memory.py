@@ -8,10 +8,12 @@ import hashlib
 import os
 import tempfile
 import threading
+import time
 import tracemalloc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ from jfmerge.compute.device import Memory
 from jfmerge.errors import ResourceError
 
 _SCRATCH_FILE_BYTES = 256 << 20
+_MOST_BYTES_PER_SECOND = 32 << 30
+_STALE_SHARE = 1 / 32
 _CGROUPS = Path("/sys/fs/cgroup")
 # By version: the limit, the use, and the statistics that count what the kernel can drop.
 _CGROUP_FILES = {
@@ -47,8 +51,19 @@ class HostMemory(Memory):
         self.identity = f"host-{hashlib.sha256(str(self._group).encode()).hexdigest()[:12]}"
         self._scratch: Callable[[], _ScratchFile | None] = lambda: None
         self._lock = threading.Lock()
+        self._reading = -inf, 0
 
     def free(self) -> int:
+        """Reading the system's files takes longer than many a step. So a recent reading serves,
+        less what could have been allocated since, for as long as that is a small part of it.
+        """
+        (then, free), now = self._reading, time.monotonic()
+        if (gone := (now - then) * _MOST_BYTES_PER_SECOND) < free * _STALE_SHARE:
+            return free - int(gone)
+        self._reading = now, (free := self._read_free())
+        return free
+
+    def _read_free(self) -> int:
         free = int(psutil.virtual_memory().available)
         if self._group is not None:
             _, in_use, droppable = _CGROUP_FILES[self._version]
@@ -63,6 +78,7 @@ class HostMemory(Memory):
         return 0
 
     def release(self) -> None:
+        self._reading = -inf, 0
         # glibc keeps freed arrays of up to 32 MB; other C libraries have no such call.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)

@@ -1,7 +1,7 @@
 """What both compilers need to know of a kernel: its signature, its callees and its cache key.
 
 On either device a compiled kernel takes its arguments as a sequence of 8-byte words. A number is
-one word, an array is two (its address and its size), and a NamedTuple is the words of its fields.
+one word, an array is two (where it is and its size), and a NamedTuple is the words of its fields.
 """
 
 from __future__ import annotations
@@ -10,9 +10,11 @@ import hashlib
 import inspect
 import math
 import struct
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, get_args
@@ -27,7 +29,7 @@ MATH_FUNCTIONS = tuple(
 class KernelSource:
     """The Python function that is a kernel's body."""
 
-    items_per_task = 1 << 12
+    items_per_task = 1 << 9
 
     def __init__(self, body: Callable[..., Any]) -> None:
         assert isinstance(body, FunctionType)
@@ -55,14 +57,17 @@ class KernelSource:
         return Packer(self.name, self.parameters)
 
     def rebuilt(
-        self, names: Mapping[Any, Any], wrap: Callable[[FunctionType], Any]
+        self,
+        names: Mapping[Any, Any],
+        wrap: Callable[[FunctionType], Any],
+        known: dict[FunctionType, Any] | None = None,
     ) -> FunctionType:
         """Returns a copy of the body for a compiler.
 
         In it, the functions in `names` are replaced, and every plain callee is passed through
-        `wrap`.
+        `wrap`. `known` keeps the wrapped callees from one kernel to the next.
         """
-        wrapped: dict[FunctionType, Any] = {}
+        wrapped = {} if known is None else known
 
         def rebuild(function: FunctionType) -> FunctionType:
             scope: dict[str, Any] = {"__name__": function.__module__}
@@ -81,24 +86,42 @@ class KernelSource:
     @cached_property
     def digest(self) -> str:
         """A hash that changes with the body, its callees in any file, and its constants."""
-        parts = [self.name, repr(self.parameters)]
-        pending, seen = [self.body], set()
-        while pending:
-            function = pending.pop()
-            seen.add(function)
-            parts.append(_file_digest(function.__code__.co_filename))
-            for name, value in _globals_used(function):
-                if not isinstance(value, FunctionType):
-                    parts.append(f"{name}={value!r}")
-                elif value not in seen:
-                    pending.append(value)
-        return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+        signature = (f"{name}: {_type_text(kind)}" for name, kind in self.parameters)
+        return _hash(_function_digest(self.body), f"{self.terms} {self.counts}", *signature)
 
-    def digest_with(self, compiler: str) -> str:
-        """Returns a hash that also changes with this module and the named compiler's."""
-        files = str(Path(__file__).with_name(f"{compiler}.py")), __file__
-        parts = [self.digest, *map(_file_digest, files)]
-        return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+    def digest_with(self, *compiler: str) -> str:
+        """Returns a hash that also changes with this module and the named ones of a compiler."""
+        return _hash(self.digest, modules_digest(*compiler))
+
+
+@cache
+def modules_digest(*names: str) -> str:
+    """Returns a hash of this module and the named ones beside it."""
+    paths = Path(__file__), *(Path(__file__).with_name(f"{name}.py") for name in names)
+    return _hash(*(path.read_text(encoding="utf-8") for path in paths))
+
+
+@cache
+def _function_digest(function: FunctionType) -> str:
+    """Byte code, unlike a file, stays the same when other functions or comments change."""
+    code = function.__code__
+    facts = code.co_name, code.co_argcount, code.co_code, code.co_names, code.co_varnames
+    used = [
+        (name, _function_digest(value) if isinstance(value, FunctionType) else value)
+        for name, value in _globals_used(function)
+    ]
+    return _hash(repr((sys.implementation.cache_tag, facts, code.co_consts, used)))
+
+
+def _type_text(kind: ArgumentType) -> str:
+    if isinstance(kind, RecordType):
+        fields = " ".join(f"{name}: {_type_text(field)}" for name, field in kind.fields)
+        return f"{kind.python.__name__}({fields})"
+    return kind.dtype.str if isinstance(kind, ArrayType) else kind.python.__name__
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def _globals_used(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -113,11 +136,6 @@ def _globals_used(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, int(value) if isinstance(value, int) else value
         elif isinstance(value, BuiltinFunctionType) and value in MATH_FUNCTIONS:
             yield name, value
-
-
-@cache
-def _file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -157,6 +175,7 @@ def column_types(record: type[Any]) -> tuple[np.dtype[Any], ...]:
     return tuple(_element_type(hint) for hint in _annotations(record).values())
 
 
+@cache
 def _annotations(of: Any) -> dict[str, Any]:
     # `get_type_hints` rebuilds each of NumPy's nested aliases, which slows the start of every job.
     return inspect.get_annotations(of, eval_str=True)
@@ -168,54 +187,61 @@ def _element_type(hint: Any) -> np.dtype[Any]:
     return np.dtype((get_args(element) or (element,))[0])
 
 
-def leaves(
-    parameters: Parameters, prefix: str = ""
-) -> Iterator[tuple[str, ScalarType | ArrayType]]:
-    """Yields the dotted name and type of each number and array, in the order of their words."""
-    for name, kind in parameters:
-        if isinstance(kind, RecordType):
-            yield from leaves(kind.fields, f"{prefix}{name}.")
-        else:
-            yield prefix + name, kind
-
-
 class Packer:
     """Packs a kernel's arguments into words. It checks each, lest it be misread."""
 
     def __init__(self, kernel: str, parameters: Parameters) -> None:
-        self._kernel, self._parameters = kernel, parameters
-        self._leaves = list(leaves(parameters))
+        self._kernel = kernel
+        self._leaves: list[tuple[str, ScalarType | ArrayType]] = []
+        self._records: list[tuple[int, int, str]] = []
+        """Where each NamedTuple lies once those before it are opened, its length and its name."""
+        self._count = len(parameters)
+        self._add(parameters, "")
+        self._arrays = [
+            (place, kind.dtype, (kind.dtype.itemsize,))
+            for place, (_, kind) in enumerate(self._leaves)
+            if isinstance(kind, ArrayType)
+        ]
+        self._integers = [n for n, (_, kind) in enumerate(self._leaves) if kind == ScalarType(int)]
+        # `pack` puts each array's address in its place, and appends its size to the list.
+        sizes = {each[0]: n for n, each in enumerate(self._arrays, len(self._leaves))}
+        words = [(n, sizes[n]) if n in sizes else (n,) for n in range(len(self._leaves))]
+        self._order = list(chain.from_iterable(words))
         codes = (
             "Qq" if isinstance(kind, ArrayType) else "qd"[kind.python is float]
             for _, kind in self._leaves
         )
         self._layout = struct.Struct("".join(codes))
 
+    def _add(self, parameters: Parameters, prefix: str) -> None:
+        for name, kind in parameters:
+            if isinstance(kind, RecordType):
+                self._records.append((len(self._leaves), len(kind.fields), prefix + name))
+                self._add(kind.fields, f"{prefix}{name}.")
+            else:
+                self._leaves.append((prefix + name, kind))
+
     def pack(
         self, args: Sequence[Any], array_class: type[Any], address: Callable[[Any], int]
     ) -> bytes:
-        words: list[int | float] = []
-        for value, (name, kind) in zip(_flat(args, self._parameters), self._leaves, strict=True):
-            if isinstance(kind, ScalarType):
-                words.append(kind.python(value))
-            elif (
-                isinstance(value, array_class)
-                and value.dtype == kind.dtype
-                and value.ndim == 1
-                and value.flags.c_contiguous
+        flat = list(args)
+        if len(flat) != self._count:
+            raise TypeError(f"{self._kernel} takes {self._count} arguments, in their order")
+        for place, length, name in self._records:
+            if not isinstance(record := flat[place], tuple) or len(record) != length:
+                raise TypeError(f"{self._kernel}: {name} must be a tuple of {length} fields")
+            flat[place : place + 1] = record
+        for place, dtype, strides in self._arrays:
+            array = flat[place]
+            if not (
+                isinstance(array, array_class)
+                and array.dtype == dtype
+                and (array.strides == strides or array.shape in ((0,), (1,)))
             ):
-                words += address(value), value.size
-            else:
-                wanted = f"a contiguous 1-D {kind.dtype} array on the device"
-                raise TypeError(f"{self._kernel}: {name} must be {wanted}")
-        return self._layout.pack(*words)
-
-
-def _flat(values: Sequence[Any], parameters: Parameters) -> list[Any]:
-    flat = []
-    for value, (_, kind) in zip(values, parameters, strict=True):
-        if isinstance(kind, RecordType):
-            flat += _flat(value, kind.fields)
-        else:
-            flat.append(value)
-    return flat
+                wanted = f"a contiguous 1-D {dtype} array on the device"
+                raise TypeError(f"{self._kernel}: {self._leaves[place][0]} must be {wanted}")
+            flat[place] = address(array)
+            flat.append(array.size)
+        for place in self._integers:
+            flat[place] = int(flat[place])
+        return self._layout.pack(*[flat[place] for place in self._order])

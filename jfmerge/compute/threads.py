@@ -1,4 +1,4 @@
-"""The host's pool of threads, and BLAS on one thread.
+"""The number of threads, a pool of them for Python functions, and BLAS on one thread.
 
 Work is divided according to its size alone, so the number of threads never changes a result.
 """
@@ -22,6 +22,14 @@ Value = TypeVar("Value")
 _BLAS_LOCK = threading.Lock()
 _USUAL_THREADS: dict[str, tuple[LibController, int]] = {}
 _blas_users = 0
+
+
+class _ThreadState(threading.local):
+    limited: list[LibController] | None = None
+    """The libraries that an enclosing `serial_blas` of this thread has limited."""
+
+
+_THIS_THREAD = _ThreadState()
 
 
 def available_cores() -> int:
@@ -60,14 +68,20 @@ def serial_blas() -> Iterator[None]:
     """
     global _blas_users
     require_address_space(BLAS_BYTES * (1 + min(_blas_users, thread_count())), "for BLAS")
+    outer, libraries = _THIS_THREAD.limited, _blas_libraries("scipy.linalg" in sys.modules)
+    if libraries is outer:
+        yield
+        return
     with _BLAS_LOCK:
-        for library in _blas_libraries("scipy.linalg" in sys.modules):
+        for library in libraries:
             _USUAL_THREADS.setdefault(library.filepath, (library, library.num_threads))
             _set_threads(library, 1)
         _blas_users += 1
     try:
+        _THIS_THREAD.limited = libraries
         yield
     finally:
+        _THIS_THREAD.limited = outer
         with _BLAS_LOCK:
             _blas_users -= 1
             while _USUAL_THREADS and not _blas_users:

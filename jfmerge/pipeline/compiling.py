@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import jfmerge
-from jfmerge.compute import cpu
+from jfmerge.compute import cpu_pool
 from jfmerge.compute.kernel import KERNELS
 from jfmerge.compute.kernel_cache import read_code, write_code
 from jfmerge.compute.kernel_source import KernelSource
@@ -42,7 +42,8 @@ def compile_kernels(
 
     Returns how many kernels were new, and how many there are.
     """
-    wanted = [(n, kind) for kind in (None, *architectures) for n in range(len(all_kernels()))]
+    wanted: list[tuple[int | None, str | None]] = [(None, None)]
+    wanted += [(n, kind) for kind in (None, *architectures) for n in range(len(all_kernels()))]
     missing = [each for each in wanted if read_code(folder / _name(*each)) is None]
     try:
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
@@ -50,7 +51,9 @@ def compile_kernels(
             processes = min(available_cores(), _MOST_PROCESSES, len(missing))
             with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
                 try:
-                    for done, _ in enumerate(pool.map(partial(_compile, folder), missing), 1):
+                    # Neighbours share callees, which a process compiles only once.
+                    compiled = pool.map(partial(_compile, folder), missing, chunksize=4)
+                    for done, _ in enumerate(compiled, 1):
                         on_progress(done, len(missing))
                 finally:
                     pool.shutdown(cancel_futures=True)
@@ -73,19 +76,23 @@ def compile_cupy_kernels(folder: Path) -> None:
         raise ResourceError(f"jfmerge's kernels are compiled, but a trial job failed: {cause}")
 
 
-def _name(number: int, architecture: str | None) -> str:
-    source = all_kernels()[number]
-    if architecture is None:
-        return cpu.code_name(source)
+def _source(number: int | None) -> KernelSource | None:
+    """None stands for the code of the CPU's pool."""
+    return None if number is None else all_kernels()[number]
+
+
+def _name(number: int | None, architecture: str | None) -> str:
+    if (source := _source(number)) is None or architecture is None:
+        return cpu_pool.code_name(source)
     from jfmerge.compute import gpu
 
     return gpu.code_name(source, architecture)
 
 
-def _compile(folder: Path, which: tuple[int, str | None]) -> None:
-    source, architecture = all_kernels()[which[0]], which[1]
-    if architecture is None:
-        code = cpu.compile_kernel(source)
+def _compile(folder: Path, which: tuple[int | None, str | None]) -> None:
+    source, architecture = _source(which[0]), which[1]
+    if source is None or architecture is None:
+        code = cpu_pool.compile_kernel(source)
     else:
         from jfmerge.compute import gpu
 

@@ -1,13 +1,8 @@
-import weakref
-from contextlib import suppress
-from functools import partial
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import erf
 
-from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import mix_hash
 from tests.kernels import Line, apply_functions, divide_and_hash, evaluate_line, moments
 
@@ -93,19 +88,13 @@ def test_a_column_that_would_be_misread_is_refused_by_name(device, spoil):
         evaluate_line(device, 2, Line(x, spoil(x), 1.0, 0), device.empty(2, np.float64))
 
 
-def test_a_kernel_s_arrays_outlive_a_caller_that_has_failed(monkeypatch):
-    still_running = []
-
-    def fail_early(function, spans):
-        still_running.append(partial(function, spans[0]))
-        raise MemoryError
-
-    monkeypatch.setattr("jfmerge.compute.cpu.in_threads", fail_early)
-    out = np.zeros(3)
-    reference = weakref.ref(out)
-    with suppress(MemoryError):
-        evaluate_line(get_device("cpu"), 3, Line(normal(3), normal(3), 0.0, 5), out)
-    del out
-    assert reference() is not None
-    still_running[0]()
-    assert_array_equal(reference(), 5.0 + normal(3).astype(float))
+@pytest.mark.parametrize(
+    ("rows", "count"), [(0, 0), (0, 3), (50, 400), (70_001, 1), (70_001, 9), (70_001, 90_000)]
+)
+def test_sums_over_segments_match_bincount_however_long_or_empty_they_are(device, rows, count):
+    x = normal(rows) + np.float32(5)
+    keys = np.sort((np.random.default_rng(0).random(rows) ** 4 * count).astype(np.int32))
+    starts = np.searchsorted(keys, np.arange(count + 1)).astype(np.int32)
+    found = moments(device.segments(device.upload(starts), rows), device.upload(x))
+    expected = [np.bincount(keys, x.astype(float) ** n, count) for n in range(3)]
+    assert_allclose(found, expected, rtol=1e-12)
