@@ -27,7 +27,10 @@ from jfmerge.errors import (
     resource_shortage,
 )
 from jfmerge.records import limits
+from jfmerge.records.arrays import U8
 from jfmerge.records.text import decode_text
+from jfmerge.store.bulk_io import map_slices, read_at
+from jfmerge.store.files import input_stamp
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -47,6 +50,8 @@ _UNSUPPORTED_PACKING = {
     rb"\xff\xfe|\xfe\xff|(?:[\t-~]\0){8}": "this is UTF-16 text; save it as UTF-8",
 }
 _PIECE_BYTES = 1 << 20
+# A huge page, which only one thread at a time can fill.
+_PAGE_BYTES = 2 << 20
 
 
 class UnusableError(Exception):
@@ -115,6 +120,18 @@ def open_stream(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
+def fill_from(stream: Any, out: U8) -> bool:
+    """Fills an array from `open_stream`, on several threads if it can. Returns False at the end."""
+    if isinstance(stream.raw, _BoundedReader):
+        return stream.readinto(out) == len(out)
+    start = stream.seek(len(out), io.SEEK_CUR) - len(out)
+
+    def fill(part: slice) -> bool:
+        return read_at(stream.fileno(), [out[part]], start + part.start)
+
+    return all(map_slices(fill, len(out), _PAGE_BYTES))
+
+
 def most_bytes(path: Path) -> int:
     """Returns an upper bound on the decompressed size, for checking the lengths in headers."""
     size = path.stat().st_size
@@ -137,6 +154,7 @@ class SeekableContent:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.decompressed: bytes | None = None
+        self._stamp = input_stamp(path)[:2]
         if _decompressor(path):
             with open_stream(path) as stream:
                 self.decompressed = stream.read()
@@ -145,6 +163,17 @@ class SeekableContent:
         if self.decompressed is None:
             return self.path.open("rb")
         return io.BytesIO(self.decompressed)
+
+    def read(self, start: int, size: int) -> bytes | memoryview:
+        """Returns a part that lies within the content. Several threads may call this at once."""
+        if self.decompressed is not None:
+            return memoryview(self.decompressed)[start : start + size]
+        with self.open() as file:
+            file.seek(start)
+            part = file.read(size)
+        if len(part) < size or input_stamp(self.path)[:2] != self._stamp:
+            raise UnusableError("the file was changed while it was read")
+        return part
 
 
 def read_text(path: Path, limit: limits.Limit | None = None) -> str:

@@ -9,9 +9,11 @@ both the reader and the writer.
 import io
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import BinaryIO
 
@@ -114,8 +116,9 @@ class MtzFile:
             file.seek(header_start)
             if not _next_record(file).upper().startswith("VERS"):
                 raise UnusableError("the MTZ file is damaged: its header is not where it should be")
-            while (record := _next_record(file)).strip().upper() != "END":
-                with _parsing(record):
+            record = ""
+            with _parsing(lambda: record):
+                while (record := _next_record(file)).strip().upper() != "END":
                     self._read_main_record(record)
             self.batches = self._read_history_and_batches(file)
         self.operators, self._group = group_of_operators(self._triplets)
@@ -160,15 +163,17 @@ class MtzFile:
 
     def tables(self, most_rows: int) -> Iterator[F32]:
         """Yields the table in (rows, columns) slices, with NaN for missing values."""
-        with self._content.open() as file:
-            file.seek(_TABLE_START)
-            for start in range(0, self.rows, most_rows):
-                shape = (min(most_rows, self.rows - start), len(self.labels))
-                stored = np.frombuffer(file.read(4 * shape[0] * shape[1]), self._order + "f4")
-                table = stored.astype(np.float32, copy=False).reshape(shape)
-                if not np.isnan(self._missing):
-                    table = np.where(table == np.float32(self._missing), np.float32("nan"), table)
-                yield table
+        for start in range(0, self.rows, most_rows):
+            yield self.table(slice(start, min(start + most_rows, self.rows)))
+
+    def table(self, part: slice) -> F32:
+        """Returns one slice of the table. Several threads may call this at once."""
+        row_bytes, rows = 4 * len(self.labels), part.stop - part.start
+        stored = self._content.read(_TABLE_START + row_bytes * part.start, row_bytes * rows)
+        table = np.frombuffer(stored, self._order + "f4").astype(np.float32, copy=False)
+        if not np.isnan(self._missing):
+            table = np.where(table == np.float32(self._missing), np.float32("nan"), table)
+        return table.reshape(rows, len(self.labels))
 
     def _read_start(self, start: bytes) -> int:
         """Sets the byte order, and returns the offset in bytes at which the headers begin."""
@@ -217,8 +222,9 @@ class MtzFile:
     def _read_history_and_batches(self, header: BinaryIO) -> BatchHeaders:
         numbers: list[int] = []
         blocks: list[bytes] = []
-        while not (record := _next_record(header).upper()).startswith("MTZENDOFHEADERS"):
-            with _parsing(record):
+        record = ""
+        with _parsing(lambda: record):
+            while not (record := _next_record(header).upper()).startswith("MTZENDOFHEADERS"):
                 if record.startswith("MTZHIST"):
                     self.history = [_next_record(header) for _ in range(int(record.split()[1]))]
                 elif record.startswith("BH "):
@@ -244,11 +250,12 @@ class MtzFile:
 
 
 @contextmanager
-def _parsing(record: str) -> Iterator[None]:
+def _parsing(record: Callable[[], str]) -> Iterator[None]:
+    """Turns an error in parsing into one that quotes the record that was being read."""
     try:
         yield
     except (ValueError, IndexError) as error:
-        text = " ".join(record.split())
+        text = " ".join(record().split())
         raise UnusableError(f"the MTZ file is damaged: its header has {text!r}") from error
 
 
@@ -298,7 +305,8 @@ def geometries_of_batches(batches: BatchHeaders) -> list[Geometry]:
         ub = np.repeat(ub, np.diff(batches.numbers, append=batches.numbers[-1] + 1), axis=0)
     first = batches.floats[0]
     axis = next(v for v in (first[SCAN_AXIS], first[FIRST_AXIS], CAMBRIDGE_AXIS) if v.any())
-    sources = [v for v in (first[SOURCE], first[IDEAL_SOURCE], CAMBRIDGE_SOURCE) if v.any()]
+    given = (first[SOURCE], first[IDEAL_SOURCE], CAMBRIDGE_SOURCE)
+    sources = dict.fromkeys(tuple(v.tolist()) for v in given if v.any())
     # The source vector should point against the beam, but some programs write the beam itself.
     beams = [sign * unit(v) for v in sources for sign in (-1, 1)]
     settings = [(ub, unit(axis)), *_at_datum(batches, ub)]
@@ -347,11 +355,15 @@ def inverse_rotations(operators: Sequence[gemmi.Op]) -> I32:
     return np.stack([inverses, -inverses], axis=1).reshape(-1, 3, 3)
 
 
-def measured_indices(hkl: I32, isym: I32, inverses: I32) -> I32:
-    """Returns the (n, 3) measured indices for the stored ones and their ISYM (without M)."""
-    if (wrong := (isym < 1) | (isym > len(inverses))).any():
+def measured_indices(hkl: Sequence[I32], isym: I32, inverses: I32) -> list[I32]:
+    """Returns the measured h, k and l for the stored ones and their ISYM (without M)."""
+    if isym.min(initial=1) < 1 or isym.max(initial=1) > len(inverses):
         raise UnusableError(
-            f"M/ISYM refers to symmetry number {isym[wrong][0]}, "
+            f"M/ISYM refers to symmetry number {isym[(isym < 1) | (isym > len(inverses))][0]}, "
             f"but the space group has 1 to {len(inverses)}"
         )
-    return np.einsum("ni,nij->nj", hkl, inverses.astype(np.int8)[isym - 1])
+    matrix = isym.astype(np.intp) - 1
+    return [
+        reduce(add, (x * by.take(matrix) for x, by in zip(hkl, factors, strict=True) if by.any()))
+        for factors in inverses.T
+    ]

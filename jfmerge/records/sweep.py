@@ -134,16 +134,26 @@ def middle_angles(sweep: Sweep, frame: ArrayLike) -> F64:
     return sweep.start_angle + (np.asarray(frame) + 0.5) * sweep.oscillation
 
 
+def tested_rows(count: int) -> slice:
+    """Returns the sample of so many rows that `geometry_predicts` looks at."""
+    return slice(None, None, max(1, count // _SAMPLE_ROWS))
+
+
 def geometry_predicts(sweep: Sweep, geometry: Geometry, rows: Mapping[str, NDArray[Any]]) -> bool:
     """Returns whether this geometry puts most of a sample of the rows on the Ewald sphere."""
-    step = max(1, len(rows["frame"]) // _SAMPLE_ROWS)
-    frame = rows["frame"][::step]
+    frame = rows["frame"][sample := tested_rows(len(rows["frame"]))]
     if len(frame) == 0 or sweep.wavelength <= 0 or sweep.oscillation == 0:
         return False
-    hkl = np.stack([rows[name][::step] for name in "hkl"], axis=1).astype(np.float64)
-    ub = geometry.ub[frame] if geometry.ub.ndim == 3 else geometry.ub
-    q = rotate((ub @ hkl[..., None])[..., 0], geometry.axis, middle_angles(sweep, frame))
-    length = np.maximum(np.linalg.norm(q, axis=1), 1e-9)
-    # The angle by which q misses the sphere. A wrong geometry misses by tens of degrees.
-    miss = np.degrees(np.abs(q @ geometry.beam / length + length * sweep.wavelength / 2))
-    return bool(np.median(miss) < 2.0 + abs(sweep.oscillation))
+    hkl = np.stack([rows[name][sample] for name in "hkl"], axis=1).astype(np.float64)
+    ub, axis, beam = geometry.ub, geometry.axis, geometry.beam
+    at_zero = np.einsum("nij,nj->in", ub[frame], hkl) if ub.ndim == 3 else ub @ hkl.T
+    length = np.maximum(np.sqrt((at_zero * at_zero).sum(axis=0)), 1e-9)
+    # The component along the beam of the rotated vector, by Rodrigues' formula.
+    along = axis * (axis @ beam)
+    across = beam[[1, 2, 0]] * axis[[2, 0, 1]] - beam[[2, 0, 1]] * axis[[1, 2, 0]]
+    fixed, with_cos, with_sin = np.array([along, beam - along, across]) @ at_zero
+    angle = np.radians(middle_angles(sweep, frame))
+    on_beam = fixed + with_cos * np.cos(angle) + with_sin * np.sin(angle)
+    # The angle by which it misses the sphere. A wrong geometry misses by tens of degrees.
+    miss = np.degrees(np.abs(on_beam / length + length * sweep.wavelength / 2))
+    return bool(2 * np.count_nonzero(miss < 2.0 + abs(sweep.oscillation)) > len(miss))

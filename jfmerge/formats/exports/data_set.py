@@ -52,7 +52,8 @@ class ExportedSet:
         """The (fulls, 3) indices as they were measured."""
         inverses = inverse_rotations(self.group.operations().sym_ops)
         fulls = self.fulls
-        return measured_indices(fulls.hkl.astype(np.int32), fulls.isym.astype(np.int32), inverses)
+        stored = list(fulls.hkl.T.astype(np.int32))
+        return np.stack(measured_indices(stored, fulls.isym.astype(np.int32), inverses), axis=1)
 
     @cached_property
     def sweep(self) -> I64:

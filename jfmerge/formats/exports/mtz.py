@@ -18,11 +18,11 @@ from jfmerge.errors import InputError
 from jfmerge.formats import mtz as layout
 from jfmerge.formats.checks import cell_of_axes, unit
 from jfmerge.formats.reflections.rows import sorting_order
-from jfmerge.records.arrays import F32, F64, I16, I32, I64
+from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, Phased, ScaledFulls
 from jfmerge.records.search import Measured
 from jfmerge.records.sweep import Cell, Geometry, Sweep, frame_offsets
-from jfmerge.store.bulk_io import map_in_threads, write_at
+from jfmerge.store.bulk_io import map_slices, write_at
 
 # The header lists batch numbers in fields of six digits.
 _LARGEST_BATCH = 999_999
@@ -31,7 +31,7 @@ Column = tuple[str, str, NDArray[Any]]
 """The label, the MTZ type and the values of a column."""
 
 _RECORD = 80
-_ROWS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE = 1 << 15
 
 
 def write_merged_mtz(path: Path, merged: MergedReflections) -> None:
@@ -113,7 +113,7 @@ def write_unmerged_mtz(
         map(len, numbers)
     ):
         raise ValueError("a full lies on a frame that none of the sweeps has")
-    batch = np.concatenate(numbers).astype(np.int32)[fulls.frame]
+    batch = np.concatenate(numbers).astype(np.int32).take(fulls.frame)
     columns: list[Column] = [
         ("M/ISYM", "Y", fulls.isym),
         ("BATCH", "B", batch),
@@ -129,10 +129,17 @@ def write_unmerged_mtz(
     data_set_of = {sweep: n for n, own in enumerate(data_sets.values(), 1) for sweep in own}
     mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, list(data_sets))
     mtz.sort_order = [1, 2, 3, 4, 5]
-    for index, cells in enumerate(_batch_cells(sweeps, cell)):
-        floats = _batch_floats(sweeps[index], cells)
-        _add_batches(mtz, floats, numbers[index], index + 1, data_set_of.get(index, 1))
-    _write(path, mtz, fulls.hkl, columns, sorting_order(*fulls.hkl.T, fulls.isym, batch))
+    blank = gemmi.Mtz.Batch()
+    blank.axes, add_batch = ["PHI"], mtz.batches.append
+    for number in np.concatenate(numbers).tolist():
+        blank.number, blank.title = number, f"Batch {number}"
+        add_batch(blank)
+    blocks = [
+        _orientation_blocks(_batch_floats(sweeps[n], cells), n + 1, data_set_of.get(n, 1))
+        for n, cells in enumerate(_batch_cells(sweeps, cell))
+    ]
+    order = sorting_order(*fulls.hkl.T, fulls.isym, batch)
+    _write(path, mtz, fulls.hkl, columns, order, np.concatenate(blocks))
 
 
 def batch_offsets(sweeps: Sequence[Sweep]) -> I64:
@@ -169,27 +176,16 @@ def _empty_mtz(title: str, space_group: str, cell: Cell, wavelengths: list[float
     return mtz
 
 
-def _add_batches(mtz: gemmi.Mtz, floats: F64, numbers: I64, crystal: int, data_set: int) -> None:
-    used = np.flatnonzero(floats.any(axis=0)).tolist()
-    integers = {
-        layout.CRYSTAL: crystal,
-        layout.DATA_TYPE: 2,  # Integrated in three dimensions.
-        layout.SCAN_AXIS_NUMBER: 1,
-        layout.GONIOSTAT_AXES: 1,
-        layout.DETECTORS: 1,
-        layout.DATASET: data_set,
-    }
-    for number, values in zip(numbers.tolist(), floats[:, used].tolist(), strict=True):
-        batch = gemmi.Mtz.Batch()
-        batch.number = number
-        batch.title = f"Batch {number}"
-        batch.axes = ["PHI"]
-        batch_integers, batch_floats = batch.ints, batch.floats
-        for position, integer in integers.items():
-            batch_integers[position] = integer
-        for position, value in zip(used, values, strict=True):
-            batch_floats[position] = value
-        mtz.batches.append(batch)
+def _orientation_blocks(floats: F64, crystal: int, data_set: int) -> U8:
+    """Returns the bytes of the integers and the real numbers in each batch header of a sweep."""
+    integers = np.zeros((len(floats), layout.INTEGERS), np.int32)
+    integers[:, :3] = layout.INTEGERS + layout.FLOATS, layout.INTEGERS, layout.FLOATS
+    integers[:, layout.CRYSTAL], integers[:, layout.DATASET] = crystal, data_set
+    integers[:, layout.DATA_TYPE] = 2  # Integrated in three dimensions.
+    integers[:, [layout.SCAN_AXIS_NUMBER, layout.GONIOSTAT_AXES, layout.DETECTORS]] = 1
+    # A number that is 0 throughout has no sign.
+    reals = np.where(floats.any(axis=0), floats, 0).astype(np.float32)
+    return np.hstack([integers.view(np.uint8), reals.view(np.uint8)])
 
 
 def _batch_cells(sweeps: Sequence[Sweep], cell: Cell) -> list[F64]:
@@ -236,38 +232,56 @@ def _rotation_to_cambridge(geometry: Geometry) -> F64:
     return np.array([np.cross(y, geometry.axis), y, geometry.axis])
 
 
-def _write(path: Path, mtz: gemmi.Mtz, hkl: I16 | I32, columns: list[Column], order: I64) -> None:
+def _write(
+    path: Path,
+    mtz: gemmi.Mtz,
+    hkl: I16 | I32,
+    columns: list[Column],
+    order: I64,
+    blocks: U8 | None = None,
+) -> None:
     for label, kind, _ in columns:
         shared = kind in "YB" or label == "FreeR_flag"
         mtz.add_column(label, kind, dataset_id=0 if shared else 1, expand_data=False)
-    write_table(path, mtz, hkl, [values for _, _, values in columns], order)
+    write_table(path, mtz, hkl, [values for _, _, values in columns], order, blocks)
 
 
 # The table
 
 
 def write_table(
-    path: Path, mtz: gemmi.Mtz, hkl: I16 | I32, columns: Sequence[NDArray[Any]], order: I64
+    path: Path,
+    mtz: gemmi.Mtz,
+    hkl: I16 | I32,
+    columns: Sequence[NDArray[Any]],
+    order: I64,
+    blocks: U8 | None = None,
 ) -> None:
     """Writes an MTZ file with the headers of `mtz`, which has no rows, and the rows in `order`.
 
-    `order` must bring equal indices together.
+    `order` must bring equal indices together. `blocks` has the bytes of each batch's numbers, which
+    gemmi could be given only one by one.
     """
     width = 3 + len(columns)
     with Path(path).open("wb", buffering=0) as file:
 
-        def write_slice(start: int) -> F32:
-            rows = order[start : start + _ROWS_AT_ONCE]
+        def write_slice(part: slice) -> F32:
+            rows = order[part]
             by_column = np.empty((width, len(rows)), np.float32)
             by_column[:3] = hkl.take(rows, axis=0).T
             for own, values in zip(by_column[3:], columns, strict=True):
                 own[:] = values.take(rows)
-            write_at(file.fileno(), [by_column.T.copy()], _RECORD + 4 * width * start)
+            write_at(file.fileno(), [by_column.T.copy()], _RECORD + 4 * width * part.start)
             return _extremes(by_column, mtz.cell)
 
-        extremes = map_in_threads(write_slice, range(0, len(order), _ROWS_AT_ONCE), len(order))
+        extremes = map_slices(write_slice, len(order), _ROWS_AT_ONCE) if len(order) else []
         mtz.set_data(np.concatenate([np.zeros((0, width), np.float32), *extremes]))
         opening, headers = _resized(mtz, len(order))
+        if blocks is not None:
+            # Each block follows two records and is followed by one, and a last record ends all.
+            size = 3 * _RECORD + blocks.shape[1]
+            batches = np.frombuffer(headers, np.uint8)[-_RECORD - len(blocks) * size : -_RECORD]
+            batches.reshape(-1, size)[:, 2 * _RECORD : -_RECORD] = blocks
         write_at(file.fileno(), [opening], 0)
         write_at(file.fileno(), [headers], _RECORD + 4 * width * len(order))
 

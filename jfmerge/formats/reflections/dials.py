@@ -1,51 +1,29 @@
 """Reader of DIALS reflection tables (.refl), which are msgpack files.
 
-`read_table` reads the columns. `read_dials` pairs the rows with the experiments of the .expt file
+`dials_table` reads the columns. `read_dials` pairs the rows with the experiments of the .expt file
 (`dials_experiments`), and joins the parts of reflections that integration has split.
 """
 
-import io
-from collections.abc import Collection
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgpack
 import numpy as np
 
-from jfmerge.formats.files import UnusableError, damage, most_bytes, open_stream
+from jfmerge.formats.files import UnusableError
 from jfmerge.formats.reflections.dials_experiments import Experiment, read_experiments
+from jfmerge.formats.reflections.dials_table import DialsTable, read_table
 from jfmerge.formats.reflections.rows import (
     REJECTED_BY_INTEGRATOR,
     pieces_by_sweep,
     refuse_wavelength_by_row,
-    sorting_order,
-    typed_rows,
+    rows_by_slices,
+    sorted_groups,
 )
 from jfmerge.formats.reflections.sweeps import collect_sweeps, with_tested_geometry
-from jfmerge.records import limits
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.rows import ON_ICE_RING, Notice, Reading, Rows, take_rows
-from jfmerge.records.text import decode_text
-
-_COLUMN_TYPES: dict[str, np.dtype[Any]] = {
-    "int": np.dtype("<i4"),
-    "std::size_t": np.dtype("<u8"),
-    "double": np.dtype("<f8"),
-    "vec3<double>": np.dtype(("<f8", 3)),
-    "cctbx::miller::index<>": np.dtype(("<i4", 3)),
-}
-_KINDS = {
-    "miller_index": "cctbx::miller::index<>",
-    "xyzcal.px": "vec3<double>",
-    **dict.fromkeys(("id", "flags", "partial_id", "panel"), "int std::size_t"),
-}
-"""The types that a column may have, for those that are not doubles."""
-# The bytes allowed for a name or for the list of identifiers. Columns do not pass through msgpack.
-_LARGEST_OBJECT = 1 << 20
-_SHORT_ARRAY = 0x90
-# msgpack's markers of binary data and of text, which older tables use, and the size of the length.
-_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+from jfmerge.store.bulk_io import map_slices
 
 # Bits of the `flags` column.
 _INTEGRATED = {"sum": 1 << 8, "prf": 1 << 9}
@@ -62,14 +40,27 @@ _OPTIONAL = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class DialsTable:
-    """The columns of a reflection table."""
+class _Layout(NamedTuple):
+    """The scan and the panels of each experiment, and the (fast, slow) offsets of all panels."""
 
-    rows: int
-    identifiers: dict[int, str]
-    """The identifier of the experiment that each value of the id column stands for."""
-    columns: Rows
+    first_frame: I64
+    frames: I64
+    oscillation: F64
+    panels: I64
+    first_panel: I64
+    panel_offsets: F64
+
+    @classmethod
+    def of(cls, experiments: list[Experiment]) -> "_Layout":
+        panels = np.array([len(each.panel_offsets) for each in experiments])
+        return cls(
+            np.array([each.sweep.first_frame for each in experiments]),
+            np.array([each.sweep.frames for each in experiments]),
+            np.array([each.sweep.oscillation for each in experiments]),
+            panels,
+            panels.cumsum() - panels,
+            np.concatenate([each.panel_offsets for each in experiments]),
+        )
 
 
 def read_dials(table_path: Path, experiments_path: Path) -> Reading:
@@ -84,42 +75,48 @@ def read_dials(table_path: Path, experiments_path: Path) -> Reading:
     if missing := [name for name in _REQUIRED if name not in columns]:
         raise UnusableError(f"the table lacks {', '.join(missing)}; give that of dials.integrate")
     experiment = _experiment_of_rows(table, experiments, experiments_path)
-    correction = columns["lp"] / columns.get("qe", columns.get("dqe", 1.0))
-    partiality = columns.get("partiality", np.ones(table.rows))
-    usable = np.any(list(valid.values()), axis=0) & (partiality > 0)
-    usable &= np.isfinite(correction) & (correction > 0) & np.isfinite(columns["xyzcal.px"][:, 2])
-
+    usable = np.concatenate(map_slices(partial(_usable, columns, valid), table.rows))
     indexed = experiment >= 0
-    parts = np.flatnonzero(indexed & usable)
-    full, first_part = _join(columns, experiment, parts)
-    if len(first_part) < len(parts):
+    parts, is_first = _join(columns, experiment, np.flatnonzero(indexed & usable))
+    if not is_first.all():
         # The largest part comes first, and stands for its full.
-        parts = parts[np.argsort(-partiality[parts], kind="stable")]
-        full, first_part = _join(columns, experiment, parts)
-    main_part = parts[first_part]
-    rows = _intensities(columns, valid, partiality, parts, full, main_part)
-    rows["correction"] = correction[main_part]
-    rows |= _positions(columns, main_part, experiment[main_part], experiments)
+        parts = np.sort(parts)
+        parts = parts[np.argsort(-_partiality(columns, parts), kind="stable")]
+        parts, is_first = _join(columns, experiment, parts)
+    starts = np.flatnonzero(np.append(is_first, True))
+    main_part, layout = parts[is_first], _Layout.of(experiments)
+
+    def convert(fulls: slice) -> Rows:
+        own, main = slice(starts[fulls.start], starts[fulls.stop]), main_part[fulls]
+        rows = _intensities(columns, valid, parts[own], np.cumsum(is_first[own]) - 1, main)
+        rows["correction"] = _correction(columns, main)
+        return rows | _positions(columns, main, experiment[main], layout)
+
+    rows, of_full = rows_by_slices(convert, len(main_part)), experiment[main_part]
     overloaded = _overloaded_fulls(columns, experiment, main_part)
     dropped = {
-        "no_sweep": int((~indexed).sum()),
-        REJECTED_BY_INTEGRATOR: int((indexed & ~usable).sum()),
+        "no_sweep": table.rows - np.count_nonzero(indexed),
+        REJECTED_BY_INTEGRATOR: np.count_nonzero(indexed & ~usable),
         "joined": len(parts) - len(main_part),
-        "overloaded": int(overloaded.sum()),
+        "overloaded": np.count_nonzero(overloaded),
     }
-    kept = ~overloaded if overloaded.any() else slice(None)
-    rows = take_rows(typed_rows(rows), kept)
-    present, sweep = _distinct(experiment[main_part][kept])
-    if len(present) == 0:
+    if overloaded.any():
+        rows, of_full = take_rows(rows, kept := np.flatnonzero(~overloaded)), of_full[kept]
+    if len(of_full) == 0:
         counts = ", ".join(f"{count} {reason}" for reason, count in dropped.items() if count)
         raise UnusableError(f"none of its {table.rows} reflections is usable ({counts})")
 
-    locations = {name: rows[name] for name in ("h", "k", "l", "frame")}
+    # The fulls are in the order of their experiments.
+    edges = np.searchsorted(of_full, np.arange(len(experiments) + 1, dtype=of_full.dtype))
+    present = np.flatnonzero(lengths := np.diff(edges))
+    sweep = np.arange(len(present), dtype=np.int32).repeat(lengths[present])
     sweeps, notices = collect_sweeps(
         with_tested_geometry(
-            experiments[at].sweep, [experiments[at].geometry], take_rows(locations, sweep == index)
+            experiments[at].sweep,
+            [experiments[at].geometry],
+            take_rows(rows, slice(edges[at], edges[at + 1])),
         )
-        for index, at in enumerate(present)
+        for at in present
     )
     notices += _other_notices(table_path, table, len(experiments) - len(present))
     return Reading("DIALS", sweeps, pieces_by_sweep(rows, sweep, dropped), notices)
@@ -130,13 +127,17 @@ def _valid_intensities(table: DialsTable) -> dict[str, Mask]:
     if table.rows == 0:
         raise UnusableError("the file holds no reflections")
     columns, valid = table.columns, {}
-    for kind, integrated in _INTEGRATED.items():
+
+    def is_valid(kind: str, part: slice) -> Mask:
+        good = columns["flags"][part] & (_INTEGRATED[kind] | _FAILED[kind]) == _INTEGRATED[kind]
+        good &= np.isfinite(columns[f"intensity.{kind}.value"][part])
+        variance = columns[f"intensity.{kind}.variance"][part]
+        # A part without counts adds nothing to a sum, but a fit without variance has failed.
+        return good & (variance >= 0 if kind == "sum" else variance > 0)
+
+    for kind in _INTEGRATED:
         if {"flags", f"intensity.{kind}.value", f"intensity.{kind}.variance"} <= columns.keys():
-            good = columns["flags"] & (integrated | _FAILED[kind]) == integrated
-            good &= np.isfinite(columns[f"intensity.{kind}.value"])
-            variance = columns[f"intensity.{kind}.variance"]
-            # A part without counts adds nothing to a sum, but a fit without variance has failed.
-            good &= variance >= 0 if kind == "sum" else variance > 0
+            good = np.concatenate(map_slices(partial(is_valid, kind), table.rows))
             if good.any():
                 valid[kind] = good
     if not valid:
@@ -146,10 +147,31 @@ def _valid_intensities(table: DialsTable) -> dict[str, Mask]:
     return valid
 
 
-def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: Path) -> I64:
+def _usable(columns: Rows, valid: dict[str, Mask], part: slice) -> Mask:
+    """Returns which rows of a slice have an intensity, and all that is needed to use it."""
+    usable = np.any([each[part] for each in valid.values()], axis=0)
+    correction = _correction(columns, part)
+    usable &= (_partiality(columns, part) > 0) & np.isfinite(correction) & (correction > 0)
+    return usable & np.isfinite(columns["xyzcal.px"][part, 2])
+
+
+def _correction(columns: Rows, rows: slice | I64) -> F64:
+    efficiency = columns.get("qe", columns.get("dqe"))
+    return columns["lp"][rows] / (1.0 if efficiency is None else efficiency[rows])
+
+
+def _partiality(columns: Rows, rows: slice | I64) -> F64:
+    given = columns.get("partiality")
+    return np.ones_like(columns["lp"][rows]) if given is None else given[rows]
+
+
+def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: Path) -> I32:
     """Returns the position of each row's experiment in the list, or −1 if it has none."""
     by_identifier = {each.identifier: at for at, each in enumerate(experiments) if each.identifier}
-    ids, row_to_id = _distinct(table.columns["id"])
+    # The numbers come in long runs.
+    given = table.columns["id"]
+    starts = np.flatnonzero(np.append(True, given[1:] != given[:-1]))
+    ids, id_of_run = np.unique(given[starts], return_inverse=True)
     positions = []
     for number in ids.tolist():
         if number < 0:
@@ -162,57 +184,46 @@ def _experiment_of_rows(table: DialsTable, experiments: list[Experiment], path: 
             positions.append(number)
         else:
             raise UnusableError(f"it does not belong to {path}, which has no experiment {number}")
-    return np.array(positions, np.int64)[row_to_id]
+    return np.array(positions, np.int32)[id_of_run].repeat(np.diff(starts, append=len(given)))
 
 
-def _distinct(numbers: I64) -> tuple[I64, I64]:
-    """Returns what `np.unique` does with its inverse, but faster where numbers come in
-    long runs.
-    """
-    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1))
-    present, of_run = np.unique(numbers[starts], return_inverse=True)
-    return present, np.repeat(of_run, np.diff(starts, append=len(numbers)))
-
-
-def _join(columns: Rows, experiment: I64, chosen: I64) -> tuple[I64, I64]:
-    """Returns the full that each chosen row is part of, and the first chosen row of each full."""
+def _join(columns: Rows, experiment: I32, chosen: I64) -> tuple[I64, Mask]:
+    """Returns the chosen rows sorted by their fulls, and which of them is the first of its full."""
     # partial_id alone will not do: it starts again in every table that was combined into this one.
-    part_of = columns["partial_id"][chosen].astype(np.int64) if "partial_id" in columns else chosen
+    part_of = (
+        columns["partial_id"][chosen].astype(np.int64, copy=False)
+        if "partial_id" in columns
+        else chosen
+    )
     keys = [experiment[chosen], part_of]
-    order, is_first = _sorted_groups(keys)
+    order, is_first = sorted_groups(*keys)
     if not is_first.all():
-        order, is_first = _sorted_groups(
-            [*keys, *columns["miller_index"].take(chosen, axis=0).T[::-1]]
+        order, is_first = sorted_groups(
+            *keys, *columns["miller_index"].take(chosen, axis=0).T[::-1]
         )
-    full = np.empty(len(order), np.int64)
-    full[order] = np.cumsum(is_first) - 1
-    return full, order[is_first]
+    return chosen[order], is_first
 
 
-def _sorted_groups(keys: list[I64]) -> tuple[I64, Mask]:
-    """Returns the order that sorts the rows, and which rows in that order begin a new group."""
-    order = sorting_order(*keys)
-    is_first = np.zeros(len(order), bool)
-    is_first[:1] = True
-    for key in keys:
-        in_order = key[order]
-        is_first[1:] |= in_order[1:] != in_order[:-1]
-    return order, is_first
-
-
-def _overloaded_fulls(columns: Rows, experiment: I64, main_part: I64) -> Mask:
+def _overloaded_fulls(columns: Rows, experiment: I32, main_part: I64) -> Mask:
     """Returns a mask of the fulls with an overloaded part, even one that DIALS did
     not integrate.
     """
-    overloaded = np.flatnonzero(columns["flags"] & _OVERLOADED)
-    if len(overloaded) == 0:
+    if not _has_flag(columns, _OVERLOADED):
         return np.zeros(len(main_part), bool)
-    label, _ = _join(columns, experiment, np.concatenate([main_part, overloaded]))
-    return np.isin(label[: len(main_part)], label[len(main_part) :])
+    overloaded = np.flatnonzero(columns["flags"] & _OVERLOADED)
+    rows, is_first = _join(columns, experiment, np.concatenate([main_part, overloaded]))
+    # An overloaded part comes right after the main part of its full.
+    found = np.zeros(len(experiment), bool)
+    found[rows[:-1][~is_first[1:]]] = True
+    return found[main_part]
+
+
+def _has_flag(columns: Rows, bit: int) -> bool:
+    return bool(np.bitwise_or.reduce(columns["flags"]) & bit)
 
 
 def _intensities(
-    columns: Rows, valid: dict[str, Mask], partiality: F64, parts: I64, full: I64, main_part: I64
+    columns: Rows, valid: dict[str, Mask], parts: I64, full: I64, main_part: I64
 ) -> Rows:
     """Returns the intensities, sigmas and partiality of the fulls.
 
@@ -220,19 +231,19 @@ def _intensities(
     alone, and in a split shoebox it can be near zero with a small variance. So a reflection in
     several parts keeps the fit of its largest part only if that part has no sum.
     """
-    fraction = partiality[main_part]
+    fraction = _partiality(columns, main_part)
     summed = np.zeros(len(main_part), bool)
     pairs = []
     if "sum" in valid:
-        summed = valid["sum"][main_part]
+        summed, counts = valid["sum"][main_part], valid["sum"][parts]
 
         def total(values: F64) -> F64:
-            sums = np.bincount(full, np.where(valid["sum"], values, 0)[parts], len(main_part))
+            sums = np.bincount(full, np.where(counts, values, 0), len(main_part))
             return np.where(summed, sums, np.nan)
 
-        fraction = np.where(summed, total(partiality), fraction)
-        variance = total(columns["intensity.sum.variance"])
-        pairs.append((total(columns["intensity.sum.value"]), np.sqrt(variance)))
+        fraction = np.where(summed, total(_partiality(columns, parts)), fraction)
+        variance = total(columns["intensity.sum.variance"][parts])
+        pairs.append((total(columns["intensity.sum.value"][parts]), np.sqrt(variance)))
     fraction = np.minimum(fraction, 1)
     if "prf" in valid:
         split = np.bincount(full, minlength=len(main_part)) > 1
@@ -245,26 +256,22 @@ def _intensities(
     return rows
 
 
-def _positions(
-    columns: Rows, main_part: I64, experiment: I64, experiments: list[Experiment]
-) -> Rows:
+def _positions(columns: Rows, main_part: I64, experiment: I32, layout: _Layout) -> Rows:
     """Returns each full's index, frame, position and flags, from the row of its main part."""
     h, k, l = columns["miller_index"].take(main_part, axis=0).T
     x, y, z = columns["xyzcal.px"].take(main_part, axis=0).T
     # z counts frames from the start of image 1, whichever image the sweep begins with.
-    z = z - np.array([each.sweep.first_frame - 1 for each in experiments])[experiment]
-    last = np.array([each.sweep.frames - 1 for each in experiments])[experiment]
-    frame = np.clip(np.floor(z), 0, last)
-    oscillation = np.array([each.sweep.oscillation for each in experiments])[experiment]
+    # Most slices lie within one experiment, whose values then need no array.
+    at = experiment[0] if len(experiment) and experiment[0] == experiment[-1] else experiment
+    z = z - (layout.first_frame[at] - 1)
+    frame = np.clip(np.floor(z), 0, layout.frames[at] - 1)
     panel = columns["panel"][main_part].astype(np.int64) if "panel" in columns else 0
-    panels = np.array([len(each.panel_offsets) for each in experiments])
-    if ((panel < 0) | (panel >= panels[experiment])).any():
+    if np.any((panel < 0) | (panel >= layout.panels[at])):
         raise UnusableError("a reflection is on a panel that the detector does not have")
-    offsets = np.concatenate([each.panel_offsets for each in experiments])
-    fast, slow = offsets.take((panels.cumsum() - panels)[experiment] + panel, axis=0).T
+    fast, slow = layout.panel_offsets.take(layout.first_panel[at] + panel, axis=0).T
     rows: Rows = {"h": h, "k": k, "l": l, "frame": frame, "x": x + fast, "y": y + slow}
-    rows["delta_phi"] = (z - frame - 0.5) * oscillation
-    rows["flags"] = ON_ICE_RING * (columns["flags"][main_part] & _IN_POWDER_RING != 0)
+    rows["delta_phi"] = (z - frame - 0.5) * layout.oscillation[at]
+    rows["flags"] = np.uint8(ON_ICE_RING) * (columns["flags"][main_part] & _IN_POWDER_RING != 0)
     if "zeta" in columns:
         rows["zeta"] = np.abs(columns["zeta"][main_part])
     if "background.mean" in columns:
@@ -277,108 +284,10 @@ def _other_notices(path: Path, table: DialsTable, empty: int) -> tuple[Notice, .
     if empty:
         message = f"{path.name}: {empty} experiment(s) have no usable reflections and are left out"
         notices.append(Notice("empty_sweep", message))
-    if (table.columns["flags"] & _SCALED).any():
+    if _has_flag(table.columns, _SCALED):
         message = (
             f"{path.name}: the integrated intensities are used; "
             "the scales, outliers and exclusions of dials.scale are not"
         )
         notices.append(Notice("earlier_scaling_ignored", message))
     return tuple(notices)
-
-
-# The msgpack container
-
-
-def read_table(path: Path, wanted: Collection[str]) -> DialsTable:
-    """Returns the wanted columns of a table.
-
-    The rest are skipped, since shoeboxes can be very large.
-    """
-    entries: dict[str, Any] = {}
-    columns: Rows = {}
-    most = most_bytes(path)
-    with open_stream(path) as stream:
-        # It must not read ahead, since the columns are read from the stream to save copies.
-        unpacker = msgpack.Unpacker(
-            stream, raw=True, strict_map_key=False, max_buffer_size=_LARGEST_OBJECT, read_size=1
-        )
-        try:
-            unpacker.read_array_header()
-            unpacker.skip()  # The name of the format.
-            unpacker.skip()  # Its version, which so far concerns only the shoeboxes.
-            for _ in range(unpacker.read_map_header()):
-                if (key := _text(unpacker.unpack())) == "data":
-                    columns = _read_columns(unpacker, stream, wanted, most)
-                else:
-                    entries[key] = unpacker.unpack()
-                if key == "nrows" and isinstance(entries[key], int):
-                    limits.ROWS.check(entries[key])
-        except msgpack.OutOfData as error:
-            raise UnusableError("the reflection table is truncated") from error
-        # msgpack raises TypeError for a key that is a list or a map.
-        except (msgpack.UnpackException, ValueError, TypeError) as error:
-            raise damage(error, "reflection table") from error
-        # A decompressor verifies its checksum only at the end.
-        if stream.read(1):
-            raise UnusableError("more data follow the reflection table; give each file separately")
-    rows, identifiers = entries.get("nrows"), entries.get("identifiers", {})
-    if not (isinstance(rows, int) and isinstance(identifiers, dict)):
-        raise UnusableError("the reflection table is damaged: it lacks nrows or identifiers")
-    if wrong := [name for name, column in columns.items() if len(column) != rows]:
-        raise UnusableError(f"the reflection table is damaged: {wrong[0]} has the wrong length")
-    return DialsTable(rows, {key: _text(text) for key, text in identifiers.items()}, columns)
-
-
-def _read_columns(unpacker: Any, stream: Any, wanted: Collection[str], most: int) -> Rows:
-    columns: Rows = {}
-    for _ in range(unpacker.read_map_header()):
-        name = _text(unpacker.unpack())
-        if name not in wanted:
-            _skip(unpacker, stream, most)
-            continue
-        unpacker.read_array_header()
-        if (type_name := _text(unpacker.unpack())) not in _KINDS.get(name, "double").split():
-            raise UnusableError(f"the column {name} has the unexpected type {type_name!r}")
-        unpacker.read_array_header()
-        unpacker.skip()  # The number of rows.
-        if (size := _binary_size(stream, most)) is None:
-            content = unpacker.unpack()
-        elif stream.readinto(content := np.empty(size, np.uint8)) < size:
-            raise msgpack.OutOfData
-        columns[name] = np.frombuffer(content, _COLUMN_TYPES[type_name])
-    return columns
-
-
-def _skip(unpacker: Any, stream: Any, most: int) -> None:
-    """Skips one msgpack object without loading its binary data."""
-    objects = 1
-    while objects:
-        objects -= 1
-        marker = stream.peek(1)[:1]
-        if marker and marker[0] & 0xF0 == _SHORT_ARRAY:
-            objects += unpacker.read_array_header()
-        elif (size := _binary_size(stream, most)) is None:
-            unpacker.skip()
-        elif size:
-            # A seek beyond the end would not fail.
-            stream.seek(size - 1, io.SEEK_CUR)
-            if not stream.read(1):
-                raise msgpack.OutOfData
-
-
-def _binary_size(stream: Any, most: int) -> int | None:
-    """Reads the header of binary data and returns their length, or None if none come next."""
-    marker = stream.peek(1)[:1]
-    if not marker or marker[0] not in _LENGTH_BYTES:
-        return None
-    header = stream.read(1 + _LENGTH_BYTES[marker[0]])
-    size = int.from_bytes(header[1:], "big")
-    if len(header) <= _LENGTH_BYTES[marker[0]] or size > most:
-        raise msgpack.OutOfData
-    return size
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, bytes):
-        raise UnusableError("the reflection table is damaged: a name is not text")
-    return decode_text(value)

@@ -6,11 +6,14 @@ rows which conventions the writing program used. The rows are then read a slice 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jfmerge.formats import mtz as layout
 from jfmerge.formats.checks import (
@@ -32,6 +35,8 @@ from jfmerge.formats.reflections.rows import (
     pieces_by_sweep,
     plausible_partiality,
     refuse_wavelength_by_row,
+    sorted_groups,
+    sorting_order,
     survey_indices,
     to_detector_units,
     typed_rows,
@@ -71,10 +76,13 @@ from jfmerge.records.sweep import (
     geometry_predicts,
     is_cell,
     middle_angles,
+    tested_rows,
 )
+from jfmerge.store.bulk_io import map_in_threads, map_slices
 
 _FLAG_OVERLOAD = 16
 _SAMPLE_ROWS = 50_000
+_SCANNED_AT_ONCE, _CONVERTED_AT_ONCE = 1 << 12, 1 << 15
 _LONGEST_WAVELENGTH = 100
 _LOCATION = ("H", "K", "L", "M/ISYM", "BATCH")
 
@@ -118,9 +126,12 @@ class _Conventions:
     """The value of XDET and YDET at the centre of the first pixel."""
     inverses: I32 | None
     """The matrices that undo M/ISYM, or None if the file has no symmetry numbers."""
-    sweeps: tuple[Sweep, ...]
-    rot_offsets: F64
-    """(sweeps,) degrees by which the file's ROT is ahead of its own batch headers."""
+    firsts: I64
+    """The first batch of each sweep."""
+    starts: F64
+    """The ROT at which each sweep starts, which can be ahead of its own batch headers."""
+    widths: F64
+    """The degrees per frame of each sweep."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,10 +158,7 @@ def read_mtz(path: Path) -> Reading:
         for label in ("ROT", WAVELENGTH)
     )
     runs = find_runs(mtz.batches, sample["BATCH"].astype(np.int64), rot, wavelength)
-    run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
-    order = np.argsort(run_of_row, kind="stable")
-    edges = np.searchsorted(run_of_row[order], np.arange(1, len(runs)))
-    samples = [take_rows(sample, part) for part in np.split(order, edges)]
+    samples = _by_run(sample, runs)
     plain = [
         _sweep(mtz, run, rows, sweep_name(path, index, len(runs)), partials, x_is_slow)
         for index, (run, rows) in enumerate(zip(runs, samples, strict=True))
@@ -167,7 +175,7 @@ def read_mtz(path: Path) -> Reading:
     trials = list(zip(plain, candidates, samples, strict=True))
     inverses = None if listed else _operator_order(mtz, trials)
     sweeps, notices = collect_sweeps(
-        with_tested_geometry(sweep, geometries, _locations(rows, inverses, sweep.first_frame))
+        with_tested_geometry(sweep, geometries, _tested_locations(rows, inverses, sweep))
         for sweep, geometries, rows in trials
     )
     if listed and reduced:
@@ -179,8 +187,9 @@ def read_mtz(path: Path) -> Reading:
         x_is_slow,
         _first_centre(mtz, runs),
         inverses,
-        sweeps,
-        offsets,
+        np.array([sweep.first_frame for sweep in sweeps]),
+        np.array([sweep.start_angle for sweep in sweeps]) + offsets,
+        np.array([sweep.oscillation for sweep in sweeps]),
     )
     name = "MOSFLM MTZ" if partials else "unmerged MTZ"
     return Reading(name, sweeps, _pieces(mtz, positions, conventions, lost), notices)
@@ -226,7 +235,7 @@ def has_symmetry_numbers(mtz: MtzFile) -> bool:
     """
     if (at := mtz.position("M/ISYM", "Y")) is None:
         return False
-    return any((table[:, at] % PARTIAL > 1).any() for table in mtz.tables(_LAUE_SAMPLE_ROWS))
+    return any((table[:, at] % PARTIAL > 1).any() for table in mtz.tables(_SCANNED_AT_ONCE))
 
 
 def survey_listed_indices(mtz: MtzFile, cell: Cell) -> IndexSurvey:
@@ -263,20 +272,43 @@ def _wavelength_positions(mtz: MtzFile, batch: int | None) -> list[int]:
     return found
 
 
-def _slices(mtz: MtzFile, positions: dict[str, int], drop_invalid: bool) -> Iterator[Columns]:
-    """Yields the columns in slices.
+def _columns(mtz: MtzFile, positions: dict[str, int], part: slice, drop_invalid: bool) -> Columns:
+    """Returns a slice of the columns.
 
     `drop_invalid` leaves out rows without an index, M/ISYM or batch.
     """
-    for table in mtz.tables(PIECE_ROWS):
-        columns = {label: table[:, at] for label, at in positions.items()}
-        columns.setdefault("M/ISYM", np.zeros(len(table), np.float32))
-        if (
-            drop_invalid
-            and not (known := has_location(*(columns[label] for label in _LOCATION))).all()
-        ):
-            columns = take_rows(columns, known)
-        yield columns
+    table = mtz.table(part)
+    columns = {label: table[:, at].copy() for label, at in positions.items()}
+    columns.setdefault("M/ISYM", np.zeros(len(table), np.float32))
+    if drop_invalid and not (known := has_location(*map(columns.__getitem__, _LOCATION))).all():
+        return take_rows(columns, known)
+    return columns
+
+
+def _converted(
+    mtz: MtzFile, positions: dict[str, int], drop_invalid: bool, convert: Callable[[Columns], Rows]
+) -> Iterator[Rows]:
+    """Yields the table in pieces, which several threads read and convert a slice at a time."""
+
+    def of_slice(start: int, part: slice) -> Rows:
+        rows = slice(start + part.start, start + part.stop)
+        return convert(_columns(mtz, positions, rows, drop_invalid))
+
+    for start in range(0, mtz.rows, PIECE_ROWS):
+        count = min(PIECE_ROWS, mtz.rows - start)
+        yield _joined(map_slices(partial(of_slice, start), count, _CONVERTED_AT_ONCE))
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    def join(name: str) -> NDArray[Any]:
+        return np.concatenate([part.pop(name) for part in parts])
+
+    names, rows = list(parts[0]), sum(len(next(iter(part.values()))) for part in parts)
+    return (
+        parts[0]
+        if len(parts) == 1
+        else dict(zip(names, map_in_threads(join, names, rows), strict=True))
+    )
 
 
 def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[bool, Columns, int]:
@@ -285,19 +317,29 @@ def _survey(mtz: MtzFile, positions: dict[str, int]) -> tuple[bool, Columns, int
     """
     needed = (*_LOCATION, "ROT", WAVELENGTH)
     wanted = {label: at for label, at in positions.items() if label in needed}
-    parts, any_partial, lost = [], False, mtz.rows
-    for columns in _slices(mtz, wanted, drop_invalid=True):
+    parts, any_partial, lost, step = [], False, mtz.rows, max(1, mtz.rows // _SAMPLE_ROWS)
+    for columns in _converted(mtz, wanted, True, lambda columns: columns):
         batch = whole_numbers(columns["BATCH"], np.int32, "batch number")
         lost -= len(batch)
         any_partial |= bool((columns["M/ISYM"] >= PARTIAL).any())
-        chosen = np.zeros(len(batch), bool)
-        chosen[:: max(1, mtz.rows // _SAMPLE_ROWS)] = True
-        chosen[np.unique(batch, return_index=True)[1]] = True
-        parts.append(take_rows(columns, chosen))
+        if step > 1:
+            order, is_first = sorted_groups(batch)
+            columns = take_rows(
+                columns, np.union1d(order[is_first], np.arange(0, len(batch), step))
+            )
+        parts.append(columns)
     if lost == mtz.rows:
         raise UnusableError("no row has an index, M/ISYM and a batch number")
-    sample = {label: np.concatenate([part[label] for part in parts]) for label in parts[0]}
-    return any_partial, sample, lost
+    return any_partial, _joined(parts), lost
+
+
+def _by_run(sample: Columns, runs: list[BatchRun]) -> list[Columns]:
+    if len(runs) == 1:
+        return [sample]
+    run_of_row = np.searchsorted([run.first for run in runs], sample["BATCH"], side="right") - 1
+    order = sorting_order(run_of_row)
+    edges = np.searchsorted(run_of_row[order], np.arange(1, len(runs)))
+    return [take_rows(sample, part) for part in np.split(order, edges)]
 
 
 # Sweeps
@@ -468,19 +510,24 @@ def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Colu
     shared = min(len(own), len(standard))
     disputed = np.flatnonzero((own[:shared] != standard[:shared]).any(axis=(1, 2))) + 1
     largest = sorted(trials, key=lambda trial: -len(trial[2]["BATCH"]))[:3]
+    # One operator at a time: the rows on which both orders agree would outvote the rest.
+    tests = []
+    for sweep, geometries, sample in largest if len(disputed) else ():
+        isym = _symmetry_numbers(sample)
+        for chosen in (np.flatnonzero(isym == each) for each in disputed):
+            rows = take_rows(sample, chosen[tested_rows(len(chosen))])
+            tests.append((sweep, geometries, rows, len(chosen)))
 
     def rows_predicted(inverses: I32) -> int:
-        # One operator at a time: the rows on which both orders agree would outvote the rest.
-        count = 0
-        for sweep, geometries, sample in largest:
-            for isym in disputed:
-                chosen = take_rows(sample, sample["M/ISYM"] % PARTIAL == isym)
-                rows = _locations(chosen, inverses, sweep.first_frame)
-                if any(geometry_predicts(sweep, geometry, rows) for geometry in geometries):
-                    count += len(rows["frame"])
-        return count
+        predicted = 0
+        for sweep, geometries, sample, count in tests:
+            rows = _locations(sample, inverses, sweep.first_frame)
+            predicted += count * any(geometry_predicts(sweep, each, rows) for each in geometries)
+        return predicted
 
-    return standard if rows_predicted(standard) > rows_predicted(own) else own
+    by_own = rows_predicted(own)
+    is_beaten = by_own < sum(count for *_, count in tests) and rows_predicted(standard) > by_own
+    return standard if is_beaten else own
 
 
 def _rot_offset(sweep: Sweep, sample: Columns) -> float:
@@ -490,12 +537,13 @@ def _rot_offset(sweep: Sweep, sample: Columns) -> float:
     """
     if "ROT" not in sample or sweep.oscillation == 0:
         return np.nan
-    away = wrap_degrees(sample["ROT"] - middle_angles(sweep, sample["BATCH"] - sweep.first_frame))
-    frames = np.median(away) / sweep.oscillation
-    typical_spread = np.median(np.abs(away - np.median(away)))
     # Partials lie many frames from their centres, so a few of them prove no offset.
-    is_offset = sweep.recording is Recording.FULLS and typical_spread < abs(sweep.oscillation)
-    return float(np.round(frames) * sweep.oscillation) if is_offset else 0.0
+    if sweep.recording is not Recording.FULLS:
+        return 0.0
+    away = wrap_degrees(sample["ROT"] - middle_angles(sweep, sample["BATCH"] - sweep.first_frame))
+    usual = np.median(away)
+    offset = float(np.round(usual / sweep.oscillation) * sweep.oscillation)
+    return offset if offset and np.median(np.abs(away - usual)) < abs(sweep.oscillation) else 0.0
 
 
 # Rows
@@ -504,35 +552,56 @@ def _rot_offset(sweep: Sweep, sample: Columns) -> float:
 def _pieces(
     mtz: MtzFile, positions: dict[str, int], conventions: _Conventions, lost: int
 ) -> Iterator[Piece]:
-    firsts = np.array([sweep.first_frame for sweep in conventions.sweeps])
     dropped = {INVALID: lost}
-    for columns in _slices(mtz, positions, drop_invalid=lost > 0):
-        sweep = np.searchsorted(firsts, columns["BATCH"], side="right") - 1
-        rows = _locations(columns, conventions.inverses, firsts[sweep])
-        rows |= _intensities(columns, conventions)
-        if "XDET" in columns and "YDET" in columns:
-            fast, slow = ("YDET", "XDET") if conventions.x_is_slow else ("XDET", "YDET")
-            shift = 0.5 - conventions.first_centre
-            rows |= {"x": columns[fast] + shift, "y": columns[slow] + shift}
-        if "ROT" in columns:
-            rows["delta_phi"] = _delta_phi(columns["ROT"], sweep, rows["frame"], conventions)
-        flag = np.nan_to_num(columns.get("FLAG", np.zeros(len(sweep)))).astype(np.int64)
-        if conventions.partials:
-            rows["flags"] = _partial_flags(columns, flag)
-            yield from pieces_by_sweep(typed_rows(rows), sweep, dropped)
-        else:
-            good = flag == 0
-            dropped[REJECTED_BY_INTEGRATOR] = int((~good).sum())
-            yield from pieces_by_sweep(take_rows(typed_rows(rows), good), sweep[good], dropped)
+    for rows in _converted(mtz, positions, lost > 0, partial(_rows, conventions)):
+        sweep, rejected = rows.pop("sweep"), rows.pop("rejected")
+        dropped[REJECTED_BY_INTEGRATOR] = int(rejected.sum())
+        yield from pieces_by_sweep(rows, sweep, dropped)
         dropped = {}
+
+
+def _rows(conventions: _Conventions, columns: Columns) -> Rows:
+    """Returns typed rows, with the `sweep` of each, and the count of `rejected` ones left out."""
+    sweep = np.searchsorted(conventions.firsts, columns["BATCH"], side="right") - 1
+    rows = _locations(columns, conventions.inverses, conventions.firsts[sweep])
+    rows |= _intensities(columns, conventions)
+    if "XDET" in columns and "YDET" in columns:
+        fast, slow = ("YDET", "XDET") if conventions.x_is_slow else ("XDET", "YDET")
+        shift = 0.5 - conventions.first_centre
+        rows |= {"x": columns[fast] + shift, "y": columns[slow] + shift}
+    if "ROT" in columns:
+        rows["delta_phi"] = _delta_phi(columns["ROT"], sweep, rows["frame"], conventions)
+    flag, rejected = _whole_or_zero(columns, "FLAG"), 0
+    if conventions.partials:
+        rows["flags"] = _partial_flags(columns, flag)
+    rows = typed_rows(rows) | {"sweep": sweep.astype(np.int32)}
+    if not conventions.partials and (rejected := np.count_nonzero(flag)):
+        rows = take_rows(rows, np.flatnonzero(flag == 0))
+    return rows | {"rejected": np.array([rejected])}
+
+
+def _tested_locations(sample: Columns, inverses: I32 | None, sweep: Sweep) -> Rows:
+    tested = take_rows(sample, tested_rows(len(sample["BATCH"])))
+    return _locations(tested, inverses, sweep.first_frame)
 
 
 def _locations(columns: Columns, inverses: I32 | None, first_frame: int | I64) -> Rows:
     """Returns the measured indices of the rows, and their frames from 0."""
-    stored = whole_numbers(np.stack([columns[name] for name in "HKL"], axis=1), np.int32, "index")
-    isym = whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") % PARTIAL
-    h, k, l = (stored if inverses is None else measured_indices(stored, isym, inverses)).T
+    stored = [whole_numbers(columns[name], np.int32, "index") for name in "HKL"]
+    isym = _symmetry_numbers(columns)
+    h, k, l = stored if inverses is None else measured_indices(stored, isym, inverses)
     return {"h": h, "k": k, "l": l, "frame": columns["BATCH"].astype(np.int64) - first_frame}
+
+
+def _symmetry_numbers(columns: Columns) -> I32:
+    return whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") & (PARTIAL - 1)
+
+
+def _whole_or_zero(columns: Columns, label: str) -> I64:
+    """Returns a column as integers, with 0 where it or its value is missing."""
+    if (values := columns.get(label)) is None:
+        return np.zeros(len(columns["I"]), np.int64)
+    return np.where(np.isnan(values), 0, values).astype(np.int64)
 
 
 def _intensities(columns: Columns, conventions: _Conventions) -> Rows:
@@ -542,7 +611,8 @@ def _intensities(columns: Columns, conventions: _Conventions) -> Rows:
         rows |= {"profile_intensity": columns["IPR"], "profile_sigma": columns["SIGIPR"]}
     ones = np.ones(len(columns["I"]), np.float32)
     lp, qe, scale = (
-        applied_factor(columns.get(label, ones)) for label in ("LP", "QE", "SCALEUSED")
+        applied_factor(columns[label]) if label in columns else ones
+        for label in ("LP", "QE", "SCALEUSED")
     )
     rows["correction"] = lp / qe * (1 / scale if conventions.scale_divides else scale)
     applied = rows["correction"].astype(np.float64)
@@ -559,8 +629,7 @@ def _intensities(columns: Columns, conventions: _Conventions) -> Rows:
 
 def _delta_phi(rot: F32, sweep: I64, frame: I64, conventions: _Conventions) -> F64:
     """Returns the degrees from the middle of each row's frame to its ROT."""
-    starts = np.array([each.start_angle for each in conventions.sweeps]) + conventions.rot_offsets
-    widths = np.array([each.oscillation for each in conventions.sweeps])
+    starts, widths = conventions.starts, conventions.widths
     return wrap_degrees(rot - starts[sweep] - (frame + 0.5) * widths[sweep])
 
 
@@ -573,7 +642,7 @@ def _part_numbers(columns: Columns) -> tuple[I64, I64]:
 
     MPART is 100 × parts + part, or 10 × parts + part in old files.
     """
-    mpart = np.nan_to_num(columns.get("MPART", np.zeros(len(columns["I"])))).astype(np.int64)
+    mpart = _whole_or_zero(columns, "MPART")
     return np.divmod(np.maximum(mpart, 0), np.where(mpart < 100, 10, 100))
 
 

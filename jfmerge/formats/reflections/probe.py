@@ -18,8 +18,8 @@ from jfmerge.formats.cif import mentions
 from jfmerge.formats.files import SeekableContent, blamed_on, open_stream
 from jfmerge.formats.mtz import MtzFile
 from jfmerge.formats.recognition import FileKind, recognise
-from jfmerge.formats.reflections.dials import read_table
 from jfmerge.formats.reflections.dials_experiments import read_experiment_list
+from jfmerge.formats.reflections.dials_table import read_table
 from jfmerge.formats.reflections.inputs import ReadOptions, open_reflections
 from jfmerge.formats.reflections.mtz import has_symmetry_numbers
 from jfmerge.formats.reflections.xds import read_header

@@ -5,7 +5,7 @@ into pieces. It also recognises the lists that need care: Laue data, and indices
 reduced by symmetry.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -20,15 +20,13 @@ from jfmerge.formats.files import UnusableError
 from jfmerge.records import limits
 from jfmerge.records.arrays import F32, I64, Mask
 from jfmerge.records.rows import COLUMNS, PIECE_ROWS, Notice, Piece, Rows, take_rows
-from jfmerge.store.bulk_io import map_in_threads
+from jfmerge.store.bulk_io import map_in_threads, map_slices
 
 INVALID = "invalid"
 REJECTED_BY_INTEGRATOR = "rejected_by_integrator"
 
 _NAMES = {"h": "index", "k": "index", "l": "index", "frame": "frame number"}
 _MEASURED = ("intensity", "sigma", "profile_intensity", "profile_sigma")
-
-_SORTED_AT_ONCE = 1 << 17
 
 MOST_WAVELENGTHS = 10
 """A column with more distinct values than this does not list the wavelengths of data sets."""
@@ -54,6 +52,22 @@ def typed_rows(columns: Rows) -> Rows:
         else whole_numbers(values, COLUMNS[name], _NAMES.get(name, name))
         for name, values in columns.items()
     }
+
+
+def rows_by_slices(convert: Callable[[slice], Rows], count: int) -> Rows:
+    """Returns so many typed rows, of which `convert` makes each slice, on several threads."""
+    rows: Rows = {}
+
+    def fill(part: slice) -> None:
+        for name, values in convert(part).items():
+            column = rows.get(name)
+            if column is None:
+                column = rows.setdefault(name, np.empty(count, COLUMNS[name]))
+            is_cast = column.dtype.kind == "f"
+            column[part] = values if is_cast else typed_rows({name: values})[name]
+
+    map_slices(fill, count)
+    return rows
 
 
 def applied_factor(values: NDArray[Any]) -> F32:
@@ -85,7 +99,7 @@ def pieces_by_sweep(rows: Rows, sweep: NDArray[Any], dropped: Mapping[str, int])
     if (sweep[1:] < sweep[:-1]).any():
         order = np.argsort(sweep, kind="stable")
         rows, sweep = take_rows(rows, order), sweep[order]
-    edges = [0, *(np.flatnonzero(np.diff(sweep)) + 1).tolist(), len(sweep)]
+    edges = [0, *(np.flatnonzero(sweep[1:] != sweep[:-1]) + 1).tolist(), len(sweep)]
     for first, stop in pairwise(edges):
         for start in range(first, stop, PIECE_ROWS):
             part = take_rows(rows, slice(start, min(start + PIECE_ROWS, stop)))
@@ -108,24 +122,46 @@ def sorting_order(*keys: NDArray[Any]) -> I64:
         return np.lexsort(keys[::-1])
     # With the row's number in the lowest bits no two are equal, and NumPy's fastest sort will do.
     row_bits = rows.bit_length() if sum(widths) + rows.bit_length() <= 63 else 0
-    packed = np.zeros(rows, np.int64)
+    packed = np.empty(rows, np.int64)
 
-    def pack(start: int) -> None:
-        own = packed[start : start + _SORTED_AT_ONCE]
+    def pack(part: slice) -> bool:
+        """Returns whether these rows are in order."""
+        own = np.zeros(part.stop - part.start, np.int64)
         for key, (low, _), width in zip(keys, ends, widths, strict=True):
-            own <<= width
-            own += key[start : start + _SORTED_AT_ONCE]
-            own -= low
+            if width:
+                own <<= width
+                own += key[part]
+                own -= low
         if row_bits:
             own <<= row_bits
-            own += np.arange(start, start + len(own))
+            own += np.arange(part.start, part.stop)
+        packed[part] = own
+        return bool((own[1:] >= own[:-1]).all())
 
-    map_in_threads(pack, range(0, rows, _SORTED_AT_ONCE), rows)
+    parts = map_slices(lambda part: (pack(part), part.start), rows)
+    if all(is_sorted and packed[at] >= packed[max(at - 1, 0)] for is_sorted, at in parts):
+        return np.arange(rows)
     if not row_bits:
         return np.argsort(packed, kind="stable")
     packed.sort()
     packed &= (1 << row_bits) - 1
     return packed
+
+
+def sorted_groups(*keys: NDArray[Any]) -> tuple[I64, Mask]:
+    """Returns `sorting_order`, and which rows in that order differ in a key from the one before."""
+    order = sorting_order(*keys)
+    is_first = np.zeros(len(order), bool)
+    is_first[:1] = True
+
+    def mark(part: slice) -> None:
+        rows = order[part.start : part.stop + 1]
+        for key in keys:
+            in_order = key[rows]
+            is_first[part.start + 1 : part.stop + 1] |= in_order[1:] != in_order[:-1]
+
+    map_slices(mark, len(order))
+    return order, is_first
 
 
 # Laue data

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from jfmerge.formats.files import UnusableError
+from jfmerge.formats.reflections.rows import sorted_groups
 from jfmerge.records import limits
 from jfmerge.records.arrays import F64, I64, Mask
 from jfmerge.records.rows import Notice, Rows
@@ -129,19 +130,21 @@ def median_by_frame(number: I64, values: F64 | None) -> tuple[I64, F64 | None]:
 
     The medians are None unless every frame has a value.
     """
-    used = np.unique(number)
     if values is None:
-        return used, None
-    known = np.abs(values) < 1e9
-    number, values = number[known], values[known]
-    order = np.lexsort((values, number))
-    _, first, count = np.unique(number[order], return_index=True, return_counts=True)
-    return used, values[order[first + count // 2]] if len(first) == len(used) else None
+        return np.unique(number), None
+    # Unknown values come last on their frame.
+    by_value = np.argsort(values := np.where(np.abs(values) < 1e9, values, np.inf))
+    by_frame, is_first = sorted_groups(number[by_value])
+    order, first = by_value[by_frame], np.flatnonzero(is_first)
+    known = np.add.reduceat(np.isfinite(values)[order], first, dtype=np.int64)
+    return number[order[first]], values[order[first + known // 2]] if known.all() else None
 
 
 def wrap_degrees(degrees: F64) -> F64:
     """Returns the angles moved into the range from −180° to 180°."""
-    return (degrees + 180) % 360 - 180
+    shifted = np.asarray(degrees + 180)
+    # A remainder is slow, and few angles need it.
+    return np.mod(shifted, 360, out=shifted, where=~((shifted >= 0) & (shifted < 360))) - 180
 
 
 def angle_residual(found: F64, expected: F64) -> F64:

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
 from jfmerge.errors import InputError
-from jfmerge.formats.reflections.dials import read_table
+from jfmerge.formats.reflections.dials_table import read_table
 from jfmerge.records.rows import ON_ICE_RING
 from tests.formats.handmade import (
     AXIS,
