@@ -39,7 +39,7 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """Returns the job's record once it has ended, in whatever way. Raises TimeoutError."""
-        *_, last = self._changes(timeout)
+        *_, last = self._changes(timeout, only_end=True)
         return last.as_dict()
 
     def watch(self) -> None:
@@ -87,14 +87,18 @@ class Job:
             self.status()
         live.show_live(self._record.as_dict(), map(JobRecord.as_dict, changes))
 
-    def _changes(self, timeout: float | None) -> Iterator[JobRecord]:
-        """Yields the record now, and on each change or every few seconds, until the job ends."""
+    def _changes(self, timeout: float | None, only_end: bool = False) -> Iterator[JobRecord]:
+        """Yields the record now, and on each change or every few seconds, until the job ends.
+
+        With `only_end`, no other change is worth a message.
+        """
         deadline, revision = time.monotonic() + (inf if timeout is None else timeout), -1
         while not self._record.has_ended:
             if revision >= 0 and time.monotonic() >= deadline:
                 raise TimeoutError(f"job {self.id} is still {self._record.state}")
             seconds = max(min(deadline - time.monotonic(), _WATCH_SECONDS), 0)
-            reply = self._ask("watch", job=self.id, revision=revision, seconds=seconds)
+            seen = None if only_end else revision
+            reply = self._ask("watch", job=self.id, revision=seen, seconds=seconds)
             if reply is None:
                 raise ResourceError(f"the scheduler no longer knows job {self.id}; run it again")
             self._record, revision = reply

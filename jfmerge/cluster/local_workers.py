@@ -153,16 +153,17 @@ def nanny_arguments(plan: WorkerPlan, common: dict[str, Any]) -> list[dict[str, 
     """Returns the arguments of each worker's nanny, those of the GPU workers first."""
     job = os.environ.get("SLURM_JOB_ID")
     name = f"{name_prefix(job) if job else ''}{socket.gethostname()}-{_COMMAND}"
+    merging = len(plan.gpus) or plan.cpu_workers
 
-    def worker(device: str, number: int, of: int, gpu: str) -> dict[str, Any]:
-        environment = plan.options.environment(device, of) | {"CUDA_VISIBLE_DEVICES": gpu}
-        # The spare task thread runs the blocks of jobs whose stages are on other workers.
+    def worker(device: str, number: int, gpu: str) -> dict[str, Any]:
+        environment = plan.options.environment(device, merging) | {"CUDA_VISIBLE_DEVICES": gpu}
+        # The spare task thread starts the actors of jobs whose stages are on other workers.
         threads = int(environment["JFMERGE_JOBS"]) + 1
         own = {"name": f"{name}-{device}-{number}", "env": environment, "nthreads": threads}
         return common | own
 
     gpu_workers = [
-        worker("gpu", number, len(plan.gpus), gpu)
+        worker("gpu", number, gpu)
         | {
             "resources": {"GPU": 1},
             "preload": [*common["preload"], "dask_cuda.initialize"],
@@ -172,8 +173,7 @@ def nanny_arguments(plan: WorkerPlan, common: dict[str, Any]) -> list[dict[str, 
         for number, gpu in enumerate(plan.gpus)
     ]
     return gpu_workers + [
-        worker("cpu", number, plan.cpu_workers, "")
-        | {"resources": {BESIDE_GPU: 1} if plan.gpus else None}
+        worker("cpu", number, "") | {"resources": {BESIDE_GPU: 1} if plan.gpus else None}
         for number in range(plan.cpu_workers)
     ]
 

@@ -17,6 +17,8 @@ from jfmerge.errors import LostWorkerError
 
 PLUGIN = "jfmerge"
 """The name of both plugins, of the scheduler's metadata, and of the topic of events."""
+SPAN = {"name": (PLUGIN,), "ids": (PLUGIN,)}
+"""The annotation that puts all of jfmerge's tasks into one of Dask's spans."""
 
 
 def ask(client: Client, method: str, **arguments: Any) -> Any:

@@ -17,11 +17,12 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
+from dask.base import annotate
 from distributed import Actor, Future, get_client, secede, wait
 
 from jfmerge.cluster.block_actor import POLL_SECONDS, BlockActor, Message
 from jfmerge.cluster.block_orders import BlockId, Call, Drop, Event, Planner
-from jfmerge.cluster.messages import ask, cluster_faults, tell
+from jfmerge.cluster.messages import SPAN, ask, cluster_faults, tell
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin
 from jfmerge.compute.blocks import Blocks
 from jfmerge.compute.buffers import Resident
@@ -200,19 +201,20 @@ class _Actors:
         claimant = Claimant(executor.claimant.job, executor.claimant.limits)
         # Dask would answer an equal key with an old actor.
         self._addresses = {f"blocks-{claimant.job}-{uuid.uuid4().hex}": each for each in addresses}
-        self._futures: list[Future[Any]] = [
-            self._client.submit(
-                BlockActor,
-                self._addresses,
-                executor.device,
-                claimant,
-                actor=True,
-                key=key,
-                workers=[address],
-                priority=executor.priority + _ACTOR_PRIORITY,
-            )
-            for key, address in self._addresses.items()
-        ]
+        with annotate(span=SPAN):
+            self._futures: list[Future[Any]] = [
+                self._client.submit(
+                    BlockActor,
+                    self._addresses,
+                    executor.device,
+                    claimant,
+                    actor=True,
+                    key=key,
+                    workers=[address],
+                    priority=executor.priority + _ACTOR_PRIORITY,
+                )
+                for key, address in self._addresses.items()
+            ]
         self._actors = [Actor(BlockActor, address, key) for key, address in self._addresses.items()]
         self._planner, self._events_done = Planner(len(addresses)), 0
         self._rounds = [0] * len(addresses)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar, cast
 
@@ -55,7 +56,7 @@ class ScheduledJob:
         """The client that alone could receive the result of a job without a folder."""
         self.result: Any = None
         self.revision, self.changed = 0, asyncio.Event()
-        self.may_submit = asyncio.Event()
+        self.ended, self.may_submit = asyncio.Event(), asyncio.Event()
         self.tasks: dict[str, PlacedTask] = {}
         """The tasks of the graph that is with Dask, by key."""
         self.running: dict[str, str] = {}
@@ -86,6 +87,8 @@ class ScheduledJob:
             self.record, self.revision = record, self.revision + 1
             self.changed.set()
             self.changed = asyncio.Event()
+        if record.has_ended:
+            self.ended.set()
 
     def on_disk(self, function: Callable[..., Value], *args: Any) -> "asyncio.Future[Value]":
         """Calls a function in a thread, after all such calls that this job has made before."""
@@ -161,11 +164,13 @@ class ScheduledJob:
             self.running.pop(key, None)
             self.stop(error)
             return None
-        if self.running.get(key) != worker:
-            # The worker has been given up meanwhile.
+        if self.running.get(key) != worker or self._attempt is None:
+            # The worker, or the attempt, has been given up meanwhile.
             return None
         self._assigned[key] = assignment.task
         self._started.add(key)
+        # The task need not wait for this.
+        self._soon(partial(self._attempt.note, worker=worker, device=self.device, waiting=None))
         return assignment
 
     def task_ended(self, key: str, worker: str) -> None:
@@ -264,7 +269,6 @@ class ScheduledJob:
         if note:
             self._attempt.log.line(note)
         self._attempt.log.line(f"task: {task.name}, on {worker}")
-        self._attempt.note(worker=worker, device=self.device, waiting=None)
         return self._attempt.assign(task.name, task.is_last)
 
     def _on_change(self, record: JobRecord) -> None:

@@ -24,7 +24,7 @@ from jfmerge.cluster.compatibility import SharedPaths
 from jfmerge.cluster.journal import Journal, Submission
 from jfmerge.cluster.messages import PLUGIN, is_worth_logging
 from jfmerge.cluster.scheduled_job import ScheduledJob, SubmitAgain
-from jfmerge.cluster.stage_tasks import Permit
+from jfmerge.cluster.stage_tasks import Permit, forget_task_groups
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, jfmerge_check_paths, jfmerge_free_blocks
 from jfmerge.cluster.worker_registry import WorkerRegistry
 from jfmerge.errors import (
@@ -179,13 +179,19 @@ class JobSchedulerPlugin(SchedulerPlugin):
         self._runs[record.id] = asyncio.create_task(self._run(job, before))
         return job.record, True
 
-    async def watch(self, job: str, revision: int, seconds: float) -> tuple[JobRecord, int] | None:
-        """Returns the record and its revision, once that is new or the seconds have passed."""
+    async def watch(
+        self, job: str, revision: int | None, seconds: float
+    ) -> tuple[JobRecord, int] | None:
+        """Returns the record and its revision, once that is new or the seconds have passed.
+
+        Without a revision, only the job's end counts as new.
+        """
         if (found := self._open.get(job) or self._ended.get(job)) is None:
             return None
-        if found.revision == revision and not found.record.has_ended:
+        if revision in (None, found.revision) and not found.record.has_ended:
             with suppress(TimeoutError):
-                await asyncio.wait_for(found.changed.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await (found.ended if revision is None else found.changed).wait()
         return found.record, found.revision
 
     def result(self, job: str) -> Any:
@@ -355,6 +361,7 @@ class JobSchedulerPlugin(SchedulerPlugin):
         self._ended[record.id] = self._open.pop(record.id)
         self.totals[record.state] += 1
         self._release_graphs()
+        forget_task_groups(self._scheduler)
         job.submission = None
         if job.owner not in self._scheduler.clients:
             job.result = None

@@ -10,11 +10,11 @@ from typing import Any
 
 from dask.base import annotate
 from dask.delayed import Delayed, delayed
-from distributed import Client, Future, Reschedule, get_client
+from distributed import Client, Future, Reschedule, Scheduler, get_client
 
 from jfmerge.cluster.block_actor import MoveElsewhere, MoveIfCrowded
 from jfmerge.cluster.compatibility import PLENTY, resource_name
-from jfmerge.cluster.messages import ask, tell
+from jfmerge.cluster.messages import PLUGIN, SPAN, ask, tell
 from jfmerge.cluster.remote_blocks import WorkerExecutor
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
 from jfmerge.compute.claims import Claimant
@@ -87,7 +87,17 @@ def submit_graph(
                 *(nodes[each] for each in task.needs), dask_key_name=key
             )
     # Optimisation would fuse the stages, and lose their resources.
-    return client.compute(nodes[last], optimize_graph=False, priority=priority), placed
+    with annotate(span=SPAN):
+        return client.compute(nodes[last], optimize_graph=False, priority=priority), placed
+
+
+def forget_task_groups(scheduler: Scheduler) -> None:
+    """Keeps jfmerge's span from growing with each job. Dask never lets go of a span's groups."""
+    spans = scheduler.extensions.get("spans")
+    if span := spans and spans.spans.get(PLUGIN):
+        # A span without any group cannot tell its end.
+        latest = {group.name: group for group in sorted(span.groups, key=lambda each: each.stop)}
+        span.groups.intersection_update([*latest.values(), *scheduler.task_groups.values()])
 
 
 class _StageCall:

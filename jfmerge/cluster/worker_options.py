@@ -59,10 +59,10 @@ class WorkerOptions:
         return min(max(by_cores, gpu_workers), cores // 2) if gpu_workers else 0
 
     def environment(self, device: str, workers: int) -> dict[str, str]:
-        """Returns the variables for each of so many workers of one kind on this machine.
+        """Returns the variables for a worker, on a machine where so many workers merge.
 
-        Each kind divides all the cores among its workers. GPU workers use their threads in short
-        bursts, and would be slower for every core that was set aside for the CPU workers.
+        Those divide all the cores among them. Each CPU worker beside GPU workers gets as many
+        threads as these, since both kinds use them in short bursts, for which a job waits.
         """
         share = min(max((self.cores or available_cores()) // workers, 1), _MOST_THREADS)
         threads = self.threads or _whole_number_in("JFMERGE_THREADS") or share

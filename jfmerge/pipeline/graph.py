@@ -77,7 +77,7 @@ def _merge_graph(request: JobRequest, inputs: Sequence[Input]) -> Task:
         from jfmerge.pipeline.search import search
 
         merged = Task(merge_again, [Task(search, [merged], on_device=True)], on_device=True)
-    return Task(report, [Task(write, [merged])])
+    return Task(report, [Task(write, [merged], moves_files=True)])
 
 
 def _mask_graph() -> Task:

@@ -10,7 +10,8 @@ from jfmerge.errors import TooLargeError
 from jfmerge.formats.files import written_to
 from jfmerge.pipeline.context import Context
 from jfmerge.pipeline.ingest import Observations
-from jfmerge.pipeline.result_files import FINISHED, Finished, load_finished
+from jfmerge.pipeline.output.names import UNMERGED
+from jfmerge.pipeline.result_files import FINISHED, Finished, load_finished, write_unmerged
 from jfmerge.pipeline.scale_and_merge import merge_in_group, scale_and_merge
 from jfmerge.pipeline.shadow import SearchedShadow, Shadow, fit_shadow
 from jfmerge.records.merged import ScaledFulls
@@ -43,9 +44,11 @@ class Merged:
     hardware: str
     outcome: Outcome
     unmerged: Path | None = None
-    """The path of the scaled fulls, if they are not in `outcome`. They are too large to pass
-    through Dask.
+    """The path of the scaled fulls, if exports need them and they are not in `outcome`. They are
+    too large to pass through Dask.
     """
+    unmerged_mtz: Path | None = None
+    """The file that has been written from the scaled fulls, if they are not in `outcome`."""
     finished: Checkpoint
     earlier: Finished | None
     """The results that an equal job has left in the folder, if any. With these, nothing is computed
@@ -134,12 +137,20 @@ def _checkpoint(context: Context, observations: Observations) -> Checkpoint:
 
 
 def _for_the_next_stage(context: Context, merged: Merged) -> Merged:
-    """Moves the scaled fulls to the disk, if `write` may run in another process."""
+    """Moves the scaled fulls to the disk, if `write` may run in another process.
+
+    Writing them as unmerged.mtz takes no longer than any other way of passing them on.
+    """
     if context.is_local or context.folder is None or merged.outcome.unmerged is None:
         return merged
+    outcome, staging, fulls = merged.outcome, context.folder.staging, None
     with written_to(context.folder.path):
-        save_value(path := context.folder.staging / "unmerged", merged.outcome.unmerged)
-    return replace(merged, outcome=replace(merged.outcome, unmerged=None), unmerged=path)
+        write_unmerged(mtz := staging / UNMERGED, outcome)
+        if context.settings.exports:
+            save_value(fulls := staging / "unmerged", outcome.unmerged)
+    return replace(
+        merged, outcome=replace(outcome, unmerged=None), unmerged=fulls, unmerged_mtz=mtz
+    )
 
 
 def _facts_of(model: "SearchModel") -> list[object]:

@@ -55,17 +55,28 @@ def load_finished(folder: Destination, checkpoint: Checkpoint) -> Finished | Non
     return finished if is_there else None
 
 
-def stage_unmerged(folder: OutputFolder, outcome: Outcome) -> Digests:
-    """Writes unmerged.mtz and begins to sync it. Returns its digest, under its name."""
+def write_unmerged(path: Path, outcome: Outcome) -> None:
     assert outcome.unmerged is not None
     write_unmerged_mtz(
-        path := folder.staging / UNMERGED,
+        path,
         outcome.unmerged,
         outcome.sweeps,
         outcome.merged.space_group,
         outcome.merged.cell,
         {data_set.merged.wavelength: data_set.sweeps for data_set in outcome.data_sets},
     )
+
+
+def stage_unmerged(folder: OutputFolder, outcome: Outcome, written: Path | None) -> Digests:
+    """Stages unmerged.mtz and begins to sync it. Returns its digest, under its name.
+
+    `written` is the file, if an earlier task has written it.
+    """
+    path = folder.staging / UNMERGED
+    if written is None:
+        write_unmerged(path, outcome)
+    else:
+        written.rename(path)
     return _synced_and_hashed(folder, [path])
 
 

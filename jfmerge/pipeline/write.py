@@ -75,7 +75,9 @@ def write(context: Context, merged: Merged) -> Staged:
             with (
                 context.clock.stage("write"),
                 # It takes longer than all the rest, and hardly needs the interpreter.
-                beside(lambda: stage_unmerged(folder, merged.whole_outcome())) as large,
+                beside(
+                    lambda: stage_unmerged(folder, merged.outcome, merged.unmerged_mtz)
+                ) as large,
             ):
                 if summary["exports"]["formats"]:
                     from jfmerge.pipeline.exports import write_exports

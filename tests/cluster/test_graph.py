@@ -86,6 +86,16 @@ def test_no_job_waits_behind_a_long_stage_while_another_worker_is_idle(pair, par
     assert slow.wait()["state"] == "ok"
 
 
+def test_the_scheduler_keeps_no_task_groups_of_old_jobs(pair, partials):
+    cluster, client = pair
+    for _ in range(3):
+        assert cluster.submit(partials, d_min=6, block_rows=20000).wait()["state"] == "ok"
+    spans = client.cluster.scheduler.extensions["spans"].spans.values()
+    names = [group.name for span in spans for group in span.groups]
+    assert 1 <= names.count("merge") <= 2
+    assert 1 <= names.count("blocks") <= 2
+
+
 def test_a_job_goes_on_after_a_restart_of_the_workers_by_dask(partials, tmp_path):
     with hooked_cluster(1) as (cluster, client):
         with holding(tmp_path, "fulls") as reached:
