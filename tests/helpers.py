@@ -154,7 +154,7 @@ def output_of(*args, **options):
 
 def printed_by(*args, **environment):
     """What a command prints when it runs in this process. It must succeed."""
-    from typer.testing import CliRunner
+    from click.testing import CliRunner
 
     from jfmerge.cli.main import app
 

@@ -54,7 +54,7 @@ OWNERS = {
     "markupsafe": "report",
     "PIL": "report",
     "msgpack": "formats",
-    "typer": "cli",
+    "click": "cli",
     "google_crc32c": "store",
     "rich": "report",
 }

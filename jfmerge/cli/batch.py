@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
+from jfmerge.cli.commands import Argument, Option
 from jfmerge.cli.options import Device, Tls, Workers, flag
 
 if TYPE_CHECKING:
@@ -15,14 +14,10 @@ if TYPE_CHECKING:
 
 
 def batch(
-    folder: Annotated[
-        Path, typer.Argument(metavar="FOLDER", help="Folder with data sets at any depth.")
-    ],
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="Folder with data sets at any depth.")],
     output: Annotated[
         Path,
-        typer.Option(
-            "--output", "-o", metavar="DIR", help="Folder for the results and index.html."
-        ),
+        Option("--output", "-o", metavar="DIR", help="Folder for the results and index.html."),
     ],
     settings: Annotated[Path | None, flag("Batch settings and job options.", "FILE.toml")] = None,
     scheduler: Annotated[
@@ -35,12 +30,12 @@ def batch(
         float | None, flag("How long files must have been unchanged. Default 10.", "SECONDS")
     ] = None,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Try every failed data set again.")
+        bool, Option("--retry-failed", help="Try every failed data set again.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only list the data sets and the files chosen.")
+        bool, Option("--dry-run", help="Only list the data sets and the files chosen.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not lines.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, not lines.")] = False,
 ) -> None:
     """Merge each new or changed data set under a folder once. Meant to be run from cron."""
     from jfmerge.batch.one_pass import Pass
@@ -77,7 +72,7 @@ def batch(
         print(totals_text(report.totals, output))
     if report.error:
         print(f"jfmerge: {report.error}", file=sys.stderr)
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)
 
 
 def _print_survey(data_sets: list["FoundDataSet"], as_json: bool) -> None:

@@ -1,40 +1,37 @@
 """`jfmerge bench`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import click
 
+from jfmerge.cli.commands import Argument, Option, StrictGroup
 from jfmerge.cli.options import (
     AsJson,
     BlockRows,
     Device,
     MemoryLimit,
     Scheduler,
-    StrictCommand,
-    StrictGroup,
     Workers,
     flag,
 )
 
-app = typer.Typer(cls=StrictGroup)
-
-Preset = Annotated[str, typer.Option(metavar="NAME", help="The simulated sweep.")]
+Preset = Annotated[str, Option(metavar="NAME", help="The simulated sweep.")]
 Changes = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Change a setting of the simulation."),
+    Option("--set", metavar="NAME=VALUE", help="Change a setting of the simulation."),
 ]
 SpaceGroup = Annotated[str | None, flag("Default auto.", "auto|input|NAME")]
-WithDials = Annotated[bool, typer.Option(help="Run dials.scale too, if it is on PATH.")]
+WithDials = Annotated[bool, Option(help="Run dials.scale too, if it is on PATH.")]
 
 
-@app.callback(invoke_without_command=True)
+@partial(StrictGroup, invoke_without_command=True)
 def speed(
-    context: typer.Context,
     preset: Preset = "lysozyme",
     changes: Changes = None,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 5,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm runs.")] = 5,
     space_group: SpaceGroup = None,
     dials: WithDials = True,
     device: Device = None,
@@ -45,7 +42,7 @@ def speed(
     as_json: AsJson = False,
 ) -> None:
     """Time each stage of a merge on this hardware. The commands below measure other things."""
-    if context.invoked_subcommand is not None:
+    if click.get_current_context().invoked_subcommand is not None:
         return
     from jfmerge.bench.speed import measure_speed, speed_text
     from jfmerge.bench.whole import has_dials, measure_simulated, whole_text
@@ -69,14 +66,14 @@ def speed(
     print(json.dumps(found, indent=2) if as_json else text)
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def whole(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE...]", help="Inputs to time, instead of the preset."),
+        Argument(metavar="[FILE...]", help="Inputs to time, instead of the preset."),
     ] = None,
     preset: Preset = "lysozyme",
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each job.")] = 3,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Runs of each job.")] = 3,
     space_group: SpaceGroup = None,
     dials: WithDials = True,
     device: Device = None,
@@ -98,23 +95,23 @@ def whole(
     print(json.dumps(found, indent=2) if as_json else whole_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def growth(
     preset: Preset = "lysozyme",
     changes: Changes = None,
     grow: Annotated[
-        str, typer.Option(metavar="rows|unique|sweeps", help="What the second job has more of.")
+        str, Option(metavar="rows|unique|sweeps", help="What the second job has more of.")
     ] = "rows",
-    times: Annotated[int, typer.Option(min=2, metavar="N", help="How many times more.")] = 10,
+    times: Annotated[int, Option(min=2, metavar="N", help="How many times more.")] = 10,
     sweeps: Annotated[
-        int, typer.Option(min=1, metavar="N", help="For --grow sweeps: those of the first job.")
+        int, Option(min=1, metavar="N", help="For --grow sweeps: those of the first job.")
     ] = 200,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs of each.")] = 3,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm runs of each.")] = 3,
     space_group: SpaceGroup = None,
     device: Device = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=2, metavar="N", help="Instead, compare one worker with N."),
+        Option(min=2, metavar="N", help="Instead, compare one worker with N."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -128,11 +125,11 @@ def growth(
     print(json.dumps(found, indent=2) if as_json else growth_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def memory(
     preset: Preset = "lysozyme",
     files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[FILE...]", help="Real data instead.")
+        list[Path] | None, Argument(metavar="[FILE...]", help="Real data instead.")
     ] = None,
     device: Device = None,
     block_rows: BlockRows = None,
@@ -148,12 +145,12 @@ def memory(
     print(json.dumps(found, indent=2) if as_json else memory_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def mask(
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm runs.")] = 3,
     scenes: Annotated[
         int,
-        typer.Option(min=0, metavar="N", help="Instead, score the masks of N random simulations."),
+        Option(min=0, metavar="N", help="Instead, score the masks of N random simulations."),
     ] = 0,
     device: Device = None,
     as_json: AsJson = False,
@@ -171,13 +168,13 @@ def mask(
     print(json.dumps(found, indent=2) if as_json else mask_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def mr(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[DATA MODEL... | FOLDER]", help="Real data instead of simulated."),
+        Argument(metavar="[DATA MODEL... | FOLDER]", help="Real data instead of simulated."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm runs.")] = 3,
     space_group: Annotated[
         str | None, flag("Default: that of a case's answer, or else input.", "auto|input|NAME")
     ] = None,
@@ -191,11 +188,11 @@ def mr(
     print(json.dumps(found, indent=2) if as_json else searches_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def quality(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE...]", help="Real data, each a job of its own."),
+        Argument(metavar="[FILE...]", help="Real data, each a job of its own."),
     ] = None,
     space_group: Annotated[
         str | None, flag("The files' space group. Default: their own.", "NAME")
@@ -220,15 +217,15 @@ def quality(
     print(json.dumps(found, indent=2) if as_json else quality_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def queue(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE...]", help="The input of each job, instead of the preset."),
+        Argument(metavar="[FILE...]", help="The input of each job, instead of the preset."),
     ] = None,
     preset: Preset = "lysozyme",
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm jobs, one by one.")] = 5,
-    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Jobs to queue at once.")] = 40,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm jobs, one by one.")] = 5,
+    jobs: Annotated[int, Option(min=1, metavar="N", help="Jobs to queue at once.")] = 40,
     scratch: Annotated[
         Path | None, flag("Where the jobs write. Default: the temporary folder.", "DIR")
     ] = None,
@@ -254,15 +251,13 @@ def queue(
     print(json.dumps(found, indent=2) if as_json else queue_text(found))
 
 
-@app.command(cls=StrictCommand)
+@speed.add
 def read(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="[FILE...]", help="Reflection files, instead of generated XDS text."
-        ),
+        Argument(metavar="[FILE...]", help="Reflection files, instead of generated XDS text."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Warm runs.")] = 3,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Warm runs.")] = 3,
     as_json: AsJson = False,
 ) -> None:
     """Time the reading of reflection files into rows, per core."""

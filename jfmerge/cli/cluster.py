@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from jfmerge.cli.commands import Argument, Option
 from jfmerge.cli.options import Device, flag
 from jfmerge.errors import InputError
 
@@ -21,7 +20,7 @@ CpuWorkers = Annotated[
 ]
 Tls = Annotated[Path | None, flag("Use mutual TLS, with the certificates in this folder.", "DIR")]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Admit anyone who can connect, and on any address.")
+    bool, Option("--insecure", help="Admit anyone who can connect, and on any address.")
 ]
 MemoryLimit = Annotated[
     str | None, flag("What jobs may use per worker: of the card, or of the host.", "SIZE")
@@ -43,7 +42,7 @@ def cluster(
         Path | None, flag("Take workers from SLURM, as this TOML file describes.", "FILE")
     ] = None,
     print_script: Annotated[
-        bool, typer.Option("--print-script", help="Only print the SLURM job script.")
+        bool, Option("--print-script", help="Only print the SLURM job script.")
     ] = False,
     host: Annotated[str, flag("Where the scheduler listens. Default 127.0.0.1.", "NAME")] = (
         "127.0.0.1"
@@ -130,7 +129,7 @@ def cluster(
 
 
 def worker(
-    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The scheduler's.")],
+    address: Annotated[str, Argument(metavar="ADDRESS", help="The scheduler's.")],
     device: Device = None,
     workers: Workers = None,
     cpu_workers: CpuWorkers = None,
@@ -169,7 +168,7 @@ def worker(
 
 
 def certificates(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Folder for the new files.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="Folder for the new files.")],
 ) -> None:
     """Make the certificates with which a cluster and its users know each other."""
     from jfmerge.cluster.security import make_certificates

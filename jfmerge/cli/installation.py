@@ -5,9 +5,8 @@ import sys
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
-import typer
-
 from jfmerge import __version__
+from jfmerge.cli.commands import Option
 from jfmerge.errors import InputError
 
 _LIBRARIES = ("numpy", "scipy", "numba", "gemmi", "h5py", "zarr", "dask", "distributed")
@@ -33,17 +32,17 @@ def doctor() -> None:
         healthy &= _check_device("gpu")
         if _version("dask-cuda") is None:
             print("-     GPU workers: dask-cuda is not installed; the GPU serves this process only")
-    raise typer.Exit(0 if healthy else 3)
+    sys.exit(0 if healthy else 3)
 
 
 def compile(
     shared: Annotated[
         bool,
-        typer.Option("--shared", help="Compile into the installation, for all of its users."),
+        Option("--shared", help="Compile into the installation, for all of its users."),
     ] = False,
     gpu: Annotated[
         list[int] | None,
-        typer.Option(
+        Option(
             min=70,
             metavar="CAPABILITY",
             help="Also compile for this compute capability, such as 90 for an H100; repeatable.",

@@ -9,9 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import jfmerge
+from jfmerge.cli.commands import Argument, Option
 from jfmerge.cli.options import (
     AsJson,
     Tls,
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from jfmerge.pipeline.folder_job import FollowedJob
 
 _HELP = "A job's id, or its folder of results."
-Names = Annotated[list[str], typer.Argument(metavar="JOB...", help=_HELP)]
+Names = Annotated[list[str], Argument(metavar="JOB...", help=_HELP)]
 Scheduler = Annotated[str | None, flag("The cluster. Default $JFMERGE_SCHEDULER.", "ADDRESS")]
 
 
@@ -45,15 +44,15 @@ def submit(inputs: list[Path], output: Path | None, **options: Any) -> None:
 
 
 def status(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[JOB...]", help=_HELP)] = None,
+    names: Annotated[list[str] | None, Argument(metavar="[JOB...]", help=_HELP)] = None,
     scheduler: Scheduler = None,
     tls: Tls = None,
     workers: Annotated[
-        bool, typer.Option("--workers", help="Show the workers and their memory instead.")
+        bool, Option("--workers", help="Show the workers and their memory instead.")
     ] = False,
     dashboard: Annotated[
         bool,
-        typer.Option("--dashboard", help="Print a link that admits its holder to the dashboard."),
+        Option("--dashboard", help="Print a link that admits its holder to the dashboard."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -116,11 +115,11 @@ def cancel(
 
 
 def logs(
-    name: Annotated[str, typer.Argument(metavar="JOB", help=_HELP)],
+    name: Annotated[str, Argument(metavar="JOB", help=_HELP)],
     scheduler: Scheduler = None,
     tls: Tls = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the job has ended.")
+        bool, Option("--follow", "-f", help="Keep printing until the job has ended.")
     ] = False,
 ) -> None:
     """Print a job's part of jfmerge.log."""

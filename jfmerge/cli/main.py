@@ -5,67 +5,47 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Callable
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
-import typer
-from typer.core import TyperGroup
+import click
 
 from jfmerge import __version__
 from jfmerge.cli import batch, bench, cluster, installation, jobs, run, simulate
-from jfmerge.cli.options import StrictCommand
+from jfmerge.cli.commands import StrictGroup
 from jfmerge.compute.address_space import guard_address_space
 from jfmerge.errors import JfmergeError, resource_faults
 from jfmerge.pipeline.interrupts import stop_on_signals
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_INTERRUPTED = 130
 
 
-class _Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
+class _Commands(StrictGroup):
+    def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
-            # Typer would exit with code 130 and no message.
             words = "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())])
             print(f"jfmerge: {words}", file=sys.stderr)
-            raise
+            sys.exit(_INTERRUPTED)
 
 
-app = typer.Typer(
-    cls=_Commands,
-    help="Scale and merge X-ray reflections from rotation experiments, and place models in them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-_COMMANDS: tuple[Callable[..., None], ...] = (
+@click.version_option(__version__, message="jfmerge %(version)s")
+@partial(_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def app() -> None:
+    """Scale and merge X-ray reflections from rotation experiments, and place models in them."""
+
+
+for command in (
     *(run.run, run.ingest, run.mask, run.mr),
     *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
     batch.batch,
     *(cluster.cluster, cluster.worker, cluster.certificates),
     *(simulate.simulate, simulate.demo, installation.doctor, installation.compile),
-)
-for command in _COMMANDS:
-    app.command(cls=StrictCommand)(command)
-app.add_typer(bench.app, name="bench")
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"jfmerge {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
+):
+    app.add(command)
+app.add(bench.speed, "bench")
 
 
 def _shorten_start_and_end() -> None:

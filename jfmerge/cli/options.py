@@ -1,4 +1,4 @@
-"""The flags that several commands share, and how commands parse them.
+"""The flags that several commands share.
 
 Each group of flags is declared once, as the signature of a function that is never called, and
 `takes` gives it to a command. A flag's default is None, which leaves the choice to a job file or to
@@ -6,20 +6,17 @@ the settings' own default.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from itertools import islice, takewhile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-from typer.core import TyperCommand, TyperGroup
-
+from jfmerge.cli.commands import Argument, Command, Option
 from jfmerge.errors import InputError
 
 
-def flag(help_text: str, metavar: str | None = None) -> Any:
-    """Returns a Typer option whose help does not show the default, since that is None."""
-    return typer.Option(help=help_text, metavar=metavar, show_default=False)
+def flag(help_text: str, metavar: str | None = None) -> Option:
+    """Returns an option whose help does not show the default, since its text tells that."""
+    return Option(help=help_text, metavar=metavar, show_default=False)
 
 
 Device = Annotated[
@@ -37,22 +34,19 @@ Tls = Annotated[
 MemoryLimit = Annotated[
     str | None, flag("The most memory that the job may take on each worker, such as 2GiB.", "SIZE")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, not a table.")]
 
 
 Pair = tuple[float, float] | None
 
 
-Command = Callable[..., None]
-
-
 def merge_flags(
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Reflection files, a store, or a job's TOML file."),
+        Argument(metavar="INPUT...", help="Reflection files, a store, or a job's TOML file."),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Folder for the results.")
+        Path | None, Option("--output", "-o", metavar="DIR", help="Folder for the results.")
     ] = None,
     space_group: Annotated[
         str | None, flag("auto (the default) lets the data decide.", "auto|input|NAME")
@@ -217,7 +211,7 @@ def placement_flags(
 
 
 def takes(*groups: Command, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Gives a command the flags of the `groups`, by replacing the signature that Typer reads."""
+    """Gives a command the flags of the `groups`, by replacing its signature."""
 
     def decorate(command: Command) -> Command:
         offered = {n: p for group in groups for n, p in inspect.signature(group).parameters.items()}
@@ -235,60 +229,3 @@ def require_output(inputs: list[Path], output: Path | None) -> None:
 
     if output is None and not (is_job_file(inputs[0]) and read_job_file(inputs[0]).output):
         raise InputError("name a folder for the results with -o DIR")
-
-
-class StrictCommand(TyperCommand):
-    """A command that refuses an option given twice with different values."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        args = _spread_frames(args)
-        _refuse_repeats(self.params, args)
-        return super().parse_args(ctx, args)
-
-
-class StrictGroup(TyperGroup):
-    """A group of commands that refuses an option given twice with different values."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _refuse_repeats(self.params, list(takewhile(lambda word: word not in self.commands, args)))
-        return super().parse_args(ctx, args)
-
-
-def _spread_frames(args: list[str]) -> list[str]:
-    """Lets `--frames` take every word up to the next flag, as a shell expands `*.cbf`."""
-    spread: list[str] = []
-    while args and args[0] != "--":
-        word, *args = args
-        paths = list(takewhile(_is_no_flag, args)) if word == "--frames" else []
-        if word == "--frames" and not paths:
-            raise InputError("--frames needs files, a folder or a pattern")
-        spread += [f"--frames={path}" for path in paths] or [word]
-        args = args[len(paths) :]
-    return [*spread, *args]
-
-
-def _refuse_repeats(parameters: Sequence[Any], args: list[str]) -> None:
-    """Raises InputError for a repeated option, of which Typer would silently keep the last."""
-    options = {
-        spelling: each
-        for each in parameters
-        if each.param_type_name == "option"
-        for spelling in (*each.opts, *each.secondary_opts)
-    }
-    said: dict[str, str] = {}
-    words = iter(args)
-    for word in takewhile(lambda word: word != "--", words):
-        spelling, _, value = word.partition("=") if word[:2] == "--" else (word[:2], "", word[2:])
-        if (option := options.get(spelling)) is None:
-            continue
-        if option.is_flag:
-            text = spelling
-        else:
-            values = [value] if value else []
-            text = " ".join([option.opts[0], *values, *islice(words, option.nargs - len(values))])
-        if not option.multiple and said.setdefault(option.name, text) != text:
-            raise InputError(f"both {said[option.name]} and {text} were given; give only one")
-
-
-def _is_no_flag(word: str) -> bool:
-    return not word.startswith("-")

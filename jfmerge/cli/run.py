@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import jfmerge
+from jfmerge.cli.commands import Argument, Option
 from jfmerge.cli.options import (
     Polarisation,
     Scheduler,
@@ -34,8 +33,8 @@ def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
 
 
 def ingest(
-    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Reflection files.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="STORE", help="The new store.")],
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Reflection files.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="STORE", help="The new store.")],
     cell: Annotated[
         tuple[float, float, float, float, float, float] | None,
         flag("The unit cell, for Scalepack and SHELX files, which have none.", "A B C AL BE GA"),
@@ -74,10 +73,10 @@ def ingest(
 def _mask_arguments(
     frames: Annotated[
         list[Path],
-        typer.Argument(metavar="FRAMES...", help="Files, a folder, or a pattern with * or ####."),
+        Argument(metavar="FRAMES...", help="Files, a folder, or a pattern with * or ####."),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Folder for the results.")
+        Path, Option("--output", "-o", metavar="DIR", help="Folder for the results.")
     ],
 ) -> None:
     pass
@@ -92,12 +91,12 @@ def mask(frames: list[Path], output: Path, **options: Any) -> None:
 
 
 def _mr_arguments(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="Merged MTZ or mmCIF.")],
+    data: Annotated[Path, Argument(metavar="DATA", help="Merged MTZ or mmCIF.")],
     models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="PDB or mmCIF; one for each component.")
+        list[Path], Argument(metavar="MODEL...", help="PDB or mmCIF; one for each component.")
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Folder for the results.")
+        Path, Option("--output", "-o", metavar="DIR", help="Folder for the results.")
     ],
     space_group: Annotated[
         str | None, flag("auto (the default) tries all that the absences allow.", "auto|input|NAME")

@@ -3,35 +3,34 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import jfmerge
+from jfmerge.cli.commands import Option
 from jfmerge.cli.options import Device, Workers, flag
 from jfmerge.errors import InputError
 
 _DEMO_FRAMES = 24
 _DEMO_RESIDUES, _DEMO_RMSD = 70, 0.4
 
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Folder to write to.")]
 
 
 def simulate(
     output: Output,
     preset: Annotated[
-        str, typer.Option(metavar="NAME", help="demo, lysozyme, strong, weak, damaged, ...")
+        str, Option(metavar="NAME", help="demo, lysozyme, strong, weak, damaged, ...")
     ] = "demo",
     seed: Annotated[
         int | None, flag("Another orientation and noise, of the same crystal.", "N")
     ] = None,
     changes: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; VALUE is TOML."),
+        Option("--set", metavar="NAME=VALUE", help="Change a setting; VALUE is TOML."),
     ] = None,
     file_format: Annotated[
-        str, typer.Option("--format", metavar="nexus|dials|both", help="Partials, fulls or both.")
+        str, Option("--format", metavar="nexus|dials|both", help="Partials, fulls or both.")
     ] = "both",
     frame_count: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Also write N detector frames.")
+        int, Option(min=0, metavar="N", help="Also write N detector frames.")
     ] = 0,
 ) -> None:
     """Write a simulated sweep and its true intensities."""

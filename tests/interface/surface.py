@@ -5,7 +5,6 @@ import inspect
 import logging
 import re
 
-import typer
 from distributed import LocalCluster
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -76,12 +75,11 @@ def python_lines():
     yield from (name for name in dir(jfmerge) if name not in jfmerge.__all__)
 
 
-def commands(command=None, name="jfmerge"):
+def commands(command=app, name="jfmerge"):
     """Each with the words that call it."""
-    command = command or typer.main.get_command(app)
     yield name, command
-    for word, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{name} {word}")
+    for word in command.list_commands(None) if hasattr(command, "list_commands") else ():
+        yield from commands(command.get_command(None, word), f"{name} {word}")
 
 
 def command_lines():
@@ -94,7 +92,8 @@ def command_lines():
         for each in command.params:
             is_switch = getattr(each, "is_flag", False)
             values = "" if is_switch else " X..." if each.nargs < 0 else " X" * each.nargs
-            default = "" if each.default in (None, False) else f" (default {each.default})"
+            usual = each.to_info_dict()["default"]
+            default = "" if usual in (None, False) else f" (default {usual})"
             spellings = [labels[each.name]] if each in arguments else each.opts
             for spelling in (*spellings, *each.secondary_opts):
                 yield f"{name} {spelling}{values}{default}"
