@@ -14,9 +14,9 @@ from jfmerge.merging.free_flags import free_set_problem, separates_twin_mates
 from jfmerge.records.arrays import F64
 from jfmerge.records.merged import Reference
 from jfmerge.records.rows import Notice
-from jfmerge.symmetry.ambiguity import reindexing_between
 from jfmerge.symmetry.crystal import find_group
 from jfmerge.symmetry.lattice import proper_rotations
+from jfmerge.symmetry.reference import reindexing_between
 
 
 def read_references(paths: Sequence[Path]) -> tuple[Reference, list[Notice]]:

@@ -34,9 +34,6 @@ two sweeps.
 """
 FRAMES_BEYOND_ROWS = Limit(100_000, "frames more than there are rows")
 """A frame costs time and memory whether or not it has reflections."""
-SWEEP_PAIRS = Limit(300_000_000, "comparisons between sweeps (sweeps² x the lattice's rotations)")
-"""This applies where the sweeps may be indexed differently. Each comparison takes about 60 bytes.
-"""
 INDEX = Limit(10_000, "as the size of an index")
 CELL_EDGE = Limit(10_000, "Å as an edge of the cell")
 LATTICE_POINTS = Limit(20_000_000_000, "indices for this cell and resolution (see --d-min)")

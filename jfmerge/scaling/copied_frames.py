@@ -4,6 +4,7 @@ Observations that are given twice would halve the variances and put the same noi
 sets. `jfmerge.symmetry` finds the matching sweeps, and this module chooses the one that stays.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +14,8 @@ from jfmerge.records.arrays import I32, I64, Mask
 from jfmerge.records.rows import Notice, listed
 from jfmerge.records.sweep import Recording, Sweep, frame_offsets, part_of_frames, sweep_label
 from jfmerge.scaling.frames import frame_ranges
-from jfmerge.symmetry.duplicates import Match, frame_ratio, has_frames
+from jfmerge.symmetry.duplicates import Match
+from jfmerge.symmetry.weak_pairs import frame_ratio, has_frames
 
 NO_COPY = -1
 # Shares of a copy's fulls that the other sweep lacks. Above the first, as when the copy reaches a
@@ -37,12 +39,19 @@ def copied_frames(
     offsets, in_use = frame_offsets(sweeps), in_use.copy()
     own = list(map(slice, offsets, offsets[1:]))
     original = np.full(len(rows), NO_COPY, np.int32)
+    by_frame = np.argsort(sampled, kind="stable")
+    fulls_of = np.split(by_frame, np.searchsorted(sampled, offsets[1:-1], sorter=by_frame))
+    matches_of = defaultdict(list)
+    for match in matches:
+        matches_of[match.one].append(match)
+        matches_of[match.other].append(match)
 
     def repeated(match: Match, copy: int, of: int) -> Mask:
         """The frames of one sweep of the match that the other has too."""
         if match.shift is None:
             return in_use[own[copy]] & in_use[own[of]].any()
-        ratio, along = frame_ratio(sweeps[of], sweeps[copy]), np.arange(sweeps[copy].frames) + 0.5
+        ratio = frame_ratio(sweeps[of].oscillation, sweeps[copy].oscillation)
+        along = np.arange(sweeps[copy].frames) + 0.5
         there = along * ratio + (match.shift if of == match.one else -match.shift * ratio)
         covered = np.pad(_without_holes(rows[own[of]]) & in_use[own[of]], 1)
         frame = np.clip(np.floor(there), -1, sweeps[of].frames).astype(np.int64)
@@ -61,10 +70,8 @@ def copied_frames(
 
     def lost(copy: int, frames: Mask) -> float:
         """The part of its fulls on these frames that none of its remaining copies has."""
-        chosen = np.zeros(len(rows), bool)
-        chosen[own[copy]] = frames
-        alone = at_stake = np.flatnonzero(chosen[sampled])
-        for each in (each for each in matches if copy in (each.one, each.other)):
+        alone = at_stake = fulls_of[copy][frames[sampled[fulls_of[copy]] - offsets[copy]]]
+        for each in matches_of[copy]:
             if in_use[own[each.one + each.other - copy]].any():
                 alone = np.intersect1d(alone, each.alone, assume_unique=True)
         return len(alone) / max(len(at_stake), 1)
@@ -94,12 +101,13 @@ def copied_frames(
 
 def copy_notices(original: I32, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
     """Yields the warning `identical_inputs`, if `original` marks any frame as a copy."""
-    sweep_of, findings = part_of_frames(frame_offsets(sweeps)), []
-    for copy in np.unique(sweep_of[original != NO_COPY]).tolist():
-        frames = (original != NO_COPY) & (sweep_of == copy)
-        ranges = [f"{each.first}-{each.last}" for each in frame_ranges(sweeps, frames)]
+    offsets, findings = frame_offsets(sweeps), []
+    for copy in dict.fromkeys(part_of_frames(offsets)[original != NO_COPY].tolist()):
+        own = original[offsets[copy] : offsets[copy + 1]]
+        frames = own != NO_COPY
+        ranges = [f"{each.first}-{each.last}" for each in frame_ranges([sweeps[copy]], frames)]
         part = "" if frames.sum() == sweeps[copy].frames else f"on frames {listed(ranges)}, "
-        originals = listed((sweep_label(sweeps, n) for n in np.unique(original[frames])), " and ")
+        originals = listed((sweep_label(sweeps, n) for n in np.unique(own[frames])), " and ")
         findings.append(f"{part}{sweep_label(sweeps, copy)} is left out as a copy of {originals}")
     if findings:
         yield Notice("identical_inputs", f"{listed(findings, '; ')}: the observations are the same")

@@ -6,6 +6,7 @@ The tests of symmetry themselves are in `jfmerge.symmetry`.
 """
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
@@ -25,7 +26,6 @@ from jfmerge.merging.rejection_codes import (
 from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.merging.wavelengths import are_apart
 from jfmerge.records.arrays import F32, F64, I16, I32, U8, Mask
-from jfmerge.records.limits import SWEEP_PAIRS
 from jfmerge.records.rows import Notice, RowSource
 from jfmerge.records.sweep import frame_offsets, part_of_frames
 from jfmerge.scaling.copied_frames import NO_COPY, copied_frames, copy_notices
@@ -36,9 +36,7 @@ from jfmerge.scaling.scaling_model import ScalingModel
 from jfmerge.symmetry.centring import (
     align_centring,
     is_broken,
-    lies_on,
-    on_primitive_axes,
-    true_lattice,
+    on_true_lattice,
 )
 from jfmerge.symmetry.decision import (
     ChosenBy,
@@ -57,9 +55,10 @@ from jfmerge.symmetry.indices import (
     packed_image,
     unpack_index,
 )
-from jfmerge.symmetry.lattice import proper_rotations
+from jfmerge.symmetry.lattice import is_identity, proper_rotations
+from jfmerge.symmetry.normalisation import normalise_sample
 from jfmerge.symmetry.report import SymmetryReport, describe_decision, with_translation
-from jfmerge.symmetry.sample import Sample, normalise_sample
+from jfmerge.symmetry.sample import LocatedSample, Sample, locate_sample
 from jfmerge.symmetry.screws import Axial, all_screw_choices
 
 _MAX_TRIALS = 4
@@ -112,8 +111,6 @@ class SymmetryTrials:
     ) -> None:
         self._source, self._options, self._chosen_by = source, options, _chosen_by(options)
         self._begin(start)
-        if len(proper_rotations(start.indexing.crystal.group)) < len(self._lattice):
-            SWEEP_PAIRS.check(len(source.sweeps) ** 2 * len(self._lattice))
         self._original = np.full(frame_offsets(source.sweeps)[-1], NO_COPY, np.int32)
 
     @property
@@ -140,18 +137,19 @@ class SymmetryTrials:
         sample, frame = draw_sample(
             model.weighted(), sum(frames.fulls), model.max_inverse_d2, self.indexing, self._start
         )
-        copies = _copies(sample, frame, self._start, self._source, frames, options)
-        if (copies != NO_COPY).any():
-            self._original = np.maximum(self._original, copies)
-            return None
+        sweeps = len(self._source.sweeps)
+        on = cache(partial(locate_sample, sample, sweeps))
+        if sweeps > 1:
+            copies = _copies(
+                on(self._start.lattice), frame, self._start, self._source, frames, options
+            )
+            if (copies != NO_COPY).any():
+                self._original = np.maximum(self._original, copies)
+                return None
 
-        if first:
-            sample = self._find_lattice(sample)
-        start, lattice = self._start, self._lattice
-        data = normalise_sample(on_primitive_axes(sample, lattice), lattice)
-        decision = decide(
-            start, lattice, data, self._chosen_by, options.reference, options.keep_laue_group
-        )
+        located = self._find_lattice(on(self._lattice)) if first else on(self._lattice)
+        start, data = self._start, normalise_sample(located)
+        decision = decide(start, data, self._chosen_by, options.reference, options.keep_laue_group)
         wanted = filter(None, (decision.trial, decision.indexing))
         untried = [each for each in wanted if not any(map(each.scales_like, self._tried))]
         if untried and len(self._tried) < _MAX_TRIALS:
@@ -159,24 +157,26 @@ class SymmetryTrials:
             return None
 
         if from_data:
-            refuse_two_indexings(sample, frame, start, decision.scores)
+            refuse_two_indexings(located.sample, frame, start, decision)
         return self._settled(decision, frames)
 
     def _begin(self, start: StartingSymmetry) -> None:
-        self._start, self._lattice, self._tried = start, start.lattice(), [start.indexing]
+        self._start, self._lattice, self._tried = start, start.lattice, [start.indexing]
 
-    def _find_lattice(self, sample: Sample) -> Sample:
+    def _find_lattice(self, located: LocatedSample) -> LocatedSample:
         """Takes a smaller cell if the reflections lie on one. Returns the sample on common axes."""
-        start = self._start
         if self._chosen_by == "data":
-            sample, turns = align_centring(sample, self._lattice, len(start.sweeps))
-            self._start = start.reindexed(turns)
-            self._lattice = true_lattice(sample, self._start.lattice())
+            if not is_identity(turns := align_centring(located)):
+                self._start = self._start.reindexed(turns)
+                sample = located.sample.reindexed(turns)
+                located = locate_sample(sample, located.sweeps, self._start.lattice)
+            located = on_true_lattice(located)
         elif self._chosen_by == "name" and self._options.reference is None:
-            smaller = true_lattice(sample, self._lattice)
-            if shortened_axes(smaller, start.indexing.crystal.group) is not None:
-                self._lattice = smaller
-        return sample
+            smaller = on_true_lattice(located)
+            if shortened_axes(smaller.lattice, self._start.indexing.crystal.group) is not None:
+                located = smaller
+        self._lattice = located.lattice
+        return located
 
     def _settled(self, decision: Decision, frames: FrameFindings) -> SettledSymmetry:
         sweeps, merged_in = self._source.sweeps, decision.indexing
@@ -218,7 +218,7 @@ def _breaks_centring(start: StartingSymmetry, frames: FrameFindings) -> bool:
 
 
 def _copies(
-    sample: Sample,
+    located: LocatedSample,
     frame: I32,
     start: StartingSymmetry,
     source: RowSource,
@@ -226,12 +226,9 @@ def _copies(
     options: ReductionOptions,
 ) -> I32:
     """Returns, for each frame that was scaled, the sweep that it repeats, or `NO_COPY`."""
-    if len(source.sweeps) == 1:
-        return np.full(len(frames.rejection), NO_COPY, np.int32)
-    lattice = start.lattice()
+    lattice, frame = located.lattice, frame.take(located.fulls.row)
     group = lattice.subgroup_of(start.indexing.crystal.group, lattice.given_axes)
-    frame = frame[lies_on(sample, lattice)]
-    matches = find_matches(on_primitive_axes(sample, lattice), frame, source.sweeps, lattice, group)
+    matches = find_matches(located, frame, source.sweeps, group)
     if not options.merge.average_wavelengths:
         # Sweeps at different wavelengths are not merged together, so copies do no harm there.
         sweeps = source.sweeps

@@ -3,21 +3,26 @@ multiple of the true one.
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import count, product
+from math import gcd
 
 import numpy as np
 
+from jfmerge.compute.hardware import get_device
 from jfmerge.errors import InputError
-from jfmerge.records.arrays import F64, I64, Mask
-from jfmerge.symmetry.indices import DENOMINATOR
+from jfmerge.records.arrays import F64, Mask
+from jfmerge.symmetry.indices import DENOMINATOR, PACKING
 from jfmerge.symmetry.lattice import Lattice, is_whole
-from jfmerge.symmetry.sample import Sample, limit_to_signal
+from jfmerge.symmetry.normalisation import Normalisation, weighted_sums
+from jfmerge.symmetry.sample import LocatedSample, locate_sample, residue_of
 
 _MIN_FULLS = 50
 # Limits for an absent class, as fractions of the other reflections' mean intensity. tNCS that is
 # not exact leaves more.
 _MAX_LEFT = 0.003
 _MAX_ERROR = 0.01
+# Keeps the weights of the most precise fulls alike.
+_LEAST_VARIANCE = 0.1
 _MIN_STRONG = 20
 # The fraction of strong reflections that a true centring may forbid. A false one forbids half or
 # more.
@@ -36,31 +41,31 @@ _SHIFTS = [
     for shift in product(range(parts), repeat=3)
     if next(filter(None, shift), 0) == 1
 ]
+_FORBIDDEN = (np.abs((_RESIDUES @ np.array(_SHIFTS).T + 0.5) % 1 - 0.5) > 0.1).astype(np.float64)
+"""As (residues, shifts), 1 where a centring translation forbids the indices."""
 
 
-def true_lattice(sample: Sample, lattice: Lattice) -> Lattice:
-    """Returns the lattice of the reflections that are really present. `sample` must be on the
-    lattice's given axes.
+def on_true_lattice(located: LocatedSample) -> LocatedSample:
+    """Returns the sample on the lattice of the reflections that are really present.
 
     The reflections that the true lattice forbids may be listed with no intensity, or not listed at
     all. Raises InputError if the true cell is too far from the input's to be reached by reindexing.
     """
-    given = lattice
-    while (missing := _missing(on_primitive_axes(sample, lattice), lattice, 1)[0]).any():
-        smaller = _centred(lattice, _SHIFTS[missing.argmax()])
+    given = located.lattice
+    while (missing := _missing(located, by_sweep=False)[0]).any():
+        smaller = _centred(located.lattice, _SHIFTS[missing.argmax()])
         # Reindexing is in 24ths, and the input's own change of axes may need a half.
         if not is_whole(smaller.to_primitive * DENOMINATOR / 2):
             break
-        lattice = smaller
-    if (points := _unlisted_points(on_primitive_axes(sample, lattice).hkl)) > 1:
-        times = round(
-            points * np.linalg.det(given.to_primitive) / np.linalg.det(lattice.to_primitive)
-        )
+        located = locate_sample(located.sample, located.sweeps, smaller)
+    if (points := _unlisted_points(located)) > 1:
+        ours, theirs = (np.linalg.det(each.to_primitive) for each in (given, located.lattice))
         raise InputError(
-            f"the indices are those of a cell with 1/{times} of the volume, which is too far from "
-            "the input's to be changed here; index the data in that cell"
+            f"the indices are those of a cell with 1/{round(points * ours / theirs)} of the "
+            "volume, which is too far from the input's to be changed here; index the data in that "
+            "cell"
         )
-    return lattice
+    return located
 
 
 def is_broken(strong: int, forbidden: int) -> bool:
@@ -70,27 +75,22 @@ def is_broken(strong: int, forbidden: int) -> bool:
     return strong > max(_MAX_STRONG * forbidden, _STRAYS)
 
 
-def align_centring(sample: Sample, lattice: Lattice, sweeps: int) -> tuple[Sample, F64]:
-    """Reindexes the sweeps whose undeclared centring differs from the majority's, as reverse
-    differs from obverse.
-
-    Returns the reindexed sample and the (sweeps, 3, 3) matrices, both on the lattice's given axes.
+def align_centring(located: LocatedSample) -> F64:
+    """Returns the (sweeps, 3, 3) matrices, on the lattice's given axes, that reindex the sweeps
+    whose undeclared centring differs from the majority's, as reverse differs from obverse.
     """
-    sweep_ops = np.zeros(sweeps, np.int64)
-    if sweeps > 1 and len(lattice) > 1:
-        missing = _missing(on_primitive_axes(sample, lattice), lattice, sweeps)
+    lattice, sweep_ops = located.lattice, np.zeros(located.sweeps, np.int64)
+    may_differ = located.sweeps > 1 and len(lattice.holohedry) > 1
+    if may_differ and (missing := _missing(located, by_sweep=True)).any():
         kinds, kind = np.unique(missing, axis=0, return_inverse=True)
         votes = np.bincount(kind) * kinds.any(axis=1)
         # In a tie, the first sweep's centring wins.
         wanted = _allowed(kinds[kind[votes[kind].argmax()]])
         for number in np.flatnonzero(votes):
-            turned = _residue(_RESIDUES[_allowed(kinds[number])] @ lattice.rotations)
-            fits = wanted[turned].all(axis=1) & (turned.shape[1] == wanted.sum())
+            h, k, l = np.moveaxis(_RESIDUES[_allowed(kinds[number])] @ lattice.rotations, 2, 0)
+            fits = wanted[residue_of(h, k, l)].all(axis=1) & (h.shape[1] == wanted.sum())
             sweep_ops[kind == number] = fits.argmax()
-    matrices = lattice.to_primitive @ lattice.rotations[sweep_ops] @ lattice.given_axes
-    if sweep_ops.any():
-        sample = sample._replace(hkl=np.einsum("ni,nij->nj", sample.hkl, matrices[sample.sweep]))
-    return sample, matrices
+    return (lattice.to_primitive @ lattice.rotations @ lattice.given_axes)[sweep_ops]
 
 
 def centred_lattices(strong: F64, lattice: Lattice, points: int) -> Iterator[Lattice]:
@@ -113,20 +113,6 @@ def centred_lattices(strong: F64, lattice: Lattice, points: int) -> Iterator[Lat
             yield from centred_lattices(strong, _centred(lattice, _SHIFTS[at]), points // parts)
 
 
-def lies_on(sample: Sample, lattice: Lattice) -> Mask:
-    """Returns which fulls the lattice allows."""
-    hkl = sample.hkl @ lattice.to_primitive
-    return np.abs(hkl - np.rint(hkl)) @ np.ones(3) < 1e-6
-
-
-def on_primitive_axes(sample: Sample, lattice: Lattice) -> Sample:
-    """Returns the sample on the lattice's primitive axes, without the fulls that the lattice
-    forbids.
-    """
-    whole = np.rint(sample.hkl @ lattice.to_primitive)
-    return sample._replace(hkl=whole).where(lies_on(sample, lattice))
-
-
 def _centred(lattice: Lattice, shift: F64) -> Lattice:
     axes = np.eye(3)
     axes[:, np.flatnonzero(shift)[0]] = shift
@@ -137,52 +123,47 @@ def _is_fraction(values: F64) -> Mask:
     return np.abs(values - np.rint(values)) > 0.1
 
 
-def _residue(hkl: F64 | I64) -> I64:
-    """Returns the position of each index, modulo 6, in `_RESIDUES`."""
-    return np.asarray((hkl.astype(np.int64) % 6) @ [36, 6, 1], np.int64)
-
-
 def _allowed(shifts: Mask) -> Mask:
     """Returns which residues all of these centring translations allow."""
-    return _is_fraction(_RESIDUES @ np.array(_SHIFTS)[shifts].T).sum(axis=1) == 0
+    return np.asarray(_FORBIDDEN @ shifts == 0)
 
 
-def _missing(sample: Sample, lattice: Lattice, parts: int) -> Mask:
-    """Returns, as (parts, shifts), whether the reflections that each centring translation forbids
-    are absent.
-
-    `parts` is the number of sweeps, or 1 to test them together.
+def _missing(located: LocatedSample, by_sweep: bool) -> Mask:
+    """Returns, as (sweeps, shifts), whether the reflections that each centring translation forbids
+    are absent. Unless `by_sweep`, the sweeps are tested together, as if they were one.
     """
-    forbidden = _is_fraction(_RESIDUES @ np.array(_SHIFTS).T)
+    fulls, parts = located.fulls, located.sweeps if by_sweep else 1
+    key, keys = fulls.residue.astype(np.int32), parts * len(_RESIDUES)
+    if by_sweep:
+        key += fulls.sweep * len(_RESIDUES)
 
-    def totals(of: Sample, *terms: F64 | None) -> tuple[F64, F64]:
-        """Sums each term over the forbidden fulls and over the others. Both results are (terms,
-        parts, shifts).
+    def totals(by_key: F64) -> tuple[F64, F64]:
+        """Adds up (terms, keys) sums over the forbidden fulls and over the others. Both results are
+        (terms, parts, shifts).
         """
-        key = of.sweep * (parts > 1) * len(_RESIDUES) + _residue(of.hkl)
-        sums = np.array([np.bincount(key, term, parts * len(_RESIDUES)) for term in terms], float)
-        sums = sums.reshape(len(terms), parts, -1)
-        return sums @ forbidden, sums @ ~forbidden
+        sums = by_key.reshape(-1, parts, len(_RESIDUES))
+        return sums @ _FORBIDDEN, sums @ (1 - _FORBIDDEN)
 
-    (listed,), (rest,) = totals(sample, None)
+    (listed,), (rest,) = totals(np.bincount(key, minlength=keys).astype(np.float64))
     unlisted = (rest >= _MIN_FULLS) & (listed <= _MAX_LISTED * rest)
     if unlisted.any():
         # With a short axis at low resolution, or a thin wedge, all indices may lie in one plane.
         # That is no evidence.
-        products = (sample.hkl[:, i] * sample.hkl[:, j] for i, j in product(range(3), repeat=2))
-        moments = np.moveaxis(totals(sample, *products)[1], 0, -1).reshape(parts, -1, 3, 3)
-        unlisted &= (np.linalg.eigvalsh(moments)[..., 0] >= _MIN_FULLS) & _are_varied(sample.hkl)
+        hkl = located.primitive_indices(fulls.row)
+        products = (hkl[:, i] * hkl[:, j] for i, j in product(range(3), repeat=2))
+        moments = totals(np.array([np.bincount(key, each, keys) for each in products]))[1]
+        moments = np.moveaxis(moments, 0, -1).reshape(parts, -1, 3, 3)
+        unlisted &= (np.linalg.eigvalsh(moments)[..., 0] >= _MIN_FULLS) & _are_varied(hkl)
 
-    sample, expected = limit_to_signal(sample, lattice)
-    value, noise = sample.over(expected)
-    weight = 1 / (0.1 + noise)
-    (count, weights, total, squares), (others, other_weights, other_total, _) = totals(
-        sample, None, weight, weight * value, (weight * value) ** 2
+    with_signal = get_device("cpu").group_by(key[: len(located.with_signal.row)], keys)
+    unit = Normalisation(1 / located.expected, np.ones(located.sweeps))
+    (forbidden, weights, total, squares), (others, other_weights, other_total, _) = totals(
+        weighted_sums(with_signal, located.with_signal, unit, _LEAST_VARIANCE)
     )
     with np.errstate(divide="ignore", invalid="ignore"):
-        unit = weights * other_total / other_weights
-        left, error = total / unit, np.sqrt(squares) / unit
-    judged = (np.minimum(count, others) >= _MIN_FULLS) & (other_total > 0)
+        usual = weights * other_total / other_weights
+        left, error = total / usual, np.sqrt(squares) / usual
+    judged = (np.minimum(forbidden, others) >= _MIN_FULLS) & (other_total > 0)
     return unlisted | (judged & (error < _MAX_ERROR) & (left < _MAX_LEFT + 3 * error))
 
 
@@ -190,17 +171,21 @@ def _are_varied(hkl: F64) -> bool:
     """Returns whether there are so many different indices that no class can be missing
     by chance.
     """
-    return len(np.unique(hkl @ [2.0**34, 2.0**17, 1.0])) >= _MIN_FULLS
+    return bool(np.count_nonzero(np.diff(np.sort(hkl @ PACKING))) + 1 >= _MIN_FULLS)
 
 
-def _unlisted_points(hkl: F64) -> int:
-    """Returns the volume of the cell over that of the smallest cell that gives all
-    these indices.
+def _unlisted_points(located: LocatedSample) -> int:
+    """Returns the volume of the cell over that of the smallest cell that gives all the sample's
+    indices.
     """
     # The volume that any three indices span is a multiple of the answer, and many such volumes have
     # no other common factor.
-    order = np.random.default_rng(0).permutation(len(hkl))[: 3 * _TRIPLES]
-    a, b, c = hkl[order[: len(order) // 3 * 3]].astype(np.int64).reshape(3, -1, 3)
-    volumes = (np.cross(a, b) * c).sum(axis=1)
+    rows = located.fulls.row
+    # Steps of the golden section spread the fulls of each triple over the sample.
+    step = next(n for n in count(int(0.618 * len(rows))) if gcd(n, len(rows)) == 1)
+    picks = np.arange(3 * min(len(rows) // 3, _TRIPLES)) * step % max(len(rows), 1)
+    a, b, c = located.primitive_indices(rows[picks]).reshape(-1, 3, 3).transpose(1, 2, 0)
+    terms = (a[n] * (b[n - 2] * c[n - 1] - b[n - 1] * c[n - 2]) for n in range(3))
+    volumes = np.asarray(sum(terms), np.int64)
     points = int(np.gcd.reduce(volumes))
-    return points if points > 1 and len(np.unique(volumes)) >= _MIN_VOLUMES else 1
+    return points if points > 1 and len(set(volumes.tolist())) >= _MIN_VOLUMES else 1

@@ -14,7 +14,7 @@ from jfmerge.records.limits import check_cell_size
 from jfmerge.records.space_groups import known_group
 from jfmerge.records.sweep import Cell, Sweep, is_cell, sweep_label
 from jfmerge.symmetry.indices import DENOMINATOR, PACKING, REGIONS, Symmetry, region_of
-from jfmerge.symmetry.lattice import OBLIQUITY, as_cell, cells_of, metric_of
+from jfmerge.symmetry.lattice import OBLIQUITY, as_cell, cells_of, metric_of, proper_rotations
 
 # Cells that differ by more (relative length, degrees) are not one crystal form in one setting.
 LENGTH_TOLERANCE = 0.05
@@ -43,11 +43,7 @@ def choose_crystal(sweeps: Sequence[Sweep], space_group: str | None, cell: Cell 
 
     Raises InputError if the sweeps disagree, or if the cell does not fit the group.
     """
-    for sweep in sweeps if cell is None else ():
-        _check_cell(sweep.cell, f"the cell of {_label(sweeps, sweep)}")
-    if cell is not None:
-        _check_cell(cell, "the cell")
-    _check_cells_agree(sweeps)
+    check_cells(sweeps, cell)
     given = cell or as_cell(mean_cell(sweeps))
     group = find_group(space_group or sweeps[0].space_group, given)
     if space_group is None:
@@ -58,9 +54,22 @@ def choose_crystal(sweeps: Sequence[Sweep], space_group: str | None, cell: Cell 
                     f"{_label(sweeps, sweeps[0])} is in {group.xhm()} but {_label(sweeps, sweep)} "
                     f"is in {other.xhm()}; choose one with --space-group"
                 )
-    if not fits(given, group):
+    crystal = crystal_in(group, np.array(given))
+    if not cells_are_similar(given, crystal.cell):
         raise InputError(f"the cell {cell_text(given)} does not fit space group {group.xhm()}")
-    return crystal_in(group, np.array(given))
+    return crystal
+
+
+def check_cells(sweeps: Sequence[Sweep], cell: Cell | None) -> None:
+    """Raises InputError if the sweeps' cells disagree, or if they are not possible.
+
+    If the user gives a cell, that one must be possible instead.
+    """
+    for number, sweep in enumerate(sweeps if cell is None else ()):
+        _check_cell(sweep.cell, f"the cell of {sweep_label(sweeps, number)}")
+    if cell is not None:
+        _check_cell(cell, "the cell")
+    _check_cells_agree(sweeps)
 
 
 def crystal_in(group: gemmi.SpaceGroup, cell: F64) -> Crystal:
@@ -70,14 +79,16 @@ def crystal_in(group: gemmi.SpaceGroup, cell: F64) -> Crystal:
 
 def mean_cell(sweeps: Sequence[Sweep]) -> F64:
     """Returns the mean of the sweeps' cells, weighted by their numbers of frames."""
-    frames = [sweep.frames for sweep in sweeps]
-    return np.average([sweep.cell for sweep in sweeps], axis=0, weights=frames)
+    frames = np.array([[sweep.frames] for sweep in sweeps])
+    return (frames * np.array([sweep.cell for sweep in sweeps])).sum(axis=0) / frames.sum()
 
 
 def typical_sweep(sweeps: Sequence[Sweep]) -> Sweep:
     """Returns the first sweep whose cell is nearest to the median cell."""
     cells = np.array([sweep.cell for sweep in sweeps])
-    return sweeps[int(np.abs(cells - np.median(cells, axis=0)).sum(axis=1).round(6).argmin())]
+    ordered, middle = np.sort(cells, axis=0), len(cells) // 2
+    median = (ordered[middle] + ordered[-1 - middle]) / 2
+    return sweeps[int(np.abs(cells - median).sum(axis=1).round(6).argmin())]
 
 
 def fits(cell: Cell, group: gemmi.SpaceGroup) -> bool:
@@ -86,9 +97,8 @@ def fits(cell: Cell, group: gemmi.SpaceGroup) -> bool:
 
 
 def cells_are_similar(one: Cell, other: Cell | F64) -> bool:
-    difference = np.abs(np.subtract(one, other))
-    lengths_agree = (difference[:3] <= LENGTH_TOLERANCE * np.array(one[:3])).all()
-    return bool(lengths_agree and (difference[3:] <= ANGLE_TOLERANCE).all())
+    limits = [LENGTH_TOLERANCE * length for length in one[:3]] + [ANGLE_TOLERANCE] * 3
+    return all(abs(a - b) <= limit for a, b, limit in zip(one, other, limits, strict=True))
 
 
 def cell_text(cell: Cell) -> str:
@@ -107,11 +117,12 @@ def find_group(symbol: str, cell: Cell) -> gemmi.SpaceGroup:
     return group
 
 
-def rotations_and_centring(group: gemmi.SpaceGroup) -> set[str]:
+@cache
+def rotations_and_centring(group: gemmi.SpaceGroup) -> frozenset[str]:
     """Returns the operators without screw or glide translations. Groups for which these are equal
     merge alike.
     """
-    return {op.triplet() for op in group.operations().derive_symmorphic()}
+    return frozenset(op.triplet() for op in group.operations().derive_symmorphic())
 
 
 def _label(sweeps: Sequence[Sweep], sweep: Sweep) -> str:
@@ -136,8 +147,9 @@ def _check_cells_agree(sweeps: Sequence[Sweep]) -> None:
 
 def _constrain(cell: F64, group: gemmi.SpaceGroup) -> F64:
     """Returns the nearest cell that has the group's symmetry."""
-    rotations = np.array([op.rot for op in group.operations().sym_ops]) / DENOMINATOR
-    return cells_of((rotations.transpose(0, 2, 1) @ metric_of(cell) @ rotations).mean(axis=0))
+    rotations = proper_rotations(group).astype(np.float64)
+    turned = rotations.transpose(0, 2, 1) @ metric_of(cell) @ rotations
+    return cells_of(turned.sum(axis=0) / len(turned))
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
 """Deciding the space group, and the indexing of each sweep, from a sample of scaled fulls."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
 import gemmi
@@ -10,12 +11,14 @@ from jfmerge.errors import InputError
 from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.records.merged import Reference
 from jfmerge.records.sweep import frame_offsets, sweep_label
-from jfmerge.symmetry.ambiguity import ReferenceMatch, match_reference, pair_sweeps
-from jfmerge.symmetry.centring import on_primitive_axes
+from jfmerge.symmetry.ambiguity import pair_sweeps
+from jfmerge.symmetry.holohedry import Subgroup, cosets
 from jfmerge.symmetry.indexing import Indexing, StartingSymmetry, axes_of_reference
-from jfmerge.symmetry.lattice import Lattice, Subgroup, axes_for_group, centrings, inverted
+from jfmerge.symmetry.lattice import Lattice, axes_for_group, centrings, inverted
 from jfmerge.symmetry.laue import Scores, score_operators
-from jfmerge.symmetry.sample import NormalisedSample, Sample, normalise_sample
+from jfmerge.symmetry.normalisation import NormalisedSample, normalise_sample
+from jfmerge.symmetry.reference import ReferenceMatch, match_reference
+from jfmerge.symmetry.sample import Sample, locate_sample
 from jfmerge.symmetry.screws import EXCLUDED, Axial, axial_reflections, candidates_given_first
 
 ChosenBy = Literal["data", "input", "name", "reference"]
@@ -35,6 +38,7 @@ class Decision:
     """The space group and indexing that one scaling of the data leads to, with the evidence."""
 
     indexing: Indexing
+    lattice: Lattice
     axes: F64
     """The reindexing matrix from the primitive axes to those of the merged data."""
     subgroup: Subgroup
@@ -65,7 +69,6 @@ class _Consistent(NamedTuple):
 
 def decide(
     start: StartingSymmetry,
-    lattice: Lattice,
     data: NormalisedSample,
     chosen_by: ChosenBy,
     reference: Reference | None,
@@ -76,31 +79,29 @@ def decide(
     The space group is taken from the intensities only if `chosen_by` is "data"; otherwise only the
     indexing is. `keep_laue_group` keeps the starting Laue group, as is needed for a twin.
     """
-    crystal, axes = start.indexing.crystal, lattice.given_axes
-    group = crystal.group
+    crystal, lattice = start.indexing.crystal, data.located.lattice
+    group, axes = crystal.group, lattice.given_axes
     subgroup = given = lattice.subgroup_of(group, axes)
     may_move = chosen_by == "name" and reference is None
     among = [
         each
-        for each in lattice.subgroups
+        for each in lattice.holohedry.subgroups
         if chosen_by == "data" or may_move or set(given) <= set(each)
     ]
-    consistent = _index_consistently(data, lattice, len(start.sweeps), given, among)
+    consistent = _index_consistently(data, given, among)
     if may_move:
-        subgroup, axes = _named_axes(
-            data, lattice, consistent.scores, consistent.sweep_ops, group, given
-        )
+        subgroup, axes = _named_axes(data, consistent.scores, consistent.sweep_ops, group, given)
         if not set(subgroup) <= set(consistent.group):
             among = [each for each in among if set(subgroup) <= set(each)]
-            consistent = _index_consistently(data, lattice, len(start.sweeps), subgroup, among)
+            consistent = _index_consistently(data, subgroup, among)
     sweep_ops, doubtful, non_isomorphous, found, scores = consistent
 
     match = None
     if reference is not None:
         to_start = inverted(axes_of_reference(crystal.cell, group, reference))
-        match = match_reference(data, lattice, reference, to_start, given, sweep_ops, doubtful)
+        match = match_reference(data, reference, to_start, given, sweep_ops, doubtful)
         sweep_ops, doubtful = match.sweep_ops, match.doubtful
-        scores = score_operators(data.without(non_isomorphous), lattice, sweep_ops)
+        scores = score_operators(data.without(non_isomorphous), sweep_ops)
         found = scores.best(among, given)
 
     def indexing(group: gemmi.SpaceGroup, axes: F64) -> Indexing:
@@ -109,7 +110,7 @@ def decide(
     subgroup = found if chosen_by == "data" and not keep_laue_group else subgroup
     same_centring = round(np.linalg.det(lattice.given_axes)) == len(centrings(group))
     confirmed = subgroup == given and same_centring and not start.centring_is_wrong
-    axial = axial_reflections(data, lattice, sweep_ops, subgroup)
+    axial = axial_reflections(data, sweep_ops, subgroup)
     candidates, trial = [group], None
     if chosen_by == "data":
         if confirmed:
@@ -117,12 +118,11 @@ def decide(
         else:
             candidates, axes = _conventional(lattice, subgroup, axial)
         if not keep_laue_group and (higher := _higher_group_to_try(scores, subgroup)):
-            groups, on = _conventional(
-                lattice, higher, axial_reflections(data, lattice, sweep_ops, higher)
-            )
+            groups, on = _conventional(lattice, higher, axial_reflections(data, sweep_ops, higher))
             trial = indexing(groups[0], on)
     return Decision(
         indexing=indexing(candidates[0], axes),
+        lattice=lattice,
         axes=axes,
         subgroup=subgroup,
         found=found,
@@ -151,7 +151,7 @@ def shortened_axes(lattice: Lattice, group: gemmi.SpaceGroup) -> F64 | None:
 
 
 def refuse_two_indexings(
-    sample: Sample, frame: I32, start: StartingSymmetry, scores: Scores
+    sample: Sample, frame: I32, start: StartingSymmetry, decision: Decision
 ) -> None:
     """Raises InputError if a sweep changes its indexing partway, which would look like higher
     symmetry.
@@ -159,21 +159,20 @@ def refuse_two_indexings(
     `sample` must be on the axes of `start`. `frame` has the frame of each full, numbered through
     the job.
     """
-    lattice, sweeps = scores.lattice, start.sweeps
-    if scores.level > _MIXED_CC or len(lattice) == 1 or len(sweeps) > _MAX_CUT_SWEEPS:
+    lattice, scores, sweeps = decision.lattice, decision.scores, start.sweeps
+    if scores.level > _MIXED_CC or len(lattice.holohedry) == 1 or len(sweeps) > _MAX_CUT_SWEEPS:
         return
     offsets = frame_offsets(sweeps)
     part = _PARTS * (frame - offsets[sample.sweep]) // np.diff(offsets)[sample.sweep]
     cut = sample._replace(sweep=sample.sweep * _PARTS + part)
-    data = normalise_sample(on_primitive_axes(cut, lattice), lattice)
+    data = normalise_sample(locate_sample(cut, len(sweeps) * _PARTS, lattice))
     given = lattice.subgroup_of(start.indexing.crystal.group, lattice.given_axes)
-    consistent = _index_consistently(data, lattice, len(sweeps) * _PARTS, given, lattice.subgroups)
+    consistent = _index_consistently(data, given, lattice.holohedry.subgroups)
     if 1 - consistent.scores.level > (1 - scores.level) / 2:
         return
-    kind = (
-        lattice.product[:, consistent.group].min(axis=1)[consistent.sweep_ops].reshape(-1, _PARTS)
-    )
-    sure = ~consistent.doubtful & (np.bincount(data.sweep, minlength=kind.size) > 0)
+    kind = cosets(lattice.holohedry, consistent.group).of[consistent.sweep_ops].reshape(-1, _PARTS)
+    measured = data.fulls.sweep[data.located.general[data.fulls.orbit]]
+    sure = ~consistent.doubtful & (np.bincount(measured, minlength=kind.size) > 0)
     for number, sweep in enumerate(sweeps):
         parts = np.flatnonzero(sure.reshape(kind.shape)[number])
         if len(changes := np.flatnonzero(np.diff(kind[number, parts]))):
@@ -187,23 +186,24 @@ def refuse_two_indexings(
 
 
 def _index_consistently(
-    data: NormalisedSample, lattice: Lattice, sweeps: int, given: Subgroup, among: list[Subgroup]
+    data: NormalisedSample, given: Subgroup, among: list[Subgroup]
 ) -> _Consistent:
     """Indexes the sweeps under the input's group or, if they do not agree well in that, under the
     best of `among`.
     """
+    sweeps = data.located.sweeps
     sweep_ops, no_sweeps = np.zeros(sweeps, np.int64), np.zeros(sweeps, bool)
-    if sweeps == 1 or len(given) == len(lattice):
-        scores = score_operators(data, lattice, sweep_ops)
+    if sweeps == 1 or len(given) == len(data.holohedry):
+        scores = score_operators(data, sweep_ops)
         found = scores.best(among, given)
         if sweeps == 1 or len(among) == 1 or (found == given and scores.level >= _GOOD_CC):
             return _Consistent(sweep_ops, no_sweeps, no_sweeps, found, scores)
-    pairs = pair_sweeps(data, lattice, sweeps)
+    pairs = pair_sweeps(data)
 
     def under(group: Subgroup, guess: I64) -> _Consistent:
         sweep_ops, doubtful = pairs.resolve(group, guess)
         non_isomorphous = pairs.non_isomorphous(group, sweep_ops)
-        scores = score_operators(data.without(non_isomorphous), lattice, sweep_ops)
+        scores = score_operators(data.without(non_isomorphous), sweep_ops)
         return _Consistent(sweep_ops, doubtful, non_isomorphous, group, scores)
 
     first = under(given, sweep_ops)
@@ -211,15 +211,13 @@ def _index_consistently(
     if confirmed and first.scores.level >= _GOOD_CC and not first.doubtful.any():
         return first
     guess, non_isomorphous = pairs.search(among)
-    other = under(
-        score_operators(data.without(non_isomorphous), lattice, guess).best(among, given), guess
-    )
+    other = under(score_operators(data.without(non_isomorphous), guess).best(among, given), guess)
     if (found := other.scores.best(among, given)) != other.group:
         other = under(found, other.sweep_ops)
     lower, good = not set(other.group) >= set(given), other.scores.level >= _GOOD_CC
     if lower or not good:
         # Non-isomorphous crystals look like lower symmetry, but not within a single sweep.
-        within = score_operators(data.sweeps_apart(), lattice, other.sweep_ops)
+        within = score_operators(data.sweeps_apart(), other.sweep_ops)
         if not within.rivals(found := within.best(among, given)):
             return first if found == given else under(found, other.sweep_ops)
     # A lower group has more alternative indexings, so one of them always fits a little better.
@@ -229,7 +227,6 @@ def _index_consistently(
 
 def _named_axes(
     data: NormalisedSample,
-    lattice: Lattice,
     scores: Scores,
     sweep_ops: I64,
     group: gemmi.SpaceGroup,
@@ -238,15 +235,14 @@ def _named_axes(
     """Returns the subgroup and axes for a space group that the user named. They are the starting
     ones, unless the rotation or screw axes clearly lie along others.
     """
+    lattice = data.located.lattice
     shortened = shortened_axes(lattice, group)
     assert shortened is not None
     best = (given, shortened)
-    as_given = axial_reflections(data, lattice, sweep_ops, given)
+    as_given = axial_reflections(data, sweep_ops, given)
     most = scores.support[given] + as_given.support(group, best[1]) + _PRIOR_OF_GIVEN_AXES
-    for subgroup in (each for each in lattice.subgroups if len(each) == len(given)):
-        axial = (
-            as_given if subgroup == given else axial_reflections(data, lattice, sweep_ops, subgroup)
-        )
+    for subgroup in (each for each in lattice.holohedry.subgroups if len(each) == len(given)):
+        axial = as_given if subgroup == given else axial_reflections(data, sweep_ops, subgroup)
         if scores.support[subgroup] + np.maximum(axial.evidence, 0).sum() <= most:
             continue
         for axes in axes_for_group(lattice, subgroup, group):
@@ -261,21 +257,28 @@ def _conventional(
     """Returns the candidate space groups of a Laue group, and axes on which the first is in its
     standard setting.
     """
-    laue_group = lattice.laue_group(subgroup)
-    for group in gemmi.spacegroup_table():
-        standard = group.is_sohncke() and group.is_reference_setting()
-        if standard and group.laue_str() == laue_group and group.is_symmorphic():
-            for axes in axes_for_group(lattice, subgroup, group):
-                if (candidates := axial.candidates(group, axes))[0].is_reference_setting():
-                    return candidates, axes
+    laue_group = lattice.holohedry.laue_group(subgroup)
+    for group in _symmorphic_groups(laue_group):
+        for axes in axes_for_group(lattice, subgroup, group):
+            if (candidates := axial.candidates(group, axes))[0].is_reference_setting():
+                return candidates, axes
     raise AssertionError(f"no conventional axes for Laue group {laue_group}")
+
+
+@cache
+def _symmorphic_groups(laue_group: str) -> list[gemmi.SpaceGroup]:
+    """Returns the space groups of a Laue class without mirrors or screw axes, in their standard
+    settings.
+    """
+    own = (group for group in gemmi.spacegroup_table() if group.laue_str() == laue_group)
+    return [g for g in own if g.is_sohncke() and g.is_reference_setting() and g.is_symmorphic()]
 
 
 def _higher_group_to_try(scores: Scores, subgroup: Subgroup) -> Subgroup | None:
     """Returns the highest group whose further operators all have a fairly high CC, or None."""
-    for higher in reversed(scores.lattice.subgroups):
+    for higher in reversed(scores.holohedry.subgroups):
         if set(higher) > set(subgroup):
-            each = [scores.relative(np.array([one])) for one in higher if one not in subgroup]
+            each = [scores.relative([one]) for one in higher if one not in subgroup]
             least = [agreement - error for agreement, error in filter(None, each)]
             if least and min(least) > _MIN_CC_FOR_TRIAL:
                 return higher

@@ -6,7 +6,7 @@ intensities.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import gemmi
 import numpy as np
@@ -23,6 +23,7 @@ from jfmerge.symmetry.crystal import (
     Crystal,
     cell_text,
     cells_are_similar,
+    check_cells,
     choose_crystal,
     crystal_in,
     find_group,
@@ -81,8 +82,9 @@ class StartingSymmetry:
     centring_is_wrong: bool = False
     """Whether the input's centring was dropped, because the rows that it forbids are strong."""
 
+    @cached_property
     def lattice(self) -> Lattice:
-        """Returns the lattice with the cell as measured, since the constraints of a group that is
+        """The lattice with the cell as measured, since the constraints of a group that is
         too high would hide which β is obtuse.
         """
         crystal = self.indexing.crystal
@@ -102,8 +104,6 @@ class StartingSymmetry:
 
     def reindexed(self, matrices: F64) -> "StartingSymmetry":
         """Returns the start with each sweep reindexed by a rotation of the lattice."""
-        if is_identity(matrices):
-            return self
         indexing = self.moved(matrices, self.indexing.crystal.group)
         return replace(self, indexing=indexing, sweeps=_reindexed(self.sweeps, matrices))
 
@@ -132,8 +132,7 @@ def choose_start(
     matrices = np.array([_onto_sweep(sweep, base) for sweep in sweeps])
     sweeps = _reindexed(sweeps, matrices)
     header = known_group(base.space_group, base.cell)
-    # This only checks the cells, whatever the group turns out to be.
-    choose_crystal(sweeps, "P 1", cell)
+    check_cells(sweeps, cell)
     if cell is not None:
         sweeps = tuple(replace(sweep, cell=cell) for sweep in sweeps)
 
@@ -238,7 +237,7 @@ def _onto_group(lattice: Lattice, group: gemmi.SpaceGroup) -> F64 | None:
     or None.
     """
     first = None
-    for subgroup in lattice.subgroups:
+    for subgroup in lattice.holohedry.subgroups:
         for axes in axes_for_group(lattice, subgroup, group):
             if is_identity(matrix := lattice.to_primitive @ axes):
                 return matrix
@@ -256,10 +255,13 @@ def _onto_sweep(sweep: Sweep, base: Sweep) -> F64:
     """Returns the reindexing matrix from one sweep's cell to another's. If no axes match it is the
     identity, and the cells are refused later.
     """
+    similar = cells_are_similar(base.cell, sweep.cell)
+    if similar and sweep.space_group == base.space_group:
+        return np.eye(3)
     own, wanted = (known_group(each.space_group, each.cell) for each in (sweep, base))
     if own is None or wanted is None or not (is_cell(sweep.cell) and is_cell(base.cell)):
         return np.eye(3)
-    if cells_are_similar(base.cell, sweep.cell) and own.centring_type() == wanted.centring_type():
+    if similar and own.centring_type() == wanted.centring_type():
         return np.eye(3)
     lattice = Lattice.of(sweep.cell, own)
     axes = axes_for_cell(lattice, base.cell, wanted, LENGTH_TOLERANCE, ANGLE_TOLERANCE)
@@ -278,6 +280,8 @@ def _relabelled(group: gemmi.SpaceGroup, sweep: Sweep, matrix: F64) -> Sweep:
 def _reindexed(sweeps: Sequence[Sweep], matrices: F64 | list[F64]) -> tuple[Sweep, ...]:
     """Returns the sweeps with reindexed cells, and without their geometry."""
     return tuple(
-        replace(sweep, cell=reindexed_cell(sweep.cell, matrix), geometry=None)
+        sweep
+        if sweep.geometry is None and is_identity(matrix)
+        else replace(sweep, cell=reindexed_cell(sweep.cell, matrix), geometry=None)
         for sweep, matrix in zip(sweeps, matrices, strict=True)
     )

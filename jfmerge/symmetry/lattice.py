@@ -3,50 +3,33 @@
 A reindexing matrix M takes the row vector h to h M. Its columns are the new axes in terms of the
 old.
 
-`Lattice` holds the rotations that a cell allows, as a small group on the primitive reduced axes.
+`Lattice` holds the rotations that a cell allows, as a `Holohedry` on the primitive reduced axes.
 gemmi finds them after Le Page, J. Appl. Cryst. 15 (1982) 255. `axes_for_group` and `axes_for_cell`
 find the axes of a lattice that suit a space group or another cell. Such axes are given as matrices
 from the primitive axes, and are always right-handed.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import product
+from math import cos, radians
 
 import gemmi
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.records.sweep import Cell, Sweep, is_cell
-from jfmerge.symmetry.indices import DENOMINATOR
+from jfmerge.symmetry.holohedry import Holohedry, Subgroup, holohedry_of, orders_of
+from jfmerge.symmetry.indices import DENOMINATOR, PACKING
 
 OBLIQUITY = 3.0
 """The tolerance for a twofold axis of the lattice, in degrees."""
 
-Subgroup = tuple[int, ...]
-"""A point group, as sorted positions in `Lattice.rotations`."""
-
-_LAUE_GROUPS = {
-    (1, 1): "-1",
-    (2, 2): "2/m",
-    (4, 2): "mmm",
-    (4, 4): "4/m",
-    (8, 4): "4/mmm",
-    (3, 3): "-3",
-    (6, 3): "-3m",
-    (6, 6): "6/m",
-    (12, 6): "6/mmm",
-    (12, 3): "m-3",
-    (24, 4): "m-3m",
-}
-_ORDER_BY_TRACE = np.array([2, 3, 4, 6, 1])
-# Packs an index into one number. It is linear, so Friedel mates differ only in sign, and exact in
-# double precision.
-_PACKING = np.array([2.0**34, 2.0**17, 1.0])
-
 # The longest conventional axis, c of a rhombohedral cell, takes three steps along a reduced one.
 _VECTORS = np.array([v for v in product(range(-3, 4), repeat=3) if any(v)], np.float64)
+_SHORTEST = _VECTORS[np.gcd.reduce(_VECTORS.astype(np.int64), axis=1) == 1]
+_IDENTITY = np.eye(3)
 _IN_PLANE = 12
 # Cells whose misfit is within this of the best count as equally good; the intensities decide later.
 _AS_GOOD = 0.2
@@ -54,8 +37,10 @@ _AS_GOOD = 0.2
 
 def metric_of(cell: Cell | F64) -> F64:
     """Returns the (3, 3) metric tensor of a cell, in Å²."""
-    alpha, beta, gamma = np.cos(np.radians(cell[3:]))
-    return np.outer(cell[:3], cell[:3]) * [[1, gamma, beta], [gamma, 1, alpha], [beta, alpha, 1]]
+    a, b, c, *angles = map(float, cell)
+    alpha, beta, gamma = (cos(radians(angle)) for angle in angles)
+    bc, ac, ab = b * c * alpha, a * c * beta, a * b * gamma
+    return np.array([[a * a, ab, ac], [ab, b * b, bc], [ac, bc, c * c]])
 
 
 def cells_of(metric: F64) -> F64:
@@ -76,7 +61,7 @@ def inverted(matrix: F64) -> F64:
 
 
 def is_identity(matrix: F64 | I64) -> bool:
-    return bool(np.abs(matrix - np.eye(3)).max() < 1e-6)
+    return bool(np.abs(matrix - _IDENTITY).max() < 1e-6)
 
 
 def is_whole(values: F64) -> bool:
@@ -107,45 +92,47 @@ def reindexed_sweep(sweep: Sweep, matrix: F64, space_group: str) -> Sweep:
 
 def operator_text(matrix: F64 | I64) -> str:
     """Returns a matrix as a reindexing operator, such as k,h,-l."""
-    operator = gemmi.Op()
-    operator.rot = in_24ths(matrix).tolist()
-    return operator.as_hkl().triplet()
+    return operator_texts(in_24ths([matrix]))[0]
 
 
+def operator_texts(matrices: I32) -> list[str]:
+    """Returns (n, 3, 3) matrices in 24ths as reindexing operators."""
+    operator, found = gemmi.Op(), []
+    for matrix in matrices.tolist():
+        operator.rot = matrix
+        found.append(operator.as_hkl().triplet())
+    return found
+
+
+@cache
 def proper_rotations(group: gemmi.SpaceGroup) -> I64:
     """Returns the (n, 3, 3) operators of the Laue group that have a determinant of +1."""
     rotations = np.array([op.rot for op in group.operations().sym_ops]) // DENOMINATOR
     signs = np.rint(np.linalg.det(rotations)).astype(np.int64)
-    return np.unique(rotations * signs[:, None, None], axis=0)
+    proper = (rotations * signs[:, None, None]).reshape(-1, 9)
+    return np.array(sorted(set(map(tuple, proper.tolist())))).reshape(-1, 3, 3)
 
 
+@cache
 def centrings(group: gemmi.SpaceGroup) -> F64:
     """Returns the (n, 3) fractional centring translations, including zero."""
     return np.array(group.operations().cen_ops) / DENOMINATOR
 
 
-def orders_of(rotations: I64) -> I64:
-    """Returns the order of each of (n, 3, 3) proper rotations."""
-    return _ORDER_BY_TRACE[np.trace(rotations, axis1=1, axis2=2) + 1]
-
-
 @dataclass(frozen=True, eq=False)
 class Lattice:
-    """A lattice on its primitive reduced axes, with the rotations that its metric allows. A
-    rotation is referred to by its position in `rotations`.
-    """
+    """A lattice on its primitive reduced axes, with the rotations that its metric allows."""
 
     to_primitive: F64
     """The reindexing matrix from the axes on which the cell was given."""
     metric: F64
-    rotations: I64
-    """(n, 3, 3) matrices on the primitive axes. The identity is first."""
+    holohedry: Holohedry
 
     @classmethod
     def of(cls, cell: Cell, group: gemmi.SpaceGroup) -> "Lattice":
         """Returns the lattice of a cell that has this group's centring."""
         to_primitive = np.array(group.centred_to_primitive().rot) / DENOMINATOR
-        return cls._reduced(metric_of(cell), np.eye(3), to_primitive)
+        return cls._reduced(metric_of(cell), _IDENTITY, to_primitive)
 
     def on_smaller_cell(self, axes: F64) -> "Lattice":
         """Returns the lattice that these axes span.
@@ -156,17 +143,18 @@ class Lattice:
 
     @classmethod
     def _reduced(cls, metric: F64, so_far: F64, axes: F64) -> "Lattice":
-        cell = gemmi.UnitCell(*cells_of(axes.T @ metric @ axes))
+        cell = gemmi.UnitCell(*cells_of(axes.T @ metric @ axes).tolist())
         gruber = gemmi.GruberVector(cell, "P", track_change_of_basis=True)
         gruber.niggli_reduce(epsilon=1e-6 * cell.volume ** (2 / 3), iteration_limit=1000)
         axes = axes @ np.array(gruber.change_of_basis.rot) / DENOMINATOR
         axes *= np.sign(np.linalg.det(axes))
         found = gemmi.find_lattice_symmetry_r(gruber.get_cell(), OBLIQUITY)
-        rotations = np.array([op.rot for op in found.sym_ops]) // DENOMINATOR
-        return cls(so_far @ axes, axes.T @ metric @ axes, rotations)
+        rotations = np.array([op.rot for op in found.sym_ops], np.int64) // DENOMINATOR
+        return cls(so_far @ axes, axes.T @ metric @ axes, holohedry_of(rotations.tobytes()))
 
-    def __len__(self) -> int:
-        return len(self.rotations)
+    @property
+    def rotations(self) -> I64:
+        return self.holohedry.rotations
 
     @cached_property
     def given_axes(self) -> F64:
@@ -175,107 +163,15 @@ class Lattice:
         """
         return np.rint(np.linalg.inv(self.to_primitive))
 
-    @cached_property
-    def product(self) -> I64:
-        """The multiplication table: [a, b] is rotation a followed by rotation b."""
-        return self.find(self.rotations[:, None] @ self.rotations[None])
-
-    @cached_property
-    def inverse(self) -> I64:
-        return self.product.argmin(axis=1)
-
-    @cached_property
-    def distinct(self) -> list[int]:
-        """One of each pair of a rotation and its inverse, sorted by order."""
-        members = np.flatnonzero(np.arange(len(self)) <= self.inverse).tolist()
-        return sorted(members, key=lambda member: self.orders[member])
-
-    @cached_property
-    def orders(self) -> I64:
-        return orders_of(self.rotations)
-
-    @cached_property
-    def subgroups(self) -> list[Subgroup]:
-        """All the subgroups, the smallest first. Two rotations are enough to generate any
-        of them.
-        """
-        found = {self.generated((a, b)) for a in range(len(self)) for b in range(a + 1)}
-        return sorted(found, key=lambda group: (len(group), group))
-
-    def find(self, matrices: F64 | I64) -> I64:
-        """Returns the position of each of (..., 3, 3) matrices among the rotations, or −1."""
-        # No two rotations send this index to the same place.
-        image = np.array([1.0, 2.0**5, 2.0**10]) @ matrices @ _PACKING
-        own = np.array([1.0, 2.0**5, 2.0**10]) @ self.rotations @ _PACKING
-        nearest = np.abs(image[..., None] - own).argmin(axis=-1)
-        same = np.abs(self.rotations[nearest] - matrices).max(axis=(-2, -1)) < 1e-6
-        return np.where(same, nearest, -1)
-
-    def generated(self, members: Subgroup) -> Subgroup:
-        """Returns the subgroup that these rotations generate."""
-        group = {0, *members}
-        while (grown := {self._table[a][b] for a in group for b in group}) != group:
-            group = grown
-        return tuple(sorted(group))
-
-    @cached_property
-    def _table(self) -> list[list[int]]:
-        return self.product.tolist()
-
     def subgroup_of(self, group: gemmi.SpaceGroup, axes: F64) -> Subgroup:
         """Returns those rotations of a space group on `axes` that the lattice has."""
-        found = self.find(axes @ proper_rotations(group) @ np.linalg.inv(axes))
-        return tuple(sorted(found[found >= 0].tolist()))
-
-    def cosets(self, group: Subgroup) -> I64:
-        """Returns one rotation for each alternative indexing under the group, of the lowest
-        possible order. The identity is first.
-        """
-        by_order = np.argsort(self.orders, kind="stable")
-        label = self.product[:, group].min(axis=1)[by_order]
-        return by_order[np.sort(np.unique(label, return_index=True)[1])]
-
-    def laue_group(self, group: Subgroup) -> str:
-        """Returns the symbol of a subgroup's Laue class, such as 4/mmm."""
-        return _LAUE_GROUPS[len(group), int(self.orders[list(group)].max())]
-
-    def locate(self, hkl: F64) -> tuple[F64, I64, Mask]:
-        """For (n, 3) indices, returns the key of each one's orbit, its place in the orbit, and
-        whether it is a general reflection.
-
-        An orbit is the set of indices that the lattice's rotations and Friedel's law relate. If h
-        is at `place`, then h R is at `product[place, R]`. A general reflection lies on no axis and
-        in no mirror plane.
-        """
-        # Reductions along a long last axis are several times faster.
-        keys = np.abs(self.rotations @ _PACKING @ hkl.T)
-        orbit = keys.max(axis=0)
-        highest = keys == orbit
-        countdown = np.arange(len(self), 0, -1, dtype=np.uint8)[:, None]
-        first = len(self) - (highest * countdown).max(axis=0)
-        return orbit, self.inverse[first], highest.sum(axis=0, dtype=np.uint8) == 1
-
-    def is_friedel_mate(self, hkl: F64, place: I64) -> Mask:
-        """Returns whether each index needs an inversion, besides the rotation, to reach
-        its place.
-        """
-        return np.einsum("ni,ni->n", hkl, (self.rotations @ _PACKING)[self.inverse[place]]) < 0
-
-    def epsilon(self, hkl: F64, group: Subgroup) -> I64:
-        """Returns the statistical weight ε of each index under a subgroup."""
-        keys = hkl @ (self.rotations[list(group)] @ _PACKING).T
-        return np.count_nonzero(keys == keys[:, :1], axis=1)
-
-    def unique_keys(self, hkl: F64, group: Subgroup) -> F64:
-        """Returns a key for each index that is equal for indices that the subgroup or Friedel's law
-        relates.
-        """
-        return np.abs(hkl @ (self.rotations[list(group)] @ _PACKING).T).max(axis=1)
+        found = self.holohedry.find(axes @ proper_rotations(group) @ np.linalg.inv(axes))
+        return tuple(sorted(member for member in found.tolist() if member >= 0))
 
     def symmetric_metric(self, group: Subgroup) -> F64:
         """Returns the metric tensor averaged over a subgroup."""
         rotations = self.rotations[list(group)]
-        return (rotations.transpose(0, 2, 1) @ self.metric @ rotations).mean(axis=0)
+        return (rotations.transpose(0, 2, 1) @ self.metric @ rotations).sum(axis=0) / len(group)
 
 
 def axes_for_group(lattice: Lattice, subgroup: Subgroup, group: gemmi.SpaceGroup) -> list[F64]:
@@ -284,16 +180,9 @@ def axes_for_group(lattice: Lattice, subgroup: Subgroup, group: gemmi.SpaceGroup
 
     The axes on which the lattice was given come before any others, unless their β is acute.
     """
-    rotations = proper_rotations(group)
-    if sorted(orders_of(rotations)) != sorted(lattice.orders[list(subgroup)]):
+    if lattice.holohedry.laue_group(subgroup) != group.laue_str():
         return []
-    vectors = _likely_axes(lattice, subgroup)
-    axes = _cells_from(vectors, vectors, vectors, group)
-    inverses = np.linalg.inv(axes)
-    # Rotations of the highest order rule out the most axes, so they are tested first.
-    for rotation in rotations[np.argsort(orders_of(rotations))[:0:-1]]:
-        fits = np.isin(lattice.find(axes @ rotation @ inverses), subgroup)
-        axes, inverses = axes[fits], inverses[fits]
+    axes = _fitting_axes(lattice.holohedry, subgroup, group, _likely_axes(lattice, subgroup))
     if len(axes) == 0:
         return []
     cells = cells_of(axes.transpose(0, 2, 1) @ lattice.symmetric_metric(subgroup) @ axes).round(4)
@@ -326,19 +215,41 @@ def axes_for_cell(
     return axes[_distances(lattice, axes).argmin()]
 
 
-def _likely_axes(lattice: Lattice, subgroup: Subgroup) -> F64:
+def _likely_axes(lattice: Lattice, subgroup: Subgroup) -> tuple[tuple[float, ...], ...]:
     """Returns the shortest lattice vectors: overall, along each rotation axis, and perpendicular to
     the main axis.
     """
-    vectors = _VECTORS[np.gcd.reduce(_VECTORS.astype(np.int64), axis=1) == 1]
-    vectors = vectors[np.argsort(_lengths(lattice, vectors), kind="stable")]
-    found = [vectors[np.abs(vectors).max(axis=1) == 1], lattice.given_axes.T]
-    for rotation in lattice.rotations[list(subgroup[1:])]:
-        found.append(vectors[(vectors @ rotation.T == vectors).all(axis=1)])
-    main = max(subgroup, key=lambda member: lattice.orders[member])
-    along = lattice.rotations[list(lattice.generated((main,)))].sum(axis=0)
-    across = vectors[(vectors @ along.T == 0).all(axis=1)][:_IN_PLANE]
-    return np.unique(np.concatenate([*found, across, -across]) + 0.0, axis=0)
+    vectors = _SHORTEST[np.argsort(_lengths(lattice, _SHORTEST), kind="stable")]
+    rotations, orders = lattice.rotations[list(subgroup)], lattice.holohedry.orders[list(subgroup)]
+    images = PACKING @ rotations @ vectors.T
+    along = (images[1:] == images[0]).any(axis=0) | (np.abs(vectors).max(axis=1) == 1)
+    main = rotations[orders.argmax()]
+    onto_main = sum(np.linalg.matrix_power(main, n) for n in range(orders.max()))
+    across = vectors[vectors @ (PACKING @ onto_main) == 0][:_IN_PLANE]
+    found = np.concatenate([vectors[along], lattice.given_axes.T, across, -across])
+    return tuple(sorted(set(map(tuple, (found + 0.0).tolist()))))
+
+
+@lru_cache(maxsize=256)
+def _fitting_axes(
+    holohedry: Holohedry,
+    subgroup: Subgroup,
+    group: gemmi.SpaceGroup,
+    vectors: tuple[tuple[float, ...], ...],
+) -> F64:
+    """Returns, as (n, 3, 3), every choice of three vectors on which the subgroup becomes the space
+    group's point group.
+    """
+    axes, rotations = _cells_from(*[np.array(vectors)] * 3, group), proper_rotations(group)
+    orders, members = orders_of(rotations), np.array(subgroup)
+    # Rotations of the highest order rule out the most axes, so they are tested first.
+    for n in np.argsort(orders)[:0:-1]:
+        alike = holohedry.rotations[members[holohedry.orders[members] == orders[n]]]
+        # The rotation R on the axes A is the member M if M A = A R.
+        turned = np.tensordot(PACKING @ alike, axes, (1, 1))
+        a, b, c = np.moveaxis(turned == np.tensordot(PACKING, axes, (0, 1)) @ rotations[n], 2, 0)
+        axes = axes[(a & b & c).any(axis=0)]
+    return axes
 
 
 def _cells_from(a: F64, b: F64, c: F64, group: gemmi.SpaceGroup) -> F64:
@@ -346,10 +257,13 @@ def _cells_from(a: F64, b: F64, c: F64, group: gemmi.SpaceGroup) -> F64:
     centring.
     """
     shifts = centrings(group)
-    i, j, k = np.nonzero(np.cross(a[:, None], b[None]) @ c.T == len(shifts))
+    volumes = np.cross(a[:, None], b[None]).reshape(-1, 3) @ c.T
+    i, j, k = np.unravel_index(np.flatnonzero(volumes == len(shifts)), (len(a), len(b), len(c)))
     axes = np.stack([a[i], b[j], c[k]], axis=2)
-    points = axes @ shifts.T
-    return axes[(np.abs(points - np.rint(points)) < 1e-6).all(axis=(1, 2))]
+    for shift in shifts[1:]:
+        points = (axes.reshape(-1, 3) @ shift).reshape(-1, 3)
+        axes = axes[np.abs(points - np.rint(points)) @ np.ones(3) < 1e-6]
+    return axes
 
 
 def _lengths(lattice: Lattice, vectors: F64) -> F64:
@@ -357,4 +271,4 @@ def _lengths(lattice: Lattice, vectors: F64) -> F64:
 
 
 def _distances(lattice: Lattice, axes: F64) -> F64:
-    return np.abs(lattice.to_primitive @ axes - np.eye(3)).sum(axis=(1, 2)).round(6)
+    return np.abs(lattice.to_primitive @ axes - _IDENTITY).sum(axis=(1, 2)).round(6)

@@ -12,19 +12,25 @@ repeated measurements.
 """
 
 from dataclasses import dataclass
-from functools import cache
-from math import erf, hypot, log2, sqrt
+from functools import cache, reduce
+from itertools import chain
+from math import erf, hypot, log2, pi, sqrt
+from operator import mul
 from typing import TypeVar
 
 import numpy as np
 
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import HeavyItemKernel
 from jfmerge.records.arrays import F64, I64
-from jfmerge.symmetry.lattice import Lattice, Subgroup
-from jfmerge.symmetry.sample import NormalisedSample, Pooled
+from jfmerge.symmetry.holohedry import Holohedry, Subgroup, double_cosets
+from jfmerge.symmetry.normalisation import NormalisedSample, Pooled
 
 Value = TypeVar("Value", float, F64)
 
 _MIN_PAIRS = 8
+_TERMS = 10
+_ROWS_PER_PART, _MOST_PARTS = 8192, 32
 # The variance of E² is 1, or 0.5 in a perfect twin.
 _TWINNED_VARIANCE = 0.8
 
@@ -75,55 +81,74 @@ class Score:
         return np.maximum(expected, self.scatter)
 
 
-def score_rotations(
-    data: NormalisedSample, lattice: Lattice, sweep_ops: I64
-) -> tuple[list[Score], float]:
+def score_rotations(data: NormalisedSample, sweep_ops: I64) -> tuple[list[Score], float]:
     """Returns the score of each rotation of the lattice, and the probability that the data are
     twinned.
 
     `sweep_ops` gives the rotation by which each sweep is reindexed first.
     """
-    size = len(lattice)
-    cells = data.pooled(data.orbit * size + lattice.product[data.place, sweep_ops[data.sweep]])
-    row = np.full(len(data.orbit_keys) * size, -1)
-    row[cells.key] = np.arange(len(cells.key))
-    orbit, place = np.divmod(cells.key, size)
-
-    def score(rotation: int) -> Score:
-        if rotation == 0:
-            one = other = np.flatnonzero(cells.fulls > 1)
-            product = cells.product[one]
-        else:
-            mate = row[orbit * size + lattice.product[place, rotation]]
-            # A twofold would find each pair from both ends.
-            one = np.flatnonzero(mate > (row[cells.key] if lattice.orders[rotation] == 2 else -1))
-            other = mate[one]
-            product = cells.mean[one] * cells.mean[other]
-        weight = cells.weight[one] * cells.weight[other]
-        signal, noise, count = (
-            float(weight @ (column[one] + column[other])) / 2
-            for column in (cells.square, cells.noise, cells.fulls)
-        )
-        if len(one) < _MIN_PAIRS or signal <= 0:
-            return Score(len(one))
-        total = float(weight.sum())
-        repeats = count / total / (2 if rotation == 0 else 1)
-        effective = total**2 / float(weight @ weight)
-        agreement = float(weight @ product) / signal
-        residual = weight * (product - agreement * (cells.square[one] + cells.square[other]) / 2)
-        scatter = float(np.linalg.norm(residual)) / signal
-        return Score(len(one), effective, agreement, noise / signal, repeats, scatter)
-
-    found = {member: score(member) for member in lattice.distinct}
-    scores = [found[min(member, int(lattice.inverse[member]))] for member in range(size)]
-    return scores, _chance_of_twin(cells, int(np.count_nonzero(np.bincount(orbit))))
+    holohedry, means = data.holohedry, data.pooled(sweep_ops)
+    size, parts = len(holohedry), min(1 + len(means.orbit) // _ROWS_PER_PART, _MOST_PARTS)
+    # A pair counts once, for the first of a rotation and its inverse.
+    own = np.minimum(np.arange(size), holohedry.inverse)
+    sums = np.zeros((parts, size, _TERMS))
+    relating = own[holohedry.quotient].ravel()
+    _sum_pairs(get_device("cpu"), parts, parts, means, relating, size, sums.ravel())
+    found = [_score(each, n == 0) for n, each in enumerate(sums.sum(axis=0).tolist())]
+    return [found[member] for member in own.tolist()], _chance_of_twin(means)
 
 
-def _chance_of_twin(cells: Pooled, orbits: int) -> float:
+@HeavyItemKernel
+def _sum_pairs(part: int, parts: int, means: Pooled, relating: I64, size: int, sums: F64) -> None:
+    """Adds every pair of reflections of one orbit to the sums of the rotation that relates them."""
+    count = means.orbit.size
+    for one in range(count * part // parts, count * (part + 1) // parts):
+        other = one if means.fulls[one] > 1.0 else one + 1
+        while other < count and means.orbit[other] == means.orbit[one]:
+            product = float(means.mean[one]) * float(means.mean[other])
+            if other == one:
+                product = float(means.product[one])
+            weight = float(means.weight[one]) * float(means.weight[other])
+            product *= weight
+            signal = weight * (float(means.square[one]) + float(means.square[other])) / 2.0
+            rotation = int(relating[int(means.place[one]) * size + int(means.place[other])])
+            at = (part * size + rotation) * _TERMS
+            sums[at] += 1.0
+            sums[at + 1] += weight
+            sums[at + 2] += weight * weight
+            sums[at + 3] += weight * (float(means.noise[one]) + float(means.noise[other])) / 2.0
+            sums[at + 4] += weight * (float(means.fulls[one]) + float(means.fulls[other])) / 2.0
+            sums[at + 5] += product
+            sums[at + 6] += signal
+            sums[at + 7] += product * product
+            sums[at + 8] += product * signal
+            sums[at + 9] += signal * signal
+            other += 1
+
+
+def _score(sums: list[float], identity: bool) -> Score:
+    """Returns the score of a rotation, given its terms of `_sum_pairs`."""
+    pairs, weight, weight_squares, noise, fulls, product, signal, products, mixed, signals = sums
+    if pairs < _MIN_PAIRS or signal <= 0:
+        return Score(int(pairs))
+    agreement = product / signal
+    residuals = max(products - 2 * agreement * mixed + agreement**2 * signals, 0.0)
+    return Score(
+        pairs=int(pairs),
+        effective_pairs=weight**2 / weight_squares,
+        agreement=agreement,
+        noise=noise / signal,
+        repeats=fulls / weight / (2 if identity else 1),
+        scatter=sqrt(residuals) / signal,
+    )
+
+
+def _chance_of_twin(means: Pooled) -> float:
     """Returns the probability that the variance of E² is as low as a twin's."""
-    if orbits == 0:
+    if len(means.orbit) == 0:
         return 0.0
-    variance, noise = (np.average(own, weights=cells.weight) for own in (cells.square, cells.noise))
+    orbits, total = 1 + np.count_nonzero(means.orbit[1:] != means.orbit[:-1]), means.weight.sum()
+    variance, noise = (float(own @ means.weight / total) for own in (means.square, means.noise))
     # Each orbit holds at least one independent reflection; sigmas may be too large by half.
     error = hypot((0.5 + noise) * sqrt(8 / orbits), 0.5 * noise)
     return (1 + erf((_TWINNED_VARIANCE - variance) / (error * sqrt(2)))) / 2
@@ -133,7 +158,7 @@ def _chance_of_twin(cells: Pooled, orbits: int) -> float:
 class Scores:
     """The scores of a lattice's operators and of all its subgroups."""
 
-    lattice: Lattice
+    holohedry: Holohedry
     by_rotation: list[Score]
     level: float
     """The agreement that a true operator reaches on these data."""
@@ -158,64 +183,60 @@ class Scores:
         least = self.support[group] - _DECISIVE
         return [other for other, own in self.support.items() if other != group and own > least]
 
-    def relative(self, members: I64) -> tuple[float, float] | None:
+    def relative(self, members: list[int]) -> tuple[float, float] | None:
         """Returns the mean agreement of some operators as a fraction of `level`, and its error.
         Returns None if none of them was measured.
         """
         scores = [score for member in members if (score := self.by_rotation[member]).measured]
         if not scores:
             return None
-        weights = [score.error(0.0) ** -2 for score in scores]
-        mean = float(np.average([score.agreement for score in scores], weights=weights))
+        weights = [float(score.error(0.0)) ** -2 for score in scores]
+        mean = sum(map(mul, (score.agreement for score in scores), weights)) / sum(weights)
         # The operators share their reflections, so the error is that of the best one alone.
         return mean / self.level, float(max(weights) ** -0.5 / self.level)
 
 
-def score_operators(data: NormalisedSample, lattice: Lattice, sweep_ops: I64) -> Scores:
+def score_operators(data: NormalisedSample, sweep_ops: I64) -> Scores:
     """Scores the operators and subgroups of the lattice, with each sweep reindexed by its rotation
     in `sweep_ops`.
     """
-    scores, twinned = score_rotations(data, lattice, sweep_ops)
-    measured = {m: _likelihood(scores[m]) for m in lattice.distinct if scores[m].measured}
+    holohedry, (scores, twinned) = data.holohedry, score_rotations(data, sweep_ops)
+    measured = [member for member in holohedry.distinct if scores[member].measured]
+    likelihood = dict(zip(measured, _likelihoods([scores[m] for m in measured]), strict=True))
     prior = _own_prior(min((scores[member].noise for member in measured), default=0))
-    outside = (1 - twinned) * _outside_prior(_DENSITIES[0]) + twinned * _outside_prior(
-        _DENSITIES[1]
-    )
-
-    def joint(members: Subgroup) -> F64:
-        found = [measured[member] for member in members if member in measured]
-        return np.prod([np.ones((len(_SCATTERS), len(_LEVELS))), *found], axis=0)
+    untwinned, of_twin = map(_outside_prior, _DENSITIES)
 
     @cache
-    def outside_likelihood(members: Subgroup) -> F64:
-        return joint(members) @ outside
+    def joint(members: Subgroup) -> F64:
+        found = [likelihood[member] for member in members if member in likelihood]
+        return reduce(mul, found) if found else np.ones((len(_SCATTERS), len(_LEVELS)))
 
-    by_level = {}
-    for group in lattice.subgroups:
-        others = [outside_likelihood(members) for members in _double_cosets(lattice, group)]
-        by_level[group] = (
-            _SCATTER_SHARES @ np.prod([joint(group), *others], axis=0) * prior + 1e-300
-        )
-    level = np.average(_LEVELS, weights=sum(by_level.values()))
-    support = {group: float(np.log(own.sum())) for group, own in by_level.items()}
-    return Scores(lattice, scores, float(level), support)
-
-
-def _double_cosets(lattice: Lattice, group: Subgroup) -> list[Subgroup]:
-    """Returns the double cosets outside the group, each joined with its inverses."""
-    label = lattice.product[lattice.product[list(group)]][..., group].min(axis=(0, 2))
-    label = np.minimum(label, label[lattice.inverse])
-    return [tuple(np.flatnonzero(label == own).tolist()) for own in np.unique(label)[1:]]
+    others = {group: double_cosets(holohedry, group) for group in holohedry.subgroups}
+    cosets = list(dict.fromkeys(chain(*others.values())))
+    at_own_level = np.reshape(list(map(joint, cosets)), (-1, len(_LEVELS)))
+    at_group_level = at_own_level @ (untwinned + twinned * (of_twin - untwinned))
+    shape = (-1, len(_SCATTERS), len(_LEVELS))
+    outside = dict(zip(cosets, at_group_level.reshape(shape), strict=True))
+    whole = [reduce(mul, map(outside.__getitem__, own), joint(g)) for g, own in others.items()]
+    by_level = _SCATTER_SHARES @ np.array(whole) * prior + 1e-300
+    level = (by_level @ _LEVELS).sum() / by_level.sum()
+    support = dict(zip(others, np.log(by_level.sum(axis=1)).tolist(), strict=True))
+    return Scores(holohedry, scores, float(level), support)
 
 
-def _likelihood(score: Score) -> F64:
-    """Returns the likelihood of a score on the grid of (scatters, levels). The distribution has
-    wide tails.
+def _likelihoods(scores: list[Score]) -> F64:
+    """Returns the likelihood of each score on the grid, as (scores, scatters, levels). The
+    distribution has wide tails.
     """
+    errors = np.reshape([score.error(_LEVELS) for score in scores], (-1, 1, len(_LEVELS)))
+    deviation = np.reshape([score.agreement for score in scores], (-1, 1, 1)) - _LEVELS
     stray = _UNRELATED_SCATTER * (1 - np.minimum(_LEVELS**2, 1))
-    width = np.sqrt(score.error(_LEVELS) ** 2 + stray**2 + _SCATTERS**2)
-    deviation = score.agreement - _LEVELS
-    return 0.98 * _normal(deviation, width) + 0.02 * _normal(deviation, 3 * width) + 1e-9
+    precision = 1 / (errors**2 + (stray**2 + _SCATTERS**2))
+    # The tails are three times as wide, so the core is their ninth power. Beyond this limit they
+    # add nothing to the floor.
+    tails = np.exp(np.maximum(-(deviation**2) / 18 * precision, -50))
+    cube = tails * tails * tails
+    return (0.98 * cube * cube * cube + 0.02 / 3 * tails) * np.sqrt(precision / (2 * pi)) + 1e-9
 
 
 def _own_prior(noise: float) -> F64:

@@ -15,9 +15,16 @@ from jfmerge.records.merged import Reference
 from jfmerge.records.rows import Notice, listed
 from jfmerge.symmetry.crystal import cell_text
 from jfmerge.symmetry.decision import ChosenBy, Decision
+from jfmerge.symmetry.holohedry import cosets
 from jfmerge.symmetry.indexing import StartingSymmetry
-from jfmerge.symmetry.indices import DENOMINATOR
-from jfmerge.symmetry.lattice import cells_of, centrings, is_identity, operator_text
+from jfmerge.symmetry.lattice import (
+    cells_of,
+    centrings,
+    in_24ths,
+    is_identity,
+    operator_text,
+    operator_texts,
+)
 from jfmerge.symmetry.screws import ScrewAxis
 
 _UNCHANGED = "h,k,l"
@@ -108,11 +115,11 @@ def describe_decision(
     used: Mask,
 ) -> SymmetryReport:
     """Returns the report on a decision. `used` says for each sweep whether any of it is merged."""
-    lattice, group = decision.scores.lattice, decision.indexing.crystal.group
-    names = list(
-        map(operator_text, np.linalg.inv(decision.axes) @ lattice.rotations @ decision.axes)
-    )
-    reindexing = [operator_text(matrix / DENOMINATOR) for matrix in decision.indexing.matrices]
+    holohedry, group = decision.scores.holohedry, decision.indexing.crystal.group
+    rotations = np.linalg.inv(decision.axes) @ holohedry.rotations @ decision.axes
+    names = operator_texts(in_24ths(rotations))
+    reindexing = operator_texts(decision.indexing.matrices)
+    alternatives = cosets(holohedry, decision.subgroup).first[1:]
     operators = list(_operators(decision, names))
     screw_axes = decision.axial.screw_axes(group, decision.axes)
     merged = {n + 1: reindexing[n] for n in np.flatnonzero(used).tolist()}
@@ -131,12 +138,12 @@ def describe_decision(
         input_space_group=start.input_space_group,
         space_group=group.xhm(),
         laue_group=group.laue_str(),
-        lattice_laue_group=lattice.laue_group(lattice.subgroups[-1]),
+        lattice_laue_group=holohedry.laue_group(holohedry.subgroups[-1]),
         operators=operators,
         screw_axes=screw_axes,
         candidates=[each.xhm() for each in decision.candidates],
         reindexing=reindexing,
-        alternative_indexings=[names[op] for op in lattice.cosets(decision.subgroup)[1:]],
+        alternative_indexings=[names[op] for op in alternatives],
         twin_like=list(_twin_like(decision, names)),
         laue_reason=" ".join(filter(None, sentences)),
         screw_reason=" ".join(filter(None, screws)),
@@ -169,13 +176,13 @@ def with_translation(
 
 def _operators(decision: Decision, names: list[str]) -> Iterator[OperatorScore]:
     scores = decision.scores
-    for member in scores.lattice.distinct:
+    for member in scores.holohedry.distinct:
         score = scores.by_rotation[member]
         # Noise lowers the CC of the means of the repeated measurements by this factor.
         attenuation = 1 / (1 + score.noise / score.repeats)
         yield OperatorScore(
             operator=names[member],
-            order=int(scores.lattice.orders[member]),
+            order=int(scores.holohedry.orders[member]),
             pairs=score.pairs,
             correlation=score.agreement * attenuation if score.measured else None,
             expected=scores.level * attenuation if score.measured else None,
@@ -186,9 +193,9 @@ def _operators(decision: Decision, names: list[str]) -> Iterator[OperatorScore]:
 
 
 def _twin_like(decision: Decision, names: list[str]) -> Iterator[TwinLike]:
-    lattice = decision.scores.lattice
-    for op in lattice.cosets(decision.subgroup)[1:]:
-        coset = lattice.product[op, decision.subgroup]
+    holohedry = decision.scores.holohedry
+    for op in cosets(holohedry, decision.subgroup).first[1:]:
+        coset = holohedry.product[op, decision.subgroup].tolist()
         agreement, error = decision.scores.relative(coset) or (0, 0)
         if agreement > max(_TWIN_LIKE, _TWIN_ERRORS * error):
             # A twin's correlation is 2α(1 − α) / (α² + (1 − α)²).
@@ -203,7 +210,7 @@ def _laue_sentence(decision: Decision, start: StartingSymmetry, chosen_by: Chose
         return f"The space group {group.xhm()} is {why[chosen_by]}."
     given = f"the input's {start.input_space_group}"
     if len(decision.found) > len(decision.subgroup):
-        higher = decision.scores.lattice.laue_group(decision.found)
+        higher = decision.scores.holohedry.laue_group(decision.found)
         return (
             f"The intensities have Laue group {higher}, but the L test finds twinning, which can "
             f"mimic it; so {group.laue_str()} of {given} is kept."
@@ -253,7 +260,7 @@ def _changed(given: str, found: str) -> Notice:
 
 
 def _group_notices(decision: Decision, start: StartingSymmetry) -> Iterator[Notice]:
-    group, lattice = decision.indexing.crystal.group, decision.scores.lattice
+    group, lattice = decision.indexing.crystal.group, decision.lattice
     if not decision.confirmed and group.xhm() != start.input_space_group:
         yield _changed(start.input_space_group, group.xhm())
     measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
@@ -262,13 +269,13 @@ def _group_notices(decision: Decision, start: StartingSymmetry) -> Iterator[Noti
         message = f"Laue group {group.laue_str()} changes a measured cell angle by {change:.1f}°"
         yield Notice("cell_forced", f"{message}; the symmetry may be only pseudo-symmetry")
     if rivals := decision.scores.rivals(decision.subgroup):
-        names = listed(dict.fromkeys(map(lattice.laue_group, rivals)))
+        names = listed(dict.fromkeys(map(lattice.holohedry.laue_group, rivals)))
         message = f"merged in Laue group {group.laue_str()}, but the intensities do not rule out"
         yield Notice("symmetry_undetermined", f"{message} {names}")
 
 
 def _cell_notices(decision: Decision, start: StartingSymmetry) -> Iterator[Notice]:
-    lattice = decision.scores.lattice
+    lattice = decision.lattice
     before, after = start.indexing.crystal, decision.indexing.crystal
     if (points := round(np.linalg.det(lattice.given_axes)) // len(centrings(before.group))) == 1:
         return

@@ -1,29 +1,33 @@
-"""The sample of scaled fulls on which symmetry is tested, and its normalisation to E².
+"""The sample of scaled fulls on which symmetry is tested, sorted by orbit and resolution.
 
-The normalisation has the full symmetry of the lattice, so it favours no operator.
+An orbit is the set of indices that the lattice's rotations and Friedel's law relate. Each index has
+a place in its orbit, which is a rotation: if h is at `place`, then h R is at `product[place, R]`. A
+general reflection lies on no axis and in no mirror plane.
+
+The sample is in host memory, and the kernels that work on it run on the CPU in any job.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.hardware import get_device
-from jfmerge.records.arrays import F64, I64, Mask
+from jfmerge.compute.kernel import ItemKernel
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.symmetry.indices import PACKING, packed_image, reciprocal_vector
 from jfmerge.symmetry.lattice import Lattice
 
-_MAX_SHELLS = 20
-_ORBITS_PER_SHELL = 40
+MAX_SHELLS = 20
+PLACE_BITS = 5
+_PLACE_MASK = (1 << PLACE_BITS) - 1
 _FULLS_PER_SHELL = 150
 # A shell is not used if its noise variance exceeds this multiple of its squared mean intensity.
 _MAX_NOISE = 16.0
-# E² is clipped, so that one zinger cannot outweigh a hundred pairs.
-_MAX_NORMALISED = 6.0
-_ROUNDS = 5
-# The expected size of anisotropy and tNCS, in the logarithm of the intensity.
-_PRIOR_SPREAD = 0.3
-# Noise counts this much more than signal in a weight, since the input's sigmas may be too small.
-_NOISE_WEIGHT = 4.0
+# Exceeds every index, and is a multiple of 6.
+_OFFSET = 6 << 20
 
 
 class Sample(NamedTuple):
@@ -37,181 +41,218 @@ class Sample(NamedTuple):
     v0: F64
     v1: F64
 
-    def where(self, chosen: Mask | I64) -> "Sample":
-        """Returns the rows that a mask or an array of positions selects."""
-        rows = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+    def where(self, rows: I32 | I64) -> "Sample":
+        """Returns the rows at these positions."""
         return Sample._make(column.take(rows, axis=0) for column in self)
 
-    def over(self, expected: F64) -> tuple[F64, F64]:
-        """Returns the intensities divided by the expected ones, with extremes clipped, and the
-        variances of these ratios.
-        """
-        noise = (self.v0 + self.v1 * expected) / expected**2
-        reach = 4 * np.sqrt(noise)
-        value = np.maximum(self.intensity / expected, -reach - 1)
-        return np.minimum(value, reach + _MAX_NORMALISED), noise
+    def reindexed(self, matrices: F64 | I64) -> "Sample":
+        """Returns the sample with each sweep reindexed by one of (sweeps, 3, 3) matrices."""
+        by_full = matrices.astype(np.float64).take(self.sweep, axis=0)
+        return self._replace(hkl=np.einsum("ni,nij->nj", self.hkl, by_full))
 
 
-class Pooled(NamedTuple):
-    """Weighted means over the fulls that share a key, with one row per key."""
+class SortedFulls(NamedTuple):
+    """Fulls of a sample, sorted by orbit, sweep and place."""
 
-    key: I64
-    fulls: F64
-    mean: F64
-    square: F64
-    """The mean square of the single fulls, minus their noise."""
-    noise: F64
-    """The noise variance of a single full."""
-    weight: F64
-    product: F64
-    """The mean product of two different fulls, or 0 if there is only one."""
+    row: I32
+    """The position in the sample."""
+    orbit: I32
+    sweep: I32
+    place: U8
+    friedel: U8
+    """1 if the index needs an inversion, besides the rotation, to reach its place."""
+    residue: U8
+    """`residue_of` its primitive index."""
+    intensity: F64
+    v0: F64
+    v1: F64
 
 
 @dataclass(frozen=True, eq=False)
-class NormalisedSample:
-    """The fulls of general reflections, with `value` as E² − 1 and `noise` as its variance.
-    `Lattice.locate` explains `orbit` and `place`.
-    """
+class LocatedSample:
+    """The fulls of a sample that a lattice allows, and their orbits in the order of resolution."""
 
-    sweep: I64
-    orbit: I64
-    """Positions in `orbit_keys`."""
-    place: I64
-    value: F64
-    noise: F64
-    orbit_keys: F64
-    special: Sample
-    """The fulls on an axis or in a mirror plane, in units of the intensity expected of a general
-    reflection.
-    """
+    sample: Sample
+    sweeps: int
+    lattice: Lattice
+    fulls: SortedFulls
+    starts: I32
+    """The (orbits + 1,) boundaries of the orbits in `fulls`."""
+    hkl: F64
+    """(orbits, 3) primitive indices, one of each orbit."""
+    inverse_d2: F64
+    general: Mask
+    on_axis: Mask
 
-    def without(self, sweeps: Mask) -> "NormalisedSample":
-        """Returns the data without the sweeps that the mask marks."""
-        kept = ~sweeps[self.sweep]
-        columns = ("sweep", "orbit", "place", "value", "noise")
-        special = self.special.where(~sweeps[self.special.sweep])
-        return replace(self, special=special, **{name: vars(self)[name][kept] for name in columns})
+    @property
+    def orbit_keys(self) -> F64:
+        """A number for each orbit that is the same in any sample on this lattice."""
+        return self.hkl @ PACKING
 
-    def sweeps_apart(self) -> "NormalisedSample":
-        """Returns the data as if no two sweeps had a reflection in common."""
-        keys = self.sweep * len(self.orbit_keys) + self.orbit
-        _, first, orbit = np.unique(keys, return_index=True, return_inverse=True)
-        return replace(self, orbit=orbit, orbit_keys=self.orbit_keys[self.orbit[first]])
+    @cached_property
+    def expected(self) -> F64:
+        """The mean intensity at the resolution of each orbit, up to that at which the signal
+        ends.
+        """
+        edges, means = _shells_with_signal(self.fulls)
+        if len(means) == 0:
+            return means
+        # The sums of 1/d² up to each edge, which may lie within an orbit.
+        sums = np.concatenate([[0], (self.inverse_d2 * np.diff(self.starts)).cumsum()])
+        middles = np.diff(np.interp(edges, self.starts, sums)) / np.diff(edges)
+        limit = self.inverse_d2[self.fulls.orbit[edges[-1] - 1]]
+        kept = self.inverse_d2[: self.inverse_d2.searchsorted(limit, "right")]
+        return np.exp(np.interp(kept, middles, np.log(means)))
 
-    def pooled(self, keys: I64) -> Pooled:
-        """Averages the fulls that have the same key."""
-        key, row = np.unique(keys, return_inverse=True)
-        weight = 1 / (1 + _NOISE_WEIGHT * self.noise)
+    @cached_property
+    def with_signal(self) -> SortedFulls:
+        """The fulls of the orbits in `expected`."""
+        stop = self.starts[len(self.expected)]
+        return SortedFulls._make(column[:stop] for column in self.fulls)
 
-        def total(terms: F64) -> F64:
-            return np.bincount(row, weight * terms, len(key)).astype(np.float64)
-
-        weights, count = total(np.ones(len(row))), np.bincount(row).astype(np.float64)
-        first, noise = total(self.value), total(self.noise) / weights
-        pairs = np.where(count > 1, weights**2 - total(weight), np.inf)
-        return Pooled(
-            key=key,
-            fulls=count,
-            mean=first / weights,
-            square=total(self.value**2) / weights - noise,
-            noise=noise,
-            weight=1 / (1 + _NOISE_WEIGHT * noise / np.sqrt(count)),
-            product=(first**2 - total(weight * self.value**2)) / pairs,
-        )
+    def primitive_indices(self, rows: I32) -> F64:
+        """Returns the (n, 3) indices of these rows of the sample on the primitive axes."""
+        return np.rint(self.sample.hkl.take(rows, axis=0) @ self.lattice.to_primitive)
 
 
-def limit_to_signal(sample: Sample, lattice: Lattice) -> tuple[Sample, F64]:
-    """Returns the fulls up to the resolution at which the signal ends, and the mean intensity at
-    the resolution of each.
-    """
-    inverse_d2 = _inverse_d2(sample.hkl, lattice)
-    # Positive floats are in the order of their bits.
-    order = get_device("cpu").sort_order(
-        inverse_d2.astype(np.float32).view(np.int32).astype(np.int64)
-    )
-    shells = min(max(len(order) // _FULLS_PER_SHELL, 1), _MAX_SHELLS)
-    middles, means, limit = [], [], 0.0
-    for rows in np.array_split(order, shells) if len(order) else ():
-        own, ends = np.sort(sample.intensity[rows]), len(rows) // 100
-        own = np.clip(own, own[ends], own[-1 - ends])
-        weak = np.median(sample.v0[rows]) > _MAX_NOISE * own.mean() ** 2
-        if weak or own.mean() <= 3 * own.std() / np.sqrt(len(rows)):
-            break
-        middles.append(inverse_d2[rows].mean())
-        means.append(own.mean())
-        limit = inverse_d2[rows].max()
-    kept = inverse_d2 <= limit
-    expected = np.exp(np.interp(inverse_d2[kept], middles, np.log(means))) if means else np.ones(0)
-    return sample.where(kept), expected
+def locate_sample(sample: Sample, sweeps: int, lattice: Lattice) -> LocatedSample:
+    """Sorts a sample, which must be on the lattice's given axes, into the lattice's orbits."""
+    cpu, holohedry, count = get_device("cpu"), lattice.holohedry, len(sample.sweep)
+    hkl, to_primitive = cpu.upload(sample.hkl), cpu.upload(lattice.to_primitive)
+    # Indices are packed as tightly as they can be, since short keys sort faster.
+    stretch = np.abs(lattice.to_primitive @ lattice.rotations).sum(axis=1).max()
+    base = 2 * int(stretch * max(hkl.max(initial=0), -hkl.min(initial=0)) + 1) + 1
+    powers, shift = np.array([base**2, base, 1]), (sweeps - 1).bit_length() + PLACE_BITS + 1
+    images, inverse = (holohedry.rotations @ powers).ravel(), holohedry.inverse
+    keys, residue = np.empty(count, np.int64), np.empty(count, np.uint8)
+    _locate(cpu, count, hkl, sample.sweep, to_primitive, images, inverse, shift, keys, residue)
+    order = cpu.sort_order(keys)
+    keys = keys.take(order)
+    forbidden = keys.searchsorted(1 << shift)
+    keys, order = keys[forbidden:], order[forbidden:]
+    runs = cpu.run_starts(keys >> shift)
 
-
-def normalise_sample(sample: Sample, lattice: Lattice) -> NormalisedSample:
-    """Normalises a sample, which must be on the lattice's primitive axes, by resolution,
-    anisotropy, index parity and sweep.
-    """
-    sample, expected = limit_to_signal(sample, lattice)
-    keys, place, general = lattice.locate(sample.hkl)
-    orbit_keys, first, orbit = np.unique(keys, return_index=True, return_inverse=True)
-    if general.any():
-        basis = _basis(sample.hkl[first], lattice)
-        # Average over each orbit, whose resolution varies a little if the cell is only nearly
-        # symmetric.
-        expected = (np.bincount(orbit, expected) / np.bincount(orbit))[orbit]
-        expected = _fit_expected(sample, expected, general, orbit, basis)
-    value, noise = (column[general] for column in sample.over(expected))
-    mean = np.average(value, weights=1 / (1 + _NOISE_WEIGHT * noise)) if len(value) else 1.0
-    unit = sample._replace(
-        intensity=sample.intensity / expected, v0=sample.v0 / expected**2, v1=sample.v1 / expected
-    )
-    return NormalisedSample(
-        sweep=sample.sweep[general],
-        orbit=orbit[general],
-        place=place[general],
-        value=value - mean,
-        noise=noise,
-        orbit_keys=orbit_keys,
-        special=unit.where(~general),
+    packed = (keys.take(runs[:-1]) >> shift) + base // 2 * powers.sum()
+    h, hk = packed // base**2, packed // base
+    indices = np.array([h, hk - h * base, packed - hk * base], np.float64) - base // 2
+    everything = holohedry.subgroups[-1]
+    reciprocal = np.linalg.inv(lattice.symmetric_metric(everything))
+    # In single precision, equal spacings are equal. Positive floats are in the order of their bits.
+    inverse_d2 = (reciprocal @ indices * indices).sum(axis=0).astype(np.float32)
+    by_resolution = cpu.sort_order(inverse_d2.view(np.int32).astype(np.int64))
+    first, indices = runs.take(by_resolution), indices.take(by_resolution, axis=1).T
+    starts = np.zeros_like(runs)
+    np.cumsum(runs[1:].take(by_resolution) - first, out=starts[1:])
+    fulls = cpu.empty_record(SortedFulls, len(order))
+    measured = _Measured(residue, *map(cpu.upload, sample[2:]))
+    _gather_orbits(cpu, len(first), first, starts, keys, shift, order, measured, fulls)
+    mates = holohedry.packed_images(indices, everything)
+    on_axis, in_plane = (mates[1:] == mates[0]).any(axis=0), (mates[1:] == -mates[0]).any(axis=0)
+    return LocatedSample(
+        sample=sample,
+        sweeps=sweeps,
+        lattice=lattice,
+        fulls=fulls,
+        starts=starts,
+        hkl=indices,
+        inverse_d2=inverse_d2.take(by_resolution).astype(np.float64),
+        general=~(on_axis | in_plane),
+        on_axis=on_axis,
     )
 
 
-def _inverse_d2(hkl: F64, lattice: Lattice) -> F64:
-    reciprocal = np.linalg.inv(lattice.symmetric_metric(tuple(range(len(lattice)))))
-    return np.einsum("ni,ni->n", hkl @ reciprocal, hkl)
+def residue_of(h: int, k: int, l: int) -> int:
+    """Returns a number below 216 for an index modulo 6. It takes arrays too."""
+    return 36 * (h % 6) + 6 * (k % 6) + l % 6
 
 
-def _basis(hkl: F64, lattice: Lattice) -> F64:
-    """Returns the (orbits, terms) design matrix for the logarithm of the expected intensity:
-    resolution shells, anisotropy and parity classes.
+class _Measured(NamedTuple):
+    residue: U8
+    intensity: F64
+    v0: F64
+    v1: F64
+
+
+@ItemKernel
+def _locate(
+    i: int,
+    hkl: F64,
+    sweep: I64,
+    to_primitive: F64,
+    images: I64,
+    inverse: I64,
+    shift: int,
+    keys: I64,
+    residue: U8,
+) -> None:
+    """Packs the orbit, sweep, place and Friedel mate of a full. The orbit is its largest packed
+    image, or 0 if the lattice forbids it.
     """
-    inverse_d2 = _inverse_d2(hkl, lattice)
-    shells = min(max(len(hkl) // _ORBITS_PER_SHELL, 2), _MAX_SHELLS)
-    knots = np.unique(np.quantile(inverse_d2, np.linspace(0, 1, shells)))
-    tents = np.stack([np.interp(inverse_d2, knots, tent) for tent in np.eye(len(knots))], axis=1)
-    mates = hkl @ lattice.rotations
-    q = mates @ np.linalg.cholesky(np.linalg.inv(lattice.metric))
-    tensor = q.transpose(1, 2, 0) @ q.transpose(1, 0, 2) / len(lattice)
-    tensor -= np.trace(tensor, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
-    parity = ((mates.astype(np.int64) & 1) @ [4, 2, 1]).min(axis=0)
-    anisotropy = 4 * tensor.reshape(-1, 9) / inverse_d2.max()
-    return np.concatenate([tents, anisotropy, np.eye(8)[parity]], axis=1)
+    x, y, z = reciprocal_vector(to_primitive, 0, hkl[3 * i], hkl[3 * i + 1], hkl[3 * i + 2])
+    h, k, l = _nearest_whole(x), _nearest_whole(y), _nearest_whole(z)
+    largest = 0
+    for n in range(inverse.size):
+        # Of equal images the first wins.
+        ranked = (abs(packed_image(images, n, h, k, l)) << PLACE_BITS) + _PLACE_MASK - n
+        largest = max(largest, ranked)
+    best = _PLACE_MASK - (largest & _PLACE_MASK)
+    orbit = largest >> PLACE_BITS if abs(x - h) + abs(y - k) + abs(z - l) < 1e-6 else 0
+    friedel = 1 if packed_image(images, best, h, k, l) < 0 else 0
+    keys[i] = (orbit << shift) + 2 * ((int(sweep[i]) << PLACE_BITS) + int(inverse[best])) + friedel
+    residue[i] = residue_of(h + _OFFSET, k + _OFFSET, l + _OFFSET)
 
 
-def _fit_expected(sample: Sample, expected: F64, general: Mask, orbit: I64, basis: F64) -> F64:
-    """Fits the expected intensities by Fisher scoring for an exponential distribution, alternating
-    with a scale for each sweep.
+def _nearest_whole(value: float) -> int:
+    return int(value + (_OFFSET + 0.5)) - _OFFSET
+
+
+@ItemKernel
+def _gather_orbits(
+    orbit: int,
+    first: I32,
+    starts: I32,
+    keys: I64,
+    shift: int,
+    order: I32,
+    measured: _Measured,
+    fulls: SortedFulls,
+) -> None:
+    for i in range(int(starts[orbit]), int(starts[orbit + 1])):
+        at = int(first[orbit]) + i - int(starts[orbit])
+        row, key = int(order[at]), int(keys[at]) & ((1 << shift) - 1)
+        fulls.row[i] = row
+        fulls.orbit[i] = orbit
+        fulls.sweep[i] = key >> (PLACE_BITS + 1)
+        fulls.place[i] = (key >> 1) & _PLACE_MASK
+        fulls.friedel[i] = key & 1
+        fulls.residue[i] = measured.residue[row]
+        fulls.intensity[i] = measured.intensity[row]
+        fulls.v0[i] = measured.v0[row]
+        fulls.v1[i] = measured.v1[row]
+
+
+def _shells_with_signal(fulls: SortedFulls) -> tuple[I64, F64]:
+    """Cuts the fulls into equal shells, and returns the (shells + 1,) boundaries and the mean
+    intensities of those before the first without signal.
     """
-    terms, prior = np.zeros(basis.shape[1]), _PRIOR_SPREAD**-2
-    for _ in range(_ROUNDS):
-        value, noise = sample.over(expected)
-        weight = general / (1 + noise)
-        totals = (np.bincount(sample.sweep, weight * part) + 3 for part in (value, 1.0))
-        scale = np.clip(np.divide(*totals), 0.1, 10)[sample.sweep]
-        information = np.bincount(orbit, weight)
-        # The fulls of an orbit may all be of one reflection, so together they count as at most one.
-        share = 1 / (1 + information)
-        gradient = (share * np.bincount(orbit, weight * (value / scale - 1))) @ basis
-        normal = (basis.T * share * information) @ basis + prior * np.eye(len(terms))
-        step = np.linalg.solve(normal, gradient - prior * terms)
-        terms += step
-        expected = expected * scale * np.exp(np.clip(basis @ step, -1.5, 1.5))[orbit]
-    return expected
+    count = len(fulls.row)
+    shells = min(max(count // _FULLS_PER_SHELL, 1), MAX_SHELLS)
+    size, longer = divmod(count, shells)
+    edges = np.arange(shells + 1) * size + np.minimum(np.arange(shells + 1), longer)
+    means, good = [np.empty(0)], [np.empty(0, bool)]
+    # The shells of one size are the rows of a matrix.
+    for start, stop, width in (0, edges[longer], size + 1), (edges[longer], count, size):
+        if stop > start:
+            own, ends = fulls.intensity[start:stop].reshape(-1, width).copy(), width // 100
+            # The most extreme hundredth at each end is clipped.
+            own.partition(ends)
+            own[:, :ends] = own[:, ends, None]
+            own.partition(width - 1 - ends)
+            own[:, width - ends :] = own[:, width - 1 - ends, None]
+            mean = own.sum(axis=1) / width
+            spread = np.sqrt(np.maximum(np.vecdot(own, own) / width - mean**2, 0))
+            noisy = fulls.v0[start:stop].reshape(-1, width) > _MAX_NOISE * mean[:, None] ** 2
+            means.append(mean)
+            good.append((2 * noisy.sum(axis=1) <= width) & (mean > 3 * spread / sqrt(width)))
+    kept = [*np.concatenate(good).tolist(), False].index(False)
+    return edges[: kept + 1], np.concatenate(means)[:kept]

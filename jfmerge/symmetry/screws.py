@@ -8,8 +8,9 @@ import gemmi
 import numpy as np
 
 from jfmerge.records.arrays import F64, I32, I64, Mask
-from jfmerge.symmetry.lattice import Lattice, Subgroup, proper_rotations
-from jfmerge.symmetry.sample import NormalisedSample
+from jfmerge.symmetry.holohedry import Subgroup
+from jfmerge.symmetry.lattice import proper_rotations
+from jfmerge.symmetry.normalisation import NormalisedSample
 
 EXCLUDED = log(100)
 """A space group is no candidate if its log-likelihood is this far below the best."""
@@ -94,40 +95,33 @@ class Axial:
         """Returns the space groups with this one's rotations and centring that the absences allow,
         the most probable first.
         """
-        related = family(group.xhm())
-        support = {each.xhm(): self.support(each, axes) for each in related}
+        hkl, screws = self._on(axes), _screw_counts(group)
+        support = {
+            each: float(self.evidence @ each.operations().systematic_absences(hkl))
+            for each in screws
+        }
         least = max(support.values(), default=0) - EXCLUDED
-        plain = np.min([_periods(each) for each in related or [group]], axis=0)
-
-        def odds(each: gemmi.SpaceGroup) -> float:
-            return support[each.xhm()] + _PRIOR_OF_SCREW * int((_periods(each) > plain).sum())
-
-        return sorted((e for e in related if support[e.xhm()] > least), key=odds, reverse=True)
+        likely = (each for each in support if support[each] > least)
+        return sorted(likely, key=lambda each: -support[each] - _PRIOR_OF_SCREW * screws[each])
 
     def screw_axes(self, group: gemmi.SpaceGroup, axes: F64) -> list[ScrewAxis]:
         """Returns a verdict for each axis on which absences could show a screw. Centring hides the
         others.
         """
-        possible = np.array([_periods(each) for each in family(group.xhm()) or [group]])
-        likely = np.array([_periods(each) for each in self.candidates(group, axes) or [group]])
-        rotations, hkl, found = proper_rotations(group), self._on(axes), []
-        for axis, name in enumerate(_NAMES):
-            mates, plain = np.abs(rotations[:, axis]), possible[:, axis].min()
-            repeated = (mates[:, None] == np.eye(3)[:axis]).all(axis=2).any()
-            if repeated or possible[:, axis].max() == plain:
-                continue
-            periods = set(likely[:, axis].tolist())
+        likely = [_periods(each).tolist() for each in self.candidates(group, axes) or [group]]
+        images, found = self._on(axes) @ proper_rotations(group), []
+        lengths = np.abs(images) @ np.ones(3, np.int64)
+        for axis, order, plain, longest in _testable_axes(group):
+            periods, index = {each[axis] for each in likely}, images[..., axis]
             verdict = "present" if plain not in periods else "absent"
-            images = hkl @ rotations
-            along = (np.count_nonzero(images, axis=2) == 1) & (images[..., axis] != 0)
-            forbidden = along & (images[..., axis] % possible[:, axis].max() != 0)
+            forbidden = (np.abs(index) == lengths) & (index % longest != 0)
             found.append(
                 ScrewAxis(
-                    reflections=name,
-                    order=int((rotations[:, axis] == np.eye(3)[axis]).all(axis=1).sum()),
+                    reflections=_NAMES[axis],
+                    order=order,
                     verdict="undetermined" if verdict == "absent" and len(periods) > 1 else verdict,
                     period=min(periods) if len(periods) == 1 else None,
-                    measured=int(forbidden.any(axis=0).sum()),
+                    measured=int(np.count_nonzero(forbidden.any(axis=0))),
                 )
             )
         return found
@@ -136,24 +130,25 @@ class Axial:
         return np.rint(self.hkl @ axes).astype(np.int32)
 
 
-def axial_reflections(
-    data: NormalisedSample, lattice: Lattice, sweep_ops: I64, group: Subgroup
-) -> Axial:
+def axial_reflections(data: NormalisedSample, sweep_ops: I64, group: Subgroup) -> Axial:
     """Merges the fulls on the rotation axes of a subgroup, with each sweep reindexed by its
     rotation in `sweep_ops`.
     """
-    hkl = np.einsum(
-        "ni,nij->nj", data.special.hkl, lattice.rotations[sweep_ops[data.special.sweep]]
-    )
-    epsilon = lattice.epsilon(hkl, group)
-    fulls, hkl, epsilon = data.special.where(epsilon > 1), hkl[epsilon > 1], epsilon[epsilon > 1]
-    _, first, row = np.unique(lattice.unique_keys(hkl, group), True, True)
+    fulls, holohedry = data.axial, data.holohedry
+    if sweep_ops.any():
+        fulls = fulls.reindexed(holohedry.rotations[sweep_ops])
+    images = holohedry.packed_images(fulls.hkl, group)
+    epsilon = (images == images[0]).sum(axis=0)
+    rows = np.flatnonzero(epsilon > 1)
+    fulls, epsilon = fulls.where(rows), epsilon[rows]
+    _, first, row = np.unique(np.abs(images).max(axis=0)[rows], True, True)
     weight = 1 / (fulls.v0 + _MIN_VARIANCE)
     weights = np.bincount(row, weight)
     mean = np.bincount(row, weight * fulls.intensity) / weights
     # Twice the counting variance, since sigmas that are too small would make absences strong.
     counting = 2 * np.bincount(row, weight**2 * (fulls.v0 + fulls.v1 * np.maximum(mean, 0)[row]))
-    return axial_of(hkl[first], mean / epsilon[first], counting / (weights * epsilon[first]) ** 2)
+    hkl, epsilon = fulls.hkl[first], epsilon[first]
+    return axial_of(hkl, mean / epsilon, counting / (weights * epsilon) ** 2)
 
 
 def axial_of(hkl: F64, value: F64, variance: F64) -> Axial:
@@ -163,7 +158,7 @@ def axial_of(hkl: F64, value: F64, variance: F64) -> Axial:
     # Clip, since a negative intensity is no better evidence than zero, nor a huge one than a large
     # one.
     value, variance = np.clip(value, 0, 10), variance + _MIN_VARIANCE
-    return Axial(hkl, value, variance, _evidence(value, variance, 1.0))
+    return Axial(hkl, value, variance, _evidence(value, variance, None))
 
 
 def candidates_given_first(
@@ -196,18 +191,48 @@ def all_screw_choices(axial: Axial, group: gemmi.SpaceGroup, given: str) -> list
     return list({each.xhm(): each for each in (first, *likely, *others)}.values())
 
 
-def _evidence(value: F64, variance: F64, if_present: F64 | float) -> F64:
+def _evidence(value: F64, variance: F64, if_present: F64 | None) -> F64:
+    """Returns the log-likelihood ratios. `if_present` has expected values other than 1."""
+    # `exp` is several times as fast in single precision.
+    measured, noise = value.astype(np.float32), np.minimum(variance, 1e30).astype(np.float32)
+
     def density(mean: F64 | float) -> F64:
-        true = _GRID[:, None] * mean
-        spread = variance + (_BLUR * true) ** 2
-        # `exp` takes ten times as long where its result underflows.
-        exponent = np.maximum(-0.5 * (value - true) ** 2 / spread, -700)
-        return _GRID_SHARES @ (np.exp(exponent) / np.sqrt(spread))
+        true = (_GRID[:, None] * mean).astype(np.float32)
+        precision = 1 / (noise + (_BLUR * true) ** 2)
+        # It takes ten times as long where its result underflows.
+        exponent = np.maximum(-0.5 * (measured - true) ** 2 * precision, -40)
+        return _GRID_SHARES @ (np.exp(exponent) * np.sqrt(precision))
 
-    absent = _RESIDUAL_SHARES @ np.array([density(level) for level in _RESIDUAL_LEVELS])
-    return np.log(absent / (density(if_present) + 1e-300))
+    by_level = np.array([density(level) for level in _RESIDUAL_LEVELS])
+    present = by_level[-1] if if_present is None else density(if_present)
+    return np.log(_RESIDUAL_SHARES @ by_level / present)
 
 
+@cache
+def _screw_counts(group: gemmi.SpaceGroup) -> dict[gemmi.SpaceGroup, int]:
+    """Returns the groups of a family, each with the number of axes along which it has a screw."""
+    related = family(group.xhm())
+    plain = np.min([_periods(each) for each in related or [group]], axis=0)
+    return {each: int((_periods(each) > plain).sum()) for each in related}
+
+
+@cache
+def _testable_axes(group: gemmi.SpaceGroup) -> list[tuple[int, int, int, int]]:
+    """Returns the axes on which absences could show a screw, each with its order, its period
+    without a screw, and its longest period with one.
+    """
+    possible = np.array([_periods(each) for each in family(group.xhm()) or [group]])
+    found = []
+    for axis, periods in enumerate(possible.T.tolist()):
+        mates = proper_rotations(group)[:, axis]
+        repeated = (np.abs(mates[:, None]) == np.eye(3)[:axis]).all(axis=2).any()
+        if not repeated and max(periods) > min(periods):
+            order = int((mates == np.eye(3)[axis]).all(axis=1).sum())
+            found.append((axis, order, min(periods), max(periods)))
+    return found
+
+
+@cache
 def _periods(group: gemmi.SpaceGroup) -> I64:
     """Returns the first index along each axis that is not absent."""
     absent = group.operations().is_systematically_absent

@@ -8,8 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jfmerge import InputError
-from jfmerge.records.limits import SWEEP_PAIRS
-from jfmerge.scaling import symmetry_trials
 from jfmerge.simulation.truth import compare_with_truth
 from tests.helpers import altered, assert_identical, warning_codes
 from tests.symmetry.crystals import (
@@ -213,10 +211,3 @@ def test_a_sweep_that_changes_its_indexing_is_not_merged_in_a_higher_group(chang
     first, last = map(int, re.search(r"(\d+) and (\d+)", str(refusal.value)).groups())
     assert first <= change < last <= first + 45
     assert automatic(mixed, exclude=f"1-{last}").summary["space_group"] == "P 4"
-
-
-def test_more_sweeps_than_can_be_compared_are_refused_before_scaling(monkeypatch):
-    monkeypatch.setattr("jfmerge.pipeline.scaling_pass.make_fulls", None)
-    monkeypatch.setattr(symmetry_trials, "SWEEP_PAIRS", SWEEP_PAIRS._replace(most=24 * 3**2 - 1))
-    with pytest.raises(InputError, match="216 comparisons between sweeps"):
-        automatic([wedge("P 2 3", CUBIC, frames=1, d_min=8.0).summed_fulls()] * 3)

@@ -24,7 +24,7 @@ def test_every_lattice_finds_its_conventional_axes_from_skewed_primitive_ones():
         matrix = np.array(group.centred_to_primitive().rot) / 24 @ skew
         lattice = Lattice.of(reindexed_cell(cell, matrix), gemmi.SpaceGroup("P 1"))
         subgroup = lattice.subgroup_of(group, np.linalg.inv(matrix @ lattice.to_primitive))
-        assert lattice.laue_group(subgroup) == group.laue_str()
+        assert lattice.holohedry.laue_group(subgroup) == group.laue_str()
         axes = lattice.to_primitive @ axes_for_group(lattice, subgroup, group)[0]
         found = gemmi.UnitCell(*reindexed_cell(cell, matrix @ axes))
         assert found.is_compatible_with_spacegroup(group, 0.1), (group.xhm(), cell)

@@ -1,0 +1,320 @@
+"""The normalisation of a sample to E², and its means by reflection.
+
+The normalisation has the full symmetry of the lattice, so it favours no operator.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import HeavyItemKernel, ItemKernel, SumKernel
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.symmetry.holohedry import Holohedry
+from jfmerge.symmetry.sample import MAX_SHELLS, PLACE_BITS, LocatedSample, Sample, SortedFulls
+
+_ORBITS_PER_SHELL = 40
+# E² is clipped, so that one zinger cannot outweigh a hundred pairs.
+_MAX_NORMALISED = 6.0
+_ROUNDS = 5
+# The expected size of anisotropy and tNCS, in the logarithm of the intensity.
+_PRIOR_SPREAD = 0.3
+# Noise counts this much more than signal in a weight, since the input's sigmas may be too small.
+_NOISE_WEIGHT = 4.0
+_PARITIES = np.indices((2, 2, 2)).reshape(3, -1).T
+_RUNS_PER_PART, _MOST_PARTS = 8192, 32
+
+
+class Normalisation(NamedTuple):
+    """The two factors that turn the intensity of a full into E²."""
+
+    by_orbit: F64
+    by_sweep: F64
+
+
+class Pooled(NamedTuple):
+    """Weighted means of E² − 1 over the fulls of general reflections, with one row for each place
+    of an orbit, sorted by orbit.
+    """
+
+    orbit: I32
+    sweep: I32
+    """The sweep of the first full."""
+    place: U8
+    fulls: F64
+    mean: F64
+    square: F64
+    """The mean square of the single fulls, minus their noise."""
+    noise: F64
+    """The noise variance of a single full."""
+    weight: F64
+    product: F64
+    """The mean product of two different fulls, or 0 if there is only one."""
+
+
+@dataclass(frozen=True, eq=False)
+class NormalisedSample:
+    """The fulls up to the resolution at which the signal ends, with their normalisation."""
+
+    located: LocatedSample
+    fulls: SortedFulls
+    factors: Normalisation
+    mean: float
+    """The mean E² of the general reflections, which is near 1."""
+    apart: bool = False
+    """Whether each sweep counts as having orbits of its own."""
+
+    @property
+    def holohedry(self) -> Holohedry:
+        return self.located.lattice.holohedry
+
+    @cached_property
+    def axial(self) -> Sample:
+        """The fulls on an axis of the lattice, on its primitive axes, and in units of the intensity
+        expected of a general reflection.
+        """
+        fulls = self.fulls
+        rows = np.flatnonzero(self.located.on_axis.take(fulls.orbit))
+        hkl, sweep = self.located.primitive_indices(fulls.row[rows]), fulls.sweep[rows]
+        factor = self.factors.by_orbit[fulls.orbit[rows]] * self.factors.by_sweep[sweep]
+        intensity, v0, v1 = fulls.intensity[rows], fulls.v0[rows], fulls.v1[rows]
+        return Sample(hkl, sweep.astype(np.int64), intensity * factor, v0 * factor**2, v1 * factor)
+
+    def without(self, sweeps: Mask) -> "NormalisedSample":
+        """Returns the data without the sweeps that the mask marks."""
+        if not sweeps.any():
+            return self
+        cpu = get_device("cpu")
+        return replace(self, fulls=cpu.take(self.fulls, cpu.where(~sweeps[self.fulls.sweep])))
+
+    def sweeps_apart(self) -> "NormalisedSample":
+        """Returns the data as if no two sweeps had a reflection in common."""
+        return replace(self, apart=True)
+
+    def pooled(self, sweep_ops: I64 | None = None) -> Pooled:
+        """Averages the fulls of each reflection, once each sweep is reindexed by its rotation in
+        `sweep_ops`. Without that, each sweep has rows of its own, sorted by sweep within an orbit.
+        """
+        cpu, fulls, sweeps = get_device("cpu"), self.fulls, self.located.sweeps
+        place, keys = fulls.place, fulls.orbit.astype(np.int64)
+        if sweep_ops is not None and sweep_ops.any():
+            moved = self.holohedry.product[:, sweep_ops].T.astype(np.uint8)
+            place = moved.take(fulls.sweep * len(self.holohedry) + place)
+        if sweep_ops is None or self.apart:
+            keys = keys * sweeps + fulls.sweep
+        keys = keys << PLACE_BITS | place
+        order = np.arange(len(keys), dtype=np.int32)
+        if (keys[1:] < keys[:-1]).any():
+            order = cpu.sort_order(keys)
+            keys = keys.take(order)
+        starts = cpu.run_starts(keys)
+        # Sorting has moved no full out of its orbit.
+        general = np.flatnonzero(self.located.general.take(fulls.orbit.take(starts[:-1])))
+        means = cpu.empty_record(Pooled, len(general))
+        _pool(
+            cpu, len(general), general, starts, order, fulls, place, self.factors, self.mean, means
+        )
+        if self.apart:
+            changes = (np.diff(means.orbit, prepend=0) != 0) | (
+                np.diff(means.sweep, prepend=0) != 0
+            )
+            return means._replace(orbit=changes.cumsum(dtype=np.int32))
+        return means
+
+
+def normalise_sample(located: LocatedSample) -> NormalisedSample:
+    """Normalises a sample by resolution, anisotropy, index parity and sweep.
+
+    The expected intensities are fitted by Fisher scoring for an exponential distribution,
+    alternating with a scale for each sweep.
+    """
+    cpu, fulls, sweeps = get_device("cpu"), located.with_signal, located.sweeps
+    factors = Normalisation(1 / located.expected, np.ones(sweeps))
+    if not located.general[: len(located.expected)].any():
+        return NormalisedSample(located, fulls, factors, 1.0)
+
+    # A run is the fulls of one orbit in one sweep.
+    starts = cpu.run_starts(fulls.orbit.astype(np.int64) * sweeps + fulls.sweep)
+    by_run, orbit = cpu.segments(starts, len(fulls.row)), fulls.orbit.take(starts[:-1])
+    # Special reflections take no part in the fit, and are added up as one more sweep.
+    sweep = np.where(located.general.take(orbit), fulls.sweep.take(starts[:-1]), np.int64(sweeps))
+    basis, size = _basis(located)
+    parts = min(1 + len(orbit) // _RUNS_PER_PART, _MOST_PARTS)
+    terms, prior = np.zeros(size), np.eye(size) / _PRIOR_SPREAD**2
+    flat = _Basis(*map(cpu.upload, basis))
+    for _ in range(_ROUNDS):
+        sums = weighted_sums.on_device(by_run, fulls, factors, 1.0)
+        weights, values = (np.bincount(sweep, sums[n::4], sweeps)[:sweeps] + 3 for n in (1, 2))
+        rescale = 1 / np.minimum(np.maximum(values / weights, 0.1), 10)
+        found = np.zeros((parts, size, size + 1))
+        _normal_equations(cpu, parts, parts, orbit, sweep, sums, rescale, flat, size, found.ravel())
+        total = found.sum(axis=0)
+        normal, gradient = total[:, :size], total[:, size]
+        step = np.linalg.solve(normal + normal.T + prior, gradient - prior @ terms)
+        terms += step
+        change = np.einsum("ni,ni->n", basis.values, step.take(basis.columns))
+        by_orbit = factors.by_orbit * np.exp(-np.minimum(np.maximum(change, -1.5), 1.5))
+        factors = Normalisation(by_orbit, factors.by_sweep * rescale)
+    _, weight, value, _ = weighted_sums(by_run, fulls, factors, 1 / _NOISE_WEIGHT) @ (
+        sweep < sweeps
+    )
+    return NormalisedSample(located, fulls, factors, float(value / weight))
+
+
+def _normalised(fulls: SortedFulls, i: int, factors: Normalisation) -> tuple[float, float]:
+    """Returns E² of a full, with extremes clipped, and its variance."""
+    factor = float(factors.by_orbit[fulls.orbit[i]]) * float(factors.by_sweep[fulls.sweep[i]])
+    noise = (float(fulls.v0[i]) * factor + float(fulls.v1[i])) * factor
+    value = float(fulls.intensity[i]) * factor
+    if value < -1.0 or value > _MAX_NORMALISED:
+        reach = 4.0 * sqrt(noise)
+        value = min(max(value, -reach - 1.0), reach + _MAX_NORMALISED)
+    return value, noise
+
+
+@SumKernel
+def weighted_sums(
+    i: int, fulls: SortedFulls, factors: Normalisation, variance: float
+) -> tuple[float, float, float, float]:
+    """Sums 1, w, w E² and (w E²)², where 1/w is the noise of a full plus `variance`."""
+    value, noise = _normalised(fulls, i, factors)
+    weight = 1.0 / (variance + noise)
+    return 1.0, weight, weight * value, (weight * value) * (weight * value)
+
+
+@ItemKernel
+def _pool(
+    n: int,
+    chosen: I64,
+    starts: I32,
+    order: I32,
+    fulls: SortedFulls,
+    place: U8,
+    factors: Normalisation,
+    mean: float,
+    means: Pooled,
+) -> None:
+    first, stop = int(starts[chosen[n]]), int(starts[chosen[n] + 1])
+    weights, values, squares, noises, own_weights, own_products = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    for at in range(first, stop):
+        value, noise = _normalised(fulls, int(order[at]), factors)
+        value -= mean
+        weight = 1.0 / (1.0 + _NOISE_WEIGHT * noise)
+        weights += weight
+        values += weight * value
+        squares += weight * value * value
+        noises += weight * noise
+        own_weights += weight * weight
+        own_products += (weight * value) * (weight * value)
+    count, share, row = float(stop - first), 1.0 / weights, int(order[first])
+    means.orbit[n] = fulls.orbit[row]
+    means.sweep[n] = fulls.sweep[row]
+    means.place[n] = place[row]
+    means.fulls[n] = count
+    means.mean[n] = values * share
+    means.square[n] = (squares - noises) * share
+    means.noise[n] = noises * share
+    means.weight[n] = sqrt(count) / (sqrt(count) + _NOISE_WEIGHT * noises * share)
+    pairs = weights * weights - own_weights if count > 1.0 else 1.0
+    means.product[n] = (values * values - own_products) / pairs
+
+
+class _Basis(NamedTuple):
+    """A sparse design matrix, as the (orbits, entries) columns and values of each row's entries."""
+
+    columns: I64
+    values: F64
+
+
+def _basis(located: LocatedSample) -> tuple[_Basis, int]:
+    """Returns the design matrix for the logarithm of the expected intensity, and its number of
+    columns: anisotropy, parity classes, and knots in resolution.
+    """
+    lattice, orbits = located.lattice, len(located.expected)
+    inverse_d2, hkl = located.inverse_d2[:orbits], located.hkl[:orbits].T
+    shells = min(max(orbits // _ORBITS_PER_SHELL, 2), MAX_SHELLS)
+    knots = np.interp(
+        np.arange(shells) * ((orbits - 1) / (shells - 1)), np.arange(orbits), inverse_d2
+    )
+    knots = np.array(sorted(set(knots.tolist())))
+    position = np.interp(inverse_d2, knots, np.arange(len(knots)))
+
+    # The tensor q qᵀ of an index, averaged over its orbit, is a combination of a few invariants.
+    invariants, parity_class = _invariants(lattice.holohedry)
+    to_q = np.linalg.cholesky(np.linalg.inv(lattice.metric))
+    tensors = (to_q.T @ invariants.tensors @ to_q).reshape(-1, 9)
+    tensors[:, ::4] -= tensors[:, ::4].sum(axis=1, keepdims=True) / 3
+    # Turning the nine terms of the tensor changes neither the fit nor its prior, and leaves only as
+    # many as there are invariants.
+    count, fewest = len(tensors), np.linalg.qr(tensors.T, "r")
+    coefficients = invariants.coefficients @ (hkl[:, None] * hkl).reshape(9, -1)
+
+    columns, values = np.empty((count + 3, orbits), np.int64), np.empty((count + 3, orbits))
+    columns[:count] = np.arange(count)[:, None]
+    values[:count] = 4 / inverse_d2[-1] * fewest @ coefficients
+    h, k, l = hkl.astype(np.int64) & 1
+    columns[count], values[count] = count + parity_class.take(4 * h + 2 * k + l), 1
+    left = position.astype(np.int64)
+    columns[-2], values[-1] = left + (count + len(_PARITIES)), position - left
+    columns[-1], values[-2] = columns[-2] + 1, 1 - values[-1]
+    basis = _Basis(np.ascontiguousarray(columns.T), np.ascontiguousarray(values.T))
+    return basis, count + len(_PARITIES) + len(knots) + 1
+
+
+class _Invariants(NamedTuple):
+    """The mean of hᵀh over an orbit is Σ cₙ tensors[n], with c = coefficients · hᵀh."""
+
+    tensors: F64
+    coefficients: F64
+
+
+@cache
+def _invariants(holohedry: Holohedry) -> tuple[_Invariants, I64]:
+    """Returns the symmetric tensors that a lattice's rotations leave unchanged, and the class of
+    each of `_PARITIES` under these rotations.
+    """
+    rotations = holohedry.rotations
+    mean = np.einsum("nia,njb->abij", rotations, rotations) / len(rotations)
+    left, lengths, right = np.linalg.svd((mean + mean.swapaxes(0, 1)).reshape(9, 9) / 2)
+    count = np.count_nonzero(lengths > 1e-6)
+    found = _Invariants(left.T[:count].reshape(-1, 3, 3), (lengths[:, None] * right)[:count])
+    return found, ((_PARITIES @ rotations & 1) @ [4, 2, 1]).min(axis=0)
+
+
+@HeavyItemKernel
+def _normal_equations(
+    part: int,
+    parts: int,
+    orbit: I32,
+    sweep: I64,
+    sums: F64,
+    rescale: F64,
+    basis: _Basis,
+    size: int,
+    found: F64,
+) -> None:
+    """Adds the orbits that begin in one part of the runs to (size, size + 1) sums: a matrix that
+    gives the normal matrix when added to its transpose, and the gradient.
+    """
+    entries = basis.values.size // (int(orbit[orbit.size - 1]) + 1)
+    for first in range(orbit.size * part // parts, orbit.size * (part + 1) // parts):
+        if sweep[first] < rescale.size and (first == 0 or orbit[first - 1] != orbit[first]):
+            information, excess, run = 0.0, 0.0, first
+            while run < orbit.size and orbit[run] == orbit[first]:
+                information += sums[4 * run + 1]
+                excess += sums[4 * run + 2] * rescale[sweep[run]] - sums[4 * run + 1]
+                run += 1
+            # The fulls of an orbit may all be of one reflection, so together they count as at most
+            # one.
+            share, at = 1.0 / (1.0 + information), int(orbit[first]) * entries
+            for one in range(at, at + entries):
+                row = (part * size + int(basis.columns[one])) * (size + 1)
+                value = share * float(basis.values[one])
+                found[row + size] += value * excess
+                value *= information
+                found[row + basis.columns[one]] += 0.5 * value * basis.values[one]
+                for other in range(at, one):
+                    found[row + basis.columns[other]] += value * basis.values[other]
