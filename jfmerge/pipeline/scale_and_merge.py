@@ -48,11 +48,11 @@ from jfmerge.scaling.outcome import (
     dropped_rows,
     nothing_left,
 )
+from jfmerge.scaling.symmetry_sample import strong_indices
 from jfmerge.scaling.symmetry_trials import (
     SettledSymmetry,
     SymmetryTrials,
     chosen_by_model,
-    strong_indices,
 )
 from jfmerge.store.checkpoints import Checkpoint
 from jfmerge.symmetry.indexing import StartingSymmetry, choose_start

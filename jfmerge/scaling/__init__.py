@@ -11,6 +11,6 @@ this order, and is the place to begin.
 - scaling_model: the corrections of the fulls, from table_layout, correction_terms,
   correction_table, residuals, normal_matrices, cross_validation, joint_fit, frame_term and
   intensity_blend
-- symmetry_trials, copied_frames: whether the data must be scaled again
+- symmetry_trials, symmetry_sample, copied_frames: whether the data must be scaled again
 - options, shadow_map, outcome: what goes in, and what comes out
 """

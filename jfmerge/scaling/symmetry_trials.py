@@ -7,15 +7,9 @@ The tests of symmetry themselves are in `jfmerge.symmetry`.
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
-from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, declares, row_bytes
-from jfmerge.compute.kernel import ItemKernel, mix_hash
-from jfmerge.merging.means import WeightedBlock
 from jfmerge.merging.patterson import PattersonPeak
 from jfmerge.merging.rejection_codes import (
     COPY,
@@ -23,16 +17,16 @@ from jfmerge.merging.rejection_codes import (
     STRONG_OFF_LATTICE,
     SYSTEMATICALLY_ABSENT,
 )
-from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.merging.wavelengths import are_apart
-from jfmerge.records.arrays import F32, F64, I16, I32, U8, Mask
+from jfmerge.records.arrays import I32, Mask
 from jfmerge.records.rows import Notice, RowSource
-from jfmerge.records.sweep import frame_offsets, part_of_frames
+from jfmerge.records.sweep import frame_offsets
 from jfmerge.scaling.copied_frames import NO_COPY, copied_frames, copy_notices
 from jfmerge.scaling.frame_scales import FrameFindings
 from jfmerge.scaling.frames import sweeps_in_use
 from jfmerge.scaling.options import ReductionOptions
 from jfmerge.scaling.scaling_model import ScalingModel
+from jfmerge.scaling.symmetry_sample import draw_sample
 from jfmerge.symmetry.centring import (
     align_centring,
     is_broken,
@@ -47,18 +41,10 @@ from jfmerge.symmetry.decision import (
 )
 from jfmerge.symmetry.duplicates import find_matches
 from jfmerge.symmetry.indexing import Indexing, StartingSymmetry
-from jfmerge.symmetry.indices import (
-    Symmetry,
-    hash_index,
-    inverse_d_squared,
-    lattice_orbit,
-    packed_image,
-    unpack_index,
-)
 from jfmerge.symmetry.lattice import is_identity, proper_rotations
 from jfmerge.symmetry.normalisation import normalise_sample
 from jfmerge.symmetry.report import SymmetryReport, describe_decision, with_translation
-from jfmerge.symmetry.sample import LocatedSample, Sample, locate_sample
+from jfmerge.symmetry.sample import LocatedSample, locate_sample
 from jfmerge.symmetry.screws import Axial, all_screw_choices
 
 _MAX_TRIALS = 4
@@ -245,94 +231,3 @@ def _chosen_by(options: ReductionOptions) -> ChosenBy:
     if options.reference is not None:
         return "reference"
     return "data" if options.find_space_group else "input"
-
-
-# The samples on which symmetry is judged.
-
-_SAMPLE_FULLS = 20_000
-_SAMPLE_FULLS_PER_SWEEP = 2_000
-
-
-class _Drawn(NamedTuple):
-    h: I16
-    k: I16
-    l: I16
-    frame: I32
-    intensity: F32
-    v0: F32
-    v1: F32
-    factor: F32
-
-
-def draw_sample(
-    weighted: Blocks[WeightedBlock],
-    fulls: int,
-    max_inverse_d2: float,
-    scaled_in: Indexing,
-    start: StartingSymmetry,
-) -> tuple[Sample, I32]:
-    """Returns a sample of about 20,000 scaled fulls on the axes of `start`, and their frames.
-
-    Whole orbits of the lattice are drawn, evenly in 1/d so that noise cannot crowd out the signal.
-    Outliers stay in, since a wrong space group may have made them outliers.
-    """
-    share = max(_SAMPLE_FULLS, _SAMPLE_FULLS_PER_SWEEP * len(start.sweeps)) / fulls
-    limit = inf if share >= 1 else max_inverse_d2 * share / (3 - 2 * share**0.5)
-    parts = weighted.collect(_draw, limit)
-    h, k, l, frame, intensity, v0, v1, factor = map(np.concatenate, zip(*parts, strict=True))
-    sweep = part_of_frames(frame_offsets(start.sweeps))[frame].astype(np.int64)
-    hkl = np.stack([h, k, l], axis=1).astype(np.float64)
-    if not np.array_equal(scaled_in.matrices, start.indexing.matrices):
-        back = np.linalg.inv(scaled_in.matrices) @ start.indexing.matrices
-        hkl = np.einsum("ni,nij->nj", hkl, back[sweep]).round(9)
-    factor = factor.astype(np.float64)
-    return Sample(hkl, sweep, intensity * factor, v0 * factor**2, v1 * factor), frame
-
-
-def _drawing_bytes(weighted: WeightedBlock, _: float) -> int:
-    """Returns the memory for drawing the sample, which may take every full."""
-    return len(weighted.block.unique) * (row_bytes(_Drawn) + 14) + len(weighted.block.uniques.key)
-
-
-@declares(_drawing_bytes)
-def _draw(weighted: WeightedBlock, limit: float) -> _Drawn:
-    block, device, fulls = weighted.block, weighted.block.device, weighted.block.fulls
-    drawn = device.empty(len(block.uniques.key), np.uint8)
-    _draw_uniques(device, len(drawn), block.uniques, block.symmetry, limit, drawn)
-    measured = (fulls.frame, fulls.intensity, fulls.v0, fulls.v1, weighted.weights.factor)
-    columns = _Drawn(fulls.h, fulls.k, fulls.l, *measured)
-    return device.download_record(device.take(columns, device.where(drawn.take(block.unique))))
-
-
-@ItemKernel
-def _draw_uniques(
-    u: int, uniques: UniqueReflections, symmetry: Symmetry, limit: float, drawn: U8
-) -> None:
-    orbit = lattice_orbit(symmetry, int(uniques.key[u]))
-    h, k, l = unpack_index(orbit)
-    hash_code = mix_hash(hash_index(orbit), 2) / 4294967296.0
-    wanted = hash_code * inverse_d_squared(symmetry, h, k, l) < limit
-    # Every axial reflection is needed to judge the screw axes.
-    own = packed_image(symmetry.lattice_images, 0, h, k, l)
-    for n in range(1, symmetry.lattice_images.size // 3):
-        wanted = wanted or packed_image(symmetry.lattice_images, n, h, k, l) == own
-    drawn[u] = 1 if wanted and uniques.on_ice_ring[u] == 0 else 0
-
-
-_ROWS_PER_SWEEP = 200_000
-_STRONG = 5.0
-
-
-def strong_indices(source: RowSource) -> list[F64]:
-    """Returns, for each sweep, the (n, 3) input indices of the strong rows about its middle.
-
-    They serve to choose the first indexing, before anything is scaled.
-    """
-    found, per_frame = [], source.rows_per_frame()
-    for first, stop in pairwise(frame_offsets(source.sweeps).tolist()):
-        up_to = np.cumsum(per_frame[first:stop])
-        low, high = np.searchsorted(up_to, (up_to[-1] + np.array([-1, 1]) * _ROWS_PER_SWEEP) / 2)
-        rows = source.read(first + int(low), min(first + int(high) + 1, stop))
-        strong = (rows["sigma"] > 0) & (rows["intensity"] / _STRONG > rows["sigma"])
-        found.append(np.stack([rows[name][strong] for name in "hkl"], axis=1).astype(np.float64))
-    return found

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.hardware import get_device
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.symmetry.indices import PACKING, packed_image, reciprocal_vector
 from jfmerge.symmetry.lattice import Lattice
@@ -47,6 +47,8 @@ class Sample(NamedTuple):
 
     def reindexed(self, matrices: F64 | I64) -> "Sample":
         """Returns the sample with each sweep reindexed by one of (sweeps, 3, 3) matrices."""
+        if (matrices == matrices[0]).all():
+            return self._replace(hkl=self.hkl @ matrices[0].astype(np.float64))
         by_full = matrices.astype(np.float64).take(self.sweep, axis=0)
         return self._replace(hkl=np.einsum("ni,nij->nj", self.hkl, by_full))
 
@@ -206,7 +208,7 @@ def _nearest_whole(value: float) -> int:
     return int(value + (_OFFSET + 0.5)) - _OFFSET
 
 
-@ItemKernel
+@LongItemKernel
 def _gather_orbits(
     orbit: int,
     first: I32,
