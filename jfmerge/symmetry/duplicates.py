@@ -120,7 +120,7 @@ def _noise_of_mates(compared: Compared, wanted: I64, group: Subgroup) -> F64:
     kinds[0, 0] = kinds[group, 1] = 1
 
     def factors(sweeps: I64, pairs: WeakPairs) -> F64:
-        key = pairs.sweeps * size + (pairs.operator >> 1)
+        key = pairs.sweeps * size + (pairs.relation >> 1)
         count, total = (
             np.bincount(key, term, len(sweeps) * size).reshape(-1, size) @ kinds
             for term in (None, pairs.chance)
@@ -180,7 +180,7 @@ class _Comparison:
                 )
                 if not by_frame or min(spans) >= max(spans) / 2:
                     at = float(np.median(pairs.shift[chosen])) if by_frame else None
-                    operator = int(pairs.operator[chosen[0]]) if by_index else None
+                    operator = int(pairs.relation[chosen[0]]) if by_index else None
                     alone = self._alone(one[n], other[n], operator)
                     match = Match(int(one[n]), int(other[n]), at, significance, alone)
                     found.setdefault(n, []).append(match)
@@ -218,7 +218,7 @@ def _closest_classes(
     fulls are singled out.
     """
     cpu, sweeps = get_device("cpu"), pairs.sweeps.take(rows)
-    key, reach = sweeps << 6 | pairs.operator.take(rows) * by_index, np.zeros(1, np.int64)
+    key, reach = sweeps << 6 | pairs.relation.take(rows) * by_index, np.zeros(1, np.int64)
     if slack is not None:
         shift = np.rint(_STEPS_PER_FRAME * pairs.shift.take(rows)).astype(np.int64)
         shift -= shift.min()

@@ -240,7 +240,8 @@ def _fitting_axes(
     """Returns, as (n, 3, 3), every choice of three vectors on which the subgroup becomes the space
     group's point group.
     """
-    axes, rotations = _cells_from(*[np.array(vectors)] * 3, group), proper_rotations(group)
+    choices, rotations = np.array(vectors), proper_rotations(group)
+    axes = _cells_from(choices, choices, choices, group)
     orders, members = orders_of(rotations), np.array(subgroup)
     # Rotations of the highest order rule out the most axes, so they are tested first.
     for n in np.argsort(orders)[:0:-1]:

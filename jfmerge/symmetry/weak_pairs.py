@@ -58,8 +58,8 @@ class WeakPairs(NamedTuple):
     """The position of their pair of sweeps in the list of such pairs."""
     a: I64
     b: I64
-    operator: I64
-    """Twice the rotation that takes one index to the other, plus 1 if it needs an inversion."""
+    relation: I64
+    """Their operator: twice the rotation from one index to the other, plus 1 for an inversion."""
     shift: F64
     """The position of full a less that of full b, in frames of the first sweep."""
     strength: F64
@@ -258,7 +258,7 @@ def _write_if_weak(
         ratio = frame_ratio(compared.oscillation[one], compared.oscillation[other])
         pairs.a[row] = a
         pairs.b[row] = b
-        pairs.operator[row] = _operator(compared, a, b)
+        pairs.relation[row] = _operator(compared, a, b)
         pairs.shift[row] = compared.position[a] - ratio * compared.position[b]
         pairs.strength[row] = sqrt(square)
         pairs.chance[row] = erf(abs(x - y) / sqrt(2.0 * (ours + theirs)))
