@@ -152,7 +152,7 @@ def make_fulls(
         survey = add_all(events.collect(survey_block, len(sweeps)))
         if survey.max_inverse_d2:
             check_resolution(indexing.crystal.cell, max(survey.max_inverse_d2), source.rows)
-        noise = fit_detector_noise(survey.noise)
+        noise = fit_detector_noise(survey.noise, len(sweeps))
         choice = options.preparation.ice_rings
         ice_rings = ICE_SPACINGS[
             find_ice_rings(survey.ice) & (choice != "none") | (choice == "all")

@@ -8,8 +8,7 @@ from math import isfinite, sqrt
 
 import numpy as np
 
-from jfmerge.compute.kernel import ItemKernel, SumKernel
-from jfmerge.merging.rejection_codes import KEPT
+from jfmerge.compute.kernel import SumKernel
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.scaling.events import EventBlock, Events, Partials
 from jfmerge.symmetry.indices import hash_index
@@ -30,18 +29,15 @@ _MIN_EVENTS = 30
 _HASH_BINS = 32
 
 
-def ice_sums(block: EventBlock) -> F64:
-    """Returns sums of shape (4, rings, 2, hash bins): on each ring, and then on its flanks."""
-    device, events = block.device, block.events
-    zones = device.empty(len(events.largest), np.int32)
-    _zones(device, len(zones), events, block.partials, device.upload(1 / ICE_SPACINGS), zones)
-    grouping = device.group_by(zones, len(ICE_SPACINGS) * 2 * _HASH_BINS)
-    sums = _ice_terms(grouping, events.largest, block.partials)
-    return sums.reshape(-1, len(ICE_SPACINGS), 2, _HASH_BINS)
+def ice_sums(block: EventBlock, zones: I32) -> F64:
+    """Returns the sums for `find_ice_rings` on the device, given each event's `ice_zone`."""
+    grouping = block.device.group_by(zones, len(ICE_SPACINGS) * 2 * _HASH_BINS)
+    return _ice_terms.on_device(grouping, block.events.largest, block.partials)
 
 
 def find_ice_rings(sums: F64) -> Mask:
     """Marks the rings that are present. Smooth ones raise the background, and spotty ones I."""
+    sums = np.moveaxis(sums.reshape(len(ICE_SPACINGS), 2, _HASH_BINS, 4), 3, 0)
     return _stands_out(sums[:2], _MIN_SIGMA_EXCESS) | _stands_out(sums[2:], _MIN_AMPLITUDE_EXCESS)
 
 
@@ -51,9 +47,9 @@ def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
     nearest = -1
     distance = 1e9
     for ring in range(rings.size):
-        if abs(rings[ring] - radius) < distance:
-            nearest = ring
-            distance = abs(rings[ring] - radius)
+        own = abs(rings[ring] - radius)
+        nearest = ring if own < distance else nearest
+        distance = own if own < distance else distance
     return nearest, distance / _HALF_WIDTH
 
 
@@ -71,15 +67,14 @@ def _stands_out(sums: F64, min_excess: float) -> Mask:
     return mean[:, 0] - mean[:, 1] > np.maximum(chance, min_excess * mean[:, 1])
 
 
-@ItemKernel
-def _zones(event: int, events: Events, partials: Partials, rings: F64, zones: I32) -> None:
+def ice_zone(events: Events, partials: Partials, event: int, rings: F64) -> int:
+    """For kernels: returns a kept event's hash bin on a ring or on its flanks, or else −1."""
     ring, distance = ring_distance(rings, float(events.inverse_d2[event]))
     at = int(events.largest[event])
-    usable = partials.rejection[at] == KEPT and partials.partiality[at] > 0.0
-    zones[event] = -1
-    if usable and partials.variance[at] > 0.0 and distance < 3.0:
-        zone = 2 * ring + (0 if distance < 1.0 else 1)
-        zones[event] = zone * _HASH_BINS + hash_index(int(events.unique_key[event])) % _HASH_BINS
+    if not (distance < 3.0 and partials.partiality[at] > 0.0 and partials.variance[at] > 0.0):
+        return -1
+    zone = 2 * ring + (0 if distance < 1.0 else 1)
+    return zone * _HASH_BINS + hash_index(int(events.unique_key[event])) % _HASH_BINS
 
 
 @SumKernel

@@ -16,18 +16,19 @@ from jfmerge.compute.kernel import ItemKernel
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.counting_noise import (
+    SHELLS,
     DetectorNoise,
     UsualBackground,
-    background_cell,
+    background_noise,
+    event_background,
     noise_sums,
-    photon_noise,
-    pool_background,
-    shell_background_sums,
-    steady_variances,
+    pooling_factor,
+    shell_cell,
+    toward_usual,
 )
 from jfmerge.scaling.events import EventBlock, Events, Partials
 from jfmerge.scaling.frames import PARTIALS, FrameTable
-from jfmerge.scaling.ice import ice_sums, ring_distance
+from jfmerge.scaling.ice import ICE_SPACINGS, ice_sums, ice_zone, ring_distance
 
 LONGEST_COUNTED_EVENT = 64
 # Photons. A background of exactly 0 is an estimate from too few counts, not a certainty.
@@ -69,23 +70,62 @@ class FrameBlock:
     events: Events
 
 
+class _Sums(NamedTuple):
+    noise: F64
+    background: F64
+    ice: F64
+
+
+class _SurveyKeys(NamedTuple):
+    """What each event is summed or counted under."""
+
+    shell: I32
+    ice_zone: I32
+    length: U8
+
+
 def _survey_bytes(block: EventBlock, sweeps: int) -> int:
-    return len(block.events.h) * (16 + max(block.device.group_bytes, 24)) + (sweeps << 16)
+    device, events = block.device, len(block.events.h)
+    sums = device.sum_bytes(events, sweeps * SHELLS, 12) + 64 * sweeps * SHELLS
+    return events * (9 + max(device.group_bytes, 8)) + sums
 
 
 @declares(_survey_bytes)
 def survey_block(block: EventBlock, sweeps: int) -> Survey:
     """Returns the block's sums for noise, background and ice."""
-    device, xp = block.device, block.device.xp
-    kept = device.where(block.events.unique_key >= 0)
-    lengths = xp.minimum(xp.diff(block.starts).take(kept), LONGEST_COUNTED_EVENT)
-    return Survey(
-        noise_sums(block, sweeps),
-        shell_background_sums(block, sweeps),
-        ice_sums(block),
-        device.histogram(lengths, LONGEST_COUNTED_EVENT + 1),
-        [float(block.events.inverse_d2.take(kept).max())] if len(kept) else [],
+    device, events = block.device, block.events
+    keys, rings = device.empty_record(_SurveyKeys, len(events.h)), device.upload(1 / ICE_SPACINGS)
+    _survey_keys(
+        device, len(events.h), block.starts, events, block.partials, block.frames, rings, keys
     )
+    sums = _Sums(*noise_sums(block, keys.shell, sweeps), ice_sums(block, keys.ice_zone))
+    furthest = device.extremes(events.inverse_d2)[1]
+    return Survey(
+        *device.download_record(sums),
+        event_lengths=device.histogram(keys.length, LONGEST_COUNTED_EVENT + 1),
+        max_inverse_d2=[furthest] if furthest else [],
+    )
+
+
+@ItemKernel
+def _survey_keys(
+    event: int,
+    starts: I32,
+    events: Events,
+    partials: Partials,
+    frames: FrameTable,
+    rings: F64,
+    keys: _SurveyKeys,
+) -> None:
+    if events.unique_key[event] < 0:
+        keys.shell[event] = -1
+        keys.ice_zone[event] = -1
+        keys.length[event] = LONGEST_COUNTED_EVENT + 1
+        return
+    sweep = int(frames.sweep[partials.frame[starts[event]]])
+    keys.shell[event] = shell_cell(sweep, float(events.inverse_d2[event]))
+    keys.ice_zone[event] = ice_zone(events, partials, event, rings)
+    keys.length[event] = min(int(starts[event + 1]) - int(starts[event]), LONGEST_COUNTED_EVENT)
 
 
 def _photon_bytes(block: EventBlock, *_: Any) -> int:
@@ -140,28 +180,39 @@ def _convert_events(
     events: Events,
     photons: Photons,
 ) -> None:
-    if ring_distance(ice_rings, float(events.inverse_d2[event]))[1] < 1.0:
+    inverse_d2 = float(events.inverse_d2[event])
+    if ring_distance(ice_rings, inverse_d2)[1] < 1.0:
         events.flags[event] = events.flags[event] | ON_ICE_RING
-    frame = int(partials.frame[starts[event]])
-    sweep = int(frames.sweep[frame])
-    gain = float(noise.gain[sweep])
     first = int(starts[event])
     stop = int(starts[event + 1])
+    frame = int(partials.frame[first])
+    sweep = int(frames.sweep[frame])
+    gain = float(noise.gain[sweep])
+    inflation = float(noise.inflation[sweep])
+    per_count = 1.0 / gain
+    squared = per_count * per_count
+    parts, background, change, total = event_background(partials, first, stop, gain, inflation)
+    total *= squared
+    pixels = 0.0
+    if frames.recording[frame] == PARTIALS:
+        pixels = pooling_factor(parts, background, change, total)
+    cell = shell_cell(sweep, inverse_d2)
+    factor, added = toward_usual(
+        parts, background, total, float(usual.per_pixel[cell]), usual.variance[cell] * squared
+    )
+    pooled = total / parts
     for at in range(first, stop):
-        photons.counts[at] = partials.counts[at] / gain
+        counts = partials.counts[at] * per_count
+        variance = pooled
+        if pixels > 0.0:
+            counts += pixels * (partials.background[at] - background)
+        else:
+            variance = background_noise(partials, at, gain, inflation) * squared
+        variance = factor * variance + added
+        if isfinite(partials.background_variance[at]) and variance < _MIN_BACKGROUND_VARIANCE:
+            variance = _MIN_BACKGROUND_VARIANCE
+        photons.counts[at] = counts
+        photons.background_variance[at] = variance
         photons.correction[at] = partials.correction[at] * gain
-        photons.background_variance[at] = photon_noise(partials, at, gain, noise.inflation[sweep])
         if partials.profile_excess.size > 0:
-            photons.profile_excess[at] = partials.profile_excess[at] / gain
-    if events.unique_key[event] >= 0:
-        cell = background_cell(sweep, float(events.inverse_d2[event]))
-        usual_variance = usual.variance[cell] / (gain * gain)
-        variances = photons.background_variance
-        if frames.recording[frame] == PARTIALS:
-            pool_background(partials, first, stop, photons.counts, variances)
-        steady_variances(
-            partials, first, stop, float(usual.per_pixel[cell]), usual_variance, variances
-        )
-        for at in range(first, stop):
-            if isfinite(partials.background_variance[at]):
-                variances[at] = max(float(variances[at]), _MIN_BACKGROUND_VARIANCE)
+            photons.profile_excess[at] = partials.profile_excess[at] * per_count
