@@ -27,8 +27,8 @@ from jfmerge.store.values import load_value, save_value
 if TYPE_CHECKING:
     from jfmerge.mr.models import SearchModel
 
-# Later steps can need twice as much for a row as the one that was refused.
-_ADVISED_SHARE = 0.4
+# Later steps can need three times as much for a row as the one that was refused.
+_ADVISED_SHARE = 0.3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,7 +4,7 @@ A partial is what one frame recorded of a reflection, an event is one passage th
 sphere, and a full is the intensity of a whole event. `pipeline/scaling_pass.py` runs the steps in
 this order, and is the place to begin.
 
-- frames, events, preparation, partiality: rows are sorted into events and checked
+- frames, events, measurements, preparation, partiality: rows are sorted into events and checked
 - counting_noise, ice, photons: detector gain, backgrounds and ice rings
 - frame_scales: one scale per frame, from unique_index, frame_sums and smoothing
 - fulls: the sum of partials to fulls

@@ -10,16 +10,16 @@ resolution. A background that was estimated too low raises a spot's intensity an
 variance at once, so weighting by such variances would bias weak merged intensities upward.
 """
 
-from math import inf, isfinite, sqrt
+from math import inf, isfinite, nan, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.kernel import SumKernel, value_or
 from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.records.arrays import F64, I32
-from jfmerge.scaling.events import EventBlock, Partials
+from jfmerge.scaling.events import EventBlock, Measurements, Partials
 
 SHELLS = 200
 """The shells of resolution of each sweep, in which its usual background is found."""
@@ -59,7 +59,7 @@ def noise_sums(block: EventBlock, cells: I32, sweeps: int) -> tuple[F64, F64]:
     They are over each event's largest partial. `cells` has its `shell_cell`, or −1.
     """
     grouping = block.device.group_by(cells, sweeps * SHELLS)
-    sums = _noise_terms.on_device(grouping, block.events.largest, block.partials)
+    sums = _noise_terms.on_device(grouping, block.events.largest, block.partials, block.measured)
     by_shell = sums.reshape(sweeps, -1, _JOINED_SHELLS, _noise_terms.source.terms)
     return by_shell[..., :8].sum(axis=2).ravel(), by_shell[..., 8:].ravel()
 
@@ -97,63 +97,73 @@ def usual_background(sums: F64, gain: F64) -> UsualBackground:
 
 @SumKernel
 def _noise_terms(
-    event: int, largest: I32, partials: Partials
+    event: int, largest: I32, partials: Partials, measured: Measurements
 ) -> tuple[float, float, float, float, float, float, float, float, float, float, float, float]:
     """Returns eight terms of the fit, and then the four of `_background_terms`."""
-    at = int(largest[event])
-    x = max(float(partials.counts[at]), 0.0)
-    y = float(partials.variance[at])
+    row = int(partials.row[largest[event]])
+    x = max(float(measured.counts[row]), 0.0)
+    y = variance_of(measured, row)
     w = 1.0 / (y * y) if y > 0.0 else 0.0
-    if isfinite(partials.background_variance[at]):
-        y = max(y - partials.background_variance[at], 1e-6 * y)
+    given = value_or(measured.background_variance, row, nan)
+    if isfinite(given):
+        y = max(y - given, 1e-6 * y)
     wx = w * x
     wxx = wx * x
-    known, level, variance, signal = _background_terms(partials, at)
+    known, level, variance, signal = _background_terms(measured, row)
     return w, wx, wxx, wxx * x, wxx * x * x, w * y, wx * y, wxx * y, known, level, variance, signal
 
 
-def _background_terms(partials: Partials, at: int) -> tuple[float, float, float, float]:
+def _background_terms(measured: Measurements, row: int) -> tuple[float, float, float, float]:
     """Returns 1, the background, the variance, and the signal whose noise that includes."""
-    background = float(partials.background[at])
-    if partials.rejection[at] != KEPT or not isfinite(background):
+    background = value_or(measured.background, row, nan)
+    given = value_or(measured.background_variance, row, nan)
+    if not isfinite(background):
         return 0.0, 0.0, 0.0, 0.0
-    if isfinite(partials.background_variance[at]):
-        return 1.0, background, float(partials.background_variance[at]), 0.0
-    return 1.0, background, float(partials.variance[at]), float(partials.counts[at])
+    if isfinite(given):
+        return 1.0, background, given, 0.0
+    return 1.0, background, variance_of(measured, row), float(measured.counts[row])
 
 
 def _frame_sum_bytes(block: EventBlock) -> int:
     rows, device = len(block.partials.frame), block.device
-    return rows * device.group_bytes + device.sum_bytes(rows, len(block.frames.sweep), 4)
+    return rows * device.group_bytes + device.sum_bytes(rows, len(block.frames.sweep), 2)
 
 
 @declares(_frame_sum_bytes)
 def frame_background_sums(block: EventBlock) -> F64:
     """Returns (2, frames): the number of partials with a background, and the sum of these."""
     by_frame = block.device.group_by(block.partials.frame, len(block.frames.sweep))
-    return _frame_terms(by_frame, block.partials)[:2]
+    return _frame_terms(by_frame, block.partials, block.measured)
 
 
 @SumKernel
-def _frame_terms(at: int, partials: Partials) -> tuple[float, float, float, float]:
-    return _background_terms(partials, at)
+def _frame_terms(at: int, partials: Partials, measured: Measurements) -> tuple[float, float]:
+    background = value_or(measured.background, int(partials.row[at]), nan)
+    if partials.rejection[at] != KEPT or not isfinite(background):
+        return 0.0, 0.0
+    return 1.0, background
 
 
 # The rest is for kernels.
 
 
-def background_noise(partials: Partials, at: int, gain: float, inflation: float) -> float:
-    """Returns the part of a partial's variance that is not signal, in the units of the file."""
-    given = float(partials.background_variance[at])
+def variance_of(measured: Measurements, row: int) -> float:
+    sigma = float(measured.sigma[row])
+    return sigma * sigma
+
+
+def background_noise(measured: Measurements, row: int, gain: float, inflation: float) -> float:
+    """Returns the part of a row's variance that is not signal, in the units of the file."""
+    given = value_or(measured.background_variance, row, nan)
     if isfinite(given):
         return max(given, 0.0)
-    variance = float(partials.variance[at])
-    signal = max(float(partials.counts[at]), 0.0)
+    variance = variance_of(measured, row)
+    signal = max(float(measured.counts[row]), 0.0)
     return max(variance - (gain + inflation * signal) * signal, _MIN_SHARE * variance)
 
 
 def event_background(
-    partials: Partials, first: int, stop: int, gain: float, inflation: float
+    partials: Partials, measured: Measurements, first: int, stop: int, gain: float, inflation: float
 ) -> tuple[int, float, float, float]:
     """Returns the number of an event's usable partials, their mean background, the largest
     difference from that, and the sum of their `background_noise`.
@@ -165,10 +175,11 @@ def event_background(
     high = -inf
     for at in range(first, stop):
         if partials.rejection[at] == KEPT:
-            background = float(partials.background[at])
+            row = int(partials.row[at])
+            background = value_or(measured.background, row, nan)
             parts += 1
             total += background
-            noise += background_noise(partials, at, gain, inflation)
+            noise += background_noise(measured, row, gain, inflation)
             low = background if background < low else low
             high = background if background > high else high
     mean = total / parts

@@ -216,20 +216,29 @@ def _continues(rows: InputRows, before: int, row: int, frames: FrameTable) -> bo
     return not (far and jump > abs(frames.oscillation[frame]))
 
 
-class Partials(NamedTuple):
-    """One row per input row, event by event, in the units of the file."""
+class Measurements(NamedTuple):
+    """One row per input row, in the order and the units of the file. Absent columns are empty.
 
-    frame: I32
+    Most are the input's own arrays, which are copied only when they are converted to photons.
+    """
+
     counts: F32
-    variance: F32
+    sigma: F32
     background_variance: F32
-    """NaN where the file does not give it."""
     background: F32
     correction: F32
-    partiality: F32
-    rejection: U8
     profile_excess: F32
     """Profile-fitted minus summed counts. Empty unless the job chooses between the two."""
+
+
+class Partials(NamedTuple):
+    """One row per input row, event by event."""
+
+    row: I32
+    """Its row in `Measurements`."""
+    frame: I32
+    partiality: F32
+    rejection: U8
 
 
 class Events(NamedTuple):
@@ -258,5 +267,6 @@ class EventBlock:
     frames: FrameTable
     starts: I32
     """(events + 1,) where each event begins in `partials`."""
+    measured: Measurements
     partials: Partials
     events: Events

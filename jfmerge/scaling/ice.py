@@ -4,13 +4,14 @@ A ring is present if the background or the intensity of the reflections on it ex
 flanks by five standard errors.
 """
 
-from math import isfinite, sqrt
+from math import isfinite, nan, sqrt
 
 import numpy as np
 
-from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.kernel import SumKernel, value_or
 from jfmerge.records.arrays import F64, I32, Mask
-from jfmerge.scaling.events import EventBlock, Events, Partials
+from jfmerge.scaling.counting_noise import variance_of
+from jfmerge.scaling.events import EventBlock, Events, Measurements, Partials
 from jfmerge.symmetry.indices import hash_index
 
 ICE_SPACINGS = np.array(
@@ -32,7 +33,7 @@ _HASH_BINS = 32
 def ice_sums(block: EventBlock, zones: I32) -> F64:
     """Returns the sums for `find_ice_rings` on the device, given each event's `ice_zone`."""
     grouping = block.device.group_by(zones, len(ICE_SPACINGS) * 2 * _HASH_BINS)
-    return _ice_terms.on_device(grouping, block.events.largest, block.partials)
+    return _ice_terms.on_device(grouping, block.events.largest, block.partials, block.measured)
 
 
 def find_ice_rings(sums: F64) -> Mask:
@@ -42,15 +43,14 @@ def find_ice_rings(sums: F64) -> Mask:
 
 
 def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
-    """For kernels: returns the nearest of these radii (1/Å), and its distance in half widths."""
+    """For kernels: returns the nearest of rising radii (1/Å), and its distance in half widths."""
+    if rings.size == 0:
+        return -1, 1e9
     radius = sqrt(inverse_d2)
-    nearest = -1
-    distance = 1e9
-    for ring in range(rings.size):
-        own = abs(rings[ring] - radius)
-        nearest = ring if own < distance else nearest
-        distance = own if own < distance else distance
-    return nearest, distance / _HALF_WIDTH
+    nearest = 0
+    for ring in range(1, rings.size):
+        nearest += 1 if radius + radius > rings[ring - 1] + rings[ring] else 0
+    return nearest, abs(rings[nearest] - radius) / _HALF_WIDTH
 
 
 def _stands_out(sums: F64, min_excess: float) -> Mask:
@@ -67,26 +67,30 @@ def _stands_out(sums: F64, min_excess: float) -> Mask:
     return mean[:, 0] - mean[:, 1] > np.maximum(chance, min_excess * mean[:, 1])
 
 
-def ice_zone(events: Events, partials: Partials, event: int, rings: F64) -> int:
+def ice_zone(events: Events, event: int, rings: F64) -> int:
     """For kernels: returns a kept event's hash bin on a ring or on its flanks, or else −1."""
     ring, distance = ring_distance(rings, float(events.inverse_d2[event]))
-    at = int(events.largest[event])
-    if not (distance < 3.0 and partials.partiality[at] > 0.0 and partials.variance[at] > 0.0):
+    if distance >= 3.0:
         return -1
     zone = 2 * ring + (0 if distance < 1.0 else 1)
     return zone * _HASH_BINS + hash_index(int(events.unique_key[event])) % _HASH_BINS
 
 
 @SumKernel
-def _ice_terms(event: int, largest: I32, partials: Partials) -> tuple[float, float, float, float]:
+def _ice_terms(
+    event: int, largest: I32, partials: Partials, measured: Measurements
+) -> tuple[float, float, float, float]:
     at = int(largest[event])
-    counts = max(float(partials.counts[at]), 0.0)
+    row = int(partials.row[at])
+    if partials.partiality[at] == 0.0 or measured.sigma[row] == 0.0:
+        return 0.0, 0.0, 0.0, 0.0
+    counts = max(float(measured.counts[row]), 0.0)
     # The background where the file gives it. Otherwise only the σ of a weak spot can tell of it.
-    noise = float(partials.background[at])
+    noise = value_or(measured.background, row, nan)
     informative = 1.0
     if not isfinite(noise):
-        noise = float(partials.variance[at])
+        noise = variance_of(measured, row)
         informative = 1.0 if counts * counts < 9.0 * noise else 0.0
     noise = informative * max(noise, 0.0)
-    full = counts * partials.correction[at] / partials.partiality[at]
+    full = counts * value_or(measured.correction, row, 1.0) / partials.partiality[at]
     return informative, sqrt(noise), 1.0, sqrt(full)

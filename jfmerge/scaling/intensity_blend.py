@@ -16,7 +16,7 @@ from jfmerge.merging.unique_reflections import Fulls, UniqueReflections
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.correction_table import LocatedBlock
-from jfmerge.scaling.preparation import profile_share
+from jfmerge.scaling.measurements import profile_share
 from jfmerge.scaling.residuals import Residuals, mate_centres, residual_bytes, residuals_of
 
 # I/σ from counting alone, at which a full takes half of each kind.

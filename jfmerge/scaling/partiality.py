@@ -15,7 +15,7 @@ import numpy as np
 
 from jfmerge.compute.kernel import value_or
 from jfmerge.merging.rejection_codes import KEPT, OVERLAPPING_EVENTS
-from jfmerge.records.arrays import F64, I32
+from jfmerge.records.arrays import F64
 from jfmerge.records.rows import FIRST_PART, LAST_PART
 from jfmerge.scaling.events import InputRows, Partials, row_flags
 from jfmerge.scaling.frames import FrameTable
@@ -40,29 +40,33 @@ ERF_TABLE = np.ravel(
 """The error function and its slope at even steps, for `tabulated_erf`."""
 
 
+def larger_partial(
+    largest: int, most: float, at: int, partiality: float, rejection: int
+) -> tuple[int, float]:
+    """Returns the partial that recorded most so far and its partiality, after one more."""
+    own = partiality if rejection == KEPT else -1.0
+    return at if own > most else largest, own if own > most else most
+
+
 def recompute_partialities(
     rows: InputRows,
-    order: I32,
     first: int,
     stop: int,
     largest: int,
+    offset: float,
     frames: FrameTable,
     inverse_d2: float,
     erf_table: F64,
     partials: Partials,
-) -> None:
+) -> int:
     """Recomputes an event's partialities from one Bragg angle and one width.
 
-    They stay as the file has them if it lacks Δφ, ζ or the mosaicity.
+    `offset` is the Δφ of its `largest` partial. Returns the partial that is the largest afterwards.
+    Nothing changes if the file lacks Δφ, ζ or the mosaicity.
     """
     frame = int(partials.frame[largest])
     oscillation = float(frames.oscillation[frame])
-    offset = 0.0
-    for at in range(first, stop):
-        offset += value_or(rows.delta_phi, int(order[at]), nan)
-        offset += oscillation * (partials.frame[at] - frame)
-    offset /= stop - first
-    row = int(order[largest])
+    row = int(partials.row[largest])
     zeta = abs(value_or(rows.zeta, row, nan))
     width = rocking_width(frames, frame, inverse_d2)
     if isfinite(offset + zeta + width) and width > 0.0 and oscillation != 0.0:
@@ -74,6 +78,7 @@ def recompute_partialities(
         # One frame ends where the next begins, so they share a value of the error function.
         edge = -1
         passed = 0.0
+        most = -1.0
         for at in range(first, stop):
             if partials.frame[at] != edge:
                 edge = int(partials.frame[at])
@@ -82,11 +87,12 @@ def recompute_partialities(
             before = passed
             passed = tabulated_erf(erf_table, at_zero - step * edge)
             partials.partiality[at] = 0.5 * abs(passed - before)
+            p = float(partials.partiality[at])
+            largest, most = larger_partial(largest, most, at, p, int(partials.rejection[at]))
+    return largest
 
 
-def normalise_fractions(
-    rows: InputRows, order: I32, first: int, stop: int, partials: Partials
-) -> int:
+def normalise_fractions(rows: InputRows, first: int, stop: int, partials: Partials) -> int:
     """Scales the fractions of a complete event to add up to 1, so that its full is its plain sum.
 
     This is for rough fractions, such as MOSFLM's. Returns the event's rejection code.
@@ -97,8 +103,8 @@ def normalise_fractions(
     if fraction > _MAX_FRACTION:
         return OVERLAPPING_EVENTS
     unbroken = partials.frame[stop - 1] - partials.frame[first] == stop - 1 - first
-    numbered = (row_flags(rows, int(order[first])) & FIRST_PART) != 0
-    numbered = numbered and (row_flags(rows, int(order[stop - 1])) & LAST_PART) != 0
+    numbered = (row_flags(rows, int(partials.row[first])) & FIRST_PART) != 0
+    numbered = numbered and (row_flags(rows, int(partials.row[stop - 1])) & LAST_PART) != 0
     if unbroken and fraction >= (_MIN_NUMBERED_FRACTION if numbered else _WHOLE_FRACTION):
         for at in range(first, stop):
             partials.partiality[at] = partials.partiality[at] / fraction

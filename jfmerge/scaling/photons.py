@@ -5,14 +5,14 @@
 """
 
 from dataclasses import dataclass
-from math import isfinite
+from math import isfinite, nan
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.device import Device
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel import ItemKernel, value_or
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.counting_noise import (
@@ -26,7 +26,7 @@ from jfmerge.scaling.counting_noise import (
     shell_cell,
     toward_usual,
 )
-from jfmerge.scaling.events import EventBlock, Events, Partials
+from jfmerge.scaling.events import EventBlock, Events, Measurements, Partials
 from jfmerge.scaling.frames import PARTIALS, FrameTable
 from jfmerge.scaling.ice import ICE_SPACINGS, ice_sums, ice_zone, ring_distance
 
@@ -124,13 +124,13 @@ def _survey_keys(
         return
     sweep = int(frames.sweep[partials.frame[starts[event]]])
     keys.shell[event] = shell_cell(sweep, float(events.inverse_d2[event]))
-    keys.ice_zone[event] = ice_zone(events, partials, event, rings)
+    keys.ice_zone[event] = ice_zone(events, event, rings)
     keys.length[event] = min(int(starts[event + 1]) - int(starts[event]), LONGEST_COUNTED_EVENT)
 
 
 def _photon_bytes(block: EventBlock, *_: Any) -> int:
     rows, events = len(block.partials.frame), len(block.events.h)
-    return 12 * rows + block.partials.profile_excess.nbytes + events
+    return 12 * rows + block.measured.profile_excess.nbytes + events
 
 
 @declares(_photon_bytes)
@@ -150,7 +150,7 @@ def in_photons(
         correction=device.empty(rows, np.float32),
         partiality=partials.partiality,
         rejection=partials.rejection,
-        profile_excess=device.empty(len(partials.profile_excess), np.float32),
+        profile_excess=device.empty(len(block.measured.profile_excess), np.float32),
     )
     events = block.events._replace(flags=block.events.flags.copy())
     _convert_events(
@@ -158,6 +158,7 @@ def in_photons(
         len(events.flags),
         block.starts,
         partials,
+        block.measured,
         block.frames,
         device.upload_record(noise),
         device.upload_record(usual),
@@ -173,6 +174,7 @@ def _convert_events(
     event: int,
     starts: I32,
     partials: Partials,
+    measured: Measurements,
     frames: FrameTable,
     noise: DetectorNoise,
     usual: UsualBackground,
@@ -191,7 +193,9 @@ def _convert_events(
     inflation = float(noise.inflation[sweep])
     per_count = 1.0 / gain
     squared = per_count * per_count
-    parts, background, change, total = event_background(partials, first, stop, gain, inflation)
+    parts, background, change, total = event_background(
+        partials, measured, first, stop, gain, inflation
+    )
     total *= squared
     pixels = 0.0
     if frames.recording[frame] == PARTIALS:
@@ -202,17 +206,19 @@ def _convert_events(
     )
     pooled = total / parts
     for at in range(first, stop):
-        counts = partials.counts[at] * per_count
+        row = int(partials.row[at])
+        counts = measured.counts[row] * per_count
         variance = pooled
         if pixels > 0.0:
-            counts += pixels * (partials.background[at] - background)
+            counts += pixels * (measured.background[row] - background)
         else:
-            variance = background_noise(partials, at, gain, inflation) * squared
+            variance = background_noise(measured, row, gain, inflation) * squared
         variance = factor * variance + added
-        if isfinite(partials.background_variance[at]) and variance < _MIN_BACKGROUND_VARIANCE:
+        given = value_or(measured.background_variance, row, nan)
+        if variance < _MIN_BACKGROUND_VARIANCE and isfinite(given):
             variance = _MIN_BACKGROUND_VARIANCE
         photons.counts[at] = counts
         photons.background_variance[at] = variance
-        photons.correction[at] = partials.correction[at] * gain
-        if partials.profile_excess.size > 0:
-            photons.profile_excess[at] = partials.profile_excess[at] * per_count
+        photons.correction[at] = value_or(measured.correction, row, 1.0) * gain
+        if measured.profile_excess.size > 0:
+            photons.profile_excess[at] = measured.profile_excess[row] * per_count
