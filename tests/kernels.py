@@ -85,10 +85,8 @@ def describe_indices(i: int, hkl: I16, symmetry: Symmetry, facts: IndexFacts) ->
 
 
 @ItemKernel
-def find_medians(
-    g: int, starts: I32, values: F32, variances: F32, rejections: U8, out: F64
-) -> None:
-    out[g] = weighted_median(values, variances, rejections, int(starts[g]), int(starts[g + 1]))
+def find_medians(g: int, starts: I32, values: F32, variances: F32, out: F64) -> None:
+    out[g] = weighted_median(values, variances, int(starts[g]), int(starts[g + 1]))
 
 
 @ItemKernel

@@ -7,7 +7,7 @@ Appl. Cryst. 49 (2016) 1021.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,16 @@ from jfmerge.compute.blocks import Blocks, declares, total
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.rejection_codes import KEPT, OUTLIER
-from jfmerge.merging.unique_reflections import UniqueReflections
-from jfmerge.merging.weights import SHELLS, NoiseModel, Weights, bijvoet_variance, shell_of
-from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.merging.unique_reflections import UniqueBlock, UniqueReflections
+from jfmerge.merging.weights import (
+    DIRECTIONS,
+    PARITIES,
+    SHELLS,
+    NoiseModel,
+    Weights,
+    bijvoet_variance,
+)
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.records.sweep import part_of_frames
 
 # Removing fulls improves their means once their χ² against the rest exceeds 2. The two ends of a
@@ -53,11 +60,13 @@ class PoorPart:
     """Whether it is left out. Otherwise it gets a lower weight, which serves the merge better."""
 
 
-class _Segments(NamedTuple):
-    """The fulls of one unique reflection in one part."""
+class Links(NamedTuple):
+    """One row per full. It links the fulls that one unique reflection has in one part."""
 
-    rows: I32
-    starts: I32
+    part: I32
+    earlier: I32
+    """The full before it among those, or −1."""
+    has_later: U8
 
 
 def find_poor_parts(
@@ -73,13 +82,12 @@ def find_poor_parts(
     and `dropped` marks the frames that are already left out.
     """
     sensitivity = _sensitivity(total(weighted, _shell_sums))
-    own = np.isin(part_of_frames(offsets), sweeps)
-    allowance = _MAX_REMOVED * own.sum() - dropped[own].sum()
+    left_out = np.add.reduceat(dropped, offsets[:-1], dtype=int)
+    allowance = (_MAX_REMOVED * np.diff(offsets) - left_out)[sweeps].sum()
     runs = _run_edges(offsets, fulls_per_frame)
     for whole_sweeps in (True, False) if len(sweeps) >= 3 else (False,):
         edges = offsets if whole_sweeps else runs
-        part_of_frame = part_of_frames(edges)
-        sums = total(weighted, _part_sums, part_of_frame, sensitivity)
+        sums = total(weighted, _removal_sums, edges, sensitivity)
         count, chi_squared, squares, information, outliers, harm, benefit = sums
         mean = chi_squared / np.maximum(count, 1)
         error = np.sqrt(np.maximum(squares - mean * chi_squared, 0)) / np.maximum(count, 1)
@@ -106,9 +114,11 @@ def find_poor_parts(
 def _run_edges(offsets: I64, fulls_per_frame: F64) -> I64:
     """Returns the edges of the runs: single frames where these hold enough fulls to be judged."""
     per_sweep = np.add.reduceat(fulls_per_frame, offsets[:-1])
-    runs = np.clip(per_sweep // _FULLS_PER_RUN, 1, np.diff(offsets)).astype(int)
-    edges = map(np.linspace, offsets[:-1], offsets[1:], runs + 1)
-    return np.unique(np.concatenate(list(edges)).round().astype(np.int64))
+    frames = np.diff(offsets)
+    runs = np.clip(per_sweep // _FULLS_PER_RUN, 1, frames).astype(int)
+    in_sweep = np.arange(runs.sum()) - (runs.cumsum() - runs).repeat(runs)
+    firsts = offsets[:-1].repeat(runs) + in_sweep * (frames / runs).repeat(runs)
+    return np.append(firsts.round().astype(np.int64), offsets[-1])
 
 
 def _sensitivity(sums: F64) -> F64:
@@ -118,113 +128,118 @@ def _sensitivity(sums: F64) -> F64:
     return 2 * signal / np.maximum((signal + 2 * noise) ** 2, 1e-300) / max(sums[0].sum(), 1)
 
 
-def _shell_bytes(weighted: WeightedBlock) -> int:
-    return len(weighted.block.uniques.key) * (4 + weighted.block.device.group_bytes)
-
-
-@declares(_shell_bytes)
+@declares(lambda weighted: weighted.cells.grouping.sum_bytes(4))
 def _shell_sums(weighted: WeightedBlock) -> F64:
+    by_cell = _shell_terms(weighted.cells.grouping, weighted.means)
+    return (np.ones(DIRECTIONS * PARITIES) @ by_cell.T.reshape(SHELLS, -1, 4)).T
+
+
+@SumKernel
+def _shell_terms(u: int, means: Means) -> tuple[float, float, float, float]:
+    if means.plus_count[u] + means.minus_count[u] < 2:
+        return 0.0, 0.0, 0.0, 0.0
+    mean = float(means.mean[u])
+    return 1.0, mean, mean * mean, 1.0 / means.weight[u]
+
+
+def linking_bytes(block: UniqueBlock) -> int:
+    return len(block.unique) * (9 + block.device.sort_bytes)
+
+
+def link_fulls(block: UniqueBlock, part_of_frame: I32) -> Links:
+    """Returns the links, given in host memory the part that each frame belongs to."""
+    device, uniques, count = block.device, block.uniques, len(block.unique)
+    part = device.empty(count, np.int32)
+    _parts(device, count, block.fulls.frame, device.upload(part_of_frame), part)
+    most = device.extremes(uniques.stop - uniques.first)[1] if count else 0
+    earlier = device.earlier_equal(part, int(part_of_frame.max()) + 1, most)
+    links = Links(part, earlier, device.zeros(count, np.uint8))
+    _link_within_uniques(device, count, block.unique, links)
+    return links
+
+
+@ItemKernel
+def _parts(i: int, frame: I32, part_of_frame: I32, part: I32) -> None:
+    part[i] = part_of_frame[frame[i]]
+
+
+@ItemKernel
+def _link_within_uniques(i: int, unique: I32, links: Links) -> None:
+    earlier = int(links.earlier[i])
+    if earlier >= 0 and unique[earlier] == unique[i]:
+        links.has_later[earlier] = 1
+    else:
+        links.earlier[i] = -1
+
+
+@declares(lambda weighted, *_: linking_bytes(weighted.block) + weighted.block.by_frame.sum_bytes(7))
+def _removal_sums(weighted: WeightedBlock, edges: I64, sensitivity: F64) -> F64:
     block = weighted.block
-    shell = block.device.empty(len(block.uniques.key), np.int32)
-    _shells(block.device, len(shell), block.uniques, weighted.means, weighted.model, shell)
-    return _shell_terms(block.device.group_by(shell, SHELLS), weighted.means)
-
-
-def _part_bytes(weighted: WeightedBlock, part_of_frame: I32, *_: Any) -> int:
-    fulls, device = len(weighted.block.unique), weighted.block.device
-    sums = device.sum_bytes(fulls, int(part_of_frame[-1]) + 1, 7)
-    return fulls * (26 + max(device.group_bytes, 16)) + sums
-
-
-@declares(_part_bytes)
-def _part_sums(weighted: WeightedBlock, part_of_frame: I32, sensitivity: F64) -> F64:
-    block, device = weighted.block, weighted.block.device
-    parts = int(part_of_frame[-1]) + 1
-    part = device.upload(part_of_frame).take(block.fulls.frame)
-    keys = block.unique.astype(np.int64) * parts + part
-    rows = device.sort_order(keys)
-    segments = _Segments(rows, device.run_starts(keys.take(rows)))
-    by_part = device.group_by(part.take(rows.take(segments.starts[:-1])), parts)
-    return _removal_terms(
-        by_part,
-        segments,
+    by_frame = _removal_terms(
+        block.by_frame,
+        link_fulls(block, part_of_frames(edges)),
         block.unique,
         block.uniques,
         weighted.weights,
         weighted.means,
         weighted.model,
-        device.upload(sensitivity),
+        weighted.cells.cell,
+        block.device.upload(sensitivity),
     )
-
-
-@ItemKernel
-def _shells(
-    u: int, uniques: UniqueReflections, means: Means, model: NoiseModel, shell: I32
-) -> None:
-    repeated = means.plus_count[u] + means.minus_count[u] > 1
-    shell[u] = shell_of(uniques, u, model) if repeated else -1
-
-
-@SumKernel
-def _shell_terms(u: int, means: Means) -> tuple[float, float, float, float]:
-    mean = float(means.mean[u])
-    return 1.0, mean, mean * mean, 1.0 / means.weight[u]
+    return np.add.reduceat(by_frame.T, edges[:-1]).T
 
 
 @SumKernel
 def _removal_terms(
-    segment: int,
-    segments: _Segments,
+    last: int,
+    links: Links,
     unique: I32,
     uniques: UniqueReflections,
     weights: Weights,
     means: Means,
     model: NoiseModel,
+    cell: I32,
     sensitivity: F64,
 ) -> tuple[float, float, float, float, float, float, float]:
     """Compares the fulls of one reflection in one part with that reflection's other fulls.
 
     Returns a count, χ², χ⁴, M² / variance, the outliers, and the loss and gain in CC½ from this
-    part.
+    part. The last of the fulls returns them for all.
     """
+    if links.has_later[last] != 0:
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     own = 0.0
     own_weight = 0.0
     counting_weight = 0.0
     outliers = 0.0
-    for at in range(int(segments.starts[segment]), int(segments.starts[segment + 1])):
-        i = int(segments.rows[at])
+    i = last
+    while i >= 0:
         if weights.rejection[i] == KEPT:
-            own += weights.value[i] / float(weights.variance[i])
-            own_weight += 1.0 / weights.variance[i]
+            of_full = 1.0 / float(weights.variance[i])
+            own += of_full * weights.value[i]
+            own_weight += of_full
             counting_weight += 1.0 / (model.a * weights.counting_variance[i])
         elif weights.rejection[i] == OUTLIER:
             outliers += 1.0
-    u = int(unique[segments.rows[segments.starts[segment]]])
+        i = int(links.earlier[i])
+    u = int(unique[last])
     weight = float(means.weight[u])
     rest_weight = weight - own_weight
     if own_weight == 0.0 or rest_weight < 0.05 * weight:
         return 0.0, 0.0, 0.0, 0.0, outliers, 0.0, 0.0
-    rest = (means.mean[u] * weight - own) / rest_weight
-    miss = own / own_weight - rest
+    rest_variance, own_variance = 1.0 / rest_weight, 1.0 / own_weight
+    rest = (means.mean[u] * weight - own) * rest_variance
+    miss = own * own_variance - rest
     # The variance of the difference that the other fulls and a Bijvoet difference account for.
-    others = 1.0 / rest_weight + 0.25 * bijvoet_variance(uniques, u, model, rest)
+    others = rest_variance + 0.25 * bijvoet_variance(uniques, u, model, rest)
     # The part raises the mean's variance by its difference, and lowers it by its weight.
-    per_variance = sensitivity[shell_of(uniques, u, model)]
+    per_variance = sensitivity[cell[u] // (DIRECTIONS * PARITIES)]
     share = own_weight / weight
     harm = per_variance * share * share * miss * miss
-    benefit = per_variance * (
-        share * share * others + (1.0 - (1.0 - share) * (1.0 - share)) / rest_weight
-    )
+    benefit = per_variance * share * (share * others + (2.0 - share) * rest_variance)
     if rest <= 0.0 or rest * rest * counting_weight < _INFORMATIVE_STRENGTH * _INFORMATIVE_STRENGTH:
         return 0.0, 0.0, 0.0, 0.0, outliers, harm, benefit
-    variance = 1.0 / own_weight + others
-    chi_squared = min(miss * miss / variance, model.outlier_sigmas * model.outlier_sigmas)
-    return (
-        1.0,
-        chi_squared,
-        chi_squared * chi_squared,
-        rest * rest / variance,
-        outliers,
-        harm,
-        benefit,
-    )
+    precision = 1.0 / (own_variance + others)
+    chi_squared = min(miss * miss * precision, model.outlier_sigmas * model.outlier_sigmas)
+    information = rest * rest * precision
+    return 1.0, chi_squared, chi_squared * chi_squared, information, outliers, harm, benefit

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jfmerge.compute.blocks import row_bytes
 from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel_source import column_types
 from jfmerge.merging.outliers import (
     any_far_from_mean,
     reject_by_wilson,
@@ -20,13 +21,11 @@ from jfmerge.merging.unique_reflections import Fulls, UniqueBlock, UniqueReflect
 from jfmerge.merging.weights import (
     NoiseModel,
     Weights,
-    kept_sums,
+    WilsonCells,
     quotient,
-    weighted_mean,
-    wilson_cell,
+    weighted_sums,
 )
 from jfmerge.records.arrays import F32, F64, I32, U8
-from jfmerge.symmetry.indices import Symmetry
 
 
 class Means(NamedTuple):
@@ -49,6 +48,7 @@ class WeightedBlock:
     """A block with the weights and means that one scaling model and one noise model give."""
 
     block: UniqueBlock
+    cells: WilsonCells
     model: NoiseModel
     weights: Weights
     means: Means
@@ -59,19 +59,20 @@ def means_bytes(block: UniqueBlock) -> int:
     return len(block.unique) * row_bytes(Weights) + len(block.uniques.key) * row_bytes(Means)
 
 
-def compute_means(block: UniqueBlock, factor: F32, model: NoiseModel) -> WeightedBlock:
+def compute_means(
+    block: UniqueBlock, cells: WilsonCells, factor: F32, model: NoiseModel
+) -> WeightedBlock:
     """Scales the fulls, rejects outliers and returns the block with its weights and means.
 
     `factor` is on the device, and has the correction that multiplies each full.
     """
     device, count = block.device, len(block.uniques.key)
     model = device.upload_record(model)
-    weights = device.empty_record(Weights, len(factor))._replace(factor=factor)
+    kinds = column_types(Weights)[1:]
+    weights = Weights(factor, *(device.empty(len(factor), kind) for kind in kinds))
     means = device.empty_record(Means, count)
-    _mean_of_unique(
-        device, count, block.uniques, block.fulls, block.symmetry, model, weights, means
-    )
-    return WeightedBlock(block, model, weights, means)
+    _mean_of_unique(device, count, block.uniques, block.fulls, cells.cell, model, weights, means)
+    return WeightedBlock(block, cells, model, weights, means)
 
 
 @ItemKernel
@@ -79,47 +80,59 @@ def _mean_of_unique(
     u: int,
     uniques: UniqueReflections,
     fulls: Fulls,
-    symmetry: Symmetry,
+    cell: I32,
     model: NoiseModel,
     weights: Weights,
     means: Means,
 ) -> None:
-    first = int(uniques.first[u])
-    stop = int(uniques.stop[u])
-    count = 0
+    first, middle, stop = int(uniques.first[u]), int(uniques.first_minus[u]), int(uniques.stop[u])
     for i in range(first, stop):
         weights.value[i] = fulls.intensity[i] * weights.factor[i]
         weights.rejection[i] = SYSTEMATICALLY_ABSENT if uniques.absent[u] != 0 else KEPT
-        count += 1 if weights.rejection[i] == KEPT else 0
 
-    mean = _iterated_mean(fulls, weights, model, first, stop)
+    mean, count = _iterated_mean(fulls, weights, model, first, stop)
+    left = count
     if count >= 3 and any_far_from_mean(weights, first, stop, mean, 0.5 * model.outlier_sigmas):
-        count -= reject_from_median(uniques, u, fulls, weights, model, mean)
-        mean = _iterated_mean(fulls, weights, model, first, stop)
-    if count > 0 and count < 3:
-        limit = model.wilson_limit[wilson_cell(uniques, u, symmetry, model)] * uniques.epsilon[u]
+        left -= reject_from_median(uniques, u, fulls, weights, model, mean)
+    if left > 0 and left < 3:
+        limit = model.wilson_limit[cell[u]] * uniques.epsilon[u]
         limit *= 2.0 if uniques.centric[u] != 0 else 1.0
-        count -= reject_by_wilson(fulls, weights, model, first, stop, count, limit)
-        mean = _iterated_mean(fulls, weights, model, first, stop)
-    weighted_mean(fulls, weights, model, first, stop, mean)
-    discordant = count == 2 and widen_discordant(uniques, u, weights, model, mean)
+        left -= reject_by_wilson(fulls, weights, model, first, stop, left, limit)
+    if left < count:
+        mean, count = _iterated_mean(fulls, weights, model, first, stop)
 
-    plus, plus_weight, plus_count = kept_sums(weights, first, int(uniques.first_minus[u]))
-    minus, minus_weight, minus_count = kept_sums(weights, int(uniques.first_minus[u]), stop)
+    plus, plus_weight, plus_count = weighted_sums(fulls, weights, model, first, middle, mean)
+    minus, minus_weight, minus_count = weighted_sums(fulls, weights, model, middle, stop, mean)
     means.mean[u] = quotient(plus + minus, plus_weight + minus_weight)
-    means.weight[u] = plus_weight + minus_weight
     means.plus[u] = quotient(plus, plus_weight)
-    means.plus_weight[u] = plus_weight
     means.plus_count[u] = plus_count
     means.minus[u] = quotient(minus, minus_weight)
-    means.minus_weight[u] = minus_weight
     means.minus_count[u] = minus_count
-    means.discordant[u] = 1 if discordant else 0
+    means.discordant[u] = 0
+    if count == 2:
+        widening = widen_discordant(uniques, u, weights, model, mean, plus_count == 1)
+        if widening > 0.0:
+            plus_weight /= widening
+            minus_weight /= widening
+            means.discordant[u] = 1
+    means.weight[u] = plus_weight + minus_weight
+    means.plus_weight[u] = plus_weight
+    means.minus_weight[u] = minus_weight
 
 
 def _iterated_mean(
     fulls: Fulls, weights: Weights, model: NoiseModel, first: int, stop: int
-) -> float:
-    """Returns the mean with the weights of zero intensity, improved once with its own weights."""
-    mean = weighted_mean(fulls, weights, model, first, stop, 0.0)
-    return weighted_mean(fulls, weights, model, first, stop, mean)
+) -> tuple[float, int]:
+    """Returns the mean with the weights of zero intensity, improved once with its own weights, and
+    the number of its fulls.
+    """
+    top = 0.0
+    bottom = 0.0
+    for i in range(first, stop):
+        if weights.rejection[i] == KEPT:
+            factor = float(weights.factor[i])
+            weight = 1.0 / (factor * factor * fulls.v0[i])
+            top += weight * weights.value[i]
+            bottom += weight
+    top, bottom, count = weighted_sums(fulls, weights, model, first, stop, quotient(top, bottom))
+    return quotient(top, bottom), count

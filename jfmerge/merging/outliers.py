@@ -18,10 +18,9 @@ from jfmerge.merging.weights import (
     Weights,
     bijvoet_variance,
     counting_variance,
-    kept_sums,
-    weighted_mean,
+    weighted_sums,
 )
-from jfmerge.records.arrays import F32, U8
+from jfmerge.records.arrays import F32
 
 
 def any_far_from_mean(weights: Weights, first: int, stop: int, mean: float, sigmas: float) -> bool:
@@ -29,8 +28,7 @@ def any_far_from_mean(weights: Weights, first: int, stop: int, mean: float, sigm
     stray = False
     for i in range(first, stop):
         deviation = weights.value[i] - mean
-        far = deviation * deviation > sigmas * sigmas * weights.variance[i]
-        stray = stray or (far and weights.rejection[i] == KEPT)
+        stray = stray | (deviation * deviation > sigmas * sigmas * weights.variance[i])
     return stray
 
 
@@ -42,28 +40,28 @@ def reject_from_median(
     model: NoiseModel,
     mean: float,
 ) -> int:
-    """Rejects the fulls that lie too far from the weighted median, and returns their number."""
+    """Rejects the fulls that lie too far from the weighted median, and returns their number.
+
+    It is the first test, so no full is rejected yet.
+    """
     first = int(uniques.first[u])
     stop = int(uniques.stop[u])
-    count = kept_sums(weights, first, stop)[2]
     # Spots lost in a shadow have little background and so small variances. At the level of the
     # plain mean they cannot outweigh the true ones.
     plain = 0.0
     for i in range(first, stop):
-        plain += weights.value[i] / count if weights.rejection[i] == KEPT else 0.0
-    weighted_mean(fulls, weights, model, first, stop, max(plain, mean))
-    median = weighted_median(weights.value, weights.variance, weights.rejection, first, stop)
-    weighted_mean(fulls, weights, model, first, stop, median)
-    rejected = _reject_far_from_median(uniques, u, fulls, weights, model, median)
-    if 2 * rejected > count:
+        plain += weights.value[i]
+    weighted_sums(fulls, weights, model, first, stop, max(plain / (stop - first), mean))
+    rejected = 0
+    for attempt in range(2):
+        median = weighted_median(weights.value, weights.variance, first, stop)
+        rejected = _reject_far_from_median(uniques, u, fulls, weights, model, median)
+        if attempt == 1 or 2 * rejected <= stop - first:
+            break
         # One precise full must not outvote the rest, so all are now weighted equally.
         for i in range(first, stop):
             weights.variance[i] = 1.0
-            if weights.rejection[i] == OUTLIER:
-                weights.rejection[i] = KEPT
-        median = weighted_median(weights.value, weights.variance, weights.rejection, first, stop)
-        weighted_mean(fulls, weights, model, first, stop, median)
-        rejected = _reject_far_from_median(uniques, u, fulls, weights, model, median)
+            weights.rejection[i] = KEPT
     return rejected
 
 
@@ -77,21 +75,21 @@ def _reject_far_from_median(
 ) -> int:
     """Applies the test of the module's docstring to I(+) and then to I(−)."""
     bijvoet = bijvoet_variance(uniques, u, model, median)
-    median_variance = 0.5 * pi / kept_sums(weights, int(uniques.first[u]), int(uniques.stop[u]))[1]
+    sums = weighted_sums(fulls, weights, model, int(uniques.first[u]), int(uniques.stop[u]), median)
+    widening = 0.5 * pi / sums[1] + 0.25 * bijvoet
+    # Errors of strong reflections are factors, so the limit is further above than below.
+    stretch = exp(min(model.outlier_sigmas * model.outlier_b, 10.0))
     rejected = 0
     for mate in range(2):
         first = int(uniques.first[u]) if mate == 0 else int(uniques.first_minus[u])
         stop = int(uniques.first_minus[u]) if mate == 0 else int(uniques.stop[u])
         centre = median
-        widening = median_variance + 0.25 * bijvoet
-        if bijvoet > 0.0 and kept_sums(weights, first, stop)[2] >= 2:
+        if bijvoet > 0.0 and stop - first >= 2:
             # I(+) may differ from I(−) as a whole, as far as the anomalous signal allows.
-            own = weighted_median(weights.value, weights.variance, weights.rejection, first, stop)
+            own = weighted_median(weights.value, weights.variance, first, stop)
             reach = 0.5 * model.outlier_sigmas * sqrt(bijvoet)
             centre = min(max(own, median - reach), median + reach)
         level = max(centre, 0.0)
-        # Errors of strong reflections are factors, so the limit is further above than below.
-        stretch = exp(min(model.outlier_sigmas * model.outlier_b, 10.0))
         above = level * (stretch - 1.0)
         below = level * (1.0 - 1.0 / stretch)
         for i in range(first, stop):
@@ -99,7 +97,7 @@ def _reject_far_from_median(
             deviation = weights.value[i] - centre
             relative = above if deviation > 0.0 else below
             limit = model.outlier_sigmas * model.outlier_sigmas * additive + relative * relative
-            if weights.rejection[i] == KEPT and deviation * deviation > limit:
+            if deviation * deviation > limit:
                 weights.rejection[i] = OUTLIER
                 rejected += 1
     return rejected
@@ -134,9 +132,14 @@ def reject_by_wilson(
 
 
 def widen_discordant(
-    uniques: UniqueReflections, u: int, weights: Weights, model: NoiseModel, mean: float
-) -> bool:
-    """Raises the variances of two fulls that contradict each other, and returns whether it did.
+    uniques: UniqueReflections,
+    u: int,
+    weights: Weights,
+    model: NoiseModel,
+    mean: float,
+    are_mates: bool,
+) -> float:
+    """Raises the variances of two fulls that contradict each other. Returns the factor, or else 0.
 
     Nothing says which of the two is wrong, so both stay, and their σ must cover the difference.
     """
@@ -149,58 +152,54 @@ def widen_discordant(
             difference = weights.value[i] - difference
             variance += weights.variance[i]
     allowed = variance + 2.0 * mean * mean * (model.outlier_b * model.outlier_b - model.b * model.b)
-    if kept_sums(weights, first, int(uniques.first_minus[u]))[2] == 1:
+    if are_mates:
         allowed += bijvoet_variance(uniques, u, model, mean)
     if difference * difference <= model.outlier_sigmas * model.outlier_sigmas * allowed:
-        return False
+        return 0.0
+    widening = difference * difference / variance
     for i in range(first, stop):
-        weights.variance[i] = weights.variance[i] * (difference * difference / variance)
-    return True
+        weights.variance[i] = weights.variance[i] * widening
+    return widening
 
 
 # Values whose variance is within this factor of the smallest count equally.
 _EQUAL_VARIANCES = 4.0
 
 
-def weighted_median(values: F32, variances: F32, rejections: U8, first: int, stop: int) -> float:
-    """Returns the median of the values that are not rejected, without scratch memory.
+def weighted_median(values: F32, variances: F32, first: int, stop: int) -> float:
+    """Returns the median of one or more values, without scratch memory.
 
     Values far less precise than the best are weighted by 1/σ, and the others equally. This is a
     quickselect that narrows a range of values instead of moving rows. Where the weight divides
     evenly between two values it returns the larger, since a lost spot is likelier than a false one.
     """
     good = inf
-    pivot = 0.0
     for i in range(first, stop):
-        if rejections[i] == KEPT:
-            good = min(good, _EQUAL_VARIANCES * variances[i])
-            pivot = float(values[i])
+        good = min(good, _EQUAL_VARIANCES * variances[i])
+    pivot = float(values[stop - 1])
     low = -inf
     high = inf
     for _ in range(first, stop):
         total = 0.0
         below = 0.0
         above = 0.0
-        lower_pivot = pivot
-        upper_pivot = pivot
+        lower, upper = stop - 1, stop - 1
+        # The comparisons go either way at random, so nothing here branches on them.
         for i in range(first, stop):
-            if rejections[i] == KEPT:
-                value = float(values[i])
-                weight = 1.0 if variances[i] <= good else sqrt(good / variances[i])
-                total += weight
-                if value < pivot:
-                    below += weight
-                    lower_pivot = value if value > low else lower_pivot
-                elif value > pivot:
-                    above += weight
-                    upper_pivot = value if value < high else upper_pivot
+            value = float(values[i])
+            weight = 1.0 if variances[i] <= good else sqrt(good / variances[i])
+            total += weight
+            below += weight * float(value < pivot)
+            above += weight * float(value > pivot)
+            lower += (i - lower) * int((value < pivot) & (value > low))
+            upper += (i - upper) * int((value > pivot) & (value < high))
         # The margins keep rounding from deciding between the two halves of an even split.
         if below > 0.500001 * total:
             high = pivot
-            pivot = lower_pivot
+            pivot = float(values[lower])
         elif above > 0.499999 * total:
             low = pivot
-            pivot = upper_pivot
+            pivot = float(values[upper])
         else:
             break
     return pivot

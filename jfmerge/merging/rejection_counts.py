@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import isfinite, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.compute.kernel import CountKernel, ItemKernel, SumKernel
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.rejection_codes import (
     CODES,
@@ -61,11 +61,8 @@ def cut_block(weighted: WeightedBlock, max_inverse_d2: float) -> WeightedBlock:
 
 
 def _counting_bytes(weighted: WeightedBlock) -> int:
-    """Returns the memory for counting, which converts the detector's cell numbers to wider
-    integers.
-    """
     block = weighted.block
-    return len(block.unique) * max(24, 4 + block.device.group_bytes) + block.by_frame.sum_bytes(2)
+    return len(block.unique) * (4 + block.device.group_bytes) + block.by_frame.sum_bytes(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,27 +119,19 @@ def _frame_terms(i: int, unique: I32, weights: Weights, means: Means) -> tuple[f
 _SIDE = 48
 _CELLS = 2 * _SIDE * _SIDE
 # No detector has so many pixels on a side; such a position is a placeholder.
-_FARTHEST = 65536.0
+_FARTHEST = 65536
 
 
 def map_rejections(weighted: WeightedBlock) -> RejectionMap | None:
     """Returns the block's map. Cells are a power of two wide, so those of any two blocks nest."""
-    device, fulls, rejection = (
-        weighted.block.device,
-        weighted.block.fulls,
-        weighted.weights.rejection,
-    )
-    if len(rejection) == 0:
+    device, fulls = weighted.block.device, weighted.block.fulls
+    given, rows = (fulls.x, fulls.y, weighted.weights.rejection), len(fulls.x)
+    reached = np.flatnonzero(_reach_cells(device, rows, _FARTHEST // _SIDE + 1, *given))
+    if len(reached) == 0:
         return None
-    cells = device.empty(len(rejection), np.int32)
-    _farthest_pixels(device, len(rejection), fulls.x, fulls.y, rejection, cells)
-    farthest = int(cells.max())
-    if farthest < 0:
-        return None
-    size = 1 << (farthest // _SIDE).bit_length()
-    _detector_cells(device, len(rejection), fulls.x, fulls.y, rejection, size, cells)
-    kept, outliers = device.histogram(cells, _CELLS).reshape(2, _SIDE, _SIDE)
-    return RejectionMap(size, kept + outliers, outliers)
+    bits = int(reached[-1]).bit_length()
+    kept, outliers = _detector_cells(device, rows, _CELLS, *given, bits).reshape(2, _SIDE, _SIDE)
+    return RejectionMap(1 << bits, kept + outliers, outliers)
 
 
 def join_maps(maps: Iterable[RejectionMap | None]) -> RejectionMap | None:
@@ -153,28 +142,31 @@ def join_maps(maps: Iterable[RejectionMap | None]) -> RejectionMap | None:
     size = max(part.cell_pixels for part in parts)
     fulls, outliers = np.zeros((2, _SIDE, _SIDE), np.int64)
     for part in parts:
-        cell = np.arange(_SIDE) * part.cell_pixels // size
-        np.add.at(fulls, np.ix_(cell, cell), part.fulls)
-        np.add.at(outliers, np.ix_(cell, cell), part.outliers)
+        # Adds the cells that fall into one of the widest.
+        starts = np.arange(0, _SIDE, size // part.cell_pixels)
+        for total, own in ((fulls, part.fulls), (outliers, part.outliers)):
+            wider = np.add.reduceat(np.add.reduceat(own, starts), starts, axis=1)
+            total[: len(starts), : len(starts)] += wider
     slow, fast = (used.max() + 1 for used in np.nonzero(fulls))
     return RejectionMap(size, fulls[:slow, :fast], outliers[:slow, :fast])
 
 
-@ItemKernel
-def _farthest_pixels(i: int, x: F32, y: F32, rejection: U8, pixel: I32) -> None:
-    """Gives the larger coordinate of each full, or −1 for one that the map does not count."""
-    pixel[i] = -1
+def _farthest_pixel(x: F32, y: F32, rejection: U8, i: int) -> int:
+    """Returns the larger coordinate of a full, or −1 for one that the map does not count."""
     judged = rejection[i] == KEPT or rejection[i] == OUTLIER or rejection[i] == WILSON_OUTLIER
-    if judged and isfinite(float(x[i]) + float(y[i])):
-        farthest = max(float(x[i]), float(y[i]))
-        if min(float(x[i]), float(y[i])) >= 0.0 and farthest < _FARTHEST:
-            pixel[i] = int(farthest)
+    if judged and x[i] >= 0.0 and y[i] >= 0.0 and x[i] < _FARTHEST and y[i] < _FARTHEST:
+        return int(max(float(x[i]), float(y[i])))
+    return -1
 
 
-@ItemKernel
-def _detector_cells(i: int, x: F32, y: F32, rejection: U8, size: int, cells: I32) -> None:
-    if cells[i] < 0:
-        cells[i] = _CELLS
-    else:
-        row = int(y[i]) // size + (0 if rejection[i] == KEPT else _SIDE)
-        cells[i] = row * _SIDE + int(x[i]) // size
+@CountKernel
+def _reach_cells(i: int, x: F32, y: F32, rejection: U8) -> int:
+    return _farthest_pixel(x, y, rejection, i) // _SIDE
+
+
+@CountKernel
+def _detector_cells(i: int, x: F32, y: F32, rejection: U8, bits: int) -> int:
+    if _farthest_pixel(x, y, rejection, i) < 0:
+        return -1
+    row = (int(y[i]) >> bits) + (0 if rejection[i] == KEPT else _SIDE)
+    return row * _SIDE + (int(x[i]) >> bits)

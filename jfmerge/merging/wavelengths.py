@@ -7,19 +7,22 @@ edge, and whoever measures there collects a complete data set at each wavelength
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import gemmi
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, declares, row_bytes
+from jfmerge.compute.kernel import CountKernel
+from jfmerge.merging.delta_cc_half import Links, link_fulls, linking_bytes
 from jfmerge.merging.error_model import ErrorModel, converged_noise
 from jfmerge.merging.means import WeightedBlock, compute_means, means_bytes
 from jfmerge.merging.rejection_counts import cut_block
 from jfmerge.merging.unique_reflections import Fulls, UniqueBlock
-from jfmerge.merging.weights import NoiseModel
-from jfmerge.records.arrays import F32, Mask
-from jfmerge.records.sweep import Sweep, frame_offsets, part_of_frames, wavelength_gaps
+from jfmerge.merging.weights import NoiseModel, WilsonCells
+from jfmerge.records.arrays import F32, I32, I64, Mask
+from jfmerge.records.sweep import Sweep, wavelength_gaps
 
 # In Å, and relative above 1 Å. Rounding to three decimals moves a wavelength by up to 0.0005 Å.
 _CLOSE = 6e-4
@@ -32,36 +35,36 @@ _MIN_STEP = 2.0
 _CALCIUM, _URANIUM = 20, 92
 
 
-def data_set_sweeps(
-    sweeps: Sequence[Sweep], reflections: Callable[[list[int]], int]
-) -> list[list[int]]:
+def data_set_sweeps(sweeps: Sequence[Sweep], reflections: Callable[[I32], I64]) -> list[list[int]]:
     """Returns the sweeps of each data set, in the order of their first sweeps.
 
-    `reflections` counts the unique reflections that a list of sweeps has measured.
+    `reflections` takes a label for each sweep, and counts the unique reflections of each label.
     """
     sets = sweeps_by_wavelength(sweeps)
     if len(sets) == 1:
         return sets
+    label = np.empty(len(sweeps), np.int32)
+    label[np.concatenate(sets)] = np.arange(len(sets)).repeat(list(map(len, sets)))
+    count = reflections(label)
     # A set whose sweeps were all left out does not affect the others.
-    count = {own[0]: reflections(own) for own in sets}
-    found = [own for own in sets if not count[own[0]]]
-    wavelength = {own[0]: common_wavelength([sweeps[n] for n in own]) for own in sets}
-    close: list[list[list[int]]] = []
-    before = -np.inf
-    for own in sorted((own for own in sets if count[own[0]]), key=lambda own: wavelength[own[0]]):
-        if wavelength[own[0]] - before > _CLOSE * max(before, 1):
+    found = [own for own, measured in zip(sets, count, strict=True) if not measured]
+    wavelength = [common_wavelength([sweeps[n] for n in own]) for own in sets]
+    close: list[list[int]] = []
+    group, before = np.zeros(len(sets), np.int32), -np.inf
+    for n in sorted(np.flatnonzero(count).tolist(), key=wavelength.__getitem__):
+        if wavelength[n] - before > _CLOSE * max(before, 1):
             close.append([])
-        close[-1].append(own)
-        before = wavelength[own[0]]
-    for near in close:
+        close[-1].append(n)
+        group[n], before = len(close) - 1, wavelength[n]
+    together = cache(lambda: reflections(group[label]))
+    for number, near in enumerate(close):
         whole = []
-        if len(near) > 1 and any(is_at_edge(wavelength[own[0]]) for own in near):
-            together = reflections([n for own in near for n in own])
-            whole = [own[0] for own in near if count[own[0]] >= _WHOLE * together]
-        joined: dict[int, list[int]] = {first: [] for first in whole or near[0][:1]}
-        for own in near:
-            distances = {first: abs(wavelength[first] - wavelength[own[0]]) for first in joined}
-            joined[min(distances, key=distances.__getitem__)] += own
+        if len(near) > 1 and any(is_at_edge(wavelength[n]) for n in near):
+            whole = [n for n in near if count[n] >= _WHOLE * together()[number]]
+        joined: dict[int, list[int]] = {first: [] for first in whole or near[:1]}
+        for n in near:
+            distances = {first: abs(wavelength[first] - wavelength[n]) for first in joined}
+            joined[min(distances, key=distances.__getitem__)] += sets[n]
         found += map(sorted, joined.values())
     return sorted(found)
 
@@ -72,6 +75,7 @@ def are_apart(one: Sweep, other: Sweep) -> bool:
     return low > 0 and high - low > _CLOSE * max(low, 1)
 
 
+@cache
 def is_at_edge(wavelength: float) -> bool:
     """Returns whether f″ of any element from Ca to U has a step within 30 eV of this wavelength."""
     energy = gemmi.hc / wavelength
@@ -87,6 +91,7 @@ class ScaledBlock:
     """A block with the correction that multiplies each of its fulls."""
 
     block: UniqueBlock
+    cells: WilsonCells
     factor: F32
 
 
@@ -100,7 +105,8 @@ def sweeps_by_wavelength(sweeps: Sequence[Sweep]) -> list[list[int]]:
     distinct, position = np.unique(given, return_inverse=True)
     # Only a gap separates two sets, so a slow drift over many sweeps does not.
     label = np.cumsum([0, *wavelength_gaps(distinct)])[position]
-    return sorted(np.flatnonzero(label == n).tolist() for n in range(label.max() + 1))
+    sets = np.split(np.argsort(label, kind="stable"), np.bincount(label).cumsum()[:-1])
+    return sorted(own.tolist() for own in sets)
 
 
 def common_wavelength(sweeps: Sequence[Sweep]) -> float:
@@ -110,15 +116,20 @@ def common_wavelength(sweeps: Sequence[Sweep]) -> float:
 
 def frames_of_sweeps(sweeps: Sequence[Sweep], chosen: Sequence[int]) -> Mask:
     """Returns a mask over all frames of the job that marks those of the chosen sweeps."""
-    return np.isin(part_of_frames(frame_offsets(sweeps)), chosen)
+    return np.isin(np.arange(len(sweeps)), chosen).repeat([sweep.frames for sweep in sweeps])
 
 
-@declares(lambda weighted, _: 32 * len(weighted.block.unique))
-def reflections_on_frames(weighted: WeightedBlock, frames: Mask) -> int:
-    """Returns how many of the block's unique reflections have a full on these frames."""
-    block, device = weighted.block, weighted.block.device
-    rows = device.where(device.upload(frames).take(block.fulls.frame))
-    return len(device.run_starts(block.unique.take(rows))) - 1
+@declares(lambda weighted, _: linking_bytes(weighted.block))
+def reflections_in_parts(weighted: WeightedBlock, part_of_frame: I32) -> I64:
+    """Returns how many of the block's unique reflections have a full in each part of the frames."""
+    block, parts = weighted.block, int(part_of_frame.max()) + 1
+    links = link_fulls(block, part_of_frame)
+    return _part_of_first(block.device, len(block.unique), parts, links)
+
+
+@CountKernel
+def _part_of_first(i: int, links: Links) -> int:
+    return int(links.part[i]) if links.earlier[i] < 0 else -1
 
 
 def _selection_bytes(weighted: WeightedBlock, _: Mask) -> int:
@@ -145,12 +156,12 @@ def fulls_on_frames(weighted: WeightedBlock, frames: Mask) -> ScaledBlock:
         uniques=block.uniques._replace(**starts),
         by_frame=device.group_by(fulls.frame, len(frames)),
     )
-    return ScaledBlock(own, weighted.weights.factor.take(rows))
+    return ScaledBlock(own, weighted.cells, weighted.weights.factor.take(rows))
 
 
 @declares(lambda scaled, _: means_bytes(scaled.block))
 def means_of_scaled(scaled: ScaledBlock, noise: NoiseModel) -> WeightedBlock:
-    return compute_means(scaled.block, scaled.factor, noise)
+    return compute_means(scaled.block, scaled.cells, scaled.factor, noise)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

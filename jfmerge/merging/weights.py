@@ -7,7 +7,7 @@ For a full that is multiplied by the factor f, of a reflection whose mean intens
   M    = Σ (I / σ′²) / Σ (1 / σ′²)
 
 Variances are taken at the mean and not at the full's own intensity, which would bias the mean low.
-All functions but `starting_model` are called from kernels.
+All functions but `starting_model` and `wilson_cells` are called from kernels.
 """
 
 from math import inf, sqrt
@@ -15,9 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfmerge.compute.blocks import declares
+from jfmerge.compute.device import Grouping
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.merging.rejection_codes import KEPT
-from jfmerge.merging.unique_reflections import Fulls, UniqueReflections
-from jfmerge.records.arrays import F32, F64, U8
+from jfmerge.merging.unique_reflections import Fulls, UniqueBlock, UniqueReflections
+from jfmerge.records.arrays import F32, F64, I32, U8
 from jfmerge.symmetry.indices import Symmetry, cube_cell, reciprocal_vector, unpack_index
 
 SHELLS = 32
@@ -72,17 +75,35 @@ def bijvoet_variance(uniques: UniqueReflections, u: int, model: NoiseModel, mean
     return model.bijvoet[shell_of(uniques, u, model)] * max(mean, 0.0)
 
 
-def wilson_cell(uniques: UniqueReflections, u: int, symmetry: Symmetry, model: NoiseModel) -> int:
-    """Returns a reflection's position in `NoiseModel.wilson_limit`.
+class WilsonCells(NamedTuple):
+    """The position of each unique reflection of a block in `NoiseModel.wilson_limit`.
 
     Reflections are binned by resolution, by direction to allow for anisotropy, and by the parity of
     the indices to allow for translational symmetry.
     """
+
+    cell: I32
+    grouping: Grouping
+
+
+@declares(lambda block, _: len(block.uniques.key) * (4 + block.device.group_bytes))
+def wilson_cells(block: UniqueBlock, model: NoiseModel) -> WilsonCells:
+    """Returns the cells, which serve every model that has the shells of this one."""
+    device, count = block.device, len(block.uniques.key)
+    cell = device.empty(count, np.int32)
+    _find_cells(device, count, block.uniques, block.symmetry, device.upload_record(model), cell)
+    return WilsonCells(cell, device.group_by(cell, SHELLS * DIRECTIONS * PARITIES))
+
+
+@ItemKernel
+def _find_cells(
+    u: int, uniques: UniqueReflections, symmetry: Symmetry, model: NoiseModel, cell: I32
+) -> None:
     h, k, l = unpack_index(int(uniques.key[u]))
     x, y, z = reciprocal_vector(symmetry.reciprocal_axes, 0, h, k, l)
     direction = cube_cell(x, y, z, 3) % DIRECTIONS
     parity = 4 * (h & 1) + 2 * (k & 1) + (l & 1)
-    return (shell_of(uniques, u, model) * DIRECTIONS + direction) * PARITIES + parity
+    cell[u] = (shell_of(uniques, u, model) * DIRECTIONS + direction) * PARITIES + parity
 
 
 class Weights(NamedTuple):
@@ -106,34 +127,28 @@ def counting_variance(fulls: Fulls, weights: Weights, i: int, level: float) -> f
     return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + unrecorded * unrecorded
 
 
-def weighted_mean(
+def weighted_sums(
     fulls: Fulls, weights: Weights, model: NoiseModel, first: int, stop: int, mean: float
-) -> float:
-    """Sets σ′² of these fulls for a true intensity of `mean`, and returns their weighted mean."""
+) -> tuple[float, float, int]:
+    """Sets σ′² of these fulls for a true intensity of `mean`.
+
+    Returns Σ w I, Σ w and the number of those that are not rejected, with w = 1 / σ′².
+    """
     level = max(mean, 0.0)
     systematic = model.b * level * model.b * level
-    top = 0.0
-    bottom = 0.0
-    for i in range(first, stop):
-        of_frame = model.frame_error[fulls.frame[i]] * level
-        counting = counting_variance(fulls, weights, i, level) + of_frame * of_frame / model.a
-        variance = model.a * counting + systematic
-        weights.counting_variance[i] = counting
-        weights.variance[i] = variance
-        weight = 1.0 / variance if weights.rejection[i] == KEPT else 0.0
-        top += weight * weights.value[i]
-        bottom += weight
-    return quotient(top, bottom)
-
-
-def kept_sums(weights: Weights, first: int, stop: int) -> tuple[float, float, int]:
-    """Returns Σ w I, Σ w and the number of the fulls that are not rejected, with w = 1 / σ′²."""
+    per_frame_error = level * level / model.a
     top = 0.0
     bottom = 0.0
     count = 0
     for i in range(first, stop):
+        of_frame = float(model.frame_error[fulls.frame[i]])
+        counting = counting_variance(fulls, weights, i, level)
+        counting += of_frame * of_frame * per_frame_error
+        variance = model.a * counting + systematic
+        weights.counting_variance[i] = counting
+        weights.variance[i] = variance
         if weights.rejection[i] == KEPT:
-            weight = 1.0 / weights.variance[i]
+            weight = 1.0 / variance
             top += weight * weights.value[i]
             bottom += weight
             count += 1

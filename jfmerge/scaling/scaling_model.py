@@ -20,10 +20,10 @@ from jfmerge.merging.wavelengths import (
     WavelengthFulls,
     data_set_sweeps,
     frames_of_sweeps,
-    reflections_on_frames,
+    reflections_in_parts,
 )
-from jfmerge.merging.weights import NoiseModel, starting_model
-from jfmerge.records.arrays import F32, F64, I32, Mask
+from jfmerge.merging.weights import NoiseModel, WilsonCells, starting_model, wilson_cells
+from jfmerge.records.arrays import F32, F64, I32, I64, Mask
 from jfmerge.records.sweep import Sweep, frame_offsets
 from jfmerge.scaling.correction_table import (
     LocatedBlock,
@@ -103,6 +103,7 @@ class ScalingModel:
             own = slice(part.first, part.stop)
             frame_error[own] = np.hypot(frame_error[own], part.relative_error)
         self.noise = starting_model(extent.max_inverse_d2, frame_error, merge.outlier_sigmas)
+        self._cells = blocks.map(wilson_cells, self.noise)
         self.errors = ErrorModel()
         self.crossover: float | None = None
         self.rounds = 0
@@ -175,7 +176,8 @@ class ScalingModel:
             if self._factors is None or not all(map(is_, corrections, self._factors[0])):
                 self._factors = None
                 self._factors = corrections, self._located.map(correction_factors, *corrections)
-            self._weighted = model, self._located.map(_means, self._factors[1].each(), noise)
+            given = self._cells.each(), self._factors[1].each(), noise
+            self._weighted = model, self._located.map(_means, *given)
         return self._weighted[1]
 
     def fit_corrections(self) -> None:
@@ -221,10 +223,9 @@ class ScalingModel:
 
     @cached_property
     def _data_set_sweeps(self) -> list[list[int]]:
-        def reflections(own: list[int]) -> int:
-            return total(
-                self.weighted(), reflections_on_frames, frames_of_sweeps(self._sweeps, own)
-            )
+        def reflections(part_of_sweep: I32) -> I64:
+            parts = part_of_sweep.repeat(np.diff(self._offsets))
+            return total(self.weighted(), reflections_in_parts, parts)
 
         return data_set_sweeps(self._sweeps, reflections)
 
@@ -273,5 +274,7 @@ def _with_screw_axes(located: LocatedBlock, symmetry: Symmetry) -> LocatedBlock:
 
 
 @declares(lambda located, *_: means_bytes(located.block))
-def _means(located: LocatedBlock, factor: F32, noise: NoiseModel) -> WeightedBlock:
-    return compute_means(located.block, factor, noise)
+def _means(
+    located: LocatedBlock, cells: WilsonCells, factor: F32, noise: NoiseModel
+) -> WeightedBlock:
+    return compute_means(located.block, cells, factor, noise)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jfmerge.merging.means import compute_means
 from jfmerge.merging.unique_reflections import Fulls, gather_uniques
-from jfmerge.merging.weights import starting_model
+from jfmerge.merging.weights import starting_model, wilson_cells
 from jfmerge.symmetry.crystal import Crystal
 
 CRYSTAL = Crystal("P 1", (40.0, 45.0, 50.0, 80.0, 85.0, 95.0))
@@ -45,7 +45,7 @@ def noise_model(a, b):
 
 def weighted(block, noise):
     unscaled = block.device.upload(np.ones(len(block.unique), np.float32))
-    return compute_means(block, unscaled, noise)
+    return compute_means(block, wilson_cells(block, noise), unscaled, noise)
 
 
 def weighted_mean(intensity, a, b):

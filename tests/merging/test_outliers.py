@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jfmerge.merging.rejection_codes import KEPT, OUTLIER
+from jfmerge.merging.rejection_codes import OUTLIER
 from tests.helpers import TRICLINIC, against_truth, altered, clean, merge, merged_fulls, positions
 from tests.kernels import find_medians
 from tests.merging import blocks
@@ -66,19 +66,16 @@ def test_the_weighted_median_matches_a_sort(device, weights):
     # Rounded, so that values repeat.
     values = rng.normal(0, 8, starts[-1]).round().astype(np.float32)
     variances = rng.lognormal(0, 2 * (weights == "varied"), len(values)).astype(np.float32)
-    rejections = np.where(rng.random(len(values)) < 0.2, OUTLIER, KEPT).astype(np.uint8)
-    rejections[starts[:-1]] = KEPT
 
     expected = []
     for rows in np.split(np.arange(len(values)), starts[1:-1]):
-        kept = rows[rejections[rows] == KEPT]
-        kept = kept[np.argsort(values[kept])]
+        kept = rows[np.argsort(values[rows])]
         # Values within a factor of 2 in σ of the best count equally.
         sigmas = variances[kept].astype(float) ** 0.5
         running = np.cumsum(1 / np.maximum(sigmas, 2 * sigmas.min()))
         expected.append(values[kept[np.searchsorted(running, running[-1] / 2, side="right")]])
     found = device.empty(len(expected), np.float64)
-    columns = map(device.upload, (starts, values, variances, rejections))
+    columns = map(device.upload, (starts, values, variances))
     find_medians(device, len(expected), *columns, found)
     assert_array_equal(device.download(found), expected)
 

@@ -119,6 +119,6 @@ def test_separating_and_cutting_take_no_more_than_they_declare(device):
     ]
     options = {"device": device.name, "space_group": "input"}
     found = measure_memory([one.summed_fulls() for one in inputs], options)
-    steps = {"reflections_on_frames", "fulls_on_frames", "means_of_scaled", "cut_block"}
+    steps = {"reflections_in_parts", "fulls_on_frames", "means_of_scaled", "cut_block"}
     assert steps <= {step["step"] for step in found}
     assert [step for step in found if step["least_ratio"] < 1] == []

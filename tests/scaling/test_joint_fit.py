@@ -14,7 +14,7 @@ from scipy.special import sph_harm_y
 from jfmerge.compute.blocks import LocalBlocks
 from jfmerge.merging.means import compute_means
 from jfmerge.merging.unique_reflections import NO_FOLD, gather_uniques
-from jfmerge.merging.weights import starting_model
+from jfmerge.merging.weights import starting_model, wilson_cells
 from jfmerge.pipeline.scaling_pass import make_fulls
 from jfmerge.records.reflections import MemorySource
 from jfmerge.records.sweep import middle_angles, rotate
@@ -68,7 +68,8 @@ def linearised(device):
     located = locate_block(block, layout, terms.bases)
     noise = starting_model(extent.max_inverse_d2, np.zeros(160), 6.0)
     noise.bijvoet[:] = BIJVOET
-    weighted = compute_means(block, device.upload(np.ones(len(block.unique), np.float32)), noise)
+    unscaled = device.upload(np.ones(len(block.unique), np.float32))
+    weighted = compute_means(block, wilson_cells(block, noise), unscaled, noise)
     fit = fit_block(weighted, located, NO_FOLD)
 
     frame, b_derivative, surfaces = map(device.download, located.full_cells[:3])
