@@ -7,6 +7,7 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, declares
 from jfmerge.merging.cones import axes_follow_anisotropy, principal_cones
+from jfmerge.merging.diagnoses import CrystalFaults, examine_crystal, examining_bytes
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.free_flags import usable_free_flags
 from jfmerge.merging.means import WeightedBlock
@@ -44,10 +45,12 @@ def make_data_set(
     crystal: Crystal,
     find_d_min: bool,
     reference: Reference | None,
+    has_twin_law: bool | None,
     clock: StageClock,
-) -> tuple[DataSet | None, Blocks[WeightedBlock]]:
-    """Returns the data set, or None if no full is left, and the blocks with their final rejections.
+) -> tuple[DataSet | None, CrystalFaults | None, Blocks[WeightedBlock]]:
+    """Returns the data set, its diagnoses, and the blocks with their final rejections.
 
+    The data set is None if no full is left. It is not examined if `has_twin_law` is None.
     With `find_d_min` the data are cut where CC½ falls to 0.3. Free flags come from `reference` if
     it has any.
     """
@@ -56,7 +59,7 @@ def make_data_set(
         table = merged_table(weighted, crystal)
         ((limits, merged),) = table.collect(_limits_and_merged, find_d_min, wavelength)
         if limits is None:
-            return None, weighted
+            return None, None, weighted
         if limits.cut is not None:
             del weighted, table
             fulls = fulls.cut(limits.cut)
@@ -70,7 +73,7 @@ def make_data_set(
             merged = replace(merged, free_flag=flags)
 
     with clock.stage("statistics"):
-        ((overall, shells),) = table.collect(_statistics)
+        ((overall, shells, faults),) = table.collect(_statistics, has_twin_law)
     data_set = DataSet(
         sweeps=fulls.sweeps,
         merged=merged,
@@ -81,7 +84,7 @@ def make_data_set(
         inherited_flags=inherited,
         notices=notices,
     )
-    return data_set, weighted
+    return data_set, faults, weighted
 
 
 def without_friedel_mates(data_set: DataSet) -> DataSet:
@@ -131,6 +134,13 @@ def _merged(table: MergedTable, wavelength: float) -> MergedReflections:
     return merged_reflections(table, fit_prior(table.data), wavelength)
 
 
-@declares(lambda table: len(table.data) * statistics_bytes(table.data.device))
-def _statistics(table: MergedTable) -> tuple[ShellStatistics, list[ShellStatistics]]:
-    return merging_statistics(table)
+def _statistics_bytes(table: MergedTable, _: bool | None) -> int:
+    return max(len(table.data) * statistics_bytes(table.data.device), examining_bytes(table.data))
+
+
+@declares(_statistics_bytes)
+def _statistics(
+    table: MergedTable, has_twin_law: bool | None
+) -> tuple[ShellStatistics, list[ShellStatistics], CrystalFaults | None]:
+    faults = None if has_twin_law is None else examine_crystal(table.data, has_twin_law)
+    return *merging_statistics(table), faults

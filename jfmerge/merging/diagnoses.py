@@ -6,23 +6,18 @@ anomalous signal and radiation damage are here. docs/diagnoses.md gives the limi
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from math import expm1
 
 import numpy as np
 
-from jfmerge.merging.patterson import PattersonPeak, highest_peak
+from jfmerge.compute.blocks import row_bytes
+from jfmerge.merging.falloff import MIN_REFLECTIONS, Normalised, fit_falloff
+from jfmerge.merging.intensities import Columns, Intensities
+from jfmerge.merging.patterson import PattersonPeak, highest_peak, map_bytes
 from jfmerge.merging.statistics import ShellStatistics
 from jfmerge.merging.twinning import Twinning, find_twinning
-from jfmerge.merging.wilson import (
-    Anisotropy,
-    Intensities,
-    Wilson,
-    find_anisotropy,
-    fit_falloff,
-    wilson_plot,
-)
-from jfmerge.records.arrays import F64, Mask
+from jfmerge.merging.wilson import Anisotropy, Wilson, find_anisotropy, wilson_plot
+from jfmerge.records.arrays import F64, I64, Mask
 
 
 @dataclass(frozen=True)
@@ -35,12 +30,20 @@ class CrystalFaults:
     twinning: Twinning | None = None
 
 
+def examining_bytes(data: Intensities) -> int:
+    """Returns the most bytes that `examine_crystal` holds."""
+    return len(data) * (row_bytes(Columns) + row_bytes(Normalised) + 20) + map_bytes(data)
+
+
 def examine_crystal(data: Intensities, has_twin_law: bool) -> CrystalFaults:
-    """Returns the diagnoses. Each allows for what those before it have found."""
-    falloff = fit_falloff(data)
-    if falloff is None:
+    """Returns the diagnoses of the reflections that are not on ice rings. Each allows for what
+    those before it have found.
+    """
+    if data.clear < MIN_REFLECTIONS:
         return CrystalFaults()
-    d_min, peak = float(data.inverse_d2.max() ** -0.5), highest_peak(data, falloff)
+    data = data.without_ice()
+    falloff = fit_falloff(data)
+    d_min, peak = data.highest**-0.5, highest_peak(data, falloff)
     return CrystalFaults(
         wilson_plot(falloff, d_min),
         find_anisotropy(falloff, d_min),
@@ -114,26 +117,31 @@ def find_damage(b: F64, used: Mask, offsets: Sequence[int], d_min: float) -> Dam
 
     `offsets` are the first frames of the sweeps, followed by the number of frames.
     """
-    rises = np.array([_rise(b[start:stop], used[start:stop]) for start, stop in pairwise(offsets)])
+    rises = _rises(b, np.flatnonzero(used), offsets)
     per_log_loss = 2 * d_min**2
     limit = np.clip(_HARMFUL_RISE, _MIN_LOG_LOSS * per_log_loss, _MAX_LOG_LOSS * per_log_loss)
     worst = float(rises.max())
     return Damage(
         found=bool(worst > limit),
         b_rise=worst,
-        sweep=int(rises.argmax()) + 1,
+        sweep=int(rises.round(6).argmax()) + 1,
         loss=-expm1(-max(worst, 0) / per_log_loss),
         damaged_sweeps=(np.flatnonzero(rises > limit) + 1).tolist(),
     )
 
 
-def _rise(b: F64, used: Mask) -> float:
-    """Returns the rise of a straight line, since a spline is least certain at its ends."""
-    frames = np.flatnonzero(used)
-    if len(frames) < _MIN_FRAMES:
-        return 0.0
-    centred = frames - frames.mean()
-    return float(centred @ b[frames] / (centred @ centred) * np.ptp(frames))
+def _rises(b: F64, frames: I64, offsets: Sequence[int]) -> F64:
+    """Returns the rise of a straight line through these frames of each sweep, since a spline is
+    least certain at its ends.
+    """
+    starts = frames.searchsorted(offsets)
+    count = np.diff(starts)
+    sweep, rises = np.arange(len(count)).repeat(count), np.zeros(len(count))
+    centred = frames - np.bincount(sweep, frames)[sweep] / count[sweep]
+    fitted = np.flatnonzero(count >= _MIN_FRAMES)
+    moment, spread = (np.bincount(sweep, centred * x)[fitted] for x in (b[frames], centred))
+    rises[fitted] = moment / spread * (frames[starts[fitted + 1] - 1] - frames[starts[fitted]])
+    return rises
 
 
 # The verdict.

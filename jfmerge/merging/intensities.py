@@ -12,6 +12,9 @@ from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import pack_indices
 
+EQUAL_WITHIN = 1e-9
+"""Values of 1/d² that differ by less than this share are equal but for rounding."""
+
 # The bits of positive doubles rise with them. Those that are sorted tell 1/d² apart to 6 × 10⁻¹¹.
 _DROPPED_BITS = 18
 _LEAST_BITS = int(np.float64(2.0**-40).view(np.int64))
@@ -50,6 +53,21 @@ class Intensities:
 
     def __len__(self) -> int:
         return len(self.serial)
+
+    def counts_up_to(self, *limits: float) -> list[int]:
+        """Returns how many reflections lie at or below each 1/d²."""
+        wanted = self.device.upload(np.array(limits) * (1 + EQUAL_WITHIN))
+        found = self.device.xp.searchsorted(self.columns.inverse_d2, wanted)
+        return self.device.download(found).tolist()
+
+    def without_ice(self) -> "Intensities":
+        """Returns the reflections that are clear of ice rings. There must be some."""
+        if self.clear == len(self):
+            return self
+        device, rows = self.device, self.device.where(self.columns.on_ice_ring == 0)
+        columns, serial = device.take(self.columns, rows), self.serial.take(rows)
+        ends = device.extremes(columns.inverse_d2)
+        return Intensities(device, self.crystal, columns, serial, self.clear, *ends)
 
 
 class _Order(NamedTuple):

@@ -6,13 +6,20 @@ phenix.xtriage has them.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
-from math import expm1
+from math import cos, expm1, pi, prod, sqrt
 
 import numpy as np
 
-from jfmerge.merging.wilson import Falloff, Intensities
-from jfmerge.records.arrays import F32, F64, I64
+from jfmerge.compute.device import Device
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.merging.falloff import Falloff, Normalised
+from jfmerge.merging.intensities import Intensities
+from jfmerge.records.arrays import C64, F32, F64, I32, I64, U8
+from jfmerge.records.limits import index_reach
+from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indices import DENOMINATOR, transformed, unpack_index
 
 _D_MIN = 5.0
 _MIN_DISTANCE = 15.0
@@ -20,7 +27,11 @@ _MIN_DISTANCE = 15.0
 _MAX_ORDERS = 40
 _POINTS_PER_SPACING = 3
 _MIN_REFLECTIONS = 50
-_HIGH_POINTS, _CANDIDATES = 2000, 8
+_HIGH_PEAKS, _CANDIDATES = 300, 8
+# Even, so that half a cell is a grid point.
+_GRID_SIZES = sorted(factor << power for factor in (4, 6, 10, 18, 30) for power in range(12))
+_CORNERS = np.array(list(product((-1, 0, 1), repeat=3)))
+_AROUND = np.concatenate([np.zeros((1, 3), int), -np.eye(3, dtype=int), np.eye(3, dtype=int)])
 _EXTREME_SCALE, _EXTREME_POWER = 0.06789, 3.5628
 _MAX_P_VALUE = 0.01
 # The p-value knows nothing of the number of reflections, and a few give high peaks by chance.
@@ -37,7 +48,7 @@ class PattersonPeak:
     strength: float
     """The correlation of the two copies' structure factors that would give this height."""
     position: list[float]
-    """Fractions of the cell."""
+    """Fractions of the cell. Of all its symmetry mates, this is the first in order."""
     distance: float
     """Å from the nearest lattice point."""
     p_value: float
@@ -46,90 +57,178 @@ class PattersonPeak:
     """The height over what chance gives at this position."""
 
 
+def map_bytes(data: Intensities) -> int:
+    """Returns the most bytes that the map takes."""
+    return 12 * prod(size + 4 for size in _grid(data)[1])
+
+
 def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     """Returns the peak, or None if the cell is too small or has too few data at low resolution."""
-    edge = float(np.prod(data.crystal.cell[:3]) ** (1 / 3))
-    d_min = max(_D_MIN, edge / _MAX_ORDERS, data.inverse_d2.max() ** -0.5)
-    data = data.only((data.inverse_d2 <= d_min**-2) & (data.inverse_d2 > (2 * d_min) ** -2))
-    if len(data) < _MIN_REFLECTIONS:
+    device, crystal, (limit, shape) = data.device, data.crystal, _grid(data)
+    first, stop = data.counts_up_to(limit / 4, limit)
+    if stop - first < _MIN_REFLECTIONS:
         return None
-    expected, noise = falloff.expected(data), falloff.typical_sigma(data)
-    weight = expected**2 / (expected**2 + noise**2)
-    # Without the origin peak, which would ripple far out where data are missing.
-    excess = weight * (data.value / expected - 1)
-    origin = (excess + weight).sum()
-    if origin <= 0:
-        return None
-
-    equivalents = data.hkl @ data.rotations
-    shape = [_fast_size(_POINTS_PER_SPACING * edge / d_min) for edge in data.crystal.cell[:3]]
-    positions = _local_maxima(_patterson_map(equivalents, excess, shape))
-    distances = _distances(data, positions)
+    sample = falloff.normalised(data, device.xp.arange(first, stop, dtype=np.int32))
+    reach = index_reach(crystal.cell, limit)
+    positions = _local_maxima(device, _patterson_map(device, crystal, sample, reach, shape), shape)
+    distances = _distances(crystal, positions)
     far = np.flatnonzero(distances > _MIN_DISTANCE)[:_CANDIDATES]
     if len(far) == 0:
         return None
-    waves = np.array([interference(data, position) for position in positions[far]])
-    best = int((waves @ excess).argmax())
-    peak = waves[best] @ excess
-    height = float(np.clip(peak / origin, 1e-3, 0.999))
+
+    copies = (crystal.symmetry.rotations @ positions[far].T).transpose(2, 0, 1)
+    starts = np.arange(len(far) + 1, dtype=np.int32) * (stop - first)
+    by_position = device.segments(device.upload(starts), int(starts[-1]))
+    sums = _peak_terms(by_position, sample, device.upload(copies), copies.shape[1])
+    best = int(sums[0].argmax())
+    peak, origin, variance, weight, wave_weight = sums[:, best].tolist()
+    if origin <= 0:
+        return None
+    height, sigmas = min(max(peak / origin, 1e-3), 0.999), peak / sqrt(variance)
     p_value = -expm1(-((height / (1 - height) / _EXTREME_SCALE) ** -_EXTREME_POWER))
-    variance = np.where(data.centric, 2, 1) + (noise / expected) ** 2
-    sigmas = float(peak / np.sqrt((weight * waves[best]) ** 2 @ variance))
+    mates = np.concatenate([copies[best], -copies[best]])[:, None] + _centrings(crystal)
     return PattersonPeak(
         found=p_value < _MAX_P_VALUE and sigmas > _MIN_SIGMAS,
         height=height,
-        strength=float(np.clip(height * weight.sum() / (weight @ waves[best] ** 2), 0, 1)),
-        position=(positions[far[best]].round(3) % 1).tolist(),
+        strength=min(height * weight / wave_weight, 1.0),
+        position=min(((mates % 1).round(3) % 1).reshape(-1, 3).tolist()),
         distance=float(distances[far[best]]),
         p_value=p_value,
         sigmas=sigmas,
     )
 
 
-def interference(data: Intensities, translation: F64) -> F64:
-    """Returns cos 2π h·t for each reflection, averaged over the symmetry copies of t."""
-    turns = data.rotations @ translation @ data.hkl.T
-    # Single precision makes the cosine several times faster.
-    return np.cos((2 * np.pi * turns).astype(np.float32)).mean(axis=0, dtype=np.float64)
+def interference(copies: F64, first: int, stop: int, key: int) -> float:
+    """For kernels: returns cos 2π h·t, averaged over some rows of the flat (n, 3) copies of t."""
+    h, k, l = unpack_index(key)
+    total = 0.0
+    for n in range(first, stop):
+        turns = h * copies[3 * n] + k * copies[3 * n + 1] + l * copies[3 * n + 2]
+        total += cos(2.0 * pi * (turns - int(turns)))
+    return total / (stop - first)
 
 
-def _fast_size(least: float) -> int:
-    """Returns an even grid size, so that half a cell is a grid point, with small prime factors."""
-    sizes = (factor << power for factor in (2, 6, 10, 18, 30) for power in range(12))
-    return min(size for size in sizes if size >= max(least, 4))
+def _weight(sample: Normalised, j: int) -> float:
+    return 1.0 / (1.0 + sample.noise[j] * sample.noise[j])
 
 
-def _patterson_map(equivalents: I64, coefficients: F64, shape: list[int]) -> F32:
-    half = np.zeros((shape[0], shape[1], shape[2] // 2 + 1), np.complex64)
-    for h, k, l in (equivalents.transpose(2, 0, 1), -equivalents.transpose(2, 0, 1)):
-        upper = l >= 0
-        half[h[upper], k[upper], l[upper]] = np.broadcast_to(coefficients, l.shape)[upper]
-    return np.fft.irfftn(half, shape, axes=(0, 1, 2)).astype(np.float32, copy=False)
-
-
-def _local_maxima(grid: F32) -> F64:
-    """Returns the (n, 3) fractional positions of the peaks, the highest first, each from a parabola
-    along every axis.
-    """
-    flat = grid.ravel()
-    count = min(_HIGH_POINTS, len(flat))
-    points = np.array(np.unravel_index(np.argpartition(flat, -count)[-count:], grid.shape)).T
-    middle = grid[tuple(points.T)][:, None]
-    before, after = (
-        grid[tuple(((points[:, None] + sign * np.eye(3, dtype=int)) % grid.shape).T)].T
-        for sign in (-1, 1)
+@SumKernel
+def _peak_terms(
+    i: int, sample: Normalised, copies: F64, each: int
+) -> tuple[float, float, float, float, float]:
+    """Gives P(t), P(0) with the origin peak, the variance of P(t), Σ w, and Σ w cos² 2π h·t."""
+    position = i // sample.key.size
+    j = i - position * sample.key.size
+    wave = interference(copies, position * each, (position + 1) * each, int(sample.key[j]))
+    weight, value = _weight(sample, j), float(sample.value[j])
+    variance = 1.0 + sample.centric[j] + sample.noise[j] * sample.noise[j]
+    squared = weight * wave * wave
+    return (
+        weight * (value - 1.0) * wave,
+        weight * value,
+        weight * squared * variance,
+        weight,
+        squared,
     )
-    peaks = np.flatnonzero(((middle >= before) & (middle > after)).all(axis=1))
-    peaks = peaks[np.argsort(-middle[peaks, 0], kind="stable")]
-    rise, fall = (middle - before)[peaks], (middle - after)[peaks]
-    return (points[peaks] + (rise - fall) / (2 * (rise + fall))) / np.array(grid.shape, np.float64)
 
 
-def _distances(data: Intensities, positions: F64) -> F64:
+def _grid(data: Intensities) -> tuple[float, list[int]]:
+    """Returns the greatest 1/d² of the map, and its points along each edge of the cell."""
+    edges = data.crystal.cell[:3]
+    limit = min(max(_D_MIN, prod(edges) ** (1 / 3) / _MAX_ORDERS) ** -2, data.highest)
+    least = (_POINTS_PER_SPACING * edge * sqrt(limit) for edge in edges)
+    return limit, [next(size for size in _GRID_SIZES if size >= each) for each in least]
+
+
+def _patterson_map(
+    device: Device, crystal: Crystal, sample: Normalised, reach: list[int], shape: list[int]
+) -> F32:
+    """Returns half of the centrosymmetric map, with a plane more at either end of x.
+
+    A Fourier sum along each axis is a matrix product. At this size that is as fast as an FFT, and
+    needs no plan and no further library.
+    """
+    (h, k, l), (x, y, z) = reach, shape
+    terms = device.zeros((2 * h + 1) * (2 * k + 1) * (l + 1), np.complex64)
+    rotations = device.upload(crystal.symmetry.rotations)
+    _place_terms(device, len(sample.key), sample, rotations, h, k, l, terms.view(np.float32))
+    along_x = device.upload(_waves(x, -h, h).take(np.arange(-1, x // 2 + 2), axis=0))
+    terms = along_x.reshape(-1, 2 * h + 1) @ terms.reshape(2 * h + 1, -1)
+    terms = device.upload(_waves(y, -k, k)).reshape(y, -1) @ terms.reshape(-1, 2 * k + 1, l + 1)
+    # The real part of a product, with complex numbers as pairs.
+    along_z = device.upload(_waves(z, 0, l).conj().view(np.float32)).reshape(z, -1)
+    return (terms.reshape(-1).view(np.float32).reshape(-1, 2 * (l + 1)) @ along_z.T).reshape(-1)
+
+
+@lru_cache(maxsize=16)
+def _waves(points: int, first: int, last: int) -> C64:
+    """Returns exp(2πi n x), of shape (points, orders), for the orders from `first` to `last`."""
+    roots = np.exp(2j * pi / points * np.arange(points)).astype(np.complex64)
+    return roots[np.outer(range(points), range(first, last + 1)) % points]
+
+
+@ItemKernel
+def _place_terms(
+    j: int, sample: Normalised, rotations: I32, most_h: int, most_k: int, most_l: int, terms: F32
+) -> None:
+    """Sets the real part for every equivalent with l ≥ 0. One with l > 0 also stands for −l."""
+    h, k, l = unpack_index(int(sample.key[j]))
+    # Without the origin peak, which would ripple far out where data are missing.
+    excess = _weight(sample, j) * (sample.value[j] - 1.0)
+    for n in range(2 * (rotations.size // 9)):
+        sign = 1 - 2 * (n & 1)
+        p, q, r = transformed(rotations, n >> 1, sign * h, sign * k, sign * l)
+        if r >= 0 and r <= most_l and abs(p) <= most_h and abs(q) <= most_k:
+            at = ((p + most_h) * (2 * most_k + 1) + q + most_k) * (most_l + 1) + r
+            terms[2 * at] = 2.0 * excess if r > 0 else excess
+
+
+def _local_maxima(device: Device, grid: F32, shape: list[int]) -> F64:
+    """Returns the (n, 3) fractional positions of the highest peaks, in that order, each from a
+    parabola along every axis.
+    """
+    _, y, z = shape
+    is_peak = device.empty(len(grid), np.uint8)
+    _mark_peaks(device, len(grid), grid, y, z, is_peak)
+    peaks = device.where(is_peak)
+    heights, peaks = device.download(grid.take(peaks)), device.download(peaks)
+    if len(peaks) > _HIGH_PEAKS:
+        high = heights.argpartition(-_HIGH_PEAKS)[-_HIGH_PEAKS:]
+        heights, peaks = heights[high], peaks[high]
+    sizes = len(grid) // (y * z), y, z
+    points = np.array(np.unravel_index(peaks[(-heights).argsort(kind="stable")], sizes))
+    around: I64 = np.ravel_multi_index(tuple(points[:, None] + _AROUND.T[..., None]), sizes, "wrap")
+    values = device.download(grid.take(device.upload(around))).reshape(len(_AROUND), -1)
+    rise, fall = values[0] - values[1:4], values[0] - values[4:]
+    return ((points + (rise - fall) / (2 * (rise + fall))).T - (1, 0, 0)) / shape
+
+
+@ItemKernel
+def _mark_peaks(i: int, grid: F32, along_y: int, along_z: int, is_peak: U8) -> None:
+    plane, found = along_y * along_z, 0
+    if i >= plane and i < grid.size - plane and _tops(grid, i, i - plane, i + plane):
+        line = i // along_z
+        y, z = line % along_y, i - line * along_z
+        back, ahead = plane if y == 0 else 0, plane if y == along_y - 1 else 0
+        if _tops(grid, i, i - along_z + back, i + along_z - ahead):
+            back, ahead = along_z if z == 0 else 0, along_z if z == along_z - 1 else 0
+            found = 1 if _tops(grid, i, i - 1 + back, i + 1 - ahead) else 0
+    is_peak[i] = found
+
+
+def _tops(grid: F32, at: int, before: int, after: int) -> bool:
+    height = float(grid[at])
+    return height >= float(grid[before]) and height > float(grid[after])
+
+
+def _centrings(crystal: Crystal) -> F64:
+    return crystal.symmetry.centrings / DENOMINATOR
+
+
+def _distances(crystal: Crystal, positions: F64) -> F64:
     """Returns the distance in Å from each position to the nearest lattice point."""
-    corners = np.array(list(product((-1, 0, 1), repeat=3)))
-    lattice = (corners[:, None] + data.centrings).reshape(-1, 3)
-    to_cartesian = np.linalg.inv(data.axes).T
+    lattice = (_CORNERS[:, None] + _centrings(crystal)).reshape(-1, 3)
+    to_cartesian = np.linalg.inv(crystal.symmetry.reciprocal_axes).T
     points, lattice = positions @ to_cartesian, lattice @ to_cartesian
-    squares = (points**2).sum(axis=1)[:, None] - 2 * points @ lattice.T + (lattice**2).sum(axis=1)
-    return np.sqrt(np.maximum(squares.min(axis=1), 0))
+    squares = ((lattice**2).sum(axis=1)[:, None] - 2 * lattice @ points.T).min(axis=0)
+    return np.sqrt(np.maximum(squares + (points**2).sum(axis=1), 0))

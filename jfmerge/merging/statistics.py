@@ -24,7 +24,7 @@ import numpy as np
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.completeness import possible_reflections
-from jfmerge.merging.intensities import Columns, Intensities
+from jfmerge.merging.intensities import EQUAL_WITHIN, Columns, Intensities
 from jfmerge.merging.merge import Agreement, MergedTable, unbias
 from jfmerge.merging.thin_shells import Members, count_up_to
 from jfmerge.records.arrays import F32, F64, I32, I64
@@ -120,7 +120,7 @@ def shell_edges(data: Intensities) -> F64:
     """Returns the edges, in 1/Å², of shells of equal reciprocal volume that span the data."""
     count = min(max(len(data) // _MIN_PER_SHELL, 1), _MAX_SHELLS)
     # The margins keep the limiting reflections, and their equals, inside.
-    low, high = data.lowest**1.5 * (1 - 1e-9), data.highest**1.5 * (1 + 1e-9)
+    low, high = data.lowest**1.5 * (1 - EQUAL_WITHIN), data.highest**1.5 * (1 + EQUAL_WITHIN)
     return np.linspace(low, high, count + 1) ** (2 / 3)
 
 

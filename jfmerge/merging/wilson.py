@@ -1,193 +1,18 @@
-"""The fall-off of intensity with resolution and direction: the Wilson plot, its B and anisotropy.
+"""The Wilson plot, its B and the anisotropy, from the fall-off that `falloff.py` has fitted.
 
-The expected intensity is ⟨I / ε⟩ = k(d) exp(−sᵀ B s / 2), with k free in each shell and B
-traceless. The fit is by quasi-likelihood, with the variance of Wilson's distribution plus that of
-the measurement, so weak and negative intensities enter as they are. The Wilson B is the slope of
-ln(k / the scattering of protein atoms at rest) against −1 / (2 d²). Wilson, Nature 150 (1942) 152.
-
-The tensor of the French–Wilson prior is not used here. It follows the many outer reflections, and
-with it the Wilson B of anisotropic data came out 2 Å² further from cctbx's.
+The Wilson B is the slope of ln(k / the scattering of protein atoms at rest) against −1 / (2 d²).
+Wilson, Nature 150 (1942) 152.
 """
 
 from dataclasses import dataclass
+from functools import cache
+from math import isnan
 
 import gemmi
 import numpy as np
 
-from jfmerge.merging.tensors import allowed_tensors
-from jfmerge.records.arrays import F64, I32, I64, Mask
-from jfmerge.records.merged import MergedReflections
-from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import DENOMINATOR
-
-_GOLDEN = 0.6180339887498949
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Intensities:
-    """The merged reflections that the diagnoses use, sorted by index, with I and σ divided by ε."""
-
-    crystal: Crystal
-    hkl: I64
-    inverse_d2: F64
-    value: F64
-    sigma: F64
-    centric: Mask
-
-    def __len__(self) -> int:
-        return len(self.value)
-
-    def only(self, chosen: Mask) -> "Intensities":
-        rows = np.flatnonzero(chosen)
-        columns = {name: item for name, item in vars(self).items() if name != "crystal"}
-        taken = {name: column.take(rows, axis=0) for name, column in columns.items()}
-        return Intensities(crystal=self.crystal, **taken)
-
-    def thinned(self, whole: int) -> "Intensities":
-        """Returns the innermost `whole`, and as many again for each factor of e in volume."""
-        if len(self) <= whole:
-            return self
-        share = np.partition(self.inverse_d2, whole)[whole] / self.inverse_d2
-        # An irrational step cannot fall in phase with a modulation of the intensities.
-        steps = np.arange(len(self)) * _GOLDEN
-        return self.only(steps - np.floor(steps) < share * np.sqrt(share))
-
-    @property
-    def axes(self) -> F64:
-        """Rows a*, b* and c* in 1/Å, with x along a and z along c*."""
-        return self.crystal.symmetry.reciprocal_axes
-
-    @property
-    def rotations(self) -> I32:
-        """(n, 3, 3), which multiply an index from the right."""
-        return self.crystal.symmetry.rotations
-
-    @property
-    def centrings(self) -> F64:
-        """(n, 3) fractions of the cell, with 0 0 0."""
-        return self.crystal.symmetry.centrings / DENOMINATOR
-
-
-def intensities_of(merged: MergedReflections) -> Intensities:
-    """Returns the merged reflections that are not on ice rings."""
-    everything = Intensities(
-        crystal=Crystal(merged.space_group, merged.cell),
-        hkl=merged.hkl.astype(np.int64),
-        inverse_d2=1 / (merged.d * merged.d),
-        value=merged.intensity / merged.epsilon,
-        sigma=merged.sigma / merged.epsilon,
-        centric=merged.centric,
-    )
-    return everything.only(~merged.on_ice_ring) if merged.on_ice_ring.any() else everything
-
-
-# The fit of the fall-off.
-
-MIN_REFLECTIONS = 200
-_UNTHINNED = 2500
-_PER_SHELL, _MAX_SHELLS = 100, 40
-_MAX_STEPS = 25
-# Both are changes of the logarithm of an expected intensity.
-_LARGEST_STEP, _CONVERGED = 1.5, 0.02
-# Priors in Å². They hold at zero what the data cannot show, such as an unmeasured direction.
-_PRIOR, _SLOPE_PRIOR = 100.0, 1000.0
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Falloff:
-    """The fitted fall-off, by resolution shell."""
-
-    inverse_d2: F64
-    """The mean 1/d² of each shell."""
-    level: F64
-    """k of each shell: its mean intensity without anisotropy, but no less than `level_error`."""
-    level_error: F64
-    slope: float
-    """The B within the shells in Å², which continues the curve past the first and the last."""
-    b_error: float
-    """What the error of the tensor adds to that of the Wilson B, in Å²."""
-    noise: F64
-    """The typical σ of each shell."""
-    tensor: F64
-    """The (3, 3) traceless B in Å², in the frame of `Intensities.axes`."""
-    chi_squared: float
-    """The χ² of the tensor against no anisotropy."""
-
-    def isotropic(self, data: Intensities) -> F64:
-        flat = np.log(self.level) + self.slope * self.inverse_d2 / 2
-        fall = self.slope * data.inverse_d2 / 2
-        return np.exp(np.interp(data.inverse_d2, self.inverse_d2, flat) - fall)
-
-    def expected(self, data: Intensities) -> F64:
-        """Returns ⟨I / ε⟩ for each reflection."""
-        exponent = _quadratic_terms(data, self.tensor[None])[0]
-        return self.isotropic(data) * np.exp(exponent)
-
-    def typical_sigma(self, data: Intensities) -> F64:
-        """Returns the shell's σ for each reflection. Unlike its own, this does not depend on I."""
-        return np.interp(data.inverse_d2, self.inverse_d2, self.noise)
-
-
-def fit_falloff(data: Intensities) -> Falloff | None:
-    """Returns the fall-off, or None if there are fewer than 200 reflections."""
-    if len(data) < MIN_REFLECTIONS:
-        return None
-    data = data.thinned(_UNTHINNED)
-    shells = min(len(data) // _PER_SHELL, _MAX_SHELLS)
-    edges = np.sort(data.inverse_d2)[np.arange(1, shells) * len(data) // shells]
-    shell: I64 = np.unique(edges).searchsorted(data.inverse_d2)
-
-    def sums(values: F64) -> F64:
-        return np.bincount(shell, values).astype(np.float64, copy=False)
-
-    count = np.bincount(shell)
-    basis, middle = allowed_tensors(data.crystal), sums(data.inverse_d2) / count
-    # The first is the slope within the shells, which a lopsided sample would take for anisotropy.
-    terms = np.vstack([(middle[shell] - data.inverse_d2) / 2, _quadratic_terms(data, basis)])
-    prior = np.array([_SLOPE_PRIOR, *[_PRIOR] * len(basis)]) ** -2
-    parameters = np.zeros(len(terms))
-    spread, variance = np.where(data.centric, 2.0, 1.0), data.sigma**2
-    level = sums(np.abs(data.value)) / count
-    for number in range(_MAX_STEPS):
-        shape = np.exp(parameters @ terms)
-        weight = shape / (spread * (level[shell] * shape) ** 2 + variance)
-        level_error = sums(weight * shape) ** -0.5
-        level = np.maximum(sums(weight * data.value) * level_error**2, level_error)
-        expected = level[shell] * shape
-        weight = expected / (spread * expected**2 + variance)
-        information = weight * expected
-        # The shells' levels follow the tensor, so only the variation within a shell counts.
-        means = np.array([sums(information * term) for term in terms]) / sums(information)
-        centred = terms - means[:, shell]
-        normal = (centred * information) @ centred.T + np.diag(prior)
-        gradient = centred @ (weight * (data.value - expected)) - prior * parameters
-        step = np.linalg.solve(normal, gradient)
-        change = np.abs(step @ terms).max()
-        if number and change < _CONVERGED:
-            break
-        parameters += step * _LARGEST_STEP / max(change, _LARGEST_STEP)
-    covariance = np.linalg.inv(normal)[1:, 1:]
-    lopsided = 2 * means[1:].sum(axis=1) / middle.sum()
-    return Falloff(
-        inverse_d2=middle,
-        slope=float(parameters[0]),
-        b_error=float(np.sqrt(lopsided @ covariance @ lopsided)),
-        level=level,
-        level_error=level_error,
-        noise=np.exp(sums(np.log(data.sigma)) / count),
-        tensor=np.tensordot(parameters[1:], basis, 1),
-        chi_squared=float(parameters[1:] @ np.linalg.solve(covariance, parameters[1:])),
-    )
-
-
-def _quadratic_terms(data: Intensities, tensors: F64) -> F64:
-    """Returns −sᵀ B s / 2, of shape (tensors, reflections)."""
-    x, y, z = data.axes.T @ data.hkl.T.astype(np.float64)
-    products = np.array([x * x, y * y, z * z, 2 * x * y, 2 * x * z, 2 * y * z])
-    return -0.5 * tensors[:, [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]] @ products
-
-
-# The Wilson plot.
+from jfmerge.merging.falloff import Falloff
+from jfmerge.records.arrays import F64
 
 # The fit begins at this 1/d², since at lower resolution the solvent shapes the curve.
 _FIRST_FITTED = 4.5**-2
@@ -253,19 +78,25 @@ def wilson_plot(falloff: Falloff, d_min: float) -> Wilson:
         slope_b=slope_b,
         inverse_d2=x.round(5).tolist(),
         log_intensity=y.round(3).tolist(),
-        fitted=[None if np.isnan(value) else value for value in fitted.round(3).tolist()],
+        fitted=[None if isnan(value) else value for value in fitted.round(3).tolist()],
     )
 
 
 def _protein_at_rest(inverse_d2: F64) -> F64:
     """Returns ln ⟨I⟩ of an average protein with B = 0, up to a constant."""
-    power = np.zeros(len(inverse_d2))
-    for element, count in _RESIDUE.items():
-        gaussians = gemmi.Element(element).it92
-        factor = np.exp(-np.outer(inverse_d2 / 4, gaussians.b)) @ gaussians.a + gaussians.c
-        power += count * factor**2
+    heights, widths, knots, interference = _protein_tables()
+    factors = (np.exp(inverse_d2[:, None, None] * widths) * heights).sum(axis=2)
+    return np.log((factors * factors).sum(axis=1)) + np.interp(inverse_d2, knots, interference)
+
+
+@cache
+def _protein_tables() -> tuple[F64, F64, F64, F64]:
+    """Returns the (elements, 5) Gaussians of √count × f in 1/d², and the curve of interference."""
+    gaussians = [gemmi.Element(element).it92 for element in _RESIDUE]
+    heights = np.sqrt([*_RESIDUE.values()])[:, None] * [[*each.a, each.c] for each in gaussians]
+    widths = np.array([[*each.b, 0] for each in gaussians]) / -4
     knots = np.append(0.04 + 0.02 * np.arange(len(_INTERFERENCE)), _INTERFERENCE_ENDS)
-    return np.log(power) + np.interp(inverse_d2, knots, np.append(_INTERFERENCE, 0))
+    return heights, widths, knots, np.append(_INTERFERENCE, 0)
 
 
 # Anisotropy.
@@ -275,6 +106,8 @@ _MIN_CHI_SQUARED = 30.0
 _MIN_DELTA_B = 10.0
 # The least ln(ratio) of intensities between the best and the worst direction, at the limit.
 _MIN_LOG_RATIO = 1.5
+# Å². Where symmetry makes principal values equal, rounding would otherwise choose their axes.
+_TIE_BREAKER = np.diag([1e-6, 2e-6, 3e-6])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,13 +126,19 @@ class Anisotropy:
 
 def find_anisotropy(falloff: Falloff, d_min: float) -> Anisotropy:
     """Returns the tensor's principal values, and whether they matter at the limit `d_min`."""
-    values, vectors = np.linalg.eigh(falloff.tensor)
-    delta_b = float(np.ptp(values))
+    axes = np.linalg.eigh(falloff.tensor + _TIE_BREAKER)[1].T
+    values = sorted((axes @ falloff.tensor * axes).sum(axis=1).tolist())
+    delta_b = values[-1] - values[0]
     matters = delta_b > max(_MIN_DELTA_B, 2 * _MIN_LOG_RATIO * d_min**2)
     return Anisotropy(
         found=matters and falloff.chi_squared > _MIN_CHI_SQUARED,
         delta_b=delta_b,
-        principal_b=values.tolist(),
-        axes=vectors.T.round(4).tolist(),
+        principal_b=values,
+        axes=[_pointing_forward(axis) for axis in axes.round(4).tolist()],
         chi_squared=falloff.chi_squared,
     )
+
+
+def _pointing_forward(axis: list[float]) -> list[float]:
+    sign = 1 if max(axis, key=abs) > 0 else -1
+    return [sign * part + 0.0 for part in axis]

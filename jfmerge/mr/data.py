@@ -19,9 +19,8 @@ from scipy.optimize import minimize
 from jfmerge.compute.hardware import get_device
 from jfmerge.errors import InputError
 from jfmerge.merging.french_wilson import amplitudes
-from jfmerge.merging.intensities import columns_of
+from jfmerge.merging.intensities import Intensities, columns_of, intensities_of
 from jfmerge.merging.patterson import PattersonPeak
-from jfmerge.merging.wilson import Intensities
 from jfmerge.merging.wilson_prior import expected_intensities
 from jfmerge.records.arrays import F64, I32, Mask
 from jfmerge.records.search import Measured
@@ -67,18 +66,11 @@ class NormalisedData:
     from_amplitudes: bool
 
     def for_diagnoses(self) -> Intensities:
-        """Returns the same intensities sorted by index, as the twinning and Patterson tests take
-        them.
-        """
+        """Returns the same intensities as the twinning and Patterson tests take them."""
         rows = np.lexsort(self.hkl.T[::-1])
-        return Intensities(
-            crystal=self.crystal,
-            hkl=self.hkl[rows].astype(np.int64),
-            inverse_d2=self.inverse_d2[rows],
-            value=self.value[rows],
-            sigma=self.sigma[rows],
-            centric=self.centric[rows],
-        )
+        values = self.value[rows], self.sigma[rows], np.ones(len(rows), np.uint8)
+        columns = columns_of(self.crystal, self.hkl[rows], *values, self.centric[rows])
+        return intensities_of(get_device("cpu"), self.crystal, columns)
 
 
 class Target(NamedTuple):

@@ -19,7 +19,6 @@ from jfmerge.compute.device import DeviceName
 from jfmerge.compute.threads import serial_blas
 from jfmerge.merging.data_sets import make_data_set, without_friedel_mates
 from jfmerge.merging.delta_cc_half import PoorPart
-from jfmerge.merging.diagnoses import examine_crystal
 from jfmerge.merging.rejection_codes import (
     COPY,
     KEPT,
@@ -31,7 +30,6 @@ from jfmerge.merging.rejection_codes import (
 from jfmerge.merging.rejection_counts import count_rejections, join_maps
 from jfmerge.merging.scaled_fulls import join_scaled_fulls, scaled_fulls
 from jfmerge.merging.wavelengths import common_wavelength
-from jfmerge.merging.wilson import intensities_of
 from jfmerge.pipeline.scaling_pass import Scaling, ScalingJob, scale
 from jfmerge.records.arrays import U8, Mask
 from jfmerge.records.limits import check_totals
@@ -229,12 +227,15 @@ def _merge(
     crystal, sweeps = decisions.merged_in.crystal, decisions.merged_in.applied_to(source.sweeps)
     model.set_screw_axes(crystal)
     data_sets, all_counts, maps, fulls = [], [], [], []
-    used = sweeps_in_use(sweeps, frames.rejection)
+    used, faults = sweeps_in_use(sweeps, frames.rejection), None
     for own in model.by_wavelength():
         wavelength = common_wavelength([sweeps[n] for n in own.sweeps])
-        data_set, weighted = make_data_set(
-            own, wavelength, crystal, options.find_d_min, options.reference, clock
+        # Only the first data set is examined.
+        has_twin_law = None if faults else symmetry.has_twin_law()
+        data_set, found, weighted = make_data_set(
+            own, wavelength, crystal, options.find_d_min, options.reference, has_twin_law, clock
         )
+        faults = faults or found
         if data_set and any(used[n] and sweeps[n].friedel_mates_lost for n in own.sweeps):
             data_set = without_friedel_mates(data_set)
         data_sets += [data_set] if data_set else []
@@ -248,17 +249,16 @@ def _merge(
         counts = add_all(all_counts)
         rows_by_code = frames.rows_by_code + counts.rows_by_code
         rows_by_code[KEPT] = counts.rows_by_code[KEPT]
-        if not data_sets:
+        if faults is None:
             raise nothing_left(source, rows_by_code)
         rejected = by_reason(counts.fulls_by_code)
         rejected.pop(reason(OUTSIDE_RESOLUTION), None)
-        first, has_twin_law = data_sets[0], symmetry.has_twin_law()
         return Outcome(
             data_sets=data_sets,
             unmerged=join_scaled_fulls(fulls) if with_fulls else None,
             sweeps=sweeps,
             symmetry=symmetry,
-            faults=examine_crystal(intensities_of(first.merged), has_twin_law),
+            faults=faults,
             frames=describe_frames(frames, model, counts.frame_r_meas()),
             rejections=join_maps(maps),
             corrections=describe_corrections(model),

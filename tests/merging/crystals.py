@@ -3,8 +3,9 @@
 import gemmi
 import numpy as np
 
+from jfmerge.compute.hardware import get_device
 from jfmerge.merging.diagnoses import examine_crystal
-from jfmerge.merging.wilson import Intensities
+from jfmerge.merging.intensities import columns_of, intensities_of
 from jfmerge.simulation.intensities import make_structure
 from jfmerge.simulation.settings import SimulationSettings
 from jfmerge.symmetry.crystal import Crystal
@@ -22,21 +23,16 @@ CELLS = {
 }
 
 
-def examine(symbol, cell, hkl, intensity, sigma):
+def examine(symbol, cell, hkl, intensity, sigma, device=None):
     group, unit_cell = gemmi.SpaceGroup(symbol), gemmi.UnitCell(*cell)
     epsilon = group.operations().epsilon_factor_without_centering_array(hkl)
-    data = Intensities(
-        crystal=Crystal(group.xhm(), tuple(cell)),
-        hkl=hkl.astype(np.int64),
-        inverse_d2=unit_cell.calculate_1_d2_array(hkl),
-        value=intensity / epsilon,
-        sigma=sigma / epsilon,
-        centric=group.operations().centric_flag_array(hkl),
-    )
+    crystal, centric = Crystal(group.xhm(), tuple(cell)), group.operations().centric_flag_array(hkl)
+    columns = columns_of(crystal, hkl, intensity, sigma, epsilon, centric)
+    data = intensities_of(device or get_device("cpu"), crystal, columns)
     return examine_crystal(data, bool(gemmi.find_twin_laws(unit_cell, group, 3.0, False)))
 
 
-def examined(symbol, noise=5.0, seed=0, keep=None, **changes):
+def examined(symbol, noise=5.0, seed=0, keep=None, device=None, **changes):
     """The mean intensity is 1000 at zero angle. `keep` chooses among the indices."""
     settings = SimulationSettings(
         **{"space_group": symbol, "cell": CELLS.get(symbol), "structure_seed": seed} | changes
@@ -46,7 +42,7 @@ def examined(symbol, noise=5.0, seed=0, keep=None, **changes):
     sigma = np.hypot(noise, 0.02 * true)
     measured = np.random.default_rng(seed).normal(true, sigma)
     kept = slice(None) if keep is None else keep(structure.hkl)
-    return examine(symbol, settings.cell, structure.hkl[kept], measured[kept], sigma[kept])
+    return examine(symbol, settings.cell, structure.hkl[kept], measured[kept], sigma[kept], device)
 
 
 def found(faults):

@@ -40,9 +40,10 @@ def test_the_fraction_inverts_the_mean_l_of_random_twins():
 
 @pytest.mark.parametrize("fraction", [0.0, 0.25])
 @pytest.mark.parametrize("shift", [1 / 2, 1 / 3])
-def test_anisotropy_and_a_translation_neither_hide_a_twin_nor_pass_for_one(shift, fraction):
+def test_anisotropy_and_a_translation_neither_hide_a_twin_nor_pass_for_one(device, shift, fraction):
     faults = examined(
         "P 31",
+        device=device,
         twin_fraction=fraction,
         anisotropy=40.0,
         pseudo_translation=(0, 0, shift),
@@ -53,19 +54,21 @@ def test_anisotropy_and_a_translation_neither_hide_a_twin_nor_pass_for_one(shift
     assert faults.twinning.fraction == pytest.approx(fraction, abs=0.05)
 
 
-def test_a_translation_is_found_between_the_points_of_the_map():
+def test_a_translation_is_found_between_the_points_of_the_map(device):
     shift = np.array([0.31, 0.17, 0.41])
-    faults = examined("P 1", pseudo_translation=tuple(shift), pseudo_translation_strength=0.8)
+    faults = examined(
+        "P 1", device=device, pseudo_translation=tuple(shift), pseudo_translation_strength=0.8
+    )
     peak = faults.translational_symmetry
     assert found(faults) == {"translational_symmetry"}
     # The pair of molecules gives two peaks, at ±t.
     assert peak.height == pytest.approx(0.8 / 2, abs=0.06)
-    assert min(np.abs(peak.position - place).max() for place in (shift, 1 - shift)) < 0.015
+    assert peak.position == pytest.approx(shift, abs=0.015)
 
 
 @pytest.mark.parametrize(("delta_b", "noise"), [(30.0, 2), (40.0, 150), (150.0, 20)])
-def test_anisotropy_is_measured_with_its_direction(delta_b, noise):
-    anisotropy = examined("C 1 2 1", noise, anisotropy=delta_b).anisotropy
+def test_anisotropy_is_measured_with_its_direction(device, delta_b, noise):
+    anisotropy = examined("C 1 2 1", noise, device=device, anisotropy=delta_b).anisotropy
     assert anisotropy.found
     assert anisotropy.delta_b == pytest.approx(delta_b, rel=0.1)
     assert abs(anisotropy.axes[-1][2]) > 0.99

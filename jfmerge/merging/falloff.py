@@ -1,0 +1,195 @@
+"""The fall-off of intensity with resolution and direction, on which the diagnoses rest.
+
+The expected intensity is ⟨I / ε⟩ = k(d) exp(−sᵀ B s / 2), with k free in each shell and B
+traceless. The fit is by quasi-likelihood, with the variance of Wilson's distribution plus that of
+the measurement, so weak and negative intensities enter as they are.
+
+The tensor of the French–Wilson prior is not used here. It follows the many outer reflections, and
+with it the Wilson B of anisotropic data came out 2 Å² further from cctbx's.
+"""
+
+from dataclasses import dataclass
+from math import exp, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from jfmerge.compute.kernel import ItemKernel, SumKernel
+from jfmerge.merging.intensities import EQUAL_WITHIN, Columns, Intensities, reduced_intensity
+from jfmerge.merging.tensors import (
+    Form,
+    NormalTerms,
+    allowed_tensors,
+    form_at,
+    forms_of,
+    normal_equations,
+    normal_terms,
+)
+from jfmerge.merging.thin_shells import Members, Shells, count_up_to, locate, on_curve
+from jfmerge.records.arrays import F64, I32, I64, U8
+
+MIN_REFLECTIONS = 200
+_UNTHINNED = 2500
+_GOLDEN = 0.6180339887498949
+_PER_SHELL, _MAX_SHELLS = 100, 40
+_MAX_STEPS = 25
+# Both are changes of the logarithm of an expected intensity.
+_LARGEST_STEP, _CONVERGED = 1.5, 0.02
+# Priors in Å². They hold at zero what the data cannot show, such as an unmeasured direction.
+_PRIOR, _SLOPE_PRIOR = 100.0, 1000.0
+
+
+class Normalised(NamedTuple):
+    """Some reflections, with their intensities and errors divided by the expected intensity."""
+
+    key: I64
+    inverse_d2: F64
+    centric: U8
+    value: F64
+    sigma: F64
+    noise: F64
+    """The shell's σ. Unlike the reflection's own, this does not depend on I."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Falloff:
+    """The fitted fall-off, by resolution shell."""
+
+    inverse_d2: F64
+    """The mean 1/d² of each shell."""
+    level: F64
+    """k of each shell: its mean intensity without anisotropy, but no less than `level_error`."""
+    level_error: F64
+    slope: float
+    """The B within the shells in Å², which continues the curve past the first and the last."""
+    b_error: float
+    """What the error of the tensor adds to that of the Wilson B, in Å²."""
+    noise: F64
+    """The typical σ of each shell."""
+    tensor: F64
+    """The (3, 3) traceless B in Å², with x along a and z along c*."""
+    form: Form
+    """The exponent that the slope and the tensor give together."""
+    chi_squared: float
+    """The χ² of the tensor against no anisotropy."""
+
+    def normalised(self, data: Intensities, rows: I32) -> Normalised:
+        """Returns these rows of the data, on their device."""
+        device, flat = data.device, np.log(self.level) + self.slope * self.inverse_d2 / 2
+        curves = map(device.upload, (self.inverse_d2, flat, self.noise))
+        out = device.empty_record(Normalised, len(rows))
+        _normalise(device, len(rows), rows, data.columns, self.form, out, *curves)
+        return out
+
+
+@ItemKernel
+def _normalise(
+    j: int,
+    rows: I32,
+    data: Columns,
+    form: Form,
+    out: Normalised,
+    middle: F64,
+    flat: F64,
+    noise: F64,
+) -> None:
+    u = int(rows[j])
+    below, part = locate(middle, float(data.inverse_d2[u]))
+    per_expected = exp(-on_curve(flat, below, part) - form_at(form, int(data.key[u])))
+    value, variance = reduced_intensity(data, u)
+    out.key[j] = data.key[u]
+    out.inverse_d2[j] = data.inverse_d2[u]
+    out.centric[j] = data.centric[u]
+    out.value[j] = value * per_expected
+    out.sigma[j] = sqrt(variance) * per_expected
+    out.noise[j] = on_curve(noise, below, part) * per_expected
+
+
+def fit_falloff(data: Intensities) -> Falloff:
+    """Returns the fall-off of at least 200 reflections, none of which lies on an ice ring."""
+    device, shells = data.device, _thinned_shells(data)
+    means, basis = shells.means(data, log_error=True), allowed_tensors(data.crystal)
+    middle, noise = means.inverse_d2, np.exp(means.log_error)
+    # The first is the slope within the shells, which a lopsided sample would take for anisotropy.
+    forms = forms_of(data.crystal, np.concatenate([np.eye(3)[None], basis]))
+    prior = np.array([_SLOPE_PRIOR, *[_PRIOR] * len(basis)]) ** -2
+    given = shells.members, data.columns, device.upload(middle)
+    changes = device.empty(len(shells.members.rows), np.float64)
+    parameters, level = np.zeros(len(forms)), np.maximum(means.reduced_magnitude, 1e-9 * noise)
+    for number in range(_MAX_STEPS):
+        exponent = float(parameters[0]), Form(*(parameters @ forms).tolist())
+        information, score, *_ = _fit_terms(
+            shells.grouping, *given, *exponent, device.upload(level)
+        )
+        level_error = level / np.sqrt(information)
+        level = np.maximum(level + level * score / information, level_error)
+        sums = _fit_terms(shells.grouping, *given, *exponent, device.upload(level))
+        normal = normal_equations(sums, forms)
+        covariance = np.linalg.inv(normal.matrix + np.diag(prior))
+        step = covariance @ (normal.gradient - prior * parameters)
+        _exponents(device, len(changes), *given, step[0], Form(*(step @ forms).tolist()), changes)
+        change = max(map(abs, device.extremes(changes)))
+        if number and change < _CONVERGED:
+            break
+        parameters += step * (_LARGEST_STEP / max(change, _LARGEST_STEP))
+    covariance, b = covariance[1:, 1:], parameters[1:]
+    lopsided = 2 * normal.means[1:].sum(axis=1) / middle.sum()
+    return Falloff(
+        inverse_d2=middle,
+        slope=float(parameters[0]),
+        b_error=float(np.sqrt(lopsided @ covariance @ lopsided)),
+        level=level,
+        level_error=level_error,
+        noise=noise,
+        tensor=(b @ basis.reshape(-1, 9)).reshape(3, 3),
+        form=Form(*(parameters @ forms).tolist()),
+        chi_squared=float(b @ np.linalg.solve(covariance, b)),
+    )
+
+
+def _thinned_shells(data: Intensities) -> Shells:
+    """Returns shells of equal counts. They hold the innermost 2500 reflections, and as many again
+    for each factor of e in volume.
+    """
+    device, kept = data.device, data.device.empty(len(data), np.uint8)
+    _thin(device, len(data), data.columns.inverse_d2, data.serial, kept)
+    rows = device.where(kept)
+    inverse_d2 = device.download(data.columns.inverse_d2.take(rows))
+    count = min(len(rows) // _PER_SHELL, _MAX_SHELLS)
+    edges = inverse_d2[np.arange(1, count) * len(rows) // count] * (1 + EQUAL_WITHIN)
+    return Shells(device, rows, sorted({0, *inverse_d2.searchsorted(edges).tolist(), len(rows)}))
+
+
+@ItemKernel
+def _thin(u: int, inverse_d2: F64, serial: I32, kept: U8) -> None:
+    share = inverse_d2[min(_UNTHINNED, inverse_d2.size - 1)] / inverse_d2[u]
+    # An irrational step cannot fall in phase with a modulation of the intensities.
+    steps = (serial[u] - 1) * _GOLDEN
+    kept[u] = 1 if steps - int(steps) < share * sqrt(share) else 0
+
+
+def _exponent(
+    j: int, shells: Members, data: Columns, middle: F64, slope: float, form: Form
+) -> tuple[float, int]:
+    """Returns ln(⟨I / ε⟩ / k) of a reflection, and its shell."""
+    shell = count_up_to(shells.starts, j) - 1
+    return 0.5 * slope * middle[shell] + form_at(form, int(data.key[shells.rows[j]])), shell
+
+
+@ItemKernel
+def _exponents(
+    j: int, shells: Members, data: Columns, middle: F64, slope: float, form: Form, out: F64
+) -> None:
+    out[j] = _exponent(j, shells, data, middle, slope, form)[0]
+
+
+@SumKernel
+def _fit_terms(
+    j: int, shells: Members, data: Columns, middle: F64, slope: float, form: Form, level: F64
+) -> NormalTerms:
+    u = int(shells.rows[j])
+    exponent, shell = _exponent(j, shells, data, middle, slope, form)
+    expected = level[shell] * exp(exponent)
+    value, variance = reduced_intensity(data, u)
+    weight = expected / ((1.0 + data.centric[u]) * expected * expected + variance)
+    return normal_terms(int(data.key[u]), weight * expected, weight * (value - expected))
