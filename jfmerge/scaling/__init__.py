@@ -9,8 +9,8 @@ this order, and is the place to begin.
 - frame_scales: one scale per frame, from unique_index, frame_sums and smoothing
 - fulls: the sum of partials to fulls
 - scaling_model: the corrections of the fulls, from table_layout, correction_terms,
-  correction_table, residuals, normal_matrices, cross_validation, joint_fit, frame_term and
-  intensity_blend
+  correction_table, residuals, normal_matrices, cholesky, cross_validation, joint_fit, frame_term
+  and intensity_blend
 - symmetry_trials, symmetry_sample, copied_frames: whether the data must be scaled again
 - options, shadow_map, outcome: what goes in, and what comes out
 """

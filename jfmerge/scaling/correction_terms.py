@@ -70,7 +70,7 @@ class NormalBlocks(NamedTuple):
 
 
 class Terms:
-    """All terms of a job. Parameters run sweep by sweep, and the shared ones come last."""
+    """All terms of a job. Parameters run by normal block, and within one by their term's name."""
 
     def __init__(
         self, sweeps: Sequence[Sweep], layout: TableLayout, wanted: Collection[str]
@@ -78,6 +78,10 @@ class Terms:
         self.layout = layout
         every = _every_term(sweeps, layout, frame_offsets(sweeps), wanted)
         self.terms = [term for term in every if term.name in wanted or term.name == SWEEP_SCALE]
+        # Within each normal block, the terms of one name must follow each other.
+        ranks = {name: n for n, name in enumerate(STARTING_STRENGTHS)}
+        self.is_dense = sum(term.basis.shape[1] for term in self.terms) <= _MAX_DENSE_PARAMETERS
+        self.terms.sort(key=lambda term: (0 if self.is_dense else term.sweep, ranks[term.name]))
         self._widths = np.array([term.basis.shape[1] for term in self.terms], np.int32)
         self._starts = self._widths.cumsum(dtype=np.int32) - self._widths
         self.size = int(self._widths.sum())
@@ -126,7 +130,7 @@ class Terms:
             first_parameter, width = np.array([[first], [self.size - first]], np.int32)
             return NormalBlocks(first_parameter, width, np.zeros(self.layout.frames, np.int32))
 
-        if self.size <= _MAX_DENSE_PARAMETERS:
+        if self.is_dense:
             return [for_all_frames(0)]
         sweep_of_frame = self.layout.lookup.sweep
         sweep_of_parameter = np.repeat([term.sweep for term in self.terms], self._widths)

@@ -3,21 +3,20 @@
 A term's strength is chosen by how well a fit to three folds of the unique reflections predicts the
 fourth. The problem is quadratic, so the normal equations of the folds give that without another
 pass over the data.
-
-To judge a term, all others are eliminated. The terms are halved again and again, so that most of
-that work is shared among them.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from jfmerge.compute.threads import in_threads
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import HeavyItemKernel
+from jfmerge.compute.threads import thread_count
 from jfmerge.records.arrays import F64, I64
+from jfmerge.scaling.cholesky import factorise, subtract_rows
 from jfmerge.scaling.correction_terms import STARTING_STRENGTHS, SWEEP_SCALE
+from jfmerge.scaling.normal_matrices import FOLDS, FoldEquations
 
 # Multiples of a term's starting strength. The first switches it off.
 _TRIALS = np.array([0, *(2 ** (np.arange(-8, 6) / 2))])
@@ -26,20 +25,6 @@ MIN_GAIN = 6.0
 _CLEAR_GAIN = 100.0
 # Of the strengths that come this close to the best gain, the weakest is taken.
 _TOLERANCE = 2.0
-
-
-class FoldEquations(NamedTuple):
-    """Normal blocks that have the same terms.
-
-    χ² of a block's fold is xᵀ matrix x − 2 right · x, plus a constant.
-    """
-
-    kinds: I64
-    """For each parameter of a block, the position of its term among the strengths."""
-    matrix: F64
-    """(blocks, folds, n, n)"""
-    right: F64
-    """(blocks, folds, n)"""
 
 
 @dataclass(frozen=True)
@@ -53,94 +38,152 @@ class TermValidation:
 
 
 def validate(
-    equations: Sequence[FoldEquations], start: Mapping[str, float]
+    equations: Sequence[FoldEquations], kinds: I64, start: Mapping[str, float]
 ) -> dict[str, TermValidation]:
-    """Returns the best strength of each term, with the others fitted at theirs from `start` on."""
-    names, strengths = list(start), np.array(list(start.values()))
+    """Returns the best strength of each term, with the others fitted at theirs from `start` on.
+
+    `kinds` has the position in `start` of each parameter's term. It ascends in a normal block.
+    """
+    strengths = dict(start)
     verdicts: dict[str, TermValidation] = {}
 
-    def judge(kinds: list[int], fits: list[_Training]) -> None:
-        if len(kinds) > 1:
-            fits = in_threads(partial(_keeping, kinds=kinds, strengths=strengths), fits)
-            judge(kinds[: (len(kinds) + 1) // 2], fits)
-            judge(kinds[(len(kinds) + 1) // 2 :], fits)
-        elif kinds:
-            trials = STARTING_STRENGTHS[names[kinds[0]]] * _TRIALS
-            loss = np.sum(
-                in_threads(lambda fit: _loss(_keeping(fit, kinds, strengths), trials), fits), axis=0
-            )
-            gain = loss[0] - loss
-            best = gain.max()
-            chosen = int((gain >= best - _TOLERANCE).argmax()) if best > MIN_GAIN else 0
-            strengths[kinds[0]] = trials[chosen]
-            verdicts[names[kinds[0]]] = TermValidation(float(trials[chosen]), float(gain[chosen]))
+    def judge(name: str) -> None:
+        trials, kind = STARTING_STRENGTHS[name] * _TRIALS, list(start).index(name)
+        units = np.array(list((strengths | {name: 1.0}).values()))[kinds]
+        loss = np.sum([held_out_loss(own, kinds, kind, units, trials) for own in equations], axis=0)
+        gain = loss[0] - loss
+        chosen = int((gain >= gain.max() - _TOLERANCE).argmax()) if gain.max() > MIN_GAIN else 0
+        strengths[name] = float(trials[chosen])
+        verdicts[name] = TermValidation(strengths[name], float(gain[chosen]))
 
-    fits = in_threads(_training, equations)
-    judged = [kind for kind, name in enumerate(names) if name != SWEEP_SCALE]
-    judge(judged, fits)
+    names = [name for name in strengths if name != SWEEP_SCALE]
+    for name in names:
+        judge(name)
     # A term was judged beside guesses for those after it, which matters if it was a close call.
-    judge([kind for kind in judged[:-1] if verdicts[names[kind]].gain < _CLEAR_GAIN], fits)
+    for name in names[:-1]:
+        if verdicts[name].gain < _CLEAR_GAIN:
+            judge(name)
     return verdicts
 
 
-class _Elimination(NamedTuple):
-    """The parameters `fitted` are following @ (the parameters `kept`, −1), negated."""
+def held_out_loss(equations: FoldEquations, kinds: I64, kind: int, units: F64, trials: F64) -> F64:
+    """Returns χ² of the held-out folds, up to a constant, for each trial strength of one term.
 
-    kept: I64
-    fitted: I64
-    following: F64
-
-
-class _Training(NamedTuple):
-    """The equations of the fit that leaves out each fold, after some eliminations."""
-
-    held_out: FoldEquations
-    left: I64
-    """The parameters that are not eliminated."""
-    system: F64
-    """(blocks, folds, left, left + 1) the matrix, with the right-hand side as its last column."""
-    eliminations: tuple[_Elimination, ...]
+    `units` is 1 for its own parameters, and the strength for all others.
+    """
+    columns, fits = equations.sampling.columns, FOLDS * len(equations.sampling.width)
+    tasks, losses = min(fits, 4 * thread_count()), np.zeros((fits, len(trials)))
+    work = np.empty(tasks * columns * (2 * columns + len(trials)))
+    _held_out_losses(
+        get_device("cpu"), tasks, tasks, equations, kinds, kind, units, trials, work, losses.ravel()
+    )
+    return losses.sum(axis=0)
 
 
-def _training(folds: FoldEquations) -> _Training:
-    system = np.concatenate([folds.matrix, folds.right[..., None]], axis=-1)
-    np.subtract(system.sum(axis=1, keepdims=True), system, out=system)
-    return _Training(folds, np.arange(len(folds.kinds)), system, ())
+@HeavyItemKernel
+def _held_out_losses(
+    task: int,
+    tasks: int,
+    equations: FoldEquations,
+    kinds: I64,
+    kind: int,
+    units: F64,
+    trials: F64,
+    work: F64,
+    losses: F64,
+) -> None:
+    """Scores some fits, each of one normal block without one fold, in the task's part of `work`."""
+    sampling, count = equations.sampling, trials.size
+    system = task * (work.size // tasks)
+    spare = system + sampling.columns * sampling.columns
+    solutions = spare + sampling.columns * sampling.columns
+    for fit in range(task, losses.size // count, tasks):
+        first, size = int(sampling.first_parameter[fit // FOLDS]), int(sampling.width[fit // FOLDS])
+        own, shift = 0, 0
+        for n in range(size):
+            own += 1 if kinds[first + n] == kind else 0
+            shift += 1 if kinds[first + n] <= kind else 0
+        if own == 0:
+            continue
+        # The term's own parameters go last, so that all trials share the others' elimination.
+        others = size - own
+        _set_system(equations, fit, units, shift, work, system)
+        factorise(work, system, size, others)
+        for trial in range(count):
+            variance = trials[trial] * trials[trial]
+            for row in range(own):
+                source, target = system + (others + row) * (size + 1) + others, row * (own + 1)
+                for n in range(row, own + 1):
+                    work[spare + target + n] = variance * work[source + n]
+            factorise(work, spare, own, own)
+            _substitute(work, spare, own, own, solutions + others * count + trial, count, 1)
+        _substitute(work, system, size, others, solutions, count, count)
+        _add_loss(equations, fit, units, shift, work, system, solutions, count, losses)
 
 
-def _keeping(fit: _Training, kinds: list[int], strengths: F64) -> _Training:
-    """Returns the equations of some terms, with the others fitted at their strengths."""
-    own = fit.held_out.kinds[fit.left]
-    is_kept = (own[:, None] == kinds).any(axis=1)
-    if is_kept.all():
-        return fit
-    kept, fitted = np.flatnonzero(is_kept), np.flatnonzero(~is_kept & (strengths[own] > 0))
-    columns = np.append(kept, len(own))
-    system = fit.system.take(kept, axis=-2).take(columns, axis=-1)
-    if len(kept) == 0 or len(fitted) == 0:
-        return fit._replace(left=fit.left[kept], system=system)
-    rows = fit.system.take(fitted, axis=-2)
-    matrix, coupling = rows.take(fitted, axis=-1), rows.take(columns, axis=-1)
-    diagonal = np.arange(len(fitted))
-    matrix[..., diagonal, diagonal] += strengths[own[fitted]] ** -2.0
-    following = np.linalg.solve(matrix, coupling)
-    system -= coupling[..., :-1].swapaxes(-1, -2) @ following
-    step = _Elimination(fit.left[kept], fit.left[fitted], following)
-    return _Training(fit.held_out, step.kept, system, (step, *fit.eliminations))
+def _set_system(
+    equations: FoldEquations, fit: int, units: F64, shift: int, work: F64, system: int
+) -> None:
+    """Writes the equations of the other folds into the upper triangle at `system`, and the fold's
+    own matrix below that. Both are in `units`, and begin with the parameter `shift`.
+    """
+    sampling, block = equations.sampling, fit // FOLDS
+    first, size = int(sampling.first_parameter[block]), int(sampling.width[block])
+    for row in range(size):
+        p, target = _shifted(row, shift, size), system + row * (size + 1)
+        unit = units[first + p]
+        held_row = (fit * sampling.columns + p) * sampling.columns
+        whole_row = (block * sampling.columns + p) * sampling.columns
+        for n in range(size):
+            q = _shifted(n, shift, size)
+            value = equations.matrix[held_row + q]
+            if n >= row:
+                value = equations.whole[whole_row + q] - value
+            work[target + n] = unit * units[first + q] * value
+        right = -equations.right[fit * sampling.columns + p]
+        for fold in range(block * FOLDS, (block + 1) * FOLDS):
+            right += equations.right[fold * sampling.columns + p]
+        work[target + size] = unit * right
 
 
-def _loss(fit: _Training, trials: F64) -> F64:
-    """Returns χ² of the held-out folds, up to a constant, for each strength of the term left."""
-    if len(fit.left) == 0:
-        return np.zeros(len(trials))
-    # One eigendecomposition serves every trial.
-    values, vectors = np.linalg.eigh(fit.system[..., :-1])
-    filters = trials**2 / (np.maximum(values, 0)[..., None] * trials**2 + 1)
-    _, matrix, right = fit.held_out
-    solutions = np.zeros((*right.shape, len(trials)))
-    along = vectors.swapaxes(-1, -2) @ fit.system[..., -1:]
-    solutions[..., fit.left, :] = vectors @ (filters * along)
-    for kept, fitted, following in fit.eliminations:
-        given = solutions.take(kept, axis=-2)
-        solutions[..., fitted, :] = following[..., -1:] - following[..., :-1] @ given
-    return np.einsum("bfnt,bfnt->t", solutions, matrix @ solutions - 2 * right[..., None])
+def _shifted(n: int, shift: int, size: int) -> int:
+    return n + shift - (size if n + shift >= size else 0)
+
+
+def _substitute(
+    work: F64, system: int, size: int, pivots: int, solutions: int, stride: int, count: int
+) -> None:
+    """Solves `count` columns for the first unknowns of a factorised system, given the others."""
+    for row in range(pivots - 1, -1, -1):
+        own, target = system + row * (size + 2), solutions + row * stride
+        for n in range(count):
+            work[target + n] = work[own + size - row]
+        subtract_rows(work, target, count, size - 1 - row, target + stride, stride, own + 1, 1)
+        for n in range(count):
+            work[target + n] /= work[own]
+
+
+def _add_loss(
+    equations: FoldEquations,
+    fit: int,
+    units: F64,
+    shift: int,
+    work: F64,
+    system: int,
+    solutions: int,
+    count: int,
+    losses: F64,
+) -> None:
+    sampling = equations.sampling
+    first, size = int(sampling.first_parameter[fit // FOLDS]), int(sampling.width[fit // FOLDS])
+    # The spare row after the solutions takes right − (the lower triangle and half the diagonal) x.
+    miss = solutions + size * count
+    for row in range(size):
+        p, own = _shifted(row, shift, size), solutions + row * count
+        at, unit = fit * sampling.columns + p, units[first + p]
+        half_diagonal = 0.5 * unit * unit * equations.matrix[at * sampling.columns + p]
+        for n in range(count):
+            work[miss + n] = unit * equations.right[at] - half_diagonal * work[own + n]
+        subtract_rows(work, miss, count, row, solutions, count, system + row * (size + 1), 1)
+        for n in range(count):
+            losses[fit * count + n] -= 2.0 * work[own + n] * work[miss + n]

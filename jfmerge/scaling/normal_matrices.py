@@ -49,6 +49,21 @@ class Sampling(NamedTuple):
     """One more than the parameters of the widest."""
 
 
+class FoldEquations(NamedTuple):
+    """The normal equations of a sampling, flat and in host memory.
+
+    χ² of a normal block's fold is xᵀ matrix x − 2 right · x, plus a constant.
+    """
+
+    sampling: Sampling
+    matrix: F64
+    """(normal blocks, folds, columns, columns)"""
+    whole: F64
+    """Its sum over the folds."""
+    right: F64
+    """(normal blocks, folds, columns)"""
+
+
 class _Sample(NamedTuple):
     """Sampled fulls in the order of their slabs. A segment has those of one unique reflection."""
 
@@ -72,6 +87,16 @@ def plan_sampling(
         rows=float(rows.sum() / blocks),
         columns=int(normal_blocks.width.max()) + 1,
     )
+
+
+def fold_equations(sampling: Sampling, sums: F64, parameters: F64) -> FoldEquations:
+    """Returns the equations, given the `normal_matrices` that were formed at these parameters."""
+    columns = np.arange(sampling.columns)
+    now = parameters.take(sampling.first_parameter[:, None] + columns, mode="clip")
+    # This adds the gradient to matrix × parameters.
+    now[:, -1] = 1
+    right = sums @ now[:, None, :, None]
+    return FoldEquations(sampling, sums.ravel(), sums.sum(axis=1).ravel(), right.ravel())
 
 
 def _rows_at_once(fit: FitBlock, sampling: Sampling) -> int:

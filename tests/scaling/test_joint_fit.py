@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import block_diag
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.special import sph_harm_y
@@ -20,12 +21,14 @@ from jfmerge.records.reflections import MemorySource
 from jfmerge.records.sweep import middle_angles, rotate
 from jfmerge.records.timing import StageClock
 from jfmerge.scaling import correction_terms
+from jfmerge.scaling.cholesky import Preconditioner
 from jfmerge.scaling.correction_table import correction_factors, locate_block, trend_sums
-from jfmerge.scaling.cross_validation import FoldEquations, validate
+from jfmerge.scaling.correction_terms import NormalBlocks
+from jfmerge.scaling.cross_validation import validate
 from jfmerge.scaling.frame_term import frame_sums
 from jfmerge.scaling.frames import plan_spans
 from jfmerge.scaling.joint_fit import JointFit
-from jfmerge.scaling.normal_matrices import normal_matrices, plan_sampling
+from jfmerge.scaling.normal_matrices import fold_equations, normal_matrices, plan_sampling
 from jfmerge.scaling.options import CORRECTIONS, ReductionOptions
 from jfmerge.scaling.residuals import connected_parts, fit_block, fitted_by_frame, gradient
 from jfmerge.scaling.table_layout import CUBE_SIDE, block_extent, lay_out
@@ -110,10 +113,14 @@ def curvature(case, direction):
     return ends / 2 - chi_squared(case, 0 * direction)
 
 
+def fit_with(case, terms):
+    return replace(case.fit, located=locate_block(case.block, case.layout, terms.bases))
+
+
 def fold_matrices(case, terms):
     fitted = fitted_by_frame(case.fit)[0]
     plan = [plan_sampling(own, fitted, 600) for own in terms.normal_blocks]
-    return [folds for own in normal_matrices(case.fit, plan) for folds in own]
+    return [folds for own in normal_matrices(fit_with(case, terms), plan) for folds in own]
 
 
 def test_gradient_and_normal_matrix_match_finite_differences(device):
@@ -133,7 +140,7 @@ def test_gradient_and_normal_matrix_match_finite_differences(device):
 
 def test_normal_blocks_are_parts_of_the_whole_matrix_and_give_the_same_step(device, monkeypatch):
     def step(terms):
-        fit, blocks = JointFit(terms, np.zeros(terms.size)), LocalBlocks([case.fit])
+        fit, blocks = JointFit(terms, np.zeros(terms.size)), LocalBlocks([fit_with(case, terms)])
         fit.linearise(blocks, fitted_by_frame(case.fit)[0])
         fit.step(blocks, 1.0)
         return fit.parameters
@@ -142,14 +149,17 @@ def test_normal_blocks_are_parts_of_the_whole_matrix_and_give_the_same_step(devi
     (whole,), exact = fold_matrices(case, case.terms), step(case.terms)
     monkeypatch.setattr(correction_terms, "_MAX_DENSE_PARAMETERS", 10)
     split = correction_terms.Terms(case.source.sweeps, case.layout, CORRECTIONS)
+    labels = [
+        [(t.name, t.sweep, n) for t in terms.terms for n in range(t.basis.shape[1])]
+        for terms in (case.terms, split)
+    ]
+    order = np.array([labels[0].index(label) for label in labels[1]])
     edges = np.concatenate([own.first_parameter for own in split.normal_blocks])
     assert len(edges) == 3
-    for own, folds in zip(
-        np.split(np.arange(split.size), edges[1:]), fold_matrices(case, split), strict=True
-    ):
+    for own, folds in zip(np.split(order, edges[1:]), fold_matrices(case, split), strict=True):
         expected = whole[:, own][:, :, [*own, -1]]
         assert_allclose(folds[:, :-1], expected, atol=1e-7 * np.abs(expected).max())
-    assert curvature(case, step(split) - exact) < 0.01 * curvature(case, exact)
+    assert curvature(case, step(split)[order.argsort()] - exact) < 0.01 * curvature(case, exact)
 
 
 def test_factors_and_trend_follow_the_basis_functions(device):
@@ -230,22 +240,57 @@ def test_the_absorption_basis_spans_the_spherical_harmonics_and_no_more():
     assert left_over(correction_terms.HARMONIC_ORDER + 1) > 0.9
 
 
-def test_validation_keeps_a_real_term_and_reports_its_gain_on_held_out_rows():
-    random = np.random.default_rng(1)
-    kinds = np.repeat([1, 0], 20)
-    design = random.normal(0, 10, (4, 200, 40))
-    data = design[..., :20] @ random.normal(0, 0.03, 20) + random.normal(size=(4, 200))
-    matrix, right = design.transpose(0, 2, 1) @ design, np.einsum("fri,fr->fi", design, data)
-    verdicts = validate(
-        [FoldEquations(kinds, matrix[None], right[None])], {"modules": 0.01, "absorption": 0.03}
-    )
+def equations_of(designs, data):
+    """The equations of normal blocks with these (folds, rows, n) designs and (folds, rows) data."""
+    width = np.array([design.shape[-1] for design in designs], np.int32)
+    frames = np.arange(len(width), dtype=np.int32)
+    blocks = NormalBlocks((width.cumsum() - width).astype(np.int32), width, frames)
+    sampling = plan_sampling(blocks, 2.0 * width, 1)
+    rows = np.zeros((len(width), *data[0].shape, sampling.columns))
+    for own, design, values in zip(rows, designs, data, strict=True):
+        own[..., : design.shape[-1]], own[..., -1] = design, values
+    return fold_equations(sampling, rows.swapaxes(-1, -2) @ rows, np.zeros(width.sum()))
 
-    assert verdicts["modules"].strength == 0
-    strength, gain = verdicts["absorption"].strength, 0.0
-    assert 0.01 < strength < 0.06
+
+def held_out_chi_squared(design, data, strengths):
+    design, loss = design * strengths, 0.0
     for fold in range(4):
-        seen = np.delete(design[..., :20], fold, 0).reshape(-1, 20)
-        normal = seen.T @ seen + np.eye(20) / strength**2
+        seen = np.delete(design, fold, 0).reshape(-1, len(strengths))
+        normal = seen.T @ seen + np.eye(len(strengths))
         fitted = np.linalg.solve(normal, seen.T @ np.delete(data, fold, 0).ravel())
-        gain += np.sum(data[fold] ** 2 - (data[fold] - design[fold, :, :20] @ fitted) ** 2)
+        loss += np.sum((data[fold] - design[fold] @ fitted) ** 2)
+    return loss
+
+
+def test_validation_keeps_real_terms_and_reports_their_gain_on_held_out_rows():
+    random = np.random.default_rng(1)
+    start = {"scale": 0.1, "modules": 0.01, "absorption": 0.03}
+    kinds = [np.repeat([0, 1, 2], counts) for counts in ([7, 20, 20], [3, 5, 0], [0, 0, 9])]
+    designs = [random.normal(0, 10, (4, 200, len(own))) for own in kinds]
+    data = [
+        design @ random.normal(0, np.array([0.1, 0, 0.03])[own]) + random.normal(size=(4, 200))
+        for design, own in zip(designs, kinds, strict=True)
+    ]
+    verdicts = validate([equations_of(designs, data)], np.concatenate(kinds), start)
+
+    def loss(*strengths):
+        blocks = zip(designs, data, (np.array(strengths)[own] for own in kinds), strict=True)
+        return sum(held_out_chi_squared(*block) for block in blocks)
+
+    scale, modules, absorption = (verdicts[name].strength for name in start)
+    assert modules == 0
+    assert 0.01 < absorption < 0.06
+    assert verdicts["scale"].gain == pytest.approx(loss(0, 0.01, 0.03) - loss(scale, 0.01, 0.03))
+    gain = loss(scale, 0, 0) - loss(scale, 0, absorption)
     assert verdicts["absorption"].gain == pytest.approx(gain)
+
+
+def test_the_preconditioner_inverts_each_normal_block_in_units_of_the_prior():
+    random = np.random.default_rng(2)
+    designs = [random.normal(0, 10, (4, 30, width)) for width in (37, 1, 6)]
+    prior, vector = random.choice([0, 0.1, 3], 44), random.normal(size=44)
+    found = vector.copy()
+    Preconditioner(equations_of(designs, np.ones((3, 4, 30))), prior).solve(found)
+    design = block_diag(*(own.reshape(120, -1) for own in designs)) * prior
+    # The sample holds half of the fulls.
+    assert_allclose(found, np.linalg.solve(2 * design.T @ design + np.eye(44), vector))
