@@ -16,7 +16,6 @@ from jfmerge.pipeline.scale_and_merge import merge_in_group, scale_and_merge
 from jfmerge.pipeline.shadow import SearchedShadow, Shadow, fit_shadow
 from jfmerge.records.merged import ScaledFulls
 from jfmerge.records.rows import Notice
-from jfmerge.records.search import SearchOutcome
 from jfmerge.scaling.frames import plan_spans
 from jfmerge.scaling.options import ReductionOptions
 from jfmerge.scaling.outcome import Outcome
@@ -26,6 +25,7 @@ from jfmerge.store.values import load_value, save_value
 
 if TYPE_CHECKING:
     from jfmerge.mr.models import SearchModel
+    from jfmerge.records.search import SearchOutcome
 
 # Later steps can need three times as much for a row as the one that was refused.
 _ADVISED_SHARE = 0.3
@@ -54,7 +54,7 @@ class Merged:
     """The results that an equal job has left in the folder, if any. With these, nothing is computed
     again.
     """
-    search: SearchOutcome | None = None
+    search: "SearchOutcome | None" = None
     search_error: str = ""
     other_group: str | None = None
     """The space group that the search has chosen, if the data are not merged in it yet."""

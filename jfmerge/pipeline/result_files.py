@@ -5,7 +5,7 @@ The last checkpoint, `Finished`, lets an equal job leave the earlier files in pl
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,10 @@ from jfmerge.pipeline.output.manifest import Written, read_manifest
 from jfmerge.pipeline.output.names import STORE, UNMERGED
 from jfmerge.pipeline.output.publishing import Destination, publish
 from jfmerge.pipeline.shadow import SearchedShadow, Shadow
-from jfmerge.pipeline.summary import Summary, merged_file
+from jfmerge.pipeline.summary import Summary, fields_of, merged_file
 from jfmerge.scaling.outcome import STORED_FRAME_NAMES, Outcome
 from jfmerge.store.checkpoints import Checkpoint
-from jfmerge.store.files import digest_of, stamp_of, sync_all
+from jfmerge.store.files import digest_of, stamp_of
 from jfmerge.store.observations import Store
 from jfmerge.store.results import begin_results_store, result_groups, write_result_group
 
@@ -93,10 +93,10 @@ def _synced_and_hashed(folder: OutputFolder, paths: list[Path]) -> Digests:
     return {path.name: digest for path in paths if (digest := digest_of(path))}
 
 
-def stage_results(folder: OutputFolder, outcome: Outcome, source: Store) -> list[str]:
+def stage_results(folder: OutputFolder, outcome: Outcome, source: Store) -> list[Path]:
     """Stages the result groups, as a store that `publish` joins with the observations.
 
-    Returns their names, once they are on the disk.
+    Returns their paths.
     """
     begin_results_store(store := folder.staging / STORE, source)
     frames = {STORED_FRAME_NAMES.get(name, name): x for name, x in vars(outcome.frames).items()}
@@ -107,15 +107,13 @@ def stage_results(folder: OutputFolder, outcome: Outcome, source: Store) -> list
         facts = {name: item for name, item in merged.items() if name not in arrays}
         axes = {name: _MERGED_AXES[: item.ndim] for name, item in arrays.items()}
         write_result_group(store, Path(merged_file(number)).stem, arrays, facts, axes)
-    curves = {"errors": asdict(outcome.errors), "limits": asdict(outcome.limits)}
+    curves = {"errors": fields_of(outcome.errors), "limits": fields_of(outcome.limits)}
     write_result_group(store, "curves", {}, curves)
     if (found := outcome.rejections) is not None:
         counts = {"fulls": found.fulls, "outliers": found.outliers}
         axes = dict.fromkeys(counts, ("slow", "fast"))
         write_result_group(store, "rejections", counts, {"cell_pixels": found.cell_pixels}, axes)
-    folder.restrict(store)
-    sync_all(groups := result_groups(store))
-    return [group.name for group in groups]
+    return result_groups(store)
 
 
 def publish_results(

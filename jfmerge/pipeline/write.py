@@ -25,7 +25,7 @@ from jfmerge.pipeline.result_files import (
 from jfmerge.pipeline.shadow import SearchedShadow
 from jfmerge.pipeline.summary import Summary, diagnosed, summarise, symmetry_summary
 from jfmerge.records.timing import LAST_STAGES, STAGES
-from jfmerge.report.page import plotted_arrays, write_report
+from jfmerge.report.page import plotted_arrays, sections_html, write_report
 from jfmerge.report.text import summary_text
 from jfmerge.store.bulk_io import beside
 from jfmerge.store.observations import Store, input_node
@@ -42,6 +42,8 @@ class Staged:
     placed: gemmi.Structure | None
     staging: Path | None = None
     files: Digests | None = None
+    sections: str = ""
+    """The tables and plots of the report."""
     synced: Sequence[str] = ()
     """The names of the staged files and result groups that were synced, or are being synced."""
     readers: Readers | None = None
@@ -70,7 +72,7 @@ def write(context: Context, merged: Merged) -> Staged:
         if earlier:
             context.clock.loaded(*STAGES[1:], *(LAST_STAGES if has_models else ()))
             files, placed = earlier.files, placed_in(folder.path, summary["mr"])
-            synced = stage_results(folder, merged.outcome, source)
+            syncing = folder.begin_sync(groups := stage_results(folder, merged.outcome, source))
         else:
             with (
                 context.clock.stage("write"),
@@ -86,16 +88,22 @@ def write(context: Context, merged: Merged) -> Staged:
                 if solution is not None:
                     solution.write_files(folder.staging)
                 files = stage_merged(folder, merged.outcome)
-                synced = stage_results(folder, merged.outcome, source)
+                syncing = folder.begin_sync(groups := stage_results(folder, merged.outcome, source))
                 files |= large.result()
-                synced += files
         light = replace(merged, outcome=replace(merged.outcome, unmerged=None))
         merged.finished.save(Finished(light.outcome, summary, files), copy=False)
-        if isinstance(merged.shadow, SearchedShadow):
-            merged.shadow.link_files(folder.staging)
+        if isinstance(shadow := merged.shadow, SearchedShadow):
+            shadow.link_files(folder.staging)
+        # The plots are drawn while the files go to the disk.
+        picture = shadow.finding.picture.tobytes() if isinstance(shadow, SearchedShadow) else None
+        mask = None if shadow is None else shadow.mask
+        sections = sections_html(summary, plotted_arrays(merged.outcome), mask, picture)
+        # Publishing moves these groups.
+        syncing.result()
         if not context.is_local:
             folder.finish_syncing()
-    return Staged(light, summary, placed, folder.staging, files, synced, folder.readers)
+    synced = [*(group.name for group in groups), *(() if earlier else files)]
+    return Staged(light, summary, placed, folder.staging, files, sections, synced, folder.readers)
 
 
 def report(context: Context, staged: Staged) -> Result:
@@ -109,9 +117,7 @@ def report(context: Context, staged: Staged) -> Result:
     assert isinstance(source, Store) and staged.staging and staged.files is not None
     folder.staging = staged.staging
     with written_to(folder.path):
-        picture = shadow.finding.picture.tobytes() if isinstance(shadow, SearchedShadow) else None
-        mask = None if shadow is None else shadow.mask
-        write_report(folder.staging / REPORT, summary, outcome, mask, picture)
+        write_report(folder.staging / REPORT, summary, staged.sections)
         context.log.block(summary_text(summary, details=True))
         summary = publish_results(
             context,

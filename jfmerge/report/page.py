@@ -1,6 +1,7 @@
 """The HTML report of a result: which sections it has, and what goes into each.
 
-report.html needs no other file, no network and no script. Its markup is in templates/result.html.
+report.html needs no other file, no network and no script. Its markup is in templates/result.html
+and sections.html.
 """
 
 from base64 import b64encode
@@ -81,21 +82,25 @@ class _Section:
     tables: Sequence[Table] = ()
 
 
-def write_report(
-    path: Path,
+def sections_html(
     summary: Figures,
-    outcome: Outcome,
+    plotted: PlottedArrays,
     mask: U8 | None = None,
     mask_picture: bytes | None = None,
-) -> None:
-    """Writes the report.html of a merge.
+) -> str:
+    """Returns the tables and plots of a merge, which need none of the summary's last keys.
 
     `mask` has the shape (slow, fast). `mask_picture` is a PNG of the mask over the mean frame;
     without it the mask is shown alone.
     """
     image = None if mask is None else _mask_image(mask, mask_picture)
+    return render("sections.html", sections=list(_sections(summary, plotted, image)))
+
+
+def write_report(path: Path, summary: Figures, sections: str) -> None:
+    """Writes the report.html of a merge, with its `sections_html`."""
     title = f"{summary['sweeps'][0]['name']}: {summary['verdict']['word']}: jfmerge"
-    _write_page(path, title, _merge_values(summary, plotted_arrays(outcome), image))
+    _write_page(path, title, _merge_values(summary, sections))
 
 
 def write_search_report(path: Path, summary: Figures) -> None:
@@ -106,7 +111,7 @@ def write_search_report(path: Path, summary: Figures) -> None:
 
 def result_html(summary: Figures, plotted: PlottedArrays) -> str:
     """Returns the report of a merge as an HTML fragment, for Jupyter."""
-    return render("result.html", **_merge_values(summary, plotted, None))
+    return render("result.html", **_merge_values(summary, sections_html(summary, plotted)))
 
 
 def search_html(summary: Figures) -> str:
@@ -119,9 +124,7 @@ def _write_page(path: Path, title: str, values: Mapping[str, Any]) -> None:
     path.write_text(render("report.html", title=title, **values), "utf-8", "backslashreplace")
 
 
-def _merge_values(
-    summary: Figures, plotted: PlottedArrays, mask_image: str | None
-) -> dict[str, Any]:
+def _merge_values(summary: Figures, sections: str) -> dict[str, Any]:
     """Returns the variables of result.html for a merge."""
     (first, *others), rows, verdict = summary["sweeps"], summary["rows"], summary["verdict"]
     origin = (
@@ -145,7 +148,7 @@ def _merge_values(
         "verdicts": verdicts,
         "warnings": warnings,
         "has_plots": True,
-        "sections": list(_sections(summary, plotted, mask_image)),
+        "sections": sections,
     }
 
 
@@ -156,7 +159,7 @@ def _search_values(summary: Figures) -> dict[str, Any]:
         "verdicts": [_search_verdict(summary["mr"])],
         "warnings": [],
         "has_plots": False,
-        "sections": [_search_section(summary["mr"])],
+        "sections": render("sections.html", sections=[_search_section(summary["mr"])]),
     }
 
 

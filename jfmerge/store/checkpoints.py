@@ -61,8 +61,8 @@ class CheckpointStore:
         """
         encoded, earlier = EncodedValue(value, copy), self._saving()
         if not copy:
-            # Nothing counts the memory of arrays that wait here, so only one large value may.
-            wait(earlier)
+            # Nothing counts the memory of arrays that wait here, so only one block's may.
+            wait(self._saving(name))
 
         def write() -> None:
             wait(earlier)

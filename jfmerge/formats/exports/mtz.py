@@ -7,7 +7,7 @@ because gemmi would need all of it in memory. The file has the bytes that gemmi 
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gemmi
 import numpy as np
@@ -20,9 +20,11 @@ from jfmerge.formats.checks import cell_of_axes, unit
 from jfmerge.formats.reflections.rows import sorting_order
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.records.merged import MergedReflections, Phased, ScaledFulls
-from jfmerge.records.search import Measured
 from jfmerge.records.sweep import Cell, Geometry, Sweep, frame_offsets
 from jfmerge.store.bulk_io import map_slices, write_at
+
+if TYPE_CHECKING:
+    from jfmerge.records.search import Measured
 
 # The header lists batch numbers in fields of six digits.
 _LARGEST_BATCH = 999_999
@@ -80,7 +82,7 @@ def write_phased_mtz(path: Path, phased: Phased) -> None:
     _write_unique(path, mtz, observed.hkl, columns)
 
 
-def write_measured_mtz(path: Path, data: Measured) -> None:
+def write_measured_mtz(path: Path, data: "Measured") -> None:
     """Writes mean intensities and their sigmas alone, as the search benchmark simulates them."""
     columns: list[Column] = [("IMEAN", "J", data.intensity), ("SIGIMEAN", "Q", data.sigma)]
     mtz = _empty_mtz("Simulated by jfmerge", data.space_group, data.cell, [0.0])
