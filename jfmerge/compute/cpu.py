@@ -62,8 +62,8 @@ class Cpu(Device):
             return records[0]
         return type(records[0])(*self.upload_columns(list(zip(*records, strict=True))))
 
-    def take(self, record: Record, rows: I32) -> Record:
-        return type(record)(*(cpu_arrays.gathered(self, column, rows) for column in record))
+    def gather(self, column: NDArray[Any], rows: I32) -> NDArray[Any]:
+        return cpu_arrays.gathered(self, column, rows)
 
     def where(self, mask: NDArray[Any]) -> I32:
         if not cpu_arrays.suits(mask):

@@ -243,9 +243,13 @@ class Device(ABC):
             return np.zeros(count, np.int64)
         return self.download(self.xp.bincount(values, minlength=count)[:count])
 
+    def gather(self, column: NDArray[Any], rows: I32) -> NDArray[Any]:
+        """Returns these rows of an array."""
+        return column.take(rows)
+
     def take(self, record: Record, rows: I32) -> Record:
         """Returns these rows of every column of a NamedTuple."""
-        return type(record)(*(column.take(rows) for column in record))
+        return type(record)(*(self.gather(column, rows) for column in record))
 
     def upload_record(self, record: Record) -> Record:
         """Returns a NamedTuple with its arrays on the device and its other fields unchanged."""

@@ -130,8 +130,8 @@ def _sensitivity(sums: F64) -> F64:
 
 @declares(lambda weighted: weighted.cells.grouping.sum_bytes(4))
 def _shell_sums(weighted: WeightedBlock) -> F64:
-    by_cell = _shell_terms(weighted.cells.grouping, weighted.means)
-    return (np.ones(DIRECTIONS * PARITIES) @ by_cell.T.reshape(SHELLS, -1, 4)).T
+    by_cell = _shell_terms.on_device(weighted.cells.grouping, weighted.means)
+    return weighted.block.device.download(by_cell.reshape(SHELLS, -1, 4).sum(axis=1)).T
 
 
 @SumKernel
@@ -149,18 +149,12 @@ def linking_bytes(block: UniqueBlock) -> int:
 def link_fulls(block: UniqueBlock, part_of_frame: I32) -> Links:
     """Returns the links, given in host memory the part that each frame belongs to."""
     device, uniques, count = block.device, block.uniques, len(block.unique)
-    part = device.empty(count, np.int32)
-    _parts(device, count, block.fulls.frame, device.upload(part_of_frame), part)
+    part = device.gather(device.upload(part_of_frame), block.fulls.frame)
     most = device.extremes(uniques.stop - uniques.first)[1] if count else 0
     earlier = device.earlier_equal(part, int(part_of_frame.max()) + 1, most)
     links = Links(part, earlier, device.zeros(count, np.uint8))
     _link_within_uniques(device, count, block.unique, links)
     return links
-
-
-@ItemKernel
-def _parts(i: int, frame: I32, part_of_frame: I32, part: I32) -> None:
-    part[i] = part_of_frame[frame[i]]
 
 
 @ItemKernel

@@ -9,7 +9,7 @@ import numpy as np
 from jfmerge.compute.kernel import SumKernel
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.unique_reflections import UniqueReflections
-from jfmerge.merging.weights import DIRECTIONS, PARITIES, SHELLS, NoiseModel, bijvoet_variance
+from jfmerge.merging.weights import DIRECTIONS, SHELLS, NoiseModel, bijvoet_variance
 from jfmerge.records.arrays import F64
 
 _MIN_REFLECTIONS = 30
@@ -18,25 +18,19 @@ _SHELLS_POOLED = 4
 _FALSE_ALARM = 0.01
 # Real structures stray from Wilson statistics by more than anisotropy and parity.
 _SAFETY_FACTOR = 2.0
-# Adds up the cells of a shell by direction, by parity, and all together.
-_MARGINS = np.vstack(
-    [
-        np.eye(DIRECTIONS).repeat(PARITIES, axis=1),
-        np.tile(np.eye(PARITIES), DIRECTIONS),
-        np.ones(DIRECTIONS * PARITIES),
-    ]
-)
 
 
 def expectation_sums(weighted: WeightedBlock) -> F64:
-    """Returns the sums for the next two functions, as (shells, directions + parities + 1, 4)."""
-    sums = _terms(weighted.cells.grouping, weighted.block.uniques, weighted.means, weighted.model)
-    return _MARGINS @ sums.T.reshape(SHELLS, DIRECTIONS * PARITIES, -1)
+    """Returns the sums for the next two functions, as (shells, directions + parities, 4)."""
+    device, given = weighted.block.device, (weighted.block.uniques, weighted.means, weighted.model)
+    sums = _terms.on_device(weighted.cells.grouping, *given).reshape(SHELLS, DIRECTIONS, -1, 4)
+    by_direction, by_parity = sums.sum(axis=2), sums.sum(axis=1)
+    return np.concatenate([device.download(by_direction), device.download(by_parity)], axis=1)
 
 
 def bijvoet_variances(sums: F64) -> F64:
     """Returns, by shell, the variance of true Bijvoet differences divided by the intensity."""
-    excess, information = _pooled(sums[:, -1, 2:]).T
+    excess, information = _pooled(sums[:, DIRECTIONS:, 2:].sum(axis=1)).T
     # Less one standard error, so that noise alone is rarely taken for signal.
     variance = np.maximum(excess - np.sqrt(2 * information), 0) / np.maximum(information, 1e-300)
     return variance.repeat(_SHELLS_POOLED)
@@ -50,8 +44,8 @@ def wilson_limits(sums: F64) -> F64:
     one huge outlier moves far less than it moves the mean intensity.
     """
     count, amplitude = sums[..., 0], sums[..., 1]
-    in_shell = count[:, -1]
-    shell_mean = amplitude[:, -1] / np.maximum(in_shell, 1)
+    in_shell = count[:, DIRECTIONS:].sum(axis=1)
+    shell_mean = amplitude[:, DIRECTIONS:].sum(axis=1) / np.maximum(in_shell, 1)
     ratio = _pooled(amplitude) / np.maximum(_pooled(count * shell_mean[:, None]), 1e-300)
     known = _pooled(count) >= _MIN_REFLECTIONS
     enhancement = (np.maximum(ratio * known, 1) ** 2).repeat(_SHELLS_POOLED, axis=0)
@@ -61,7 +55,7 @@ def wilson_limits(sums: F64) -> F64:
     factor = 4 / pi * _SAFETY_FACTOR * log(max(in_shell.sum(), 1) / _FALSE_ALARM)
     limit = np.where(in_shell >= _MIN_REFLECTIONS, level * level * factor, np.inf)
     by_direction = limit[:, None] * enhancement[:, :DIRECTIONS]
-    return (by_direction[:, :, None] * enhancement[:, None, DIRECTIONS:-1]).ravel()
+    return (by_direction[:, :, None] * enhancement[:, None, DIRECTIONS:]).ravel()
 
 
 def _pooled(values: F64) -> F64:

@@ -142,7 +142,7 @@ def _selection_bytes(weighted: WeightedBlock, _: Mask) -> int:
 def fulls_on_frames(weighted: WeightedBlock, frames: Mask) -> ScaledBlock:
     """Returns the block with only the fulls on these frames. Unique reflections left empty stay."""
     block, device = weighted.block, weighted.block.device
-    rows = device.where(device.upload(frames).take(block.fulls.frame))
+    rows = device.where(device.gather(device.upload(frames), block.fulls.frame))
     starts = {
         name: device.xp.searchsorted(rows, getattr(block.uniques, name)).astype(np.int32)
         for name in ("first", "first_minus", "stop")
@@ -151,12 +151,12 @@ def fulls_on_frames(weighted: WeightedBlock, frames: Mask) -> ScaledBlock:
     own = replace(
         block,
         fulls=fulls,
-        unique=block.unique.take(rows),
-        isym=block.isym.take(rows),
+        unique=device.gather(block.unique, rows),
+        isym=device.gather(block.isym, rows),
         uniques=block.uniques._replace(**starts),
         by_frame=device.group_by(fulls.frame, len(frames)),
     )
-    return ScaledBlock(own, weighted.cells, weighted.weights.factor.take(rows))
+    return ScaledBlock(own, weighted.cells, device.gather(weighted.weights.factor, rows))
 
 
 @declares(lambda scaled, _: means_bytes(scaled.block))

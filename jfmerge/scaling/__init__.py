@@ -6,7 +6,7 @@ this order, and is the place to begin.
 
 - frames, events, measurements, preparation, partiality: rows are sorted into events and checked
 - counting_noise, ice, photons: detector gain, backgrounds and ice rings
-- frame_scales: one scale per frame, from unique_index, frame_sums and smoothing
+- frame_scales: one scale per frame, from frame_sums, unique_means and smoothing
 - fulls: the sum of partials to fulls
 - scaling_model: the corrections of the fulls, from table_layout, correction_terms,
   correction_table, residuals, normal_matrices, cholesky, cross_validation, joint_fit, frame_term
