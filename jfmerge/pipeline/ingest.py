@@ -35,6 +35,7 @@ from jfmerge.records import limits
 from jfmerge.records.merged import Reference
 from jfmerge.records.reflections import MemorySource, Reflections
 from jfmerge.records.rows import PIECE_ROWS, Notice, Reading, Rows, RowSource, row_count
+from jfmerge.store.bulk_io import map_in_threads
 from jfmerge.store.checkpoints import Checkpoint
 from jfmerge.store.files import input_stamp, tree
 from jfmerge.store.observations import InputRecord, Store, input_node, is_store
@@ -176,8 +177,11 @@ def ingest_store(context: Context, *needed: Any) -> Observations:
     with context.clock.stage("ingest"):
         if is_given_store := isinstance(inputs[0], Store):
             source = inputs[0]
+        elif context.folder is None:
+            rows = sum(row_count(piece.rows) for each in inputs for piece in each.pieces)
+            source = MemorySource.of(inputs, partial(map_in_threads, rows=rows))
         else:
-            source = MemorySource.of(inputs) if context.folder is None else _join(context, inputs)
+            source = _join(context, inputs)
     context.log.line(f"{source.rows} rows in {len(source.sweeps)} sweeps")
     samples = None
     if side_files.detector is not None:
@@ -187,7 +191,7 @@ def ingest_store(context: Context, *needed: Any) -> Observations:
         is_given_store=is_given_store,
         side_files=side_files,
         samples=samples,
-        sync_note=context.folder and context.folder.staging / _SYNC_NOTE,
+        sync_note=context.folder.staging / _SYNC_NOTE if context.folder else None,
     )
 
 

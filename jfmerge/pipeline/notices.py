@@ -58,7 +58,7 @@ def weak_frames(frames: FrameReport) -> Mask:
     """Returns a mask of the frames that diffract much more weakly than their neighbours, but are
     not blank.
     """
-    return (frames.relative_scale < _WEAK) & np.isin(frames.rejection, _NOT_BLANK)
+    return (frames.relative_scale < _WEAK) & np.equal.outer(_NOT_BLANK, frames.rejection).any(0)
 
 
 def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]:

@@ -96,7 +96,8 @@ def fields_of(value: Any) -> Any:
     if type(value) in _SCALARS:
         return value
     if is_dataclass(value):
-        return {name: fields_of(getattr(value, name)) for name in value.__dataclass_fields__}
+        own = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        return {name: x if type(x) in _SCALARS else fields_of(x) for name, x in own.items()}
     if type(value) is dict:
         return {key: fields_of(item) for key, item in value.items()}
     return type(value)(map(fields_of, value)) if type(value) in (list, tuple) else value

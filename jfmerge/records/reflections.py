@@ -19,7 +19,7 @@ from jfmerge.records.rows import (
     COLUMNS,
     PIECE_ROWS,
     REQUIRED_COLUMNS,
-    Allocator,
+    ColumnMap,
     Notice,
     Piece,
     Reading,
@@ -97,7 +97,7 @@ class MemorySource:
     notices: tuple[Notice, ...] = ()
 
     @classmethod
-    def of(cls, inputs: Sequence[Reflections | Reading]) -> "MemorySource":
+    def of(cls, inputs: Sequence[Reflections | Reading], each: ColumnMap = map) -> "MemorySource":
         """Reads and joins the inputs, numbering their frames consecutively."""
         sweeps: list[Sweep] = []
         parts: list[Rows] = []
@@ -115,7 +115,7 @@ class MemorySource:
                 dropped.update(piece.dropped)
             sweeps += reading.sweeps
             notices += reading.notices
-        return cls(tuple(sweeps), join_rows(parts), dict(dropped), tuple(notices))
+        return cls(tuple(sweeps), join_rows(parts, each), dict(dropped), tuple(notices))
 
     @property
     def rows(self) -> int:
@@ -136,7 +136,7 @@ class MemorySource:
             return np.diff(np.searchsorted(frame, np.arange(frames + 1, dtype=frame.dtype)))
         return np.bincount(frame, minlength=frames)
 
-    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
+    def read(self, first: int, stop: int) -> Rows:
         if first <= 0 and stop >= self._frames:
             return self.columns
         if stop <= first:

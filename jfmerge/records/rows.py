@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from jfmerge.records.arrays import I64
 from jfmerge.records.sweep import Sweep
 
 Rows = dict[str, NDArray[Any]]
-Allocator = Callable[[int, DTypeLike], NDArray[Any]]
-"""Returns an array of a length and a type, as `np.empty` does."""
+ColumnMap = Callable[[Callable[[str], NDArray[Any]], list[str]], Iterable[NDArray[Any]]]
+"""`map` over the names of columns, or one that uses threads."""
 
 REQUIRED_COLUMNS: dict[str, type[np.generic]] = {
     # Indices as measured, not reduced by symmetry.
@@ -87,7 +87,7 @@ def take_rows(rows: Rows, selection: NDArray[Any] | slice) -> Rows:
     return {name: column[selection] for name, column in rows.items()}
 
 
-def join_rows(parts: list[Rows], release: bool = False) -> Rows:
+def join_rows(parts: list[Rows], each: ColumnMap = map, release: bool = False) -> Rows:
     """Concatenates rows, filling in the optional columns that only some of the parts have.
 
     `release` takes each column out of the parts once it is joined, so as not to hold all twice.
@@ -101,11 +101,11 @@ def join_rows(parts: list[Rows], release: bool = False) -> Rows:
             return part.pop(name) if release else part[name]
         return np.full(count, absent_value(name), COLUMNS[name])
 
+    def joined(name: str) -> NDArray[Any]:
+        return np.concatenate([column(*one, name) for one in zip(parts, counts, strict=True)])
+
     names = [name for name in COLUMNS if any(name in part for part in parts)]
-    return {
-        name: np.concatenate([column(*each, name) for each in zip(parts, counts, strict=True)])
-        for name in names
-    }
+    return dict(zip(names, each(joined, names), strict=True))
 
 
 @dataclass(frozen=True)
@@ -165,8 +165,8 @@ class RowSource(Protocol):
 
     def rows_per_frame(self) -> I64: ...
 
-    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
+    def read(self, first: int, stop: int) -> Rows:
         """Returns the rows on the frames first ≤ frame < stop, always in the same order.
 
-        Those that come from a disk are read into arrays from `empty`. Do not change them.
+        Do not change them.
         """

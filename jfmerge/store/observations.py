@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +20,7 @@ import numpy as np
 from jfmerge.errors import raise_on_shortage
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.atomic import replacing
-from jfmerge.records.rows import COLUMNS, Allocator, Notice, Rows, absent_value, join_rows
+from jfmerge.records.rows import COLUMNS, Notice, Rows, absent_value, join_rows
 from jfmerge.records.sweep import Geometry, Recording, Sweep
 from jfmerge.store.bulk_io import map_in_threads
 from jfmerge.store.files import input_stamp
@@ -346,7 +346,7 @@ class Store:
                 arrays = StoredInput(self.path, number, entries[number]).arrays()
                 map_in_threads(StoredArray.check_chunks, arrays, entries[number]["rows"])
 
-    def read(self, first: int, stop: int, empty: Allocator = np.empty) -> Rows:
+    def read(self, first: int, stop: int) -> Rows:
         """Returns the rows on frames first ≤ frame < stop, numbered straight through all sweeps.
 
         They are ordered by input, then piece, then frame, and then as the reader gave them.
@@ -359,7 +359,8 @@ class Store:
                 )
             if first <= 0 and stop >= offsets[-1]:
                 with suppress(IndexError):
-                    return join_rows(self._held.pop(), release=True)
+                    pieces = self._held.pop()
+                    return join_rows(pieces, partial(map_in_threads, rows=self.rows), release=True)
             inputs = range(
                 bisect_right(offsets, first, 1) - 1, bisect_left(offsets, stop, hi=len(entries))
             )
@@ -370,7 +371,7 @@ class Store:
                 count = sum(end - start for start, end in ranges)
                 parts.append((stored, entries[index], ranges, offset, slice(total, total + count)))
                 total += count
-            rows = {name: empty(total, COLUMNS[name]) for name in COLUMNS if name in names}
+            rows = {name: np.empty(total, COLUMNS[name]) for name in COLUMNS if name in names}
 
             def fill(name: str) -> None:
                 column = rows[name]

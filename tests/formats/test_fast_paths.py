@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jfmerge.formats.hdf5 import Hdf5Column
-from jfmerge.formats.reflections.rows import sorting_order
+from jfmerge.formats.reflections.rows import sorted_groups, sorting_order
 from jfmerge.store import bulk_io as transfer
 
 
@@ -45,3 +45,22 @@ def test_transfers_go_on_where_the_system_cuts_them_short(tmp_path, monkeypatch)
         assert transfer.read_at(file.fileno(), parts, 3)
         assert parts == [b"bcde", b"fghij"]
         assert not transfer.read_at(file.fileno(), parts, 4)
+
+
+@pytest.mark.parametrize("swapped", [None, 5, (1 << 16) - 1])
+def test_rows_in_order_or_nearly_so_are_sorted_and_grouped_across_slices(swapped):
+    key = np.arange(140_000) // 2
+    if swapped is not None:
+        key[[swapped, swapped + 1]] = key[[swapped + 1, swapped]]
+    order, is_first = sorted_groups(key)
+    assert np.array_equal(order, np.argsort(key, kind="stable"))
+    assert np.array_equal(np.flatnonzero(is_first), np.arange(0, len(key), 2))
+
+
+def test_work_that_is_shared_out_may_nest_and_raises_the_first_error():
+    def squares(count):
+        return transfer.share_out(lambda n: n * n, range(count), 4)
+
+    assert transfer.share_out(squares, range(200), 200) == [squares(n) for n in range(200)]
+    with pytest.raises(ValueError, match="'first'"):
+        transfer.share_out(int, ["1", "first", "second"], 3)

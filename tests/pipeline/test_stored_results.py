@@ -1,6 +1,8 @@
 """The published store holds the results: `Job.result()` reads them, and xarray opens them."""
 
+import os
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import jfmerge
 from jfmerge import InputError
 from jfmerge.pipeline.result import read_result
 from jfmerge.store.observations import Store
-from tests.helpers import assert_identical, merge
+from tests.helpers import assert_identical, clean, merge
 from tests.simulation.sweeps import small
 
 QUICK = {"corrections": "none"}
@@ -99,3 +101,24 @@ def test_a_store_behind_a_link_is_copied_and_not_changed(result, output, tmp_pat
     merge(output / "store.zarr", output, **QUICK)
     Store.open(output / "store.zarr").verify()
     assert (elsewhere / "input-0" / "h" / "c.0").stat().st_nlink == 1
+
+
+def test_each_result_is_synced_once_before_the_summary_appears(partials, tmp_path, monkeypatch):
+    def fsync(descriptor, usual=os.fsync):
+        usual(descriptor)
+        if not (tmp_path / "out" / "summary.json").exists():
+            synced[os.fstat(descriptor).st_ino] += 1
+
+    synced = Counter()
+    monkeypatch.setattr(os, "fsync", fsync)
+    source = shutil.copy(partials, tmp_path / "sweep.nxs")
+    output = merge(source, tmp_path / "out").output
+    groups = [*output.glob("store.zarr/input-*"), *output.glob("store.zarr/result-*")]
+    paths = [*output.glob("*.mtz"), *groups, *(x for group in groups for x in group.rglob("*"))]
+    assert {synced[path.stat().st_ino] for path in paths} == {1}
+
+
+def test_rows_that_stay_in_memory_give_the_bits_of_those_in_the_store(tmp_path):
+    sweeps = [clean(seed=n, frames=30, start_angle=40 * n).reflections for n in range(2)]
+    held = merge(sweeps, tmp_path / "out")
+    assert_identical(held, merge(held.output / "store.zarr"))

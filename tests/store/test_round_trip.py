@@ -201,3 +201,27 @@ def test_a_piece_with_other_columns_is_an_error(tmp_path, change):
 def test_a_piece_of_no_sweep_is_an_error(tmp_path, number):
     with pytest.raises(ValueError, match="has no sweep"):
         build(tmp_path, Reading("test", (sweep(4),), iter([Piece(number, random_rows(1, 4))])))
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_one_large_piece_is_stored_as_its_parts_would_be(tmp_path, monkeypatch, in_order):
+    monkeypatch.setattr("jfmerge.store.writing.PIECE_ROWS", 100)
+    rows = as_stored((random_rows(250, 7), 0)) if in_order else random_rows(250, 7)
+    parts = [take_rows(rows, slice(start, start + 100)) for start in (0, 100, 200)]
+    whole = build(tmp_path / "whole", reading(7, rows))
+    assert whole.digest == build(tmp_path / "parts", reading(7, *parts)).digest
+
+
+def test_rows_that_are_held_serve_one_read_of_all_frames(tmp_path):
+    begin_store(tmp_path)
+    pieces, given = [], reading(7, random_rows(50, 7), random_rows(30, 7, seed=1))
+    finish_store(tmp_path, [record := write_input(tmp_path, 0, given, [], pieces.append)])
+    store, opened = Store.just_written(tmp_path, [record]), Store.open(tmp_path)
+    store.hold(pieces)
+    assert store == opened
+    assert_same_arrays(store.read(2, 5), opened.read(2, 5))
+    expected = opened.read(0, 7)
+    (tmp_path / "input-0" / "sigma" / "c.0").unlink()
+    assert_same_arrays(store.read(0, 7), expected)
+    with pytest.raises(InputError, match="is missing"):
+        store.read(0, 7)

@@ -33,7 +33,7 @@ Column = tuple[str, str, NDArray[Any]]
 """The label, the MTZ type and the values of a column."""
 
 _RECORD = 80
-_ROWS_AT_ONCE = 1 << 15
+_ROWS_AT_ONCE = 1 << 16
 
 
 def write_merged_mtz(path: Path, merged: MergedReflections) -> None:

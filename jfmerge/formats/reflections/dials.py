@@ -95,10 +95,10 @@ def read_dials(table_path: Path, experiments_path: Path) -> Reading:
     rows, of_full = rows_by_slices(convert, len(main_part)), experiment[main_part]
     overloaded = _overloaded_fulls(columns, experiment, main_part)
     dropped = {
-        "no_sweep": table.rows - np.count_nonzero(indexed),
-        REJECTED_BY_INTEGRATOR: np.count_nonzero(indexed & ~usable),
+        "no_sweep": table.rows - int(np.count_nonzero(indexed)),
+        REJECTED_BY_INTEGRATOR: int(np.count_nonzero(indexed & ~usable)),
         "joined": len(parts) - len(main_part),
-        "overloaded": np.count_nonzero(overloaded),
+        "overloaded": int(np.count_nonzero(overloaded)),
     }
     if overloaded.any():
         rows, of_full = take_rows(rows, kept := np.flatnonzero(~overloaded)), of_full[kept]
@@ -195,7 +195,7 @@ def _join(columns: Rows, experiment: I32, chosen: I64) -> tuple[I64, Mask]:
         if "partial_id" in columns
         else chosen
     )
-    keys = [experiment[chosen], part_of]
+    keys = experiment[chosen], part_of
     order, is_first = sorted_groups(*keys)
     if not is_first.all():
         order, is_first = sorted_groups(

@@ -575,7 +575,7 @@ def _rows(conventions: _Conventions, columns: Columns) -> Rows:
     if conventions.partials:
         rows["flags"] = _partial_flags(columns, flag)
     rows = typed_rows(rows) | {"sweep": sweep.astype(np.int32)}
-    if not conventions.partials and (rejected := np.count_nonzero(flag)):
+    if not conventions.partials and (rejected := int(np.count_nonzero(flag))):
         rows = take_rows(rows, np.flatnonzero(flag == 0))
     return rows | {"rejected": np.array([rejected])}
 
