@@ -14,6 +14,7 @@ from jfmerge.compute import cpu_arrays, cpu_sort
 from jfmerge.compute.cpu_pool import launch
 from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
+from jfmerge.compute.host_pool import POOL
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.threads import in_threads, thread_count
@@ -52,6 +53,9 @@ class Cpu(Device):
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
+
+    def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        return POOL.empty(size, dtype)
 
     def zeros(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
         cpu_arrays.clear(self, array := self.empty(size, dtype))
@@ -120,7 +124,9 @@ class Cpu(Device):
         return self.grams(matrix, columns, np.array([0, len(matrix)])).reshape(columns, columns)
 
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
-        products = np.empty((len(starts) - 1, columns, columns))
+        products = self.empty((len(starts) - 1) * columns**2, np.float64).reshape(
+            -1, columns, columns
+        )
         rows, edges = matrix.reshape(-1, columns), (starts - starts[0]).tolist()
 
         threads = min(len(products), thread_count())

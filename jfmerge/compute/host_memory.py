@@ -11,7 +11,7 @@ import threading
 import time
 import tracemalloc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
@@ -22,11 +22,13 @@ import psutil
 from numpy.typing import NDArray
 
 from jfmerge.compute.device import Memory
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import ResourceError
 
 _SCRATCH_FILE_BYTES = 256 << 20
 _MOST_BYTES_PER_SECOND = 32 << 30
 _STALE_SHARE = 1 / 32
+_CACHED_SHARE = 1 / 8
 _CGROUPS = Path("/sys/fs/cgroup")
 # By version: the limit, the use, and the statistics that count what the kernel can drop.
 _CGROUP_FILES = {
@@ -60,7 +62,12 @@ class HostMemory(Memory):
         (then, free), now = self._reading, time.monotonic()
         if (gone := (now - then) * _MOST_BYTES_PER_SECOND) < free * _STALE_SHARE:
             return free - int(gone)
-        self._reading = now, (free := self._read_free())
+        free = self._read_free()
+        # Only the pool can use what it has cached, so that is kept small and not counted.
+        if POOL.cached() > free * _CACHED_SHARE:
+            POOL.release()
+            free = self._read_free()
+        self._reading = now, free
         return free
 
     def _read_free(self) -> int:
@@ -75,13 +82,18 @@ class HostMemory(Memory):
         return free
 
     def cached(self) -> int:
-        return 0
+        return POOL.cached()
 
     def release(self) -> None:
+        POOL.release()
         self._reading = -inf, 0
         # glibc keeps freed arrays of up to 32 MB; other C libraries have no such call.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
+
+    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:
+        if limit is not None and POOL.cached() > limit * _CACHED_SHARE:
+            POOL.release()
 
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         try:
