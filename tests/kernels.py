@@ -3,7 +3,7 @@
 from math import atan2, cos, erf, exp, log, sin, sqrt
 from typing import NamedTuple
 
-from jfmerge.compute.kernel import ItemKernel, SumKernel, mix_hash, value_or
+from jfmerge.compute.kernel import ItemKernel, SumKernel, binary_exponent, mix_hash, value_or
 from jfmerge.merging.outliers import weighted_median
 from jfmerge.records.arrays import F32, F64, I16, I32, I64, U8
 from jfmerge.scaling.frames import FrameTable
@@ -53,6 +53,11 @@ def apply_functions(i: int, x: F64, out: F64) -> None:
     out[7 * i + 4] = sin(value)
     out[7 * i + 5] = cos(value)
     out[7 * i + 6] = atan2(value, -0.3)
+
+
+@ItemKernel
+def exponents(i: int, x: F64, out: I64) -> None:
+    out[i] = binary_exponent(float(x[i]))
 
 
 @ItemKernel

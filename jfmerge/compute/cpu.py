@@ -16,7 +16,7 @@ from jfmerge.compute.device import Device, Grouping, Record
 from jfmerge.compute.host_memory import HostMemory
 from jfmerge.compute.host_pool import POOL
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
-from jfmerge.compute.kernel_source import KernelSource
+from jfmerge.compute.kernel_source import COUNTED_AT_ONCE, KernelSource
 from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.records.arrays import F64, I32, I64
 
@@ -174,7 +174,7 @@ class Cpu(Device):
 
     def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
         tasks = max(min(rows // max(_ROWS_PER_PART, 2 * cells), thread_count()), 1)
-        private = self.empty(tasks * (cells + _GAP_BYTES // 4), np.int32)
+        private = self.empty(tasks * (cells + COUNTED_AT_ONCE + _GAP_BYTES // 4), np.int32)
         launch(
             source,
             tasks,

@@ -122,7 +122,7 @@ def gathered(device: Device, column: NDArray[Any], rows: I32) -> NDArray[Any]:
 def _gather_range(
     start: int, stop: int, rows: I32, column: NDArray[Any], taken: NDArray[Any]
 ) -> int:
-    strays = int(0)  # noqa: UP018, RUF046
+    strays = 0
     for i in range(start, stop):
         row = int(rows[i])
         if row < 0:

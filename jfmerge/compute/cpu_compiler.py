@@ -13,8 +13,8 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
-from jfmerge.compute.cpu_intrinsics import add_at, added, reader_of
-from jfmerge.compute.kernel_source import KernelSource, argument_type
+from jfmerge.compute.cpu_intrinsics import add_at, added, bits_of, reader_of
+from jfmerge.compute.kernel_source import COUNTED_AT_ONCE, KernelSource, argument_type, float_bits
 from jfmerge.records.arrays import F64, I32
 
 # Kernels allocate nothing; without Numba's runtime they also need nothing of it when they run.
@@ -35,7 +35,7 @@ _CALLEES: dict[FunctionType, Any] = {}
 
 def kernel_code(source: KernelSource) -> bytes:
     """Returns the object code of a kernel's `Loop`."""
-    body = inlined(source.rebuilt({}, inlined, _CALLEES))
+    body = inlined(source.rebuilt({float_bits: bits_of}, inlined, _CALLEES))
     make = _sum_loop if source.terms else _count_loop if source.counts else _item_loop
     return object_code(make(source, body), source.name)
 
@@ -75,19 +75,41 @@ def _item_loop(source: KernelSource, body: Any) -> Loop:
 
 
 def _count_loop(source: KernelSource, body: Any) -> Loop:
-    """Each task counts its rows in a histogram of its own."""
+    """Each task has a histogram of its own, followed by room to list the cells of some rows.
+
+    A store whose address takes long to compute would hold up the loads of the next row.
+    """
     read = _reader(source, int, int, I32)
 
     def loop(task: int, tasks: int, words: int) -> None:
         (rows, cells, counts), arguments = read(words)
         base = counts.size // tasks * task
         _clear(counts, base, base + cells)
-        for i in range(rows * task // tasks, rows * (task + 1) // tasks):
-            cell = numba.int64(body(i, *arguments))
-            if 0 <= cell < cells:
-                counts[base + cell] += 1
+        row, stop = rows * task // tasks, rows * (task + 1) // tasks
+        while row < stop:
+            size = _lesser(stop - row, COUNTED_AT_ONCE)
+            for n in range(size):
+                cell = numba.int64(body(row + n, *arguments))
+                counts[base + cells + n] = cell if 0 <= cell < cells else -1
+            _count_listed(counts, base, base + cells, size)
+            row += size
 
     return loop
+
+
+@inlined
+def _count_listed(counts: I32, base: int, first: int, size: int) -> None:
+    cell, others = counts[first], 0
+    for n in range(first, first + size):
+        others |= counts[n] ^ cell
+    if others == 0 and cell >= 0:
+        # One by one, each addition would wait for the one before.
+        counts[base + cell] += size
+        return
+    for n in range(first, first + size):
+        cell = counts[n]
+        if cell >= 0:
+            counts[base + cell] += 1
 
 
 def _sum_loop(source: KernelSource, body: Any) -> Loop:

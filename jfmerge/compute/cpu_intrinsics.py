@@ -115,6 +115,11 @@ def _tuple_of(fields: list[Any], named: type[Any] | None = None) -> Any:
 
 
 @intrinsic
+def bits_of(_context: Any, _value: Any) -> Any:
+    return types.int64(types.float64), lambda _c, builder, _s, args: builder.bitcast(args[0], _WORD)
+
+
+@intrinsic
 def added(_context: Any, totals: Any, values: Any) -> Any:
     """Returns the sum of two tuples of floats, term by term."""
 

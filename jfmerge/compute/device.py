@@ -53,7 +53,7 @@ class Memory(ABC):
         """Keeps the cache of freed memory from taking this process beyond a limit, or lifts it.
 
         An allocation fails that does not fit even so. `arrays` are the sizes of the arrays that
-        are held. The host has no such cache.
+        are held. The host only empties its cache when that is a large part of the limit.
         """
 
     @abstractmethod

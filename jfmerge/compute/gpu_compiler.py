@@ -14,7 +14,7 @@ import numpy as np
 from cupy_backends.cuda.libs import nvrtc
 from cupyx import jit
 from cupyx.jit import _compile, _cuda_types
-from cupyx.jit._internal_types import Data
+from cupyx.jit._internal_types import BuiltinFunc, Data
 
 from jfmerge.compute.kernel_source import (
     MATH_FUNCTIONS,
@@ -23,6 +23,7 @@ from jfmerge.compute.kernel_source import (
     KernelSource,
     RecordType,
     ScalarType,
+    float_bits,
 )
 
 # Without fused multiply-add the GPU rounds as the CPU does.
@@ -128,16 +129,23 @@ class _Column(_cuda_types.ArrayBase):  # type: ignore[misc]
         return hash(str(self))
 
 
+class _FloatBits(BuiltinFunc):  # type: ignore[misc]
+    def call(self, environment: Any, value: Any) -> Any:
+        code = Data.init(value, environment).code
+        return Data(f"__double_as_longlong({code})", _cuda_types.Scalar(np.int64))
+
+
 def cuda_source(source: KernelSource) -> str:
     """Returns CUDA C++ whose function `entry_NAME` takes the words of `kernel_source.Packer` as
     one value. The name is for profilers.
     """
     structs: dict[type[Any], Any] = {}
+    names = _UFUNCS | {float_bits: _FloatBits()}
     types = [_cuda_type(kind, structs) for _, kind in source.parameters]
     with warnings.catch_warnings():
         # That the transpiler is experimental, and that it does not know our decorators.
         warnings.simplefilter("ignore")
-        body = source.rebuilt(_UFUNCS, jit.rawkernel(mode="numpy", device=True))
+        body = source.rebuilt(names, jit.rawkernel(mode="numpy", device=True))
         index = _cuda_types.Scalar(np.int64)
         result = _compile.transpile(body, ["__device__"], "numpy", [index, *types], None)
     parameters: list[str] = []

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec
 
-from jfmerge.compute.kernel_source import KernelSource
+from jfmerge.compute.kernel_source import KernelSource, float_bits
 from jfmerge.records.arrays import F32, F64, I64
 
 if TYPE_CHECKING:
@@ -99,6 +99,13 @@ def value_or(column: F32, i: int, fallback: float) -> float:
     if column.size == 0:
         return fallback
     return float(column[i])
+
+
+def binary_exponent(value: float) -> int:
+    """For kernels: returns ⌊log₂ |value|⌋ without a logarithm. It is −1023 for 0, and 1024 for
+    infinity and NaN.
+    """
+    return ((float_bits(value) >> 52) & 0x7FF) - 1023
 
 
 def mix_hash(state: int, value: int) -> int:

@@ -25,6 +25,14 @@ MATH_FUNCTIONS = tuple(
     getattr(math, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "atan2", "isfinite")
 )
 
+COUNTED_AT_ONCE = 128
+"""How many rows' cells the CPU lists before it counts them."""
+
+
+def float_bits(value: float) -> int:
+    """For kernels: returns the 64 bits of a float. Both compilers have their own form of it."""
+    return int(np.float64(value).view(np.int64))
+
 
 class KernelSource:
     """The Python function that is a kernel's body."""
@@ -73,7 +81,7 @@ class KernelSource:
             scope: dict[str, Any] = {"__name__": function.__module__}
             scope |= {"float": np.float64, "int": np.int64, "abs": names.get(abs, abs)}
             for name, value in _globals_used(function):
-                if isinstance(value, FunctionType):
+                if isinstance(value, FunctionType) and value not in names:
                     if value not in wrapped:
                         wrapped[value] = wrap(rebuild(value))
                     scope[name] = wrapped[value]

@@ -80,7 +80,7 @@ def test_rows_are_taken_joined_and_cleared_as_by_numpy(cpu, dtype):
 
 
 @pytest.mark.parametrize("rows", [2048, ROWS])
-@pytest.mark.parametrize("bits", [0, 1, 11, 12, 33, 46, 47, 62])
+@pytest.mark.parametrize("bits", [0, 1, 11, 12, 33, 47, 57, 58, 60, 62])
 def test_sorted_and_distinct_keys_match_numpy(cpu, rows, bits):
     random = np.random.default_rng(bits)
     keys = random.choice(random.integers(0, 1 << bits, rows // 3), rows) + 12345

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import erf
 
 from jfmerge.compute.kernel import mix_hash
-from tests.kernels import Line, apply_functions, divide_and_hash, evaluate_line, moments
+from tests.kernels import Line, apply_functions, divide_and_hash, evaluate_line, exponents, moments
 
 
 def normal(count, dtype=np.float32):
@@ -41,6 +41,12 @@ def test_mathematical_functions_match_numpy(device):
     expected = [size**0.5, np.exp(x), np.log(size), erf(x), np.sin(x), np.cos(x)]
     expected.append(np.arctan2(x, -0.3))
     assert_allclose(device.download(out).reshape(-1, 7).T, expected, rtol=1e-14)
+
+
+def test_the_binary_exponent_is_the_floor_of_the_logarithm(device):
+    x = np.array([1, np.nextafter(1, 0), -8, 7.9, 1e-300, 1e300, 0, np.inf, np.nan])
+    exponents(device, len(x), device.upload(x), out := device.empty(len(x), np.int64))
+    assert device.download(out).tolist() == [0, -1, 3, 2, -997, 996, -1023, 1024, 1024]
 
 
 def test_whole_numbers_divide_and_hash_as_in_python(device):
