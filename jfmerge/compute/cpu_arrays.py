@@ -249,15 +249,13 @@ def _find_extremes(part: int, values: _Bits, size: int, magnitude: int, found: I
 
 
 def histogram(device: Device, values: NDArray[Any], count: int) -> I64:
-    return _count_values(device, len(values), count, _bits(values), count)
+    return _count_values(device, len(values), count, _bits(values))
 
 
 @CountKernel
-def _count_values(i: int, values: _Bits, count: int) -> int:
-    value = _element(values, i)
-    if value >= count:
-        value = -1
-    return value
+def _count_values(i: int, values: _Bits) -> int:
+    """The CPU's loop leaves out the cells that a histogram does not have."""
+    return _element(values, i)
 
 
 def distinct(device: Device, keys: I64) -> tuple[I64, I32]:

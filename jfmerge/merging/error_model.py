@@ -12,13 +12,13 @@ ISa: Diederichs, Acta Cryst. D66 (2010) 733.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf, log, sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, declares, total
-from jfmerge.compute.kernel import CountKernel
+from jfmerge.compute.kernel import CountKernel, binary_exponent
 from jfmerge.merging.expectations import bijvoet_variances, expectation_sums, wilson_limits
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.rejection_codes import KEPT
@@ -36,7 +36,6 @@ _DEVIATION_START, _DEVIATIONS = -14, 144
 # The middle of each row. The first row also holds all that are weaker.
 _STRENGTH = np.r_[0, 2 ** (np.arange(1.5, _STRENGTHS) / _STEPS + _STRENGTH_START)]
 _CELLS = 2 * _STRENGTHS * _DEVIATIONS
-_LOG_2 = log(2)
 
 _MIN_FREEDOM = 0.05
 _MIN_SAMPLES = 128
@@ -190,7 +189,11 @@ def _deviation_cells(
 
 
 def _step(value: float, start: int, count: int) -> int:
-    return int(min(max(log(value + 1e-30) * (_STEPS / _LOG_2) - start * _STEPS, 0.0), count - 1.0))
+    """Returns ⌊_STEPS (log₂ value − start)⌋, limited to the steps that there are."""
+    power = value
+    for _ in range(1, _STEPS):
+        power *= value
+    return min(max(binary_exponent(power) - start * _STEPS, 0), count - 1)
 
 
 # Passes over the blocks.

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import TooLargeError
 from jfmerge.formats.files import written_to
 from jfmerge.pipeline.context import Context
@@ -128,6 +129,10 @@ def _run(
         rows = int(_ADVISED_SHARE * source.rows / len(spans) / error.excess)
         advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
         raise TooLargeError(f"{error}; {advice}give it more memory") from error
+    finally:
+        if with_fulls:
+            # Files are written next, with arrays that cannot use what the pool has cached.
+            POOL.release()
 
 
 def _checkpoint(context: Context, observations: Observations) -> Checkpoint:
