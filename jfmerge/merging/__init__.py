@@ -6,8 +6,11 @@ A full is the intensity of one whole passage through the Ewald sphere. Begin wit
 scales needs the weighted means.
 
 - weights, outliers, means, error_model, expectations: variances, outlier tests, means, ISa
-- merge, statistics, resolution_limits, delta_cc_half: half sets, R_meas, CC½, the cut, ΔCC½
-- french_wilson, free_flags, wavelengths, data_sets: amplitudes, R-free flags, the merged data
-- wilson, patterson, twinning, diagnoses: Wilson B, anisotropy, translations, the L test
+- merge, intensities, thin_shells: the merged table on the device, and its resolution shells
+- statistics, completeness, delta_cc_half: R_meas, CC½, possible reflections, ΔCC½
+- resolution_limits, limit_curves, cones: the cut, and the limits by direction
+- wilson_prior, tensors, french_wilson, free_flags: amplitudes and R-free flags
+- wavelengths, data_sets, merged_columns, scaled_fulls: the data as they are written
+- falloff, wilson, patterson, twinning, diagnoses: Wilson B, anisotropy, translations, the L test
 - rejection_codes, rejection_counts: why observations were left out, and how many
 """

@@ -31,8 +31,8 @@ def amplitudes(
 
     All arrays are in host memory. A NaN intensity gives NaN.
     """
-    values = (device.upload(np.asarray(x, np.float64)) for x in (intensity, sigma, expected))
-    given = *values, device.upload(centric.astype(np.uint8))
+    value, error, prior = (device.upload(x.astype(float)) for x in (intensity, sigma, expected))
+    given = value, error, prior, device.upload(centric.astype(np.uint8))
     mean, deviation = (device.empty(len(intensity), np.float64) for _ in range(2))
     _amplitudes(device, len(mean), device.upload(moment_table()), *given, mean, deviation)
     return device.download(mean), device.download(deviation)

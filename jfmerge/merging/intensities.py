@@ -124,7 +124,9 @@ def sort_by_resolution(
     columns = device.take(columns, order.row)
     ends = _Ends(serial[-1:], columns.inverse_d2[:1], columns.inverse_d2[-1:])
     count, lowest, highest = (each.item() for each in device.download_record(ends))
-    return Intensities(device, crystal, columns, order.serial, count, lowest, highest), order.row
+    return Intensities(
+        device, crystal, columns, order.serial, int(count), lowest, highest
+    ), order.row
 
 
 @ItemKernel

@@ -28,9 +28,9 @@ def fit_cc_half(x: F64, cc: F64, count: I32, threshold: float) -> tuple[F64, flo
     precision = 1 / ((1 - threshold**2) ** 2 / count + _CURVE_ERROR**2) / _ROBUST_ERRORS**2
     # The top is a linear fit, which a dip would pull down.
     weighted_cc = np.maximum(cc, running_median(cc, 2)) * precision
-    best, scratch = np.empty(3), np.empty((2, len(x)))
+    best, (rise, shape) = np.array([0.0, 0.0, 1.0]), np.empty((2, len(x)))
     # It is small, serial work, so the host does it.
-    _search_grids(get_device("cpu"), 1, x, cc, precision, weighted_cc, *scratch, best)
+    _search_grids(get_device("cpu"), 1, x, cc, precision, weighted_cc, rise, shape, best)
     top, middle, width = best.tolist()
     fitted = top * (0.5 - 0.5 * np.tanh((x - middle) / (2 * width)))
     return fitted, middle + width * log(top / threshold - 1) if top > threshold else -inf

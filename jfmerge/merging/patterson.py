@@ -5,6 +5,7 @@ and the p-value are those of Zwart, Grosse-Kunstleve and Adams, CCP4 Newsletter 
 phenix.xtriage has them.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -75,6 +76,8 @@ def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     far = np.flatnonzero(distances > _MIN_DISTANCE)[:_CANDIDATES]
     if len(far) == 0:
         return None
+    # Peaks at one distance are symmetry mates, of which one will do.
+    far = far[np.unique(distances[far].round(4), return_index=True)[1]]
 
     copies = (crystal.symmetry.rotations @ positions[far].T).transpose(2, 0, 1)
     starts = np.arange(len(far) + 1, dtype=np.int32) * (stop - first)
@@ -137,7 +140,7 @@ def _grid(data: Intensities) -> tuple[float, list[int]]:
     edges = data.crystal.cell[:3]
     limit = min(max(_D_MIN, prod(edges) ** (1 / 3) / _MAX_ORDERS) ** -2, data.highest)
     least = (_POINTS_PER_SPACING * edge * sqrt(limit) for edge in edges)
-    return limit, [next(size for size in _GRID_SIZES if size >= each) for each in least]
+    return limit, [_GRID_SIZES[bisect_left(_GRID_SIZES, each)] for each in least]
 
 
 def _patterson_map(

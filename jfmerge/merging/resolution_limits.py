@@ -6,7 +6,7 @@ anisotropy.
 """
 
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from math import isfinite
 
 import numpy as np
@@ -151,11 +151,11 @@ def _cc_half_limits(
     shells = Shells(table.data.device, rows, [*(start for own in starts for start in own), stop])
     means = shells.means(table.data, log_error=False)
     sums = half_set_sums(table, shells.members, shells.grouping, means.magnitude, anomalous=False)
-    columns = means.inverse_d2, Halves(*sums).correlation(), shells.count
-    spans = pairwise(accumulate(map(len, starts), initial=0))
+    x, cc = means.inverse_d2, Halves(*sums).correlation()
+    spans = starmap(slice, pairwise(accumulate(map(len, starts), initial=0)))
     return [
-        _cc_half_limit(*(column[first:last] for column in columns), subset.highest, edge)
-        for (first, last), subset, edge in zip(spans, subsets, edges, strict=True)
+        _cc_half_limit(x[own], cc[own], shells.count[own], subset.highest, edge)
+        for own, subset, edge in zip(spans, subsets, edges, strict=True)
     ]
 
 

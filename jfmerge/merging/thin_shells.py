@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import lru_cache
 from math import log, sqrt
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.intensities import Columns, Intensities, reduced_intensity
-from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.records.arrays import F64, I32, I64, U8
 
 _STEPS = 2048
 
@@ -83,11 +84,15 @@ class Subset:
         Shells of equal volume would mostly lie in the noise of data that were integrated too far.
         """
         before, width = self.before.data, -(-_STEPS // most)
-        starts, step = [], 0
-        while not starts or (step < _STEPS and before[_STEPS] - before[step] >= least):
+        starts, step, stop = [before[0]], width, before[_STEPS]
+        while step < _STEPS:
+            if before[step] < starts[-1] + least:
+                step = bisect_left(before, starts[-1] + least, step)
+            if step >= _STEPS or stop - before[step] < least:
+                break
             starts.append(before[step])
-            step = max(bisect_left(before, before[step] + least, step), step + width)
-        return [*starts, before[_STEPS]]
+            step += width
+        return [*starts, stop]
 
 
 def subset_bytes(subsets: int) -> int:
@@ -95,7 +100,7 @@ def subset_bytes(subsets: int) -> int:
     return 17 * subsets
 
 
-def subsets_of(data: Intensities, chosen: U8 | Mask) -> tuple[I32, list[Subset]]:
+def subsets_of(data: Intensities, chosen: U8) -> tuple[I32, list[Subset]]:
     """Returns a list of rows on the device, and the subsets that follow each other in it.
 
     `chosen` is a flat (subsets, reflections) array that marks the reflections of each.
@@ -178,8 +183,11 @@ def without_spikes(values: F64) -> F64:
 
 def running_median(values: F64, reach: int) -> F64:
     """Returns the median of each value and its `reach` neighbours on either side."""
-    windows = values.take(
-        np.arange(len(values))[:, None] + np.arange(-reach, reach + 1), mode="clip"
-    )
+    windows = values.take(_windows(len(values), reach), mode="clip")
     windows.sort()
     return windows[:, reach]
+
+
+@lru_cache(maxsize=256)
+def _windows(count: int, reach: int) -> I64:
+    return np.arange(count)[:, None] + np.arange(-reach, reach + 1)

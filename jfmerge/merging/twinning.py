@@ -94,7 +94,8 @@ def find_twinning(
     sizes = _l_sizes(np.tile(value, _NEIGHBOURS).take(paired), value.take(partners.take(paired)))
     raw_mean_l, mean = float(sizes.mean()), float(value.mean())
     tried = paired.take(np.arange(_TRIAL_PAIRS) * len(paired) // _TRIAL_PAIRS)
-    mean_l = _without_noise(raw_mean_l, noise.take([tried, partners.take(tried)], mode="wrap"))
+    pairs = np.array([tried % len(value), partners.take(tried)])
+    mean_l = _without_noise(raw_mean_l, noise.take(pairs))
     by_size = np.bincount(np.ceil(sizes * _PLOTTED).astype(np.intp), minlength=_PLOTTED + 1)
     # Pairs share their reflections, so the smaller of the two counts gives the error.
     error = _L_SPREAD / min(len(sizes), len(value)) ** 0.5

@@ -33,7 +33,7 @@ from jfmerge.merging.thin_shells import (
     subsets_of,
     without_spikes,
 )
-from jfmerge.records.arrays import F64
+from jfmerge.records.arrays import F64, I32, U8
 from jfmerge.symmetry.crystal import Crystal
 
 PRIOR_BYTES = subset_bytes(2)
@@ -108,9 +108,9 @@ def fit_prior(data: Intensities) -> Prior:
     """Returns the prior. Reflections on ice rings are not fitted, unless nearly all lie on them."""
     device, tensors = data.device, allowed_tensors(data.crystal)
     forms, stride = forms_of(data.crystal, tensors), data.clear // _SAMPLE
-    chosen = data.columns.on_ice_ring <= (0 if data.clear >= _MIN_PER_SHELL else 1)
-    if stride > 1:
-        chosen = device.xp.concatenate([chosen & (data.serial % stride == 1), chosen])
+    chosen = device.empty(len(data) * (2 if stride > 1 else 1), np.uint8)
+    with_ice, on_ice_ring = int(data.clear < _MIN_PER_SHELL), data.columns.on_ice_ring
+    _choose_fitted(device, len(data), on_ice_ring, with_ice, data.serial, stride, chosen)
     rows, subsets = subsets_of(data, chosen)
     curve, b = None, np.zeros(len(tensors))
     for subset in subsets:
@@ -118,6 +118,17 @@ def fit_prior(data: Intensities) -> Prior:
         curve, b = _fit(data, shells, forms, curve, b)
     assert curve is not None
     return Prior(curve, (b @ tensors.reshape(-1, 9)).reshape(3, 3), Form(*(b @ forms).tolist()))
+
+
+@ItemKernel
+def _choose_fitted(
+    u: int, on_ice_ring: U8, with_ice: int, serial: I32, stride: int, chosen: U8
+) -> None:
+    """Marks a sample, if the stride is above 1, and then all reflections that are fitted."""
+    fitted = 1 if with_ice != 0 or on_ice_ring[u] == 0 else 0
+    chosen[chosen.size - serial.size + u] = fitted
+    if stride > 1:
+        chosen[u] = fitted if serial[u] % stride == 1 else 0
 
 
 def _fit(
@@ -184,5 +195,7 @@ def _score_terms(
     value, noise, _ = _clipped(data, u, float(curve.typical[shell]))
     per_mean = exp(-on_curve(curve.level, below, part) - form_at(form, int(data.key[u])))
     weight = 1.0 / (noise * per_mean * per_mean + 1.0 + data.centric[u])
-    score = min(weight * (value * per_mean - 1.0), _MAX_SCORE * sqrt(weight))
+    score = weight * (value * per_mean - 1.0)
+    if score * abs(score) > _MAX_SCORE * _MAX_SCORE * weight:
+        score = _MAX_SCORE * sqrt(weight)
     return normal_terms(int(data.key[u]), weight, score)

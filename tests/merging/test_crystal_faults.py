@@ -5,7 +5,12 @@ import gemmi
 import numpy as np
 import pytest
 
-from jfmerge.merging.twinning import twin_fraction
+from jfmerge.merging.falloff import fit_falloff
+from jfmerge.merging.intensities import columns_of, intensities_of
+from jfmerge.merging.patterson import highest_peak
+from jfmerge.merging.twinning import find_twinning, twin_fraction
+from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indices import unpack_indices
 from tests.merging.crystals import CELLS, examine, examined, found
 
 
@@ -103,6 +108,55 @@ def test_a_small_molecule_gets_no_patterson_peak_and_a_few_reflections_get_nothi
     assert faults.wilson.slope_b == pytest.approx(2, abs=0.3)
     assert set(vars(examined("P 21 21 21", d_min=2.5, **small)).values()) == {None}
     assert examined("P 1 21/c 1", d_min=0.6, **small).twinning is None
+
+
+def test_the_diagnoses_follow_their_formulas(device):
+    crystal, random = (
+        Crystal("P 1 2 1", (60.0, 50.0, 70.0, 90.0, 100.0, 90.0)),
+        np.random.default_rng(0),
+    )
+    hkl = gemmi.make_miller_array(gemmi.UnitCell(*crystal.cell), crystal.group, 4.6)
+    centric, ones = crystal.group.operations().centric_flag_array(hkl), np.ones(len(hkl))
+    columns = columns_of(crystal, hkl, random.exponential(100, len(hkl)), 5 * ones, ones, centric)
+    data = intensities_of(device, crystal, columns._replace(on_ice_ring=np.uint8(hkl[:, 0] == 3)))
+    data = data.without_ice()
+    falloff, own = fit_falloff(data), device.download_record(data.columns)
+    hkl, x = unpack_indices(own.key).astype(int), own.inverse_d2
+    assert len(hkl) == data.clear and not (hkl[:, 0] == 3).any()
+
+    s, middle = hkl @ crystal.symmetry.reciprocal_axes, falloff.inverse_d2
+    curve = np.interp(x, middle, np.log(falloff.level) + falloff.slope * middle / 2)
+    expected = np.exp(curve - falloff.slope * x / 2 - (s @ falloff.tensor * s).sum(axis=1) / 2)
+    value = own.mean / expected
+    assert value.mean() == pytest.approx(1, abs=0.01)
+
+    # The highest point of a fine map, made by FFT, that lies far from the origin.
+    weight = ((x > 10**-2) & (x <= 5**-2)) / (1 + (5 / expected) ** 2)
+    terms, mates = np.zeros((72, 60, 84)), hkl @ crystal.symmetry.rotations
+    terms[tuple(mates.T)] = terms[tuple(-mates.T)] = (weight * (value - 1))[:, None]
+    order = np.argsort(-np.fft.fftn(terms).real.ravel())[:50]
+    points = np.transpose(np.unravel_index(order, terms.shape)) / terms.shape
+    lengths = np.linalg.norm(((points + 0.5) % 1 - 0.5) * crystal.cell[:3], axis=1)
+    peak = highest_peak(data, falloff)
+    assert (
+        np.abs((points[lengths > 15][:4] - peak.position + 0.5) % 1 - 0.5).max(axis=1).min() < 0.02
+    )
+    wave = np.cos(2 * np.pi * mates @ peak.position).mean(axis=0)
+    assert peak.height == pytest.approx(weight * (value - 1) @ wave / (weight @ value), rel=0.01)
+
+    usable = (own.centric == 0) & (x > 10**-2)
+    by_index = dict(zip(map(tuple, hkl[usable]), value[usable], strict=True))
+    # The shortest even steps: along c*, a*, and b*.
+    others = [
+        [by_index.get(tuple(h), np.nan) for h in hkl[usable] + step] for step in 2 * np.eye(3)
+    ]
+    sizes = np.abs(value[usable] - others) / (value[usable] + others)
+    twinning = find_twinning(data, falloff, None, has_twin_law=False)
+    assert (twinning.reflections, twinning.pairs) == (usable.sum(), np.isfinite(sizes).sum())
+    assert twinning.raw_mean_l == pytest.approx(np.nanmean(sizes))
+    assert twinning.cumulative_l[6] == pytest.approx(
+        (sizes <= 0.3).sum() / twinning.pairs, abs=1e-4
+    )
 
 
 def test_the_real_translation_is_that_of_xtriage(data):

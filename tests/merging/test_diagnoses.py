@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jfmerge.merging.diagnoses import overall_verdict
+from jfmerge.merging.diagnoses import find_damage, overall_verdict
 from jfmerge.scaling import scaling_model
 from tests.helpers import TRICLINIC, altered, clean, merge, warning_codes
 from tests.simulation.sweeps import small
@@ -103,3 +103,14 @@ def test_the_verdict_puts_the_worst_first_and_distrusts_a_code_that_it_does_not_
     assert verdict.informs == ["weak_frames"]
     assert verdict.sentence.endswith("strong equivalents that disagree and twinning.")
     assert overall_verdict(["something_new"]).word == "caution"
+
+
+def test_damage_is_the_rise_of_a_line_through_the_used_frames_of_each_sweep():
+    b, used = np.random.default_rng(0).normal(size=40), np.arange(40) % 7 != 0
+    b[10:30] += np.arange(20)
+    used[30:] = False
+    frames = 10 + np.flatnonzero(used[10:30])
+    damage = find_damage(b, used, [0, 2, 10, 30, 40], d_min=2.0)
+    assert damage.b_rise == pytest.approx(np.polyfit(frames, b[frames], 1)[0] * np.ptp(frames))
+    assert (damage.sweep, damage.damaged_sweeps) == (3, [3])
+    assert find_damage(b, used & False, [0, 40], d_min=2.0).b_rise == 0

@@ -128,3 +128,14 @@ def test_the_curves_pass_over_a_dip(middle, width):
     assert_allclose(crossing, middle + width * np.log(7 / 3), rtol=0.02)
     if middle > 0.1:
         assert_allclose(fit_falling(x, ratio, 2.0)[1], middle, rtol=0.02)
+
+
+def test_no_tanh_near_the_fitted_one_has_a_lower_loss():
+    x, count = np.linspace(0.01, 0.3, 40), np.full(40, 300, np.int32)
+    cc = np.random.default_rng(0).normal(0.95 / (1 + np.exp((x - 0.2) / 0.02)), 0.02)
+    fitted, crossing = fit_cc_half(x, cc, count, 0.3)
+    middle, width = np.mgrid[0.19:0.21:21j, 0.015:0.025:21j][..., None]
+    curves = np.array([fitted, *(fitted[0] / (1 + np.exp((x - middle) / width))).reshape(-1, 40)])
+    loss = np.log(1 + (cc - curves) ** 2 / (0.91**2 / 300 + 0.03**2) / 2.5**2).sum(axis=1)
+    assert loss[0] < 1.02 * loss.min()
+    assert np.interp(crossing, x, fitted) == pytest.approx(0.3, abs=0.002)

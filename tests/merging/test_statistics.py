@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jfmerge import Reflections, Sweep
 from jfmerge.merging.merge import compare_block, join_tables
+from jfmerge.merging.scaled_fulls import scaled_fulls
 from jfmerge.merging.statistics import merging_statistics
 from tests.helpers import TRICLINIC, merge, mtz_columns, positions, read_unmerged
 from tests.merging import blocks
@@ -103,6 +104,13 @@ def test_merged_values_are_inverse_variance_means_of_the_fulls(result):
         assert_allclose(intensity / sigma, mean / sigma, atol=1e-4)
     i_over_sigma = np.mean(merged.intensity / merged.sigma)
     assert result.summary["overall"]["i_over_sigma"] == pytest.approx(i_over_sigma)
+
+
+def test_scaled_fulls_come_in_the_order_of_the_file(device):
+    block, _ = blocks.block_of(device, blocks.measured(4, 1.0, 0.02))
+    fulls = scaled_fulls(blocks.weighted(block, blocks.noise_model(1.0, 0.02)))
+    assert len(fulls.frame) > 3900
+    assert_array_equal(np.lexsort((fulls.frame, *fulls.hkl.T[::-1])), np.arange(len(fulls.frame)))
 
 
 def test_anomalous_slopes_are_those_between_the_quartiles(result):
