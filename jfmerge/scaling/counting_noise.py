@@ -10,7 +10,7 @@ resolution. A background that was estimated too low raises a spot's intensity an
 variance at once, so weighting by such variances would bias weak merged intensities upward.
 """
 
-from math import inf, isfinite, nan, sqrt
+from math import isfinite, nan, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -160,30 +160,6 @@ def background_noise(measured: Measurements, row: int, gain: float, inflation: f
     variance = variance_of(measured, row)
     signal = max(float(measured.counts[row]), 0.0)
     return max(variance - (gain + inflation * signal) * signal, _MIN_SHARE * variance)
-
-
-def event_background(
-    partials: Partials, measured: Measurements, first: int, stop: int, gain: float, inflation: float
-) -> tuple[int, float, float, float]:
-    """Returns the number of an event's usable partials, their mean background, the largest
-    difference from that, and the sum of their `background_noise`.
-    """
-    parts = 0
-    total = 0.0
-    noise = 0.0
-    low = inf
-    high = -inf
-    for at in range(first, stop):
-        if partials.rejection[at] == KEPT:
-            row = int(partials.row[at])
-            background = value_or(measured.background, row, nan)
-            parts += 1
-            total += background
-            noise += background_noise(measured, row, gain, inflation)
-            low = background if background < low else low
-            high = background if background > high else high
-    mean = total / parts
-    return parts, mean, high - mean if high - mean > mean - low else mean - low, noise
 
 
 def pooling_factor(parts: int, background: float, change: float, noise: float) -> float:

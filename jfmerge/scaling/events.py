@@ -16,7 +16,13 @@ from jfmerge.compute.kernel import CountKernel, ItemKernel, value_or
 from jfmerge.records.arrays import F32, I16, I32, I64, U8
 from jfmerge.records.rows import COLUMNS, FIRST_PART, LAST_PART, Rows
 from jfmerge.scaling.frames import FULLS, MAX_FRAME_GAP, FrameTable
-from jfmerge.symmetry.index_box import IndexBox, index_box, largest_indices, place_in_box
+from jfmerge.symmetry.index_box import (
+    IndexBox,
+    index_box,
+    largest_indices,
+    place_in_box,
+    short_hash,
+)
 
 # Degrees, for telling two passages apart where the file gives no mosaicity.
 _USUAL_MOSAICITY = 0.1
@@ -139,9 +145,7 @@ def _hash_indices(
     at: int, rows: InputRows, by_frame: I32, bits: int, hashes: I32, following: I32
 ) -> None:
     row = _row_at(by_frame, at)
-    # Multipliers without a simple ratio spread the points of a lattice evenly.
-    mixed = 0xD1B54A33 * int(rows.h[row]) + 0xABC98389 * int(rows.k[row])
-    hashes[at] = ((mixed + 0x8CB92BA7 * int(rows.l[row])) & 0xFFFFFFFF) >> (32 - bits)
+    hashes[at] = short_hash(int(rows.h[row]), int(rows.k[row]), int(rows.l[row]), bits)
     following[at] = -1
 
 

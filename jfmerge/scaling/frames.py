@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.errors import InputError
 from jfmerge.merging import rejection_codes
 from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
-from jfmerge.records.rows import Rows, RowSource, take_rows
+from jfmerge.records.rows import Rows, RowSource, row_count, take_rows
 from jfmerge.records.sweep import (
     Recording,
     Sweep,
@@ -24,7 +26,8 @@ from jfmerge.records.sweep import (
     rotate,
 )
 from jfmerge.scaling.options import FrameRange, PreparationOptions
-from jfmerge.symmetry.indices import DENOMINATOR
+from jfmerge.symmetry.index_box import short_hash
+from jfmerge.symmetry.indices import DENOMINATOR, pack_index
 
 FULLS = 0
 PARTIALS = 1
@@ -249,18 +252,25 @@ def read_span(source: RowSource, span: FrameSpan) -> list[Rows]:
 
 def _with_indices(rows: Rows, h: I16, k: I16, l: I16) -> I64:
     """Returns the positions of the rows that have one of these indices."""
-    # A table of short hashes rules out most rows, at a small part of the cost of a search.
-    wanted = np.zeros(1 << 16, bool)
-    wanted[_short_hash(h, k, l)] = True
-    likely = np.flatnonzero(wanted.take(_short_hash(rows["h"], rows["k"], rows["l"])))
-    keys = _packed(*(rows[name].take(likely) for name in "hkl"))
-    known = np.sort(_packed(h, k, l))
-    return likely[known.take(np.searchsorted(known, keys), mode="clip") == keys]
+    host, bits = get_device("cpu"), len(h).bit_length() + 2
+    index: Any = [column.astype(np.int64) for column in (h, k, l)]
+    hashes: Any = short_hash(index[0], index[1], index[2], bits)
+    keys = np.take(pack_index(*index), host.sort_order(hashes))
+    starts = host.cumsum(np.bincount(hashes, minlength=1 << bits).astype(np.int32))
+    found = np.empty(row_count(rows), np.uint8)
+    h, k, l = (host.upload(rows[name]) for name in "hkl")
+    _look_up(host, len(found), h, k, l, bits, starts, keys, found)
+    return np.flatnonzero(found.view(bool))
 
 
-def _short_hash(h: I16, k: I16, l: I16) -> NDArray[np.uint16]:
-    return (h * np.int16(-11851) + k * np.int16(-21559) + l).view(np.uint16)
-
-
-def _packed(h: I16, k: I16, l: I16) -> I64:
-    return (h.astype(np.int64) << 34) + (k.astype(np.int64) << 17) + l
+@ItemKernel
+def _look_up(
+    row: int, h: I16, k: I16, l: I16, bits: int, starts: I32, keys: I64, found: U8
+) -> None:
+    p, q, r = int(h[row]), int(k[row]), int(l[row])
+    own = short_hash(p, q, r, bits)
+    found[row] = 0
+    for at in range(int(starts[own]), int(starts[own + 1])):
+        if keys[at] == pack_index(p, q, r):
+            found[row] = 1
+            break

@@ -5,7 +5,7 @@
 """
 
 from dataclasses import dataclass
-from math import isfinite, nan
+from math import inf, isfinite, nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.counting_noise import (
@@ -20,7 +21,6 @@ from jfmerge.scaling.counting_noise import (
     DetectorNoise,
     UsualBackground,
     background_noise,
-    event_background,
     noise_sums,
     pooling_factor,
     shell_cell,
@@ -190,35 +190,65 @@ def _convert_events(
     frame = int(partials.frame[first])
     sweep = int(frames.sweep[frame])
     gain = float(noise.gain[sweep])
-    inflation = float(noise.inflation[sweep])
-    per_count = 1.0 / gain
-    squared = per_count * per_count
-    parts, background, change, total = event_background(
-        partials, measured, first, stop, gain, inflation
+    parts, background, change, total = _convert_partials(
+        partials, measured, first, stop, gain, float(noise.inflation[sweep]), photons
     )
-    total *= squared
     pixels = 0.0
     if frames.recording[frame] == PARTIALS:
         pixels = pooling_factor(parts, background, change, total)
     cell = shell_cell(sweep, inverse_d2)
     factor, added = toward_usual(
-        parts, background, total, float(usual.per_pixel[cell]), usual.variance[cell] * squared
+        parts, background, total, float(usual.per_pixel[cell]), usual.variance[cell] / (gain * gain)
     )
     pooled = total / parts
     for at in range(first, stop):
         row = int(partials.row[at])
-        counts = measured.counts[row] * per_count
-        variance = pooled
+        variance = float(photons.background_variance[at])
         if pixels > 0.0:
-            counts += pixels * (measured.background[row] - background)
-        else:
-            variance = background_noise(measured, row, gain, inflation) * squared
+            shift = pixels * (measured.background[row] - background)
+            photons.counts[at] = photons.counts[at] + shift
+            variance = pooled
         variance = factor * variance + added
         given = value_or(measured.background_variance, row, nan)
         if variance < _MIN_BACKGROUND_VARIANCE and isfinite(given):
             variance = _MIN_BACKGROUND_VARIANCE
-        photons.counts[at] = counts
+        photons.background_variance[at] = variance
+
+
+def _convert_partials(
+    partials: Partials,
+    measured: Measurements,
+    first: int,
+    stop: int,
+    gain: float,
+    inflation: float,
+    photons: Photons,
+) -> tuple[int, float, float, float]:
+    """Converts an event's partials, each with its own background.
+
+    Of those that are not rejected it returns the number, the mean background in the file's units,
+    the largest difference from that, and the sum of the background variances.
+    """
+    per_count = 1.0 / gain
+    parts = 0
+    backgrounds = 0.0
+    variances = 0.0
+    low = inf
+    high = -inf
+    for at in range(first, stop):
+        row = int(partials.row[at])
+        variance = background_noise(measured, row, gain, inflation) * (per_count * per_count)
+        photons.counts[at] = measured.counts[row] * per_count
         photons.background_variance[at] = variance
         photons.correction[at] = value_or(measured.correction, row, 1.0) * gain
         if measured.profile_excess.size > 0:
             photons.profile_excess[at] = measured.profile_excess[row] * per_count
+        if partials.rejection[at] == KEPT:
+            background = value_or(measured.background, row, nan)
+            parts += 1
+            backgrounds += background
+            variances += variance
+            low = background if background < low else low
+            high = background if background > high else high
+    mean = backgrounds / parts
+    return parts, mean, high - mean if high - mean > mean - low else mean - low, variances

@@ -1,4 +1,4 @@
-"""A box around Miller indices, whose points are numbered so that sorts get short keys."""
+"""Short keys for Miller indices: their places in a box, for sorts, and hashes, for tables."""
 
 from collections.abc import Sequence
 from math import prod
@@ -34,3 +34,11 @@ def index_box(reach: Sequence[int], keys_per_index: int) -> IndexBox:
 def place_in_box(box: IndexBox, h: int, k: int, l: int) -> int:
     """For kernels: returns a number below `box.points` that sorts by h, then k, then l."""
     return ((h + box.h) * (2 * box.k + 1) + k + box.k) * (2 * box.l + 1) + l + box.l
+
+
+def short_hash(h: int, k: int, l: int, bits: int) -> int:
+    """For kernels: returns a hash of up to 32 bits, which is quick but not random.
+
+    Multipliers without a simple ratio spread the points of a lattice evenly.
+    """
+    return ((0xD1B54A33 * h + 0xABC98389 * k + 0x8CB92BA7 * l) & 0xFFFFFFFF) >> (32 - bits)
