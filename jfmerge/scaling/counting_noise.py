@@ -28,6 +28,8 @@ _SHELLS_PER_INVERSE_ANGSTROM = 100.0
 _JOINED_SHELLS = 5
 # The share of σ² that is left to the background where the fit would give all to the signal.
 _MIN_SHARE = 0.02
+# A smaller σ² is 0 in single precision, and its weight would overflow the sums.
+_MIN_VARIANCE = 1e-45
 _MIN_EVENTS = 20
 # A background more than this many σ from the usual one really is different.
 _SAME_BACKGROUND = 3.0
@@ -103,7 +105,7 @@ def _noise_terms(
     row = int(partials.row[largest[event]])
     x = max(float(measured.counts[row]), 0.0)
     y = variance_of(measured, row)
-    w = 1.0 / (y * y) if y > 0.0 else 0.0
+    w = 1.0 / (y * y) if y > _MIN_VARIANCE else 0.0
     given = value_or(measured.background_variance, row, nan)
     if isfinite(given):
         y = max(y - given, 1e-6 * y)

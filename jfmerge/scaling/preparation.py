@@ -74,7 +74,9 @@ class EventLimits(NamedTuple):
     min_zeta: float
 
 
-def _preparation_bytes(span: FrameSpan, source: RowSource, device_name: DeviceName, *_: Any) -> int:
+def _preparation_bytes(
+    span: FrameSpan, source: RowSource, device_name: DeviceName, frames: FrameTable, *_: Any
+) -> int:
     """Returns the memory for preparing a block, in which every row may be an event of its own."""
     columns = source.read(0, 0)
     read = sum(column.itemsize for column in columns.values())
@@ -82,7 +84,7 @@ def _preparation_bytes(span: FrameSpan, source: RowSource, device_name: DeviceNa
     prepared = 14 + row_bytes(Partials) + row_bytes(Events) + 12 * ("profile_intensity" in columns)
     # The CPU holds the rows twice while it joins their parts.
     joining = read if device_name == "cpu" and span.rows < source.rows else 0
-    return span.rows * (read + max(sorting, prepared, joining))
+    return span.rows * (read + max(sorting, prepared, joining)) + 16 * len(frames.sweep)
 
 
 def _read(
