@@ -5,6 +5,7 @@ task for each block and step.
 """
 
 import asyncio
+import pickle
 import threading
 import time
 import traceback
@@ -16,7 +17,7 @@ from typing import Any
 
 from distributed import Actor, BaseActorFuture, Future
 
-from jfmerge.cluster.block_orders import BlockId, Call, Drop, Order, Send
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Order, Pickled, Send
 from jfmerge.cluster.messages import ask
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
 from jfmerge.compute.admission import run_admitted
@@ -120,6 +121,7 @@ class BlockActor:
         args = [self._block(arg) if isinstance(arg, BlockId) else arg for arg in call.args]
         if not call.is_step:
             return call.function(*args)
+        args = [pickle.loads(arg.content) if isinstance(arg, Pickled) else arg for arg in args]
         controller, keep = controller_of(self._device), call.result is not None
         return run_admitted(controller, self._claimant, call.function, args, keep)
 

@@ -14,6 +14,12 @@ class BlockId(NamedTuple):
     number: int
 
 
+class Pickled(NamedTuple):
+    """Any other argument of a step, as it was when the stage named the step."""
+
+    content: bytes
+
+
 class Call(NamedTuple):
     """Calls a function, once the blocks among its arguments are on the worker."""
 

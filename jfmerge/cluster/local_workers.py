@@ -142,7 +142,7 @@ def nanny_settings(
         "dashboard_address": f"{LOCAL_HOST}:0",
         "security": security,
         "local_directory": str(scratch),
-        # jfmerge evicts by itself. Blocks share arrays, so Dask would overrate them.
+        # jfmerge evicts by itself. Dask could only pause the worker, or kill it.
         "memory_limit": 0,
         "preload": [preload_file(scratch, _PRELOAD)],
         "death_timeout": _START_SECONDS,

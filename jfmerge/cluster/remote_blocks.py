@@ -8,6 +8,7 @@ A job of one block, or on one worker, runs its steps in the stage's own thread.
 """
 
 import asyncio
+import pickle
 import threading
 import time
 import uuid
@@ -21,7 +22,7 @@ from dask.base import annotate
 from distributed import Actor, Future, get_client, secede, wait
 
 from jfmerge.cluster.block_actor import POLL_SECONDS, BlockActor, Message
-from jfmerge.cluster.block_orders import BlockId, Call, Drop, Event, Planner
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Event, Pickled, Planner
 from jfmerge.cluster.messages import SPAN, ask, cluster_faults, tell
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin
 from jfmerge.compute.blocks import Blocks
@@ -86,6 +87,7 @@ class RemoteBlocks(Blocks[Value]):
         self._driver = driver
 
     def _apply(self, step: Callable[..., Any], calls: list[list[Any]], keep: bool) -> list[Any]:
+        calls = self._driver.pickled(calls)
         if keep:
             return self._driver.make(step, enumerate(calls), is_step=True)
         return self._driver.collect(step, calls)
@@ -128,6 +130,19 @@ class _Driver:
         """Sends a large argument to each worker once, instead of with every step that takes it."""
         (self._shared[id(value)],) = self.make(_itself, [(0, [value])])
 
+    def pickled(self, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        """Returns a step's arguments with all but the blocks pickled, each of them once.
+
+        The stage may change an array before the step runs, or runs again.
+        """
+        known: dict[int, _Handle | Pickled] = {**self._shared}
+        for arg in (arg for args in calls for arg in args if id(arg) not in known):
+            is_block = isinstance(arg, _Handle)
+            known[id(arg)] = (
+                arg if is_block else Pickled(pickle.dumps(arg, pickle.HIGHEST_PROTOCOL))
+            )
+        return [[known[id(arg)] for arg in args] for args in calls]
+
     def make(
         self,
         function: Callable[..., Any],
@@ -138,7 +153,7 @@ class _Driver:
         with self._lock:
             self._note_drops()
             calls = [
-                Call(function, self._named(args), position, BlockId(next(self._numbers)), is_step)
+                Call(function, _named(args), position, BlockId(next(self._numbers)), is_step)
                 for position, args in placed_args
             ]
             self._events.append(calls)
@@ -147,7 +162,7 @@ class _Driver:
     def collect(self, step: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
         """Returns the step's result for each list of arguments. Raises the first error."""
         self._executor.claimant.check()
-        calls = [Call(step, self._named(args), n, None, True) for n, args in enumerate(arguments)]
+        calls = [Call(step, _named(args), n, None, True) for n, args in enumerate(arguments)]
         with self._lock:
             self._note_drops()
             for _ in range(_MOST_LOSSES_IN_A_STEP):
@@ -183,10 +198,6 @@ class _Driver:
         if not (addresses := ask(self._client, "peers", **where)):
             raise LostWorkerError("no worker is left for the job's blocks")
         return list(addresses[: self._most_workers])
-
-    def _named(self, args: Sequence[Any]) -> list[Any]:
-        held = (self._shared.get(id(arg), arg) for arg in args)
-        return [arg.name if isinstance(arg, _Handle) else arg for arg in held]
 
     def _note_drops(self) -> None:
         while self._dropped:
@@ -273,6 +284,10 @@ class _Actors:
         finally:
             for each in (together, *tasks):
                 each.cancel()
+
+
+def _named(args: Sequence[Any]) -> list[Any]:
+    return [arg.name if isinstance(arg, _Handle) else arg for arg in args]
 
 
 def _itself(value: Value) -> Value:

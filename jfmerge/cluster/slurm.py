@@ -291,7 +291,7 @@ class SlurmWorkers:
                 number,
                 self._jobs[number].job.log_file,
             )
-        # Blocks move to other workers if there are any. Otherwise they are rebuilt later.
+        # Stages' results move to other workers if there are any. All else is made again.
         with suppress(TimeoutError):
             moving = self._scheduler.retire_workers(self._workers_of(number))
             await asyncio.wait_for(moving, self._margin / 2)

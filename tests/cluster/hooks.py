@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import dask
 from distributed import Client, LocalCluster, Nanny
+from distributed.utils import get_mp_context
 
 import jfmerge
 from jfmerge.cluster.local_workers import LOOPBACK
@@ -13,13 +14,15 @@ from tests.cluster.commands import until
 
 # A LocalCluster would close the nanny of a worker that is restarting 15 s after an earlier death.
 KEEP_NANNIES = {"distributed.deploy.lost-worker-timeout": "100 days"}
-# Workers are forked from a process that has imported Dask but not jfmerge. That process keeps its
+# Workers are forked from a process that has imported Dask and jfmerge. That process keeps its
 # first environment, so a variable that a worker needs must be passed to the cluster.
 QUICK = {
     "distributed.worker.multiprocessing-method": "forkserver",
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
 }
+with dask.config.set(QUICK):
+    get_mp_context().set_forkserver_preload(["jfmerge.cluster.client", "jfmerge.compute.cpu"])
 
 # A job's tasks look for the files `kill-POINT` and `hold-POINT` in its folder's parent.
 # A point is a stage, or `publish`, half way through moving the results into place.
