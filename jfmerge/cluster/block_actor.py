@@ -9,15 +9,14 @@ import pickle
 import threading
 import time
 import traceback
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from typing import Any
 
 from distributed import Actor, BaseActorFuture, Future
 
-from jfmerge.cluster.block_orders import BlockId, Call, Drop, Order, Pickled, Send
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Pickled, Send
 from jfmerge.cluster.messages import ask
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
 from jfmerge.compute.admission import run_admitted
@@ -52,11 +51,19 @@ class MoveIfCrowded:
             raise MoveElsewhere(f"moving from {worker.address}, whose memory other processes hold")
 
 
-@dataclass(frozen=True, eq=False)
 class Message:
-    """Has Dask pickle a value in one piece. It would search and rebuild every list and tuple."""
+    """A pickled value, whose arrays are not copied.
 
-    value: Any
+    Dask would pickle it in the worker's event loop, and leave the call unanswered if that failed.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.is_error = isinstance(value, Exception)
+        self._buffers: list[pickle.PickleBuffer] = []
+        self._rest = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
+
+    def value(self) -> Any:
+        return pickle.loads(self._rest, buffers=self._buffers)
 
 
 class BlockActor:
@@ -82,23 +89,22 @@ class BlockActor:
         if not self._actors:
             self._futures = [Future(key, self._client, "memory") for key in self._addresses]  # type: ignore[arg-type]
             self._actors = [Actor(BlockActor, at, key) for key, at in self._addresses.items()]
-        work = self._thread.submit(self._carry_out, orders.value, rounds_before)
-        return Message(await asyncio.wrap_future(work))
+        work = self._thread.submit(self._carry_out, orders, rounds_before)
+        return await asyncio.wrap_future(work)
 
-    async def receive(self, named_block: Message) -> None:
-        name, block = named_block.value
+    async def receive(self, number: int, block: Message) -> None:
         with self._arrived:
-            self._blocks[name] = block
+            self._blocks[BlockId(number)] = block
             self._arrived.notify()
 
-    def _carry_out(self, orders: Sequence[Order], rounds_before: int) -> list[Any] | Exception:
+    def _carry_out(self, orders: Message, rounds_before: int) -> Message:
         try:
             # Dask makes an empty actor, if a lost worker comes back at the same address.
             if rounds_before != self._rounds:
                 raise LostWorkerError(f"the worker {self._plugin.worker.address} was restarted")
             self._rounds += 1
             results = []
-            for order in orders:
+            for order in orders.value():
                 if isinstance(order, Drop):
                     del self._blocks[order.block]
                 elif isinstance(order, Send):
@@ -109,13 +115,13 @@ class BlockActor:
                     self._blocks[order.result] = self._call(order)
             while not self._has_sent(POLL_SECONDS):
                 self._claimant.check()
+            return Message(results)
         except Exception as error:
             if not isinstance(error, JfmergeError):
                 error.add_note(f"On {self._plugin.worker.address}:\n{traceback.format_exc()}")
             self._blocks.clear()
             self._plugin.restart_if_gpu_is_lost()
-            return error.with_traceback(None)
-        return results
+            return Message(error.with_traceback(None))
 
     def _call(self, call: Call) -> Any:
         args = [self._block(arg) if isinstance(arg, BlockId) else arg for arg in call.args]
@@ -126,17 +132,20 @@ class BlockActor:
         return run_admitted(controller, self._claimant, call.function, args, keep)
 
     def _send(self, order: Send) -> None:
-        message = Message((order.block, self._block(order.block)))
-        self._sending.append((order.worker, self._actors[order.worker].receive(message)))
+        receive, block = self._actors[order.worker].receive, Message(self._block(order.block))
+        self._sending.append((order.worker, receive(order.block.number, block)))
 
     def _block(self, name: BlockId) -> Any:
         """Returns a block, after waiting for it if another worker sends it."""
         while True:
             with self._arrived:
                 if self._arrived.wait_for(lambda: name in self._blocks, POLL_SECONDS):
-                    return self._blocks[name]
+                    break
             self._claimant.check()
             self._has_sent(POLL_SECONDS / 100)
+        if isinstance(block := self._blocks[name], Message):
+            block = self._blocks[name] = block.value()
+        return block
 
     def _has_sent(self, seconds: float) -> bool:
         """Returns whether all that was sent has arrived. Raises if a worker cannot be reached."""

@@ -15,7 +15,7 @@ import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, starmap
 from typing import Any, TypeVar
 
 from dask.base import annotate
@@ -243,12 +243,13 @@ class _Actors:
         """Carries out the events that are new, and returns the results of the calls after them."""
         orders = self._planner.orders([*events[self._events_done :], calls])
         # The first worker is the stage's own, whose steps would hold up the messages to the others.
-        busy = [worker for worker, own in reversed(list(enumerate(orders))) if own]
+        busy = {n: Message(own) for n, own in reversed(list(enumerate(orders))) if own}
 
-        async def carry_out() -> list[Any]:
-            return await self._all(self._results(n, Message(orders[n])) for n in busy)
+        async def carry_out() -> list[Message]:
+            return await self._all(starmap(self._results, busy.items()))
 
-        results = dict(zip(busy, map(iter, self._client.sync(carry_out)), strict=True))
+        answers = zip(busy, self._client.sync(carry_out), strict=True)
+        results = {worker: iter(answer.value()) for worker, answer in answers}
         self._events_done = len(events)
         return [next(results[call.position % len(orders)]) for call in calls]
 
@@ -256,18 +257,18 @@ class _Actors:
         with suppress(LostWorkerError), cluster_faults():
             self._client.cancel(self._futures)
 
-    async def _results(self, worker: int, orders: Message) -> list[Any]:
+    async def _results(self, worker: int, orders: Message) -> Message:
         lost = f"lost contact with {[*self._addresses.values()][worker]}"
         if self._futures[worker].status != "finished":
             raise LostWorkerError(lost)
         try:
-            answer = await self._actors[worker].carry_out(orders, self._rounds[worker])
+            answer: Message = await self._actors[worker].carry_out(orders, self._rounds[worker])
         except OSError as error:
             raise LostWorkerError(lost) from error
-        if isinstance(answer.value, Exception):
-            raise answer.value
+        if answer.is_error:
+            raise answer.value()
         self._rounds[worker] += 1
-        return list(answer.value)
+        return answer
 
     async def _all(self, awaitables: Iterable[Awaitable[Value]]) -> list[Value]:
         """Returns the results. Raises the first error, or if a worker or the job has ended."""
