@@ -57,8 +57,9 @@ class Message:
     Dask would pickle it in the worker's event loop, and leave the call unanswered if that failed.
     """
 
-    def __init__(self, value: Any) -> None:
-        self.is_error = isinstance(value, Exception)
+    def __init__(self, value: Any, name: BlockId | None = None) -> None:
+        """`name` is given if the value is a block."""
+        self.name, self.is_error = name, isinstance(value, Exception)
         self._buffers: list[pickle.PickleBuffer] = []
         self._rest = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
 
@@ -67,7 +68,10 @@ class Message:
 
 
 class BlockActor:
-    """Its methods are coroutines, since Dask runs all other actors' methods on a single thread."""
+    """Its methods are coroutines, since Dask runs all other actors' methods on a single thread.
+
+    Each takes one argument, because Dask spends as long on an argument as on the rest of a call.
+    """
 
     def __init__(self, addresses: dict[str, str], device: DeviceName, claimant: Claimant) -> None:
         """`addresses` has the worker of each of the stage's actors by its key, in their order."""
@@ -82,29 +86,34 @@ class BlockActor:
         self._sending: list[tuple[int, BaseActorFuture[None]]] = []
         self._thread, self._rounds = ThreadPoolExecutor(1, "jfmerge-blocks"), 0
 
-    async def carry_out(self, orders: Message, rounds_before: int) -> Message:
-        """Returns the results that go back to the stage, or else the first error."""
+    async def carry_out(self, message: Message) -> Message:
+        """Returns the results that go back to the stage, or else the first error.
+
+        The message has the number of earlier messages, and the orders.
+        """
         # All of the actors exist by now. One whose future looked unfinished would wait for that
         # instead of reporting a broken connection.
         if not self._actors:
             self._futures = [Future(key, self._client, "memory") for key in self._addresses]  # type: ignore[arg-type]
             self._actors = [Actor(BlockActor, at, key) for key, at in self._addresses.items()]
-        work = self._thread.submit(self._carry_out, orders, rounds_before)
+        work = self._thread.submit(self._carry_out, message)
         return await asyncio.wrap_future(work)
 
-    async def receive(self, number: int, block: Message) -> None:
+    async def receive(self, block: Message) -> None:
+        assert block.name is not None
         with self._arrived:
-            self._blocks[BlockId(number)] = block
+            self._blocks[block.name] = block
             self._arrived.notify()
 
-    def _carry_out(self, orders: Message, rounds_before: int) -> Message:
+    def _carry_out(self, message: Message) -> Message:
         try:
+            rounds_before, orders = message.value()
             # Dask makes an empty actor, if a lost worker comes back at the same address.
             if rounds_before != self._rounds:
                 raise LostWorkerError(f"the worker {self._plugin.worker.address} was restarted")
             self._rounds += 1
             results = []
-            for order in orders.value():
+            for order in orders:
                 if isinstance(order, Drop):
                     del self._blocks[order.block]
                 elif isinstance(order, Send):
@@ -132,8 +141,8 @@ class BlockActor:
         return run_admitted(controller, self._claimant, call.function, args, keep)
 
     def _send(self, order: Send) -> None:
-        receive, block = self._actors[order.worker].receive, Message(self._block(order.block))
-        self._sending.append((order.worker, receive(order.block.number, block)))
+        message = Message(self._block(order.block), order.block)
+        self._sending.append((order.worker, self._actors[order.worker].receive(message)))
 
     def _block(self, name: BlockId) -> Any:
         """Returns a block, after waiting for it if another worker sends it."""

@@ -43,6 +43,11 @@ _PATIENCE_SECONDS = 30
 # How long workers that are cut off from their scheduler wait for the network.
 _CUT_OFF_SECONDS = 900
 _RETRY_SECONDS = 1
+# Dask's own intervals. At these its measurements take the interpreter lock from the jobs.
+_MEASURED_EVERY = {
+    "distributed.worker.profile.interval": "10ms",
+    "distributed.admin.tick.interval": "20ms",
+}
 
 
 class _Pool(Protocol):
@@ -75,14 +80,14 @@ def serve_cluster(plan: ClusterPlan, on_ready: Callable[[str, str], None]) -> No
     with (
         state_folder(plan.state, network.host, network.port, plan.address_file) as state,
         private_scratch() as scratch,
-        dask.config.set(patient_tcp()),
+        dask.config.set(patient_tcp() | _sparing_measurements()),
     ):
         asyncio.run(_run_cluster(plan, on_ready, state, scratch))
 
 
 def serve_workers(scheduler: Address, plan: WorkerPlan, host: str | None) -> None:
     """Runs workers for a scheduler. Raises a ResourceError when that has gone."""
-    with private_scratch() as scratch:
+    with private_scratch() as scratch, dask.config.set(_sparing_measurements()):
         asyncio.run(_run_workers(scheduler, _local_workers(plan, scheduler, host, scratch)))
 
 
@@ -101,6 +106,11 @@ def scheduler_settings(network: Network) -> dict[str, Any]:
         "security": address.security("scheduler"),
         "dashboard_address": "{}:{}".format(*network.free_dashboard_socket()),
     }
+
+
+def _sparing_measurements() -> dict[str, Any]:
+    """Returns longer intervals for Dask's profiler and clock, where the user has set none."""
+    return {key: "100ms" for key, usual in _MEASURED_EVERY.items() if dask.config.get(key) == usual}
 
 
 async def _run_cluster(

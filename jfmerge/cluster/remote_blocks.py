@@ -243,7 +243,11 @@ class _Actors:
         """Carries out the events that are new, and returns the results of the calls after them."""
         orders = self._planner.orders([*events[self._events_done :], calls])
         # The first worker is the stage's own, whose steps would hold up the messages to the others.
-        busy = {n: Message(own) for n, own in reversed(list(enumerate(orders))) if own}
+        busy = {
+            worker: Message((self._rounds[worker], own))
+            for worker, own in reversed(list(enumerate(orders)))
+            if own
+        }
 
         async def carry_out() -> list[Message]:
             return await self._all(starmap(self._results, busy.items()))
@@ -262,7 +266,7 @@ class _Actors:
         if self._futures[worker].status != "finished":
             raise LostWorkerError(lost)
         try:
-            answer: Message = await self._actors[worker].carry_out(orders, self._rounds[worker])
+            answer: Message = await self._actors[worker].carry_out(orders)
         except OSError as error:
             raise LostWorkerError(lost) from error
         if answer.is_error:

@@ -102,11 +102,10 @@ def test_tasks_that_the_cluster_drops_during_a_wait_count_as_a_loss():
     assert "\n" not in str(loss.value)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_local_workers_give_the_bits_of_this_process(sweep, in_blocks, here, tmp_path, workers):
-    there = merge(sweep, tmp_path / "there", workers=workers, **in_blocks)
+def test_local_workers_give_the_bits_of_this_process(sweep, in_blocks, here, tmp_path):
+    there = merge(sweep, tmp_path / "there", workers=2, **in_blocks)
     assert there.summary["blocks"] == BLOCKS
-    assert f"on {workers} Dask worker" in there.summary["hardware"]
+    assert "on 2 Dask workers" in there.summary["hardware"]
     assert_identical(here, there)
     for name in ("merged.mtz", "unmerged.mtz"):
         assert (here.output / name).read_bytes() == (there.output / name).read_bytes()

@@ -89,7 +89,7 @@ def test_no_job_waits_behind_a_long_stage_while_another_worker_is_idle(pair, par
 def test_the_scheduler_keeps_no_task_groups_of_old_jobs(pair, partials):
     cluster, client = pair
     for _ in range(3):
-        assert cluster.submit(partials, d_min=6, block_rows=20000).wait()["state"] == "ok"
+        assert cluster.submit(partials, d_min=6, block_rows=10000).wait()["state"] == "ok"
     spans = client.cluster.scheduler.extensions["spans"].spans.values()
     names = [group.name for span in spans for group in span.groups]
     assert 1 <= names.count("merge") <= 2

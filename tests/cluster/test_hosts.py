@@ -19,7 +19,7 @@ from tests.helpers import assert_identical, merge
 
 pytest.importorskip("cryptography")
 
-IN_BLOCKS = {"block_rows": 12000}
+IN_BLOCKS = {"block_rows": 7000}
 # A job is named after the point at which it waits, for as long as `hold-POINT-HOST` exists.
 # `publish` is half way through moving its results into place.
 HOOKS = """

@@ -16,7 +16,7 @@ from jfmerge.pipeline.output.record import read_record, touch_records
 from tests.cli.refusals import results_in
 from tests.cluster.commands import until
 from tests.cluster.hooks import holding, hooked_cluster
-from tests.helpers import assert_identical, merge, output_of, printed_by, python, read_summary
+from tests.helpers import assert_identical, merge, printed_by, python, read_summary
 
 
 @pytest.fixture(scope="module")
@@ -233,6 +233,11 @@ def test_the_commands(cluster, partials, tmp_path):
     def printed(*args):
         return printed_by(*args, JFMERGE_SCHEDULER=cluster.address)
 
+    def exit_code(*args):
+        with pytest.raises(jfmerge.JfmergeError) as raised:
+            printed(*args)
+        return raised.value.exit_code
+
     with holding(tmp_path, "prepare") as reached:
         good = command("submit", partials, "-o", "good", "--d-min=4").stdout.strip()
         reached()
@@ -241,16 +246,16 @@ def test_the_commands(cluster, partials, tmp_path):
         table = printed("status")
         assert f"{good}  good" in table
         assert "'line\\nbreak'" in table
-        assert command("wait", "good", "--timeout=0.1").returncode == 3
+        assert exit_code("wait", tmp_path / "good", "--timeout=0.1") == 3
         assert json.loads(printed("cancel", queued, "--json"))[0]["state"] == "cancelled"
     ended = command("wait", good, bad, "--json")
     assert [job["state"] for job in json.loads(ended.stdout)] == ["ok", "failed"]
     assert ended.returncode == 2
     assert ended.stderr.startswith(f"jfmerge: job {bad}: none of the")
     assert "0 of 1" in printed("status", "--workers")
-    assert command("status", "nothing").returncode == 2
+    assert exit_code("status", "nothing") == 2
     # A folder answers without the cluster.
-    log = output_of("-m", "jfmerge", "logs", "--follow", tmp_path / "good")
+    log = printed_by("logs", "--follow", tmp_path / "good")
     assert log == cluster.job(good).logs()
     assert "--d-min=4" in log
     assert python("-m", "jfmerge", "wait", tmp_path / "line\nbreak").returncode == 4

@@ -16,7 +16,7 @@ from tests.cluster.commands import MOST_SECONDS, alive, running, running_cluster
 from tests.cluster.hooks import HOOKS, holding, hooked_cluster
 from tests.helpers import assert_identical, merge, python, read_summary
 
-IN_BLOCKS = {"block_rows": 12000}
+IN_BLOCKS = {"block_rows": 7000}
 # Each death costs the start of a worker, so all of them are only tried when asked for.
 KILLED_AT = ("frame_scales", "corrections", "write")
 if os.environ.get("JFMERGE_TEST_EVERY_STAGE"):
