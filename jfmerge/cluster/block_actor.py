@@ -81,6 +81,7 @@ class BlockActor:
         check = plugin.watch_actor(plugin.worker.get_current_task())
         self._claimant = replace(claimant, check=check, on_crowded=MoveIfCrowded(plugin, device))
         self._actors: list[Actor] = []
+        self._futures: list[Future[Any]] = []
         self._blocks: dict[BlockId, Any] = {}
         self._arrived = threading.Condition()
         self._sending: list[tuple[int, BaseActorFuture[None]]] = []

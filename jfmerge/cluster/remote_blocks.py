@@ -287,8 +287,9 @@ class _Actors:
                     raise LostWorkerError("the cluster lost some of the job's blocks")
             return together.result()
         finally:
-            for each in (together, *tasks):
-                each.cancel()
+            together.cancel()
+            for task in tasks:
+                task.cancel()
 
 
 def _named(args: Sequence[Any]) -> list[Any]:

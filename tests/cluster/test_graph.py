@@ -97,12 +97,13 @@ def test_the_scheduler_keeps_no_task_groups_of_old_jobs(pair, partials):
 
 
 def test_a_job_goes_on_after_a_restart_of_the_workers_by_dask(partials, tmp_path):
+    options = {"d_min": 6, "block_rows": 10000}
     with hooked_cluster(1) as (cluster, client):
         with holding(tmp_path, "fulls") as reached:
-            job = cluster.submit(partials, tmp_path / "out", d_min=6)
+            job = cluster.submit(partials, tmp_path / "out", **options)
             reached()
             client.restart()
-        assert_identical(job.result(MOST_SECONDS), merge(partials, d_min=6))
+        assert_identical(job.result(MOST_SECONDS), merge(partials, **options))
 
 
 def test_a_worker_that_is_known_by_a_host_name_takes_jobs(partials):
