@@ -49,6 +49,7 @@ OWNERS = {
     "fabio": "formats",
     "h5py": "formats",
     "hdf5plugin": "formats",
+    "isal": "formats",
     "IPython": "report",
     "jinja2": "report",
     "markupsafe": "report",

@@ -5,17 +5,17 @@ system, into one `InputError` that names the file.
 """
 
 import bz2
-import gzip
 import io
 import json
 import lzma
 import re
 import tomllib
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from isal import igzip, isal_zlib
 
 from jfmerge.errors import (
     NO_ROOM,
@@ -33,7 +33,7 @@ from jfmerge.store.bulk_io import map_slices, read_at
 from jfmerge.store.files import input_stamp
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
+    b"\x1f\x8b": igzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
@@ -80,7 +80,7 @@ def blamed_on(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: the compressed file is truncated") from error
     except MemoryError as error:
         raise ResourceError(f"{path}: not enough memory to read it") from error
-    except (OSError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, isal_zlib.error, lzma.LZMAError) as error:
         raise_on_shortage(path, error)
         # Only the system's errors have a number; gzip, bzip2 and HDF5 raise theirs without.
         if reason := getattr(error, "errno", None) and getattr(error, "strerror", None):
