@@ -5,6 +5,7 @@ diffraction condition.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from math import cos, inf, radians
 from typing import Any
 
 import numpy as np
@@ -85,10 +86,11 @@ class Sweep:
 def is_cell(values: ArrayLike) -> bool:
     """Returns whether the values are the six parameters of a cell with a positive volume."""
     cell = np.asarray(values, np.float64)
-    if cell.shape != (6,) or not (np.isfinite(cell) & (cell > 0)).all() or cell[3:].max() >= 180:
+    own = cell.tolist()
+    if cell.shape != (6,) or not all(0 < value < inf for value in own) or max(own[3:]) >= 180:
         return False
-    cosines = np.cos(np.radians(cell[3:]))
-    return bool(1 - (cosines**2).sum() + 2 * cosines.prod() > 1e-6)
+    a, b, c = (cos(radians(angle)) for angle in own[3:])
+    return 1 - a * a - b * b - c * c + 2 * a * b * c > 1e-6
 
 
 def sweep_label(sweeps: Sequence[Sweep], number: int) -> str:

@@ -2,11 +2,11 @@
 than the crystal.
 
 The target is that of Brehm and Diederichs, Acta Cryst. D70 (2014) 101: the correlation of every two
-sweeps under every rotation. It is maximised over the discrete choices by growing a consistent set
-from a seed and then revisiting each sweep, as in Kabsch, Acta Cryst. D70 (2014) 2204.
+sweeps under every rotation. `alignment` maximises it for a core of up to 500 sweeps.
 
-Every sum over pairs of reflections is a sum of products. So a sweep is compared with all others at
-once, through their totals for each unique reflection, and the work grows only as the sweeps do.
+Every sum over pairs of reflections is a sum of products. So a sweep can also be compared with all
+others at once, through their totals for each unique reflection. That places the sweeps beyond the
+core and gives the evidence for each, in a time that grows only as their number.
 
 `sweep_ops` always holds the rotation by which each sweep is reindexed, as a position in
 `Holohedry.rotations`. An option is one of a group's alternative indexings, as a position in its
@@ -19,16 +19,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.hardware import get_device
-from jfmerge.compute.kernel import HeavyItemKernel, LongItemKernel
+from jfmerge.compute.kernel import HeavyItemKernel
 from jfmerge.records.arrays import F64, I32, I64, U8, Mask
+from jfmerge.symmetry.alignment import LEAST_GAIN, MAX_PASSES, align_sweeps
 from jfmerge.symmetry.holohedry import Holohedry, Subgroup, cosets
 from jfmerge.symmetry.normalisation import NormalisedSample
 
 _SEEDS = 3
-_MAX_PASSES = 20
-# A set grows by one sweep at a time up to this size, and then ever faster until it doubles.
-_SINGLY = 8
-_LEAST_GAIN = 1e-9
+_CORE_SWEEPS = 500
 # Standard errors by which a sweep's indexing must beat every other.
 _MIN_SWEEP_Z = 2.5
 # When a group is chosen, pairs count in its favour above this fraction of the best agreement.
@@ -39,9 +37,10 @@ _TERMS = 5
 
 
 class _Reflections(NamedTuple):
-    """The mean of each reflection in each sweep, sorted by sweep and orbit."""
+    """The mean of each reflection in each sweep, sorted by sweep and orbit, or by orbit."""
 
     starts: I32
+    """The boundaries of the sweeps, or of the orbits."""
     orbit: I32
     place: U8
     terms: F64
@@ -76,8 +75,12 @@ class SweepPairs:
     orbits: int
     within: F64
     """The four sums over reflections h and h R of one sweep, as [sweep, R, sum]."""
-    seeds: list[int]
-    """The sweeps that have the most signal in common with the rest."""
+    ranked: I64
+    """The sweeps, beginning with those that have the most signal in common with the rest."""
+    core: I64
+    """The first of these, in ascending order."""
+    gains: F64
+    """The gain of every two sweeps of the core, as `align_sweeps` takes it."""
 
     def resolve(self, group: Subgroup, guess: I64) -> tuple[I64, Mask]:
         """Indexes the sweeps consistently under a group. Returns `sweep_ops`, with the identity for
@@ -127,35 +130,22 @@ class SweepPairs:
         inside -= self.within[:, :1]
         alone = _gain(inside) / 2
 
-        def from_seed(seed: int) -> _Totals:
-            totals, placed = self._totals(group), 1
-            self._add(totals, np.array([seed]), np.zeros(1, np.int64))
-            while placed < len(every):
-                rest = np.flatnonzero(totals.chosen < 0)
-                gain = np.sort(alone[rest] + _gain(self._against(totals, rest)), axis=1)
-                clearest = np.argsort(gain[:, -2] - gain[:, -1], kind="stable")
-                more = rest[clearest[: min(1 + placed**2 // _SINGLY**2, placed)]]
-                self._add(totals, more, alone=alone)
-                placed += len(more)
-            return totals
-
-        def improved(totals: _Totals) -> tuple[I64, F64]:
-            for passes_left in reversed(range(_MAX_PASSES + 1)):
-                others = self._against_others(totals, group)
-                gain = alone + _gain(others)
-                better = gain.max(axis=1) > gain[every, totals.chosen] + _LEAST_GAIN
-                if not (passes_left and better.any()):
-                    break
-                self._add(totals, np.flatnonzero(better), alone=alone)
-            return options.first[totals.chosen], (others + inside)[every, totals.chosen].sum(axis=0)
-
-        best = improved(self._totals(group, guess))
-        for seed in self.seeds if len(options.first) > 1 else ():
-            other = improved(from_seed(seed))
-            # Indexings that differ by a common rotation are equally good, but for rounding.
-            if _gain(other[1]) > _gain(best[1]) + _LEAST_GAIN * abs(best[1][1]):
-                best = other
-        return best
+        core, seeds, rest = self.core, self.ranked[:_SEEDS], self.ranked[len(self.core) :]
+        starts = np.vstack([options.of[guess[core]], (core == seeds[:, None]) - 1])
+        chosen = align_sweeps(self.gains, alone[core], starts, self.holohedry, group)
+        totals = self._totals(group)
+        self._add(totals, core, chosen)
+        if len(rest):
+            self._add(totals, rest, alone=alone)
+            totals = max(self._totals(group, guess), totals, key=_gain_of_totals)
+        for passes_left in reversed(range(MAX_PASSES + 1)):
+            others = self._against_others(totals, group)
+            gain = alone + _gain(others)
+            better = gain.max(axis=1) > gain[every, totals.chosen] + LEAST_GAIN
+            if not (passes_left and better.any()):
+                break
+            self._add(totals, np.flatnonzero(better), alone=alone)
+        return options.first[totals.chosen], (others + inside)[every, totals.chosen].sum(axis=0)
 
     def _relations(self, group: Subgroup) -> I64:
         """Returns, as [a, b, member], the rotations that become the group's operators once two
@@ -237,23 +227,44 @@ def pair_sweeps(data: NormalisedSample) -> SweepPairs:
     """Returns the sweeps of a sample, ready to be compared under every rotation of the lattice."""
     cpu, holohedry, sweeps = get_device("cpu"), data.holohedry, data.located.sweeps
     means = data.pooled()
-    means = cpu.take(means, cpu.sort_order(means.sweep.astype(np.int64)))
     weight, signal = means.weight, means.weight * means.square
     scatter = weight**2 * (1 + means.noise / means.fulls)
     terms = np.stack([weight * means.mean, signal, weight, scatter, np.ones(len(weight))], axis=1)
-    starts = means.sweep.searchsorted(np.arange(sweeps + 1, dtype=np.int32)).astype(np.int32)
-    reflections = _Reflections(starts, means.orbit, means.place, terms.ravel())
-    size, within = len(holohedry), np.zeros((sweeps, len(holohedry), 4))
-    _compare_within(cpu, sweeps, reflections, holohedry.quotient.ravel(), size, within.ravel())
     weights, signals = (np.bincount(means.orbit, own).take(means.orbit) for own in (weight, signal))
-    shared = np.bincount(means.sweep, signal * weights + weight * signals, sweeps) / 2
-    seeds = np.argsort(within[:, 0, 1] - shared, kind="stable")[:_SEEDS].tolist()
-    return SweepPairs(holohedry, reflections, len(data.located.expected), within, seeds)
+    shared = signal * (weights - weight) + weight * (signals - signal)
+    ranked = np.argsort(-np.bincount(means.sweep, shared, sweeps), kind="stable")
+    core, orbits = np.sort(ranked[:_CORE_SWEEPS]), len(data.located.expected)
+
+    def sorted_by(key: I32, count: int, rows: I32) -> _Reflections:
+        starts = cpu.cumsum(cpu.histogram(key.take(rows), count).astype(np.int32))
+        orbit, place = means.orbit.take(rows), means.place.take(rows)
+        return _Reflections(starts, orbit, place, terms.take(rows, axis=0).ravel())
+
+    reflections = sorted_by(means.sweep, sweeps, cpu.sort_order(means.sweep.astype(np.int64)))
+    size, quotient = len(holohedry), holohedry.quotient.ravel()
+    within = np.zeros((sweeps, size, 4))
+    _compare_within(cpu, sweeps, reflections, quotient, size, within.ravel())
+
+    in_core, gains = np.full(sweeps, -1), np.zeros((len(core), len(core), size))
+    in_core[core] = np.arange(len(core))
+    rows = cpu.where((number := in_core.take(means.sweep)) >= 0)
+    by_orbit, number = sorted_by(means.orbit, orbits, rows), number.take(rows)
+    _gains_of_pairs(
+        cpu, len(core), core, reflections, by_orbit, number, quotient, size, gains.ravel()
+    )
+    gains[np.diag_indices(len(core))] = 0
+    return SweepPairs(holohedry, reflections, orbits, within, ranked, core, gains)
 
 
 def _gain(sums: F64) -> F64:
     """Returns the target from the four sums, which are along the last axis."""
     return sums[..., 0] - sums[..., 1] / 2
+
+
+def _gain_of_totals(totals: _Totals) -> float:
+    """Returns the target of all the sweeps in the totals, plus a term that no indexing changes."""
+    value, signal, weight, *_ = totals.sums.reshape(-1, _TERMS).T
+    return float(value @ value - signal @ weight / 2)
 
 
 def _four_sums(ours: F64, a: int, theirs: F64, b: int) -> tuple[float, float, float, float]:
@@ -290,7 +301,7 @@ def _add_terms(
             totals.sums[row + term] += sign * reflections.terms[i * _TERMS + term]
 
 
-@LongItemKernel
+@HeavyItemKernel
 def _compare_sweeps(
     n: int, reflections: _Reflections, sweeps: I64, totals: _Totals, found: F64
 ) -> None:
@@ -315,7 +326,7 @@ def _add_sweeps(
         for option in range(totals.options if best < 0 else 0):
             sums = _compared(reflections, sweep, option, totals)
             gain = float(alone[sweep * totals.options + option]) + sums[0] - sums[1] / 2.0
-            gain += _LEAST_GAIN if option == before else 0.0
+            gain += LEAST_GAIN if option == before else 0.0
             if option == 0 or gain > most:
                 best = option
                 most = gain
@@ -323,7 +334,7 @@ def _add_sweeps(
         totals.chosen[sweep] = best
 
 
-@LongItemKernel
+@HeavyItemKernel
 def _compare_within(
     sweep: int, reflections: _Reflections, quotient: I64, size: int, found: F64
 ) -> None:
@@ -343,3 +354,23 @@ def _compare_within(
             found[at + 2] += v
             found[at + 3] += c
             other += 1
+
+
+@HeavyItemKernel
+def _gains_of_pairs(
+    n: int,
+    core: I64,
+    reflections: _Reflections,
+    by_orbit: _Reflections,
+    in_core: I64,
+    quotient: I64,
+    size: int,
+    gains: F64,
+) -> None:
+    """`by_orbit` has the core's reflections, and `in_core` the position of their sweeps in it."""
+    for j in range(int(reflections.starts[core[n]]), int(reflections.starts[core[n] + 1])):
+        orbit, place = int(reflections.orbit[j]), int(reflections.place[j])
+        for i in range(int(by_orbit.starts[orbit]), int(by_orbit.starts[orbit + 1])):
+            sums = _four_sums(reflections.terms, j * _TERMS, by_orbit.terms, i * _TERMS)
+            rotation = int(quotient[int(by_orbit.place[i]) * size + place])
+            gains[(n * core.size + int(in_core[i])) * size + rotation] += sums[0] - sums[1] / 2.0

@@ -183,9 +183,11 @@ def _unlisted_points(located: LocatedSample) -> int:
     rows = located.fulls.row
     # Steps of the golden section spread the fulls of each triple over the sample.
     step = next(n for n in count(int(0.618 * len(rows))) if gcd(n, len(rows)) == 1)
-    picks = np.arange(3 * min(len(rows) // 3, _TRIPLES)) * step % max(len(rows), 1)
-    a, b, c = located.primitive_indices(rows[picks]).reshape(-1, 3, 3).transpose(1, 2, 0)
-    terms = (a[n] * (b[n - 2] * c[n - 1] - b[n - 1] * c[n - 2]) for n in range(3))
-    volumes = np.asarray(sum(terms), np.int64)
-    points = int(np.gcd.reduce(volumes))
-    return points if points > 1 and len(set(volumes.tolist())) >= _MIN_VOLUMES else 1
+    # Nearly always a few triples settle it.
+    for triples in (_MIN_VOLUMES, _TRIPLES):
+        picks = np.arange(3 * min(len(rows) // 3, triples)) * step % max(len(rows), 1)
+        spans = located.primitive_indices(rows[picks]).reshape(-1, 3, 3)
+        volumes = np.rint(np.linalg.det(spans)).astype(np.int64).tolist()
+        if (points := gcd(*volumes)) == 1:
+            return 1
+    return points if len(set(volumes)) >= _MIN_VOLUMES else 1

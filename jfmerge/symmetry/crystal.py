@@ -38,13 +38,13 @@ class Crystal:
         return _symmetry_tables(self)
 
 
-def choose_crystal(sweeps: Sequence[Sweep], space_group: str | None, cell: Cell | None) -> Crystal:
-    """Returns the sweeps' space group and mean cell, or those that the user gives.
+def choose_crystal(sweeps: Sequence[Sweep], space_group: str | None) -> Crystal:
+    """Returns the sweeps' mean cell in their own space group, or in the one that is given.
 
     Raises InputError if the sweeps disagree, or if the cell does not fit the group.
     """
-    check_cells(sweeps, cell)
-    given = cell or as_cell(mean_cell(sweeps))
+    check_cells(sweeps, None)
+    given = as_cell(mean_cell(sweeps))
     group = find_group(space_group or sweeps[0].space_group, given)
     if space_group is None:
         for sweep in sweeps[1:]:

@@ -60,9 +60,10 @@ class Indexing:
 
     def applied_to(self, sweeps: Sequence[Sweep]) -> tuple[Sweep, ...]:
         """Returns the input's sweeps with their cells and orientations on these axes."""
+        group, matrices = self.crystal.space_group, self.matrices / DENOMINATOR
         return tuple(
-            reindexed_sweep(sweep, matrix / DENOMINATOR, self.crystal.space_group)
-            for sweep, matrix in zip(sweeps, self.matrices, strict=True)
+            sweep if same and sweep.space_group == group else reindexed_sweep(sweep, matrix, group)
+            for sweep, matrix, same in zip(sweeps, matrices, _unchanged(matrices), strict=True)
         )
 
     def scales_like(self, other: "Indexing") -> bool:
@@ -161,11 +162,9 @@ def choose_start(
         group = find_group(base.space_group, as_cell(mean_cell(sweeps)))
         if trust_header:
             choose_crystal(
-                [_relabelled(group, *each) for each in zip(sweeps, matrices, strict=True)],
-                None,
-                None,
+                [_relabelled(group, *each) for each in zip(sweeps, matrices, strict=True)], None
             )
-    crystal = choose_crystal(sweeps, group.xhm(), None)
+    crystal = choose_crystal(sweeps, group.xhm())
     given = header.xhm() if header else base.space_group
     return StartingSymmetry(given, Indexing(crystal, in_24ths(matrices)), sweeps)
 
@@ -278,10 +277,13 @@ def _relabelled(group: gemmi.SpaceGroup, sweep: Sweep, matrix: F64) -> Sweep:
 
 
 def _reindexed(sweeps: Sequence[Sweep], matrices: F64 | list[F64]) -> tuple[Sweep, ...]:
-    """Returns the sweeps with reindexed cells, and without their geometry."""
+    """Returns the sweeps with reindexed cells. One that changes loses its geometry."""
     return tuple(
-        sweep
-        if sweep.geometry is None and is_identity(matrix)
-        else replace(sweep, cell=reindexed_cell(sweep.cell, matrix), geometry=None)
-        for sweep, matrix in zip(sweeps, matrices, strict=True)
+        sweep if same else replace(sweep, cell=reindexed_cell(sweep.cell, matrix), geometry=None)
+        for sweep, matrix, same in zip(sweeps, matrices, _unchanged(matrices), strict=True)
     )
+
+
+def _unchanged(matrices: F64 | list[F64]) -> list[bool]:
+    """Returns whether each of the matrices is the identity."""
+    return list((np.abs(matrices - np.eye(3)).max(axis=(1, 2)) < 1e-6).tolist())

@@ -83,10 +83,10 @@ def reindexed_sweep(sweep: Sweep, matrix: F64, space_group: str) -> Sweep:
     """Returns the sweep with its cell and orientation on new axes, and labelled with this space
     group.
     """
-    geometry = sweep.geometry
-    if geometry is not None and not is_identity(matrix):
-        geometry = replace(geometry, ub=geometry.ub @ np.linalg.inv(matrix).T)
-    cell = reindexed_cell(sweep.cell, matrix)
+    geometry, cell = sweep.geometry, sweep.cell
+    if not is_identity(matrix):
+        cell = reindexed_cell(cell, matrix)
+        geometry = geometry and replace(geometry, ub=geometry.ub @ np.linalg.inv(matrix).T)
     return replace(sweep, cell=cell, space_group=space_group, geometry=geometry)
 
 

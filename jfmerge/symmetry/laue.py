@@ -30,7 +30,7 @@ Value = TypeVar("Value", float, F64)
 
 _MIN_PAIRS = 8
 _TERMS = 10
-_ROWS_PER_PART, _MOST_PARTS = 8192, 32
+_ROWS_PER_PART, _MOST_PARTS = 2048, 32
 # The variance of E² is 1, or 0.5 in a perfect twin.
 _TWINNED_VARIANCE = 0.8
 

@@ -5,7 +5,7 @@ The normalisation has the full symmetry of the lattice, so it favours no operato
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from math import sqrt
+from math import exp, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ _PRIOR_SPREAD = 0.3
 # Noise counts this much more than signal in a weight, since the input's sigmas may be too small.
 _NOISE_WEIGHT = 4.0
 _PARITIES = np.indices((2, 2, 2)).reshape(3, -1).T
-_RUNS_PER_PART, _MOST_PARTS = 8192, 32
+_FULLS_PER_PART, _MOST_PARTS = 4096, 32
 
 
 class Normalisation(NamedTuple):
@@ -133,34 +133,28 @@ def normalise_sample(located: LocatedSample) -> NormalisedSample:
     """
     cpu, fulls, sweeps = get_device("cpu"), located.with_signal, located.sweeps
     factors = Normalisation(1 / located.expected, np.ones(sweeps))
-    if not located.general[: len(located.expected)].any():
+    general = located.general[: len(located.expected)]
+    if not general.any():
         return NormalisedSample(located, fulls, factors, 1.0)
 
-    # A run is the fulls of one orbit in one sweep.
-    starts = cpu.run_starts(fulls.orbit.astype(np.int64) * sweeps + fulls.sweep)
-    by_run, orbit = cpu.segments(starts, len(fulls.row)), fulls.orbit.take(starts[:-1])
-    # Special reflections take no part in the fit, and are added up as one more sweep.
-    sweep = np.where(located.general.take(orbit), fulls.sweep.take(starts[:-1]), np.int64(sweeps))
-    basis, size = _basis(located)
-    parts = min(1 + len(orbit) // _RUNS_PER_PART, _MOST_PARTS)
+    # Special reflections take no part in the fit.
+    by_sweep = cpu.group_by(np.where(general.take(fulls.orbit), fulls.sweep, -1), sweeps)
+    fitted, (basis, size) = cpu.where(general), _basis(located)
+    parts = min(1 + len(fulls.row) // _FULLS_PER_PART, _MOST_PARTS)
     terms, prior = np.zeros(size), np.eye(size) / _PRIOR_SPREAD**2
-    flat = _Basis(*map(cpu.upload, basis))
     for _ in range(_ROUNDS):
-        sums = weighted_sums.on_device(by_run, fulls, factors, 1.0)
-        weights, values = (np.bincount(sweep, sums[n::4], sweeps)[:sweeps] + 3 for n in (1, 2))
+        _, weights, values, _ = weighted_sums(by_sweep, fulls, factors, 1.0) + 3
         rescale = 1 / np.minimum(np.maximum(values / weights, 0.1), 10)
-        found = np.zeros((parts, size, size + 1))
-        _normal_equations(cpu, parts, parts, orbit, sweep, sums, rescale, flat, size, found.ravel())
-        total = found.sum(axis=0)
+        sums = np.zeros((parts, size, size + 1))
+        data = _FitData(fitted, located.starts, fulls, factors, rescale)
+        _normal_equations(cpu, parts, parts, data, basis, size, sums.ravel())
+        total = sums.sum(axis=0)
         normal, gradient = total[:, :size], total[:, size]
         step = np.linalg.solve(normal + normal.T + prior, gradient - prior @ terms)
         terms += step
-        change = np.einsum("ni,ni->n", basis.values, step.take(basis.columns))
-        by_orbit = factors.by_orbit * np.exp(-np.minimum(np.maximum(change, -1.5), 1.5))
-        factors = Normalisation(by_orbit, factors.by_sweep * rescale)
-    _, weight, value, _ = weighted_sums(by_run, fulls, factors, 1 / _NOISE_WEIGHT) @ (
-        sweep < sweeps
-    )
+        _apply_step(cpu, len(general), basis, step, factors.by_orbit)
+        factors.by_sweep[:] *= rescale
+    _, weight, value, _ = weighted_sums(by_sweep, fulls, factors, 1 / _NOISE_WEIGHT).sum(axis=1)
     return NormalisedSample(located, fulls, factors, float(value / weight))
 
 
@@ -223,8 +217,9 @@ def _pool(
 
 
 class _Basis(NamedTuple):
-    """A sparse design matrix, as the (orbits, entries) columns and values of each row's entries."""
+    """A sparse design matrix, as the (entries, orbits) columns and values of each row's entries."""
 
+    orbits: int
     columns: I64
     values: F64
 
@@ -250,7 +245,9 @@ def _basis(located: LocatedSample) -> tuple[_Basis, int]:
     # Turning the nine terms of the tensor changes neither the fit nor its prior, and leaves only as
     # many as there are invariants.
     count, fewest = len(tensors), np.linalg.qr(tensors.T, "r")
-    coefficients = invariants.coefficients @ (hkl[:, None] * hkl).reshape(9, -1)
+    coefficients = invariants.coefficients @ np.multiply(hkl[:, None], hkl, order="C").reshape(
+        9, -1
+    )
 
     columns, values = np.empty((count + 3, orbits), np.int64), np.empty((count + 3, orbits))
     columns[:count] = np.arange(count)[:, None]
@@ -260,8 +257,7 @@ def _basis(located: LocatedSample) -> tuple[_Basis, int]:
     left = position.astype(np.int64)
     columns[-2], values[-1] = left + (count + len(_PARITIES)), position - left
     columns[-1], values[-2] = columns[-2] + 1, 1 - values[-1]
-    basis = _Basis(np.ascontiguousarray(columns.T), np.ascontiguousarray(values.T))
-    return basis, count + len(_PARITIES) + len(knots) + 1
+    return _Basis(orbits, columns.ravel(), values.ravel()), count + len(_PARITIES) + len(knots) + 1
 
 
 class _Invariants(NamedTuple):
@@ -284,37 +280,48 @@ def _invariants(holohedry: Holohedry) -> tuple[_Invariants, I64]:
     return found, ((_PARITIES @ rotations & 1) @ [4, 2, 1]).min(axis=0)
 
 
+class _FitData(NamedTuple):
+    orbits: I32
+    starts: I32
+    fulls: SortedFulls
+    factors: Normalisation
+    rescale: F64
+    """A further factor for each sweep."""
+
+
 @HeavyItemKernel
 def _normal_equations(
-    part: int,
-    parts: int,
-    orbit: I32,
-    sweep: I64,
-    sums: F64,
-    rescale: F64,
-    basis: _Basis,
-    size: int,
-    found: F64,
+    part: int, parts: int, data: _FitData, basis: _Basis, size: int, sums: F64
 ) -> None:
-    """Adds the orbits that begin in one part of the runs to (size, size + 1) sums: a matrix that
-    gives the normal matrix when added to its transpose, and the gradient.
+    """Adds one part of the orbits to (size, size + 1) sums: a matrix that gives the normal matrix
+    when added to its transpose, and the gradient.
     """
-    entries = basis.values.size // (int(orbit[orbit.size - 1]) + 1)
-    for first in range(orbit.size * part // parts, orbit.size * (part + 1) // parts):
-        if sweep[first] < rescale.size and (first == 0 or orbit[first - 1] != orbit[first]):
-            information, excess, run = 0.0, 0.0, first
-            while run < orbit.size and orbit[run] == orbit[first]:
-                information += sums[4 * run + 1]
-                excess += sums[4 * run + 2] * rescale[sweep[run]] - sums[4 * run + 1]
-                run += 1
-            # The fulls of an orbit may all be of one reflection, so together they count as at most
-            # one.
-            share, at = 1.0 / (1.0 + information), int(orbit[first]) * entries
-            for one in range(at, at + entries):
-                row = (part * size + int(basis.columns[one])) * (size + 1)
-                value = share * float(basis.values[one])
-                found[row + size] += value * excess
-                value *= information
-                found[row + basis.columns[one]] += 0.5 * value * basis.values[one]
-                for other in range(at, one):
-                    found[row + basis.columns[other]] += value * basis.values[other]
+    entries = basis.values.size // basis.orbits
+    for n in range(data.orbits.size * part // parts, data.orbits.size * (part + 1) // parts):
+        orbit, information, excess = int(data.orbits[n]), 0.0, 0.0
+        for i in range(int(data.starts[orbit]), int(data.starts[orbit + 1])):
+            value, noise = _normalised(data.fulls, i, data.factors)
+            weight = 1.0 / (1.0 + noise)
+            information += weight
+            excess += weight * (value * data.rescale[data.fulls.sweep[i]] - 1.0)
+        # The fulls of an orbit may all be of one reflection, so together they count as at most one.
+        share = 1.0 / (1.0 + information)
+        for entry in range(entries):
+            one = entry * basis.orbits + orbit
+            row = (part * size + int(basis.columns[one])) * (size + 1)
+            own = share * float(basis.values[one])
+            sums[row + size] += own * excess
+            own *= information
+            sums[row + basis.columns[one]] += 0.5 * own * basis.values[one]
+            for before in range(entry):
+                other = before * basis.orbits + orbit
+                sums[row + basis.columns[other]] += own * basis.values[other]
+
+
+@ItemKernel
+def _apply_step(orbit: int, basis: _Basis, step: F64, factor: F64) -> None:
+    change, at = 0.0, orbit
+    while at < basis.values.size:
+        change += basis.values[at] * step[basis.columns[at]]
+        at += basis.orbits
+    factor[orbit] *= exp(-min(max(change, -1.5), 1.5))

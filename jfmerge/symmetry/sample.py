@@ -28,6 +28,7 @@ _FULLS_PER_SHELL = 150
 _MAX_NOISE = 16.0
 # Exceeds every index, and is a multiple of 6.
 _OFFSET = 6 << 20
+_IN_PLANE, _ON_AXIS = 1, 2
 
 
 class Sample(NamedTuple):
@@ -137,35 +138,43 @@ def locate_sample(sample: Sample, sweeps: int, lattice: Lattice) -> LocatedSampl
     packed = (keys.take(runs[:-1]) >> shift) + base // 2 * powers.sum()
     h, hk = packed // base**2, packed // base
     indices = np.array([h, hk - h * base, packed - hk * base], np.float64) - base // 2
-    everything = holohedry.subgroups[-1]
-    reciprocal = np.linalg.inv(lattice.symmetric_metric(everything))
+    reciprocal = np.linalg.inv(lattice.symmetric_metric(holohedry.subgroups[-1]))
     # In single precision, equal spacings are equal. Positive floats are in the order of their bits.
     inverse_d2 = (reciprocal @ indices * indices).sum(axis=0).astype(np.float32)
     by_resolution = cpu.sort_order(inverse_d2.view(np.int32).astype(np.int64))
-    first, indices = runs.take(by_resolution), indices.take(by_resolution, axis=1).T
+    first, indices = runs.take(by_resolution), indices.take(by_resolution, axis=1)
     starts = np.zeros_like(runs)
     np.cumsum(runs[1:].take(by_resolution) - first, out=starts[1:])
-    fulls = cpu.empty_record(SortedFulls, len(order))
+    fulls, kind = cpu.empty_record(SortedFulls, len(order)), np.empty(len(first), np.uint8)
+    orbits = _Orbits(first, starts, indices.ravel(), holohedry.images.ravel(), kind)
     measured = _Measured(residue, *map(cpu.upload, sample[2:]))
-    _gather_orbits(cpu, len(first), first, starts, keys, shift, order, measured, fulls)
-    mates = holohedry.packed_images(indices, everything)
-    on_axis, in_plane = (mates[1:] == mates[0]).any(axis=0), (mates[1:] == -mates[0]).any(axis=0)
+    _gather_orbits(cpu, len(first), orbits, keys, shift, order, measured, fulls)
     return LocatedSample(
         sample=sample,
         sweeps=sweeps,
         lattice=lattice,
         fulls=fulls,
         starts=starts,
-        hkl=indices,
+        hkl=indices.T,
         inverse_d2=inverse_d2.take(by_resolution).astype(np.float64),
-        general=~(on_axis | in_plane),
-        on_axis=on_axis,
+        general=kind == 0,
+        on_axis=kind >= _ON_AXIS,
     )
 
 
 def residue_of(h: int, k: int, l: int) -> int:
     """Returns a number below 216 for an index modulo 6. It takes arrays too."""
     return 36 * (h % 6) + 6 * (k % 6) + l % 6
+
+
+class _Orbits(NamedTuple):
+    first: I32
+    """Where each orbit begins among the sorted keys."""
+    starts: I32
+    hkl: F64
+    """(3, orbits)."""
+    images: I64
+    kind: U8
 
 
 class _Measured(NamedTuple):
@@ -211,16 +220,22 @@ def _nearest_whole(value: float) -> int:
 @LongItemKernel
 def _gather_orbits(
     orbit: int,
-    first: I32,
-    starts: I32,
+    orbits: _Orbits,
     keys: I64,
     shift: int,
     order: I32,
     measured: _Measured,
     fulls: SortedFulls,
 ) -> None:
-    for i in range(int(starts[orbit]), int(starts[orbit + 1])):
-        at = int(first[orbit]) + i - int(starts[orbit])
+    count, hkl, kind = orbits.first.size, orbits.hkl, 0
+    h, k, l = int(hkl[orbit]), int(hkl[count + orbit]), int(hkl[2 * count + orbit])
+    own = packed_image(orbits.images, 0, h, k, l)
+    for n in range(1, orbits.images.size // 3):
+        image = packed_image(orbits.images, n, h, k, l)
+        kind = kind | (_ON_AXIS if image == own else 0) | (_IN_PLANE if image == -own else 0)
+    orbits.kind[orbit] = kind
+    for i in range(int(orbits.starts[orbit]), int(orbits.starts[orbit + 1])):
+        at = int(orbits.first[orbit]) + i - int(orbits.starts[orbit])
         row, key = int(order[at]), int(keys[at]) & ((1 << shift) - 1)
         fulls.row[i] = row
         fulls.orbit[i] = orbit

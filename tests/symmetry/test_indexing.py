@@ -29,16 +29,17 @@ OF_P3 = ["h,k,l", "-h,-k,l", "k,h,-l", "-k,-h,-l"]
 
 
 @pytest.mark.parametrize(
-    ("symbol", "cell", "operators", "header"),
+    ("symbol", "cell", "operators", "header", "core"),
     [
-        ("P 3", HEXAGONAL, OF_P3, "P 3"),
-        ("P 3", HEXAGONAL, OF_P3, "P 6 2 2"),
-        ("I 2 3", CUBIC, ["h,k,l", "k,h,-l"], "I 2 3"),
+        ("P 3", HEXAGONAL, OF_P3, "P 3", 8),
+        ("P 3", HEXAGONAL, OF_P3, "P 6 2 2", 30),
+        ("I 2 3", CUBIC, ["h,k,l", "k,h,-l"], "I 2 3", 30),
     ],
 )
 def test_thirty_wedges_indexed_at_random_merge_consistently(
-    device, symbol, cell, operators, header
+    device, monkeypatch, symbol, cell, operators, header, core
 ):
+    monkeypatch.setattr("jfmerge.symmetry.ambiguity._CORE_SWEEPS", core)
     crystals, matrices, sweeps = random_wedges(symbol, cell, operators, 30, 1, frames=3, d_min=3.5)
     sweeps = [altered(sweep, sweep={"space_group": header}) for sweep in sweeps]
     result = automatic(sweeps, device=device)
