@@ -204,9 +204,10 @@ def _final_scaling(
             removals = removals.with_parts(found, scaling.frames.rejection)
             of_removals.save(removals)
         if found:
-            # From the rows again, since the poor parts have influenced every scale so far.
+            # Every scale is fitted again. Only frames that are left out change the fulls too.
+            fulls = None if any(part.hopeless for part in found) else scaling.fulls
             del scaling
-            scaling = scale(job, settled.scaled_in, removals.left_out, removals.poor)
+            scaling = scale(job, settled.scaled_in, removals.left_out, removals.poor, fulls)
     return settled, removals, scaling
 
 
@@ -223,7 +224,8 @@ def _merge(
     with_fulls: bool,
 ) -> Outcome:
     """Merges each wavelength in `decisions.merged_in`, and gathers the statistics."""
-    (frames, model), source, options, clock = scaling, job.source, job.options, job.clock
+    frames, model = scaling.frames, scaling.model
+    source, options, clock = job.source, job.options, job.clock
     crystal, sweeps = decisions.merged_in.crystal, decisions.merged_in.applied_to(source.sweeps)
     model.set_screw_axes(crystal)
     data_sets, all_counts, maps, fulls = [], [], [], []

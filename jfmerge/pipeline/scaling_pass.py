@@ -19,6 +19,7 @@ from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.unique_reflections import (
     FullBlock,
     Fulls,
+    UniqueBlock,
     gather_uniques,
     split_by_orbit,
 )
@@ -62,43 +63,66 @@ class ScalingJob:
     """Its key must identify the source and the device."""
 
 
+class SortedFulls(NamedTuple):
+    """What the stages up to `shuffle` give. The weights of poor parts have no say in it."""
+
+    frames: FrameFindings
+    blocks: Blocks[UniqueBlock]
+
+
 class Scaling(NamedTuple):
     """The result of one pass. The model holds the scaled blocks in the device's memory."""
 
-    frames: FrameFindings
+    fulls: SortedFulls
+    """The model shares their arrays."""
     model: ScalingModel
 
+    @property
+    def frames(self) -> FrameFindings:
+        return self.fulls.frames
 
-def scale(job: ScalingJob, indexing: Indexing, left_out: U8, poor: list[PoorPart]) -> Scaling:
+
+def scale(
+    job: ScalingJob,
+    indexing: Indexing,
+    left_out: U8,
+    poor: list[PoorPart],
+    fulls: SortedFulls | None = None,
+) -> Scaling:
     """Scales the rows in one indexing, and resumes from the last stage that has a checkpoint.
 
     `left_out` has a rejection code for each frame, and `poor` the parts that are given less weight.
+    The rows are not read if there are `fulls` from a pass that differed only in `poor`.
     """
     options, clock, crystal = job.options, job.clock, indexing.crystal
     start = job.checkpoint.then("", crystal, indexing.matrices)
-    fulls, frames = make_fulls(
-        job.spans, job.source, indexing, options, job.device, clock, left_out, start
-    )
-    if not any(frames.fulls):
-        raise nothing_left(job.source, frames.rows_by_code)
+    if fulls is None:
+        unsorted, frames = make_fulls(
+            job.spans, job.source, indexing, options, job.device, clock, left_out, start
+        )
+        if not any(frames.fulls):
+            raise nothing_left(job.source, frames.rows_by_code)
 
     with clock.stage("shuffle"):
-        parts = fulls.map(split_by_orbit, crystal.symmetry, len(fulls)).shuffle()
-        del fulls
-        # Copied frames get no numbers, so the half sets are those of a job without them.
-        numbers = (np.cumsum(frames.rejection != rejection_codes.COPY) - 1).clip(0).astype(np.int32)
-        blocks = parts.map(gather_uniques, job.device, crystal.symmetry, numbers)
-        del parts
+        if fulls is None:
+            parts = unsorted.map(split_by_orbit, crystal.symmetry, len(unsorted)).shuffle()
+            del unsorted
+            # Copied frames get no numbers, so the half sets are those of a job without them.
+            numbers = np.cumsum(frames.rejection != rejection_codes.COPY, dtype=np.int32) - 1
+            blocks = parts.map(gather_uniques, job.device, crystal.symmetry, numbers.clip(0))
+            fulls = SortedFulls(frames, blocks)
+            del parts
         sweeps = indexing.applied_to(job.source.sweeps)
-        model = ScalingModel(blocks, crystal, sweeps, options.corrections, options.merge, poor)
-        del blocks
+        model = ScalingModel(
+            fulls.blocks, crystal, sweeps, options.corrections, options.merge, poor
+        )
 
     of_corrections = start.then("corrections", options, poor, left_out)
     of_errors = of_corrections.then("error_model")
     if state := of_errors.load(ScalingState):
         model.restore(state)
         clock.loaded("corrections", "error_model")
-        return Scaling(frames, model)
+        return Scaling(fulls, model)
 
     if state := of_corrections.load(ScalingState):
         model.restore(state)
@@ -106,14 +130,14 @@ def scale(job: ScalingJob, indexing: Indexing, left_out: U8, poor: list[PoorPart
     else:
         with clock.stage("corrections"):
             if options.frame_scales.fit:
-                model.start_from(*frames.unapplied_scales())
+                model.start_from(*fulls.frames.unapplied_scales())
                 model.fit_corrections()
             of_corrections.save(model.state())
 
     with clock.stage("error_model"):
         model.fit_errors()
         of_errors.save(model.state())
-    return Scaling(frames, model)
+    return Scaling(fulls, model)
 
 
 def make_fulls(

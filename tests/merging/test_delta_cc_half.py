@@ -1,8 +1,10 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from jfmerge.pipeline import scaling_pass
 from jfmerge.simulation.presets import PRESETS
 from jfmerge.simulation.simulate import simulate
 from tests.helpers import against_truth, altered, clean, merge, warning_codes
@@ -51,8 +53,10 @@ def test_a_run_of_hopeless_frames_is_left_out(simulation):
     assert against_truth(simulation, result).r < 1.02 * against_truth(simulation, unspoilt).r
 
 
-def test_a_run_of_noisy_frames_stays_with_less_weight(simulation):
+def test_a_run_of_noisy_frames_stays_with_less_weight(simulation, monkeypatch):
+    monkeypatch.setattr(scaling_pass, "make_fulls", spy := Mock(wraps=scaling_pass.make_fulls))
     result, kept = (merge(spoilt(simulation, 0.07), drop_poor=drop) for drop in (True, False))
+    assert spy.call_count == 2, "a second pass with other weights needs no new fulls"
     assert result.summary["frames"]["dropped"] == {}
     assert "noisy_frames" in warning_codes(result)
     assert against_truth(simulation, result).r < against_truth(simulation, kept).r

@@ -75,24 +75,35 @@ def test_events_near_the_rotation_axis_are_dropped_on_request(device, simulation
     assert result.summary["dropped"]["small_zeta"] == near.sum() > 0
 
 
-@pytest.mark.parametrize(
-    ("column", "value"),
-    [
-        ("intensity", np.nan),
-        ("intensity", np.inf),
-        ("sigma", -1.0),
-        ("sigma", np.nan),
-        ("correction", 0.0),
-        ("partiality", np.nan),
-    ],
-)
-def test_unusable_rows_are_counted_and_do_no_harm(device, simulation, column, value):
-    values = simulation.reflections.rows[column].copy()
-    values[::100] = value
-    result = merge(altered(simulation.reflections, **{column: values}), device=device)
-    assert result.summary["dropped"]["invalid"] == len(values[::100])
+def test_unusable_rows_are_counted_and_do_no_harm(device, simulation):
+    faults = {
+        "intensity": [np.nan, np.inf, -1e20],
+        "sigma": [-1.0, np.nan, np.inf],
+        "correction": [0.0, np.nan, np.inf],
+        "partiality": [np.nan, np.inf, -0.1],
+    }
+    columns = {name: simulation.reflections.rows[name].copy() for name in faults}
+    spoilt = np.arange(0, len(simulation.reflections), 100)
+    for rows, (name, values) in zip(np.array_split(spoilt, 4), faults.items(), strict=True):
+        columns[name][rows] = np.resize(values, len(rows))
+    result = merge(altered(simulation.reflections, **columns), device=device)
+    assert result.summary["dropped"]["invalid"] == len(spoilt)
     sound = merge(simulation.reflections, device=device)
     assert against_truth(simulation, result).r < 1.1 * against_truth(simulation, sound).r
+
+
+def test_the_noise_of_each_sweep_is_fitted_by_itself(device):
+    gains = [0.5, 3.0]
+    sweeps = [small(seed=n, frames=60).summed_fulls() for n in (1, 2)]
+    sweeps = [
+        altered(in_other_units(each, gain), background_variance=None)
+        for each, gain in zip(sweeps, gains, strict=True)
+    ]
+    # An integrator's error model, for the second sweep alone.
+    rows = sweeps[1].rows
+    sweeps[1] = altered(sweeps[1], sigma=np.hypot(rows["sigma"], 0.05 * rows["intensity"]))
+    found = merge(sweeps, device=device, corrections="scale").summary["sweeps"]
+    assert [each["gain"] for each in found] == pytest.approx(gains, rel=0.1)
 
 
 @pytest.mark.parametrize("gain", [0.2, 1.0, 7.0])
