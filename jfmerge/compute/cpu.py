@@ -162,10 +162,10 @@ class Cpu(Device):
                 _add_spares(self, terms, terms, owners, sums)
             return sums[:size]
         parts = _private_parts(rows, count)
-        # Each share of the keys reads the keys of all rows, which pays only for several shares.
+        # Where there are fewer parts than threads, several threads share the keys of each.
         shares = min(thread_count(), rows // (4 * _ROWS_PER_PART)) // parts
         private = self.empty(parts * (size + _GAP_BYTES // 8), np.float64)
-        add(parts, parts * (shares if shares >= 4 else 1), keys, private)
+        add(parts, parts * max(shares, 1), keys, private)
         if parts == 1:
             return private[:size]
         sums = self.empty(size, np.float64)

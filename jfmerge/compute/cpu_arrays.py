@@ -21,7 +21,7 @@ _LEAST_BYTES = 1 << 18
 _ELEMENTS_PER_PART = 1 << 12
 _PARTS_PER_THREAD = 4
 
-_TYPES = frozenset(map(np.dtype, (bool, "u1", "i2", "i4", "i8", "f4", "f8")))
+_TYPES = {np.dtype(code) for code in ("?", "u1", "i2", "i4", "i8", "f4", "f8")}
 
 
 class _Bits(NamedTuple):
@@ -46,7 +46,8 @@ def _is_plain(array: NDArray[Any]) -> bool:
 
 
 def _bits(array: NDArray[Any]) -> _Bits:
-    fields, place = list(_NO_BITS), array.itemsize.bit_length() - 1
+    fields: list[Any] = list(_NO_BITS)
+    place = array.itemsize.bit_length() - 1
     fields[place] = array.view(fields[place].dtype)
     return _Bits._make(fields)
 

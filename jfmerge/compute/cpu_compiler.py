@@ -13,7 +13,7 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
-from jfmerge.compute.cpu_intrinsics import add_at, added, bits_of, reader_of
+from jfmerge.compute.cpu_intrinsics import add_at, added, bits_of, lowest_bit, reader_of, within
 from jfmerge.compute.kernel_source import COUNTED_AT_ONCE, KernelSource, argument_type, float_bits
 from jfmerge.records.arrays import F64, I32
 
@@ -130,9 +130,12 @@ def _sum_loop(source: KernelSource, body: Any) -> Loop:
                 row, key, place = end, key + 1, key * terms
         else:
             row, stop, low, high, base = _begin_keys(task, tasks, terms, *head)
-            for i in range(row, stop):
-                if low <= keys[i] < high:
+            while row < stop:
+                wanted = _wanted_rows(keys, row, stop, low, high)
+                while wanted != 0:
+                    i, wanted = row + lowest_bit(wanted), wanted & (wanted - 1)
                     add_at(sums, base + keys[i] * terms, body(i, *arguments))
+                row += 64
 
     return loop
 
@@ -177,6 +180,18 @@ def _begin_keys(
     base = sums.size // parts * part
     _clear(sums, base + low * terms, base + high * terms)
     return rows * part // parts, rows * (part + 1) // parts, low, high, base
+
+
+@inlined
+def _wanted_rows(keys: I32, row: int, stop: int, low: int, high: int) -> int:
+    """Returns a bit for each of the next 64 rows, since a branch for each would be mispredicted."""
+    if row + 64 <= stop:
+        return within(keys, row, low, high)
+    wanted = 0
+    for n in range(stop - row):
+        if low <= keys[row + n] < high:
+            wanted |= 1 << n
+    return wanted
 
 
 @inlined

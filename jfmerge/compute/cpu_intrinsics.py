@@ -145,6 +145,34 @@ def add_at(_context: Any, sums: Any, _first: Any, values: Any) -> Any:
 
 
 @intrinsic
+def within(_context: Any, _keys: Any, _first: Any, _low: Any, _high: Any) -> Any:
+    """Returns a bit for each of 64 keys, from the given one on: whether low ≤ key < high."""
+    vector = ir.VectorType(ir.IntType(32), 64)
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        def repeated(value: Any) -> Any:
+            first = builder.insert_element(vector(None), value, _WORD(0))
+            return builder.shuffle_vector(first, first, vector([0] * vector.count))
+
+        keys = builder.load(builder.bitcast(_place(builder, args), vector.as_pointer()), align=4)
+        above = builder.icmp_signed(">=", keys, repeated(args[2]))
+        below = builder.icmp_signed("<", keys, repeated(args[3]))
+        return builder.bitcast(builder.and_(above, below), _WORD)
+
+    return types.int64(Column(types.int32), types.int64, types.int32, types.int32), build
+
+
+@intrinsic
+def lowest_bit(_context: Any, _word: Any) -> Any:
+    """Returns the number of the lowest bit that is set in a word that is not 0."""
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.int64(types.int64), build
+
+
+@intrinsic
 def words_at(_context: Any, _address: Any) -> Any:
     """Returns the 64-bit integers at an address, as a column without a size."""
 

@@ -178,7 +178,7 @@ def argument_type(hint: Any) -> ArgumentType:
 
 
 @cache
-def column_types(record: type[Any]) -> tuple[np.dtype[Any], ...]:
+def column_types(record: Any) -> tuple[np.dtype[Any], ...]:
     """Returns the element types of a NamedTuple of arrays."""
     return tuple(_element_type(hint) for hint in _annotations(record).values())
 
