@@ -41,7 +41,7 @@ _SHIFTS = [
     for shift in product(range(parts), repeat=3)
     if next(filter(None, shift), 0) == 1
 ]
-_FORBIDDEN = (np.abs((_RESIDUES @ np.array(_SHIFTS).T + 0.5) % 1 - 0.5) > 0.1).astype(np.float64)
+_FORBIDDEN = np.sign(_RESIDUES @ np.rint(6 * np.array(_SHIFTS)).T % 6)
 """As (residues, shifts), 1 where a centring translation forbids the indices."""
 
 
@@ -103,10 +103,12 @@ def centred_lattices(strong: F64, lattice: Lattice, points: int) -> Iterator[Lat
         yield lattice
         return
     hkl = strong @ lattice.to_primitive
-    hkl = hkl[~_is_fraction(hkl).any(axis=1)]
+    whole = np.rint(hkl)
+    hkl = whole[np.abs(hkl - whole) @ np.ones(3) < 1e-6]
     if len(hkl) < _MIN_STRONG:
         return
-    forbidden = [_is_fraction(hkl @ shift).mean() for shift in _SHIFTS]
+    by_residue = np.bincount(residue_of(*hkl.T.astype(np.int64)), minlength=len(_RESIDUES))
+    forbidden = by_residue @ _FORBIDDEN / len(hkl)
     for at in np.argsort(forbidden, kind="stable"):
         parts = round(1 / _SHIFTS[at][_SHIFTS[at] > 0].min())
         if forbidden[at] < _MAX_FORBIDDEN and points % parts == 0:
@@ -117,10 +119,6 @@ def _centred(lattice: Lattice, shift: F64) -> Lattice:
     axes = np.eye(3)
     axes[:, np.flatnonzero(shift)[0]] = shift
     return lattice.on_smaller_cell(axes)
-
-
-def _is_fraction(values: F64) -> Mask:
-    return np.abs(values - np.rint(values)) > 0.1
 
 
 def _allowed(shifts: Mask) -> Mask:
