@@ -75,7 +75,6 @@ def are_apart(one: Sweep, other: Sweep) -> bool:
     return low > 0 and high - low > _CLOSE * max(low, 1)
 
 
-@cache
 def is_at_edge(wavelength: float) -> bool:
     """Returns whether f″ of any element from Ca to U has a step within 30 eV of this wavelength."""
     energy = gemmi.hc / wavelength

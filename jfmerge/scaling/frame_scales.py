@@ -20,7 +20,7 @@ import numpy as np
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.merging import rejection_codes
 from jfmerge.records.arrays import F64, I64, U8, Mask
-from jfmerge.records.sweep import Recording, Sweep, frame_offsets
+from jfmerge.records.sweep import Recording, Sweep
 from jfmerge.scaling.counting_noise import DetectorNoise, frame_background_sums
 from jfmerge.scaling.events import EventBlock
 from jfmerge.scaling.frame_sums import Agreement, FrameSums
@@ -100,16 +100,20 @@ def fit_frame_scales(
         if (blank == was_blank).all() and np.sum(change**2) <= _CONVERGED**2 * len(change):
             break
     applied = np.where(blank, 0, scale * flux)
-    agreement = partials.agreement(applied)
+    agreement = partials.agreement(applied, with_spikes=False)
+    # Spikes count in a frame's correlation only where it has many.
+    moments = agreement.moments
+    many = agreement.spikes > np.maximum(_ALWAYS_SPIKES, _MAX_SPIKES * agreement.strong)
+    if many.any():
+        moments = np.where(many, partials.agreement(applied, with_spikes=True).moments, moments)
     typical = along.running_median(np.where(blank, np.nan, applied), _NEIGHBOURS)
-    recorded = agreement.usual[0] + agreement.spikes[0]
-    dense = along.sweep_means(recorded, 1.0 - blank, 0) >= MIN_OBSERVATIONS
+    dense = along.sweep_means(agreement.recorded, 1.0 - blank, 0) >= MIN_OBSERVATIONS
     return FrameScales(
         scale=applied,
         blank=blank,
         relative=np.divide(applied, typical, np.ones(len(flux)), where=dense & (typical > 0)),
         partials=plain.observations,
-        correlation=_correlation(agreement, plain.observations),
+        correlation=_correlation(moments, plain.observations),
         misfit=_misfit(agreement, plain.observations, along),
         dense=dense,
     )
@@ -119,13 +123,9 @@ def _normalised(scale: F64, counted: Mask) -> F64:
     return scale / np.exp(np.log(scale[counted]).mean()) if counted.any() else scale
 
 
-def _correlation(agreement: Agreement, count: F64) -> F64:
-    """Returns each frame's correlation. Spikes count only where a frame has many."""
-    usual, spikes = agreement.usual, agreement.spikes
-    many = spikes[6] > np.maximum(_ALWAYS_SPIKES, _MAX_SPIKES * (usual[6] + spikes[6]))
-    sums = (usual + many * spikes)[:6]
+def _correlation(moments: F64, count: F64) -> F64:
     with np.errstate(invalid="ignore", divide="ignore"):
-        x, y, xx, yy, xy = sums[1:] / sums[0]
+        x, y, xx, yy, xy = moments[1:] / moments[0]
         correlation = (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y))
     return np.where((count >= MIN_OBSERVATIONS) & np.isfinite(correlation), correlation, np.nan)
 
@@ -179,12 +179,13 @@ def worth_applying(sweeps: Sequence[Sweep], scales: FrameScales) -> Mask:
     with few events they would take up the errors of those events. Fulls need them only where the
     scale jumps.
     """
-    worth = []
-    for sweep, (first, stop) in zip(sweeps, pairwise(frame_offsets(sweeps)), strict=True):
-        exposed = first + np.flatnonzero(~scales.blank[first:stop])
-        jumps = (np.abs(np.diff(np.log(scales.scale[exposed]))) > np.log(_JUMP)).any()
-        worth.append(jumps or sweep.recording != Recording.FULLS)
-    return scales.dense & np.repeat(worth, [sweep.frames for sweep in sweeps])
+    frames = [sweep.frames for sweep in sweeps]
+    exposed = np.flatnonzero(~scales.blank)
+    of_sweep = np.arange(len(sweeps)).repeat(frames)[exposed]
+    jumps = np.abs(np.diff(np.log(scales.scale[exposed]))) > np.log(_JUMP)
+    worth = np.array([sweep.recording != Recording.FULLS for sweep in sweeps])
+    worth[of_sweep[1:][jumps & (of_sweep[1:] == of_sweep[:-1])]] = True
+    return scales.dense & worth.repeat(frames)
 
 
 def flux_from_background(events: Blocks[EventBlock], offsets: I64) -> F64:

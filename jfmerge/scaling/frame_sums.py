@@ -19,7 +19,7 @@ from jfmerge.compute.blocks import Blocks, Each, declares, row_bytes, total
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel, SumKernel, value_or
 from jfmerge.merging.rejection_codes import KEPT
-from jfmerge.records.arrays import F32, F64, I32, U8
+from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
 from jfmerge.scaling.photons import FrameBlock, Photons
 from jfmerge.scaling.unique_means import (
@@ -69,9 +69,13 @@ class _FittedBlock:
 class Agreement(NamedTuple):
     """Sums by frame that tell how well the partials fit."""
 
-    usual: F64
+    moments: F64
+    """(6, frames): Σ p times 1, x, M, x², M² and x M."""
+    recorded: F64
+    """Σ p, always with the spikes."""
+    strong: F64
     spikes: F64
-    """(7, frames) each: Σ p times 1, x, M, x², M² and x M, and the number of strong partials."""
+    """The number of strong partials, and of the spikes among them."""
     deviation: F64
     informative: F64
     """The numerator and the denominator of the mean relative error."""
@@ -100,9 +104,10 @@ class FrameSums:
         """Returns the (6, frames) sums for `smoothing.frame_estimates`."""
         return total(self._blocks, _scale_sums, scale, self._means)
 
-    def agreement(self, scale: F64) -> Agreement:
-        sums = total(self._blocks, _agreement_sums, scale, self._means)
-        return Agreement(sums[:7], sums[7:14], sums[14], sums[15])
+    def agreement(self, scale: F64, with_spikes: bool) -> Agreement:
+        """Returns the sums. Spikes enter the moments only if asked for."""
+        sums = total(self._blocks, _agreement_sums, scale, self._means, with_spikes)
+        return Agreement(sums[:6], *sums[6:])
 
 
 # The copy.
@@ -119,7 +124,8 @@ def _fitted_partials(
 ) -> _FittedBlock:
     device, events = block.device, len(block.starts) - 1
     unique, counts = positions_in_job(own, job, events), device.empty(events, np.int32)
-    _count_fitted(device, events, block.starts, block.photons, block.events.flags, unique, counts)
+    keys, flags = block.events.unique_key, block.events.flags
+    _count_fitted(device, events, block.starts, block.photons, keys, flags, counts)
     starts = device.cumsum(counts)
     estimates = device.empty_record(_Estimates, int(starts[-1]))
     _copy_fitted(device, events, block.starts, block.photons, unique, starts, estimates)
@@ -133,10 +139,10 @@ def _is_fitted(photons: Photons, at: int) -> bool:
 
 @ItemKernel
 def _count_fitted(
-    event: int, starts: I32, photons: Photons, flags: U8, unique: I32, counts: I32
+    event: int, starts: I32, photons: Photons, keys: I64, flags: U8, counts: I32
 ) -> None:
     count = 0
-    if unique[event] >= 0 and (flags[event] & ON_ICE_RING) == 0:
+    if keys[event] >= 0 and (flags[event] & ON_ICE_RING) == 0:
         for at in range(int(starts[event]), int(starts[event + 1])):
             count += int(_is_fitted(photons, at))
     counts[event] = count
@@ -252,36 +258,29 @@ def _scale_terms(
     return 1.0, freedom, slope * residual, slope * mean, slope * mean * freedom, chi_squared
 
 
-@declares(lambda block, *_: block.by_frame.sum_bytes(16))
-def _agreement_sums(block: _FittedBlock, scale: F64, means: UniqueMeans) -> F64:
-    return _agreement_terms(block.by_frame, block.estimates, block.device.upload(scale), means)
-
-
-_Sixteen = tuple[
-    float, float, float, float, float, float, float, float,
-    float, float, float, float, float, float, float, float,
-]  # fmt: skip
+@declares(lambda block, *_: block.by_frame.sum_bytes(11))
+def _agreement_sums(block: _FittedBlock, scale: F64, means: UniqueMeans, with_spikes: bool) -> F64:
+    scale = block.device.upload(scale)
+    return _agreement_terms(block.by_frame, block.estimates, scale, means, int(with_spikes))
 
 
 @SumKernel
-def _agreement_terms(at: int, estimates: _Estimates, scale: F64, means: UniqueMeans) -> _Sixteen:
+def _agreement_terms(
+    at: int, estimates: _Estimates, scale: F64, means: UniqueMeans, with_spikes: int
+) -> tuple[float, float, float, float, float, float, float, float, float, float, float]:
     """Returns the terms of `Agreement`."""
-    x, y, p = float(estimates.intensity[at]), 0.0, 0.0
-    if means.freedom[estimates.unique[at]] > 0.0:
-        y, p = float(means.mean[estimates.unique[at]]), float(estimates.partiality[at])
-    v0, v1 = float(estimates.v0[at]), float(estimates.v1[at])
+    if means.freedom[estimates.unique[at]] == 0.0:
+        return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    x, y = float(estimates.intensity[at]), float(means.mean[estimates.unique[at]])
+    p, v0, v1 = float(estimates.partiality[at]), float(estimates.v0[at]), float(estimates.v1[at])
     expected = y * scale[estimates.frame[at]]
     least, most = max(min(x, expected), 0.0), max(x, expected)
     reach = _SPIKE_SIGMAS * _SPIKE_SIGMAS * (v0 + v1 * most)
-    strong = float((most * most > reach) & (p > 0.0))
+    strong, spike, w = float(most * most > reach), 0.0, p
+    if (most - least) * (most - least) > reach and most > _SPIKE_FACTOR * least:
+        spike, w = 1.0, p * with_spikes
     # Only partials whose counting error is small can show a relative error.
     informative = p * float(expected * expected > 100.0 * (v0 + v1 * expected))
     deviation = informative * min(abs(x - expected) / max(expected, v1), _MAX_DEVIATION)
-    px, py = p * x, p * y
-    # fmt: off
-    if ((most - least) * (most - least) > reach) & (most > _SPIKE_FACTOR * least):
-        return (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0,
-                p, px, py, px * x, py * y, px * y, strong, deviation, informative)
-    return (p, px, py, px * x, py * y, px * y, strong,
-            0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, deviation, informative)
-    # fmt: on
+    wx, wy = w * x, w * y
+    return w, wx, wy, wx * x, wy * y, wx * y, p, strong, spike, deviation, informative

@@ -86,8 +86,8 @@ def _rows_by_key(device: Device, keys: I64, events: I32) -> UniqueRows:
 
 
 def positions_in_job(own: UniqueIndex, job: UniqueIndex, events: int) -> I32:
-    """Returns the position among the job's unique reflections of each event of a block, or −1."""
-    position = own.device.xp.full(events, -1, np.int32)
+    """Returns the position among the job's unique reflections of each event that a block keeps."""
+    position = own.device.empty(events, np.int32)
     _find_positions(own.device, len(own.uniques.keys), own.uniques, job.uniques.keys, position)
     return position
 

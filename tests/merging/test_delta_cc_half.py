@@ -1,13 +1,18 @@
 from dataclasses import replace
-from unittest.mock import Mock
-
-import numpy as np
-import pytest
-
+from jfmerge.merging.delta_cc_half import link_fulls
 from jfmerge.pipeline import scaling_pass
 from jfmerge.simulation.presets import PRESETS
 from jfmerge.simulation.simulate import simulate
-from tests.helpers import against_truth, altered, clean, merge, warning_codes
+from numpy.testing import assert_array_equal
+from tests.helpers import against_truth
+from tests.helpers import altered
+from tests.helpers import clean
+from tests.helpers import merge
+from tests.helpers import warning_codes
+from tests.merging import blocks
+from unittest.mock import Mock
+import numpy as np
+import pytest
 
 STRANGERS = (7, 23, 41, 68, 90)
 
@@ -66,3 +71,14 @@ def test_a_run_of_noisy_frames_stays_with_less_weight(simulation, monkeypatch):
 def test_sound_sweeps_lose_nothing(preset):
     found = merge(simulate(replace(PRESETS[preset], d_min=2.8)).reflections).summary["frames"]
     assert (found["dropped"], found["lower_cc_half"]) == ({}, [])
+
+
+def test_the_fulls_of_one_reflection_in_one_part_are_linked(device):
+    block, _ = blocks.block_of(device, blocks.measured(7, a=1.0, b=0.0))
+    part_of_frame = np.array([0, 0, 2, 1, 0, 2, 3], np.int32)
+    links = device.download_record(link_fulls(block, part_of_frame))
+    key = 4 * device.download(block.unique) + part_of_frame[device.download(block.fulls.frame)]
+    order, earlier = np.argsort(key, kind="stable"), np.full(len(key), -1)
+    earlier[order[1:]] = np.where(np.diff(key[order]) == 0, order[:-1], -1)
+    assert_array_equal(links.earlier, earlier)
+    assert_array_equal(links.has_later, np.isin(np.arange(len(key)), earlier))

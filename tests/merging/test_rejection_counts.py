@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jfmerge.merging.rejection_counts import RejectionMap, join_maps
 from jfmerge.pipeline.result import read_result
 from tests.helpers import altered, clean, merge, mtz_columns, positions, read_unmerged
 
@@ -30,3 +31,13 @@ def test_outliers_are_mapped_and_frames_get_their_r_meas(device, tmp_path, block
     deviation = np.abs(columns["I"] - merged.intensity[unique]) * np.sqrt(n / np.maximum(n - 1, 1))
     r_meas = np.bincount(frame, deviation * (n > 1)) / np.bincount(frame, columns["I"] * (n > 1))
     assert_allclose(outcome.frames.r_meas, r_meas, rtol=1e-5)
+
+
+def test_maps_with_cells_of_different_sizes_are_joined():
+    fine, coarse = np.random.default_rng(0).integers(1, 9, (2, 48, 48))
+    joined = join_maps([RejectionMap(16, fine, fine // 2), None, RejectionMap(64, coarse, coarse)])
+    expected = coarse.copy()
+    expected[:12, :12] += fine.reshape(12, 4, 12, 4).sum(axis=(1, 3))
+    assert joined.cell_pixels == 64
+    assert_array_equal(joined.fulls, expected)
+    assert joined.outliers.sum() == (fine // 2).sum() + coarse.sum()
