@@ -94,7 +94,7 @@ def frame_estimates(
     on all frames at once.
     """
     cpu, count, columns = get_device("cpu"), sums[0].copy(), np.empty((4, len(applied)))
-    plain, freed = FrameEstimates(*columns[:2], count), FrameEstimates(*columns[2:], count)
+    plain, freed = (FrameEstimates(columns[n], columns[n + 1], count) for n in (0, 2))
     _estimate_sweep(cpu, along.count, along.offsets, sums.T.ravel(), applied, known, plain, freed)
     free_share = sums[1].sum() / max(count.sum(), 1)
     return plain, freed, float(1 / (2 - free_share))

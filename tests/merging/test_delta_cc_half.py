@@ -1,18 +1,16 @@
 from dataclasses import replace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
 from jfmerge.merging.delta_cc_half import link_fulls
 from jfmerge.pipeline import scaling_pass
 from jfmerge.simulation.presets import PRESETS
 from jfmerge.simulation.simulate import simulate
-from numpy.testing import assert_array_equal
-from tests.helpers import against_truth
-from tests.helpers import altered
-from tests.helpers import clean
-from tests.helpers import merge
-from tests.helpers import warning_codes
+from tests.helpers import against_truth, altered, clean, merge, warning_codes
 from tests.merging import blocks
-from unittest.mock import Mock
-import numpy as np
-import pytest
 
 STRANGERS = (7, 23, 41, 68, 90)
 

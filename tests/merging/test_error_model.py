@@ -20,18 +20,12 @@ MULTIPLICITIES = {2: TRICLINIC, 4: TRICLINIC | {"frames": 720}, 20: {"frames": 5
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("multiplicity", MULTIPLICITIES)
-def test_isa_is_within_10_percent_of_the_truth(device, multiplicity, seed):
+def test_isa_and_the_merged_sigmas_are_within_10_percent_of_the_truth(device, multiplicity, seed):
     changes = MULTIPLICITIES[multiplicity] | {"event_error": (0.03, 0.05, 0.02)[seed]}
     simulation = clean(seed=seed, structure_seed=seed, photons=3000.0, **changes)
-    summary = merge(simulation.reflections, device=device).summary
-    assert summary["overall"]["multiplicity"] == pytest.approx(multiplicity, rel=0.1)
-    assert summary["error_model"]["isa"] == pytest.approx(simulation.truth.isa, rel=0.1)
-
-
-@pytest.mark.parametrize("multiplicity", MULTIPLICITIES)
-def test_merged_sigmas_describe_the_errors(device, multiplicity):
-    simulation = clean(**MULTIPLICITIES[multiplicity])
     result = merge(simulation.reflections, device=device)
+    assert result.summary["overall"]["multiplicity"] == pytest.approx(multiplicity, rel=0.1)
+    assert result.summary["error_model"]["isa"] == pytest.approx(simulation.truth.isa, rel=0.1)
     assert against_truth(simulation, result).error_over_sigma == pytest.approx(1, abs=0.1)
 
 

@@ -113,18 +113,18 @@ def test_the_background_gives_the_flux_where_no_full_has_an_equivalent(device):
     assert with_flux < 0.5 * without
 
 
-@pytest.mark.parametrize("cause", ["flux", "units"])
-def test_two_sweeps_with_scales_1_and_3(device, tmp_path, recorded, cause):
+def test_two_sweeps_with_scales_1_and_3(device, tmp_path, recorded):
     first = clean(**STEADY)
-    if cause == "flux":
-        second = recorded(clean(seed=1, photons=3 * first.settings.photons, **STEADY))
-    else:
-        second = in_other_units(recorded(clean(seed=1, **STEADY)), 3.0)
-    result = merge([recorded(first), second], tmp_path, device)
-    one, three = (sweep["scale"] for sweep in result.summary["sweeps"])
-    assert three / one == pytest.approx(3, rel=0.01)
-    alone = merge(recorded(first), device=device)
-    assert against_truth(first, result).r < against_truth(first, alone).r
+    alone = against_truth(first, merge(recorded(first), device=device))
+    seconds = {
+        "flux": recorded(clean(seed=1, photons=3 * first.settings.photons, **STEADY)),
+        "units": in_other_units(recorded(clean(seed=1, **STEADY)), 3.0),
+    }
+    for cause, second in seconds.items():
+        result = merge([recorded(first), second], tmp_path / cause, device)
+        one, three = (sweep["scale"] for sweep in result.summary["sweeps"])
+        assert three / one == pytest.approx(3, rel=0.01)
+        assert against_truth(first, result).r < alone.r
 
     mtz = read_unmerged(result)
     numbers = [batch.number for batch in mtz.batches]
