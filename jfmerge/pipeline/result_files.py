@@ -4,12 +4,15 @@ The last checkpoint, `Finished`, lets an equal job leave the earlier files in pl
 """
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jfmerge.errors import InputError
 from jfmerge.formats.exports.mtz import write_merged_mtz, write_unmerged_mtz
 from jfmerge.formats.files import blamed_on
 from jfmerge.pipeline.context import Context
@@ -20,11 +23,18 @@ from jfmerge.pipeline.output.names import STORE, UNMERGED
 from jfmerge.pipeline.output.publishing import Destination, publish
 from jfmerge.pipeline.shadow import SearchedShadow, Shadow
 from jfmerge.pipeline.summary import Summary, fields_of, merged_file
+from jfmerge.records.merged import MergedReflections
 from jfmerge.scaling.outcome import STORED_FRAME_NAMES, Outcome
 from jfmerge.store.checkpoints import Checkpoint
 from jfmerge.store.files import digest_of, stamp_of
 from jfmerge.store.observations import Store
-from jfmerge.store.results import begin_results_store, result_groups, write_result_group
+from jfmerge.store.results import (
+    begin_results_store,
+    read_result_group,
+    result_groups,
+    write_result_group,
+)
+from jfmerge.store.zarr_nodes import METADATA
 
 FINISHED = "finished"
 _MERGED_AXES = ("reflection", "index")
@@ -37,8 +47,23 @@ class Finished:
     """The last checkpoint of a merge, with the digests of the files that `write` made."""
 
     outcome: Outcome
+    """It is saved without the merged arrays, which the result groups have."""
     summary: Summary
+    """Only the parts `exports` and `mr`, which the outcome does not give."""
     files: Digests
+    groups: dict[str, str | None]
+    """The digest of each result group's metadata."""
+
+
+def save_finished(
+    checkpoint: Checkpoint, outcome: Outcome, summary: Summary, files: Digests, groups: list[Path]
+) -> None:
+    emptied = (
+        {name: x[:0] for name, x in _arrays_of(each.merged).items()} for each in outcome.data_sets
+    )
+    digests = {group.name: digest_of(group / METADATA) for group in groups}
+    parts = {key: summary[key] for key in ("exports", "mr")}
+    checkpoint.save(Finished(_with_arrays(outcome, emptied), parts, files, digests))
 
 
 def load_finished(folder: Destination, checkpoint: Checkpoint) -> Finished | None:
@@ -52,7 +77,31 @@ def load_finished(folder: Destination, checkpoint: Checkpoint) -> Finished | Non
         (name, digest) in listed and digest_of(folder.path / name) == digest
         for name, digest in finished.files.items()
     )
-    return finished if is_there else None
+    store = folder.path / STORE
+    with suppress(InputError, OSError):
+        if is_there and all(
+            digest_of(store / name / METADATA) == digest for name, digest in finished.groups.items()
+        ):
+            names = map(_merged_group, range(len(finished.outcome.data_sets)))
+            read = [group[0] for name in names if (group := read_result_group(store, name))]
+            return replace(finished, outcome=_with_arrays(finished.outcome, read))
+    return None
+
+
+def _merged_group(data_set: int) -> str:
+    return Path(merged_file(data_set)).stem
+
+
+def _arrays_of(merged: MergedReflections) -> dict[str, Any]:
+    return {name: item for name, item in vars(merged).items() if isinstance(item, np.ndarray)}
+
+
+def _with_arrays(outcome: Outcome, arrays: Iterable[dict[str, Any]]) -> Outcome:
+    """Returns the outcome with other merged arrays for each data set."""
+    pairs = zip(outcome.data_sets, arrays, strict=True)
+    return replace(
+        outcome, data_sets=[replace(x, merged=replace(x.merged, **new)) for x, new in pairs]
+    )
 
 
 def write_unmerged(path: Path, outcome: Outcome) -> None:
@@ -102,11 +151,10 @@ def stage_results(folder: OutputFolder, outcome: Outcome, source: Store) -> list
     frames = {STORED_FRAME_NAMES.get(name, name): x for name, x in vars(outcome.frames).items()}
     write_result_group(store, "frames", frames, {}, dict.fromkeys(frames, ("frame",)))
     for number, data_set in enumerate(outcome.data_sets):
-        merged = vars(data_set.merged)
-        arrays = {name: item for name, item in merged.items() if isinstance(item, np.ndarray)}
-        facts = {name: item for name, item in merged.items() if name not in arrays}
+        arrays = _arrays_of(data_set.merged)
+        facts = {name: item for name, item in vars(data_set.merged).items() if name not in arrays}
         axes = {name: _MERGED_AXES[: item.ndim] for name, item in arrays.items()}
-        write_result_group(store, Path(merged_file(number)).stem, arrays, facts, axes)
+        write_result_group(store, _merged_group(number), arrays, facts, axes)
     curves = {"errors": fields_of(outcome.errors), "limits": fields_of(outcome.limits)}
     write_result_group(store, "curves", {}, curves)
     if (found := outcome.rejections) is not None:

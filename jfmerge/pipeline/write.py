@@ -16,8 +16,8 @@ from jfmerge.pipeline.output.names import REPORT
 from jfmerge.pipeline.result import Result, placed_in
 from jfmerge.pipeline.result_files import (
     Digests,
-    Finished,
     publish_results,
+    save_finished,
     stage_merged,
     stage_results,
     stage_unmerged,
@@ -91,7 +91,7 @@ def write(context: Context, merged: Merged) -> Staged:
                 syncing = folder.begin_sync(groups := stage_results(folder, merged.outcome, source))
                 files |= large.result()
         light = replace(merged, outcome=replace(merged.outcome, unmerged=None))
-        merged.finished.save(Finished(light.outcome, summary, files), copy=False)
+        save_finished(merged.finished, light.outcome, summary, files, groups)
         if isinstance(shadow := merged.shadow, SearchedShadow):
             shadow.link_files(folder.staging)
         # The plots are drawn while the files go to the disk.

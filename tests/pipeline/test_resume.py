@@ -244,3 +244,11 @@ def test_the_record_of_a_job(source, tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(jfmerge.InputError, match="format version 2 and needs a newer jfmerge"):
         read_record(tmp_path / "out")
+
+
+def test_an_equal_job_takes_no_merged_array_that_was_damaged(partials, first_run, tmp_path):
+    shutil.copytree(first_run.output, tmp_path / "out")
+    flip_a_byte(tmp_path / "out" / "store.zarr" / "result-merged" / "intensity" / "c.0")
+    result = merge(partials, tmp_path / "out")
+    assert "merge" not in result.summary["resumed"]
+    assert_identical(result, first_run)
