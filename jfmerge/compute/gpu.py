@@ -6,14 +6,23 @@ Importing this module needs CuPy but no card, so that kernels can be compiled ah
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import compiler
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.compute.device import Device, Grouping, Memory, Record
+from jfmerge.compute.gpu_primitives import (
+    BLOCK_THREADS,
+    added_parts,
+    blocks_for,
+    by_value,
+    gather,
+    sorted_by_key,
+)
 from jfmerge.compute.grams import grams_by_element
 from jfmerge.compute.kernel_cache import find_code, machine_code, save_code
 from jfmerge.compute.kernel_source import KernelSource
@@ -21,7 +30,7 @@ from jfmerge.compute.nvidia import device_uuid, memory_by_process
 from jfmerge.compute.transfers import Transfers
 from jfmerge.records.arrays import F64, I32, I64
 
-_BLOCK_THREADS = 128
+_address = attrgetter("data.ptr")
 _ROWS_PER_WARP = 512
 _FEW_BINS = 256
 
@@ -61,10 +70,10 @@ class Gpu(Device):
     def upload(self, array: NDArray[Any]) -> NDArray[Any]:
         if isinstance(array, cupy.ndarray):
             return array.ravel()
-        return self.upload_columns([[np.asarray(array)]])[0]
+        return self._transfers.upload(np.ascontiguousarray(array))
 
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
-        return self._transfers.upload(columns)
+        return self._transfers.upload_columns(columns)
 
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._transfers.download([array])[0]
@@ -76,14 +85,16 @@ class Gpu(Device):
         return cupy.argsort(keys).astype(np.int32)
 
     def group_by(self, keys: I32, count: int) -> Grouping:
-        order = cupy.argsort(keys).astype(np.int32)
-        if len(keys) == 0:
-            return Grouping(self, 0, count, (order, cupy.zeros(count + 1, np.int32)))
-        starts = cupy.searchsorted(keys.take(order), cupy.arange(count + 1, dtype=np.int32))
-        return Grouping(self, len(keys), count, (order, starts.astype(np.int32)))
+        return Grouping(self, len(keys), count, sorted_by_key(keys, count))
 
     def segments(self, starts: I32, rows: int) -> Grouping:
         return Grouping(self, rows, len(starts) - 1, (cupy.empty(0, np.int32), starts))
+
+    def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        return cupy.ndarray(size, dtype)
+
+    def take(self, record: Record, rows: I32) -> Record:
+        return type(record)(*gather(record, rows))
 
     def histogram(self, values: NDArray[Any], count: int) -> I64:
         if count <= _FEW_BINS or len(values) == 0:
@@ -106,11 +117,11 @@ class Gpu(Device):
         order, starts = grouping.arrays
         if grouping.keys == 0:
             return cupy.zeros(0)
-        warps = grouping.rows // (grouping.keys * _ROWS_PER_WARP) + 1
-        sums = cupy.empty((grouping.keys, warps, source.terms))
+        warps = int(grouping.rows // (grouping.keys * _ROWS_PER_WARP) + 1)
+        sums = cupy.ndarray(grouping.keys * warps * source.terms, np.float64)
         head = (np.int64(grouping.keys), np.int64(warps), order, starts, sums)
         self._launch(source, grouping.keys * warps * 32, args, head)
-        return (sums if warps == 1 else sums.sum(axis=1)).ravel()
+        return sums if warps == 1 else added_parts(sums, int(grouping.keys), warps, source.terms)
 
     def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
         counts = cupy.zeros(cells, np.int64)
@@ -124,10 +135,8 @@ class Gpu(Device):
     def _launch(
         self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...]
     ) -> None:
-        words = source.packer.pack(args, cupy.ndarray, lambda array: array.data.ptr)
-        by_value = np.frombuffer(words, _struct_type(len(words)))
-        blocks = -(-threads // _BLOCK_THREADS)
-        self._entry(source)((blocks,), (_BLOCK_THREADS,), (*head, by_value))
+        words = source.packer.pack(args, cupy.ndarray, _address)
+        self._entry(source)((blocks_for(threads),), (BLOCK_THREADS,), (*head, by_value(words)))
 
     def _entry(self, source: KernelSource) -> Any:
         if source not in self._kernels:
@@ -161,7 +170,10 @@ class CardMemory(Memory):
 
     def free(self) -> int:
         try:
-            return max(int(self._card.mem_info[0]) + self.cached() - _HEADROOM, 0)
+            with self._card:
+                return max(
+                    cupy.cuda.runtime.memGetInfo()[0] + self._pool.free_bytes() - _HEADROOM, 0
+                )
         except RuntimeError as error:
             # The first call makes the context, for which a full card has no room.
             if self.is_out_of_memory(error):
@@ -226,12 +238,6 @@ class CardMemory(Memory):
 
         with cupy.cuda.using_allocator(allocate):
             yield lambda: int(most - start)
-
-
-@cache
-def _struct_type(size: int) -> np.dtype[Any]:
-    """CuPy passes an array of one element of this type to a kernel by value."""
-    return np.dtype([("words", np.uint8, size)])
 
 
 def code_name(source: KernelSource, architecture: str) -> str:

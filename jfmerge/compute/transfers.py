@@ -32,7 +32,15 @@ class Transfers:
         self._card = card
         self._own = threading.local()
 
-    def upload(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
+    def upload(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Returns a contiguous array on the card, flattened."""
+        if array.nbytes > _PART_BYTES:
+            return self.upload_columns([[array]])[0]
+        uploaded = cupy.ndarray(array.size, array.dtype)
+        _send_small(uploaded.data.ptr, array)
+        return uploaded
+
+    def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         """Returns each column, which is given in pieces of one type, joined on the card."""
         uploaded, parts, size = [], [], 0
         for pieces in columns:
@@ -47,11 +55,8 @@ class Transfers:
         if size > _PART_BYTES:
             self._in_threads(self._send, parts)
         else:
-            # The driver has read pageable memory when this returns, so nothing need wait.
-            stream = cupy.cuda.get_current_stream().ptr
-            for address, part in parts:
-                kind = runtime.memcpyHostToDevice
-                runtime.memcpyAsync(address, part.ctypes.data, len(part), kind, stream)
+            for part in parts:
+                _send_small(*part)
         return uploaded
 
     def download(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
@@ -104,6 +109,13 @@ class Transfers:
         memory = cupy.cuda.alloc_pinned_memory(_PART_BYTES)
         self._own.pinned, self._own.address = np.frombuffer(memory, np.uint8), memory.ptr
         self._own.stream = cupy.cuda.Stream(non_blocking=True)
+
+
+def _send_small(address: int, array: NDArray[Any]) -> None:
+    # The driver has read pageable memory when this returns, so nothing need wait.
+    if array.size:
+        kind, stream = runtime.memcpyHostToDevice, cupy.cuda.get_current_stream().ptr
+        runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, stream)
 
 
 def _parts(address: int, array: NDArray[Any]) -> list[Part]:

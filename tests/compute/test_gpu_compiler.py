@@ -60,3 +60,9 @@ def test_cupy_still_has_the_private_names_that_are_used(cuda):
 
 def test_the_gpu_device_implements_the_whole_interface(cuda):
     assert not inspect.isabstract(importlib.import_module("jfmerge.compute.gpu").Gpu)
+
+
+def test_the_primitives_compile(cuda):
+    from jfmerge.compute.gpu_primitives import SOURCE
+
+    assert cuda.compile_without_card(SOURCE).startswith(b"\x7fELF")
