@@ -24,7 +24,7 @@ tally = Counter()
 
 _WAITING_FUNCTIONS = {"flatnonzero", "nonzero", "unique", "argsort", "sort", "bincount", "repeat"}
 _WAITING_METHODS = {"where", "segment_starts", "run_starts", "unique", "sort_order", "group_by"}
-_TO_HOST = {"download", "download_record", "extremes", "gram", "histogram"}
+_TO_HOST = {"download", "download_record", "extremes", "histogram"}
 _VIEWS = {"reshape", "ravel", "view", "transpose", "empty", "empty_like", "empty_record"}
 
 

@@ -119,10 +119,6 @@ class Cpu(Device):
     def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
         return cpu_sort.earlier_equal(self, keys, count, reach)
 
-    def gram(self, matrix: F64) -> F64:
-        columns = matrix.shape[1]
-        return self.grams(matrix, columns, np.array([0, len(matrix)])).reshape(columns, columns)
-
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
         products = self.empty((len(starts) - 1) * columns**2, np.float64).reshape(
             -1, columns, columns

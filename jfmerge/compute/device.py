@@ -16,7 +16,6 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jfmerge.compute.kernel import ItemKernel
 from jfmerge.compute.kernel_source import KernelSource, column_types
 from jfmerge.records.arrays import F64, I32, I64
 
@@ -149,10 +148,6 @@ class Device(ABC):
         return self.segments(self.upload(np.array([0, rows], np.int32)), rows)
 
     @abstractmethod
-    def gram(self, matrix: F64) -> F64:
-        """Returns MᵀM, of shape (columns, columns), in host memory."""
-
-    @abstractmethod
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
         """Returns MᵀM of each run of a flat matrix's rows, as flat (runs, columns, columns).
 
@@ -214,15 +209,12 @@ class Device(ABC):
         distinct, position = self.xp.unique(keys, return_inverse=True)
         return distinct, position.astype(np.int32)
 
+    @abstractmethod
     def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
         """Returns, for each row, the last of the `reach` rows before it that has its key, or −1.
 
         The keys are below `count`. This holds as much memory as `sort_order`.
         """
-        order = self.sort_order(keys)  # type: ignore[arg-type]
-        earlier = self.empty(len(keys), np.int32)
-        _link_neighbours(self, len(keys), order, keys, reach, earlier)
-        return earlier
 
     def cumsum(self, counts: I32) -> I32:
         """Returns the (n + 1,) sums of the counts before each place: from 0 to their total."""
@@ -235,13 +227,11 @@ class Device(ABC):
         least, greatest = self.download(self.xp.stack([values.min(), values.max()])).tolist()
         return least, greatest
 
+    @abstractmethod
     def histogram(self, values: NDArray[Any], count: int) -> I64:
         """Returns how often each of 0 … count − 1 occurs, in host memory. Larger values are left
         out.
         """
-        if len(values) == 0:
-            return np.zeros(count, np.int64)
-        return self.download(self.xp.bincount(values, minlength=count)[:count])
 
     def gather(self, column: NDArray[Any], rows: I32) -> NDArray[Any]:
         """Returns these rows of an array."""
@@ -260,11 +250,3 @@ class Device(ABC):
     def download_record(self, record: Record) -> Record:
         """Returns a NamedTuple of arrays in host memory."""
         return type(record)(*(self.download(column) for column in record))
-
-
-@ItemKernel
-def _link_neighbours(at: int, order: I32, keys: I32, reach: int, earlier: I32) -> None:
-    row = int(order[at])
-    before = int(order[max(at - 1, 0)])
-    linked = at > 0 and keys[before] == keys[row] and row - before <= reach
-    earlier[row] = before if linked else -1

@@ -20,7 +20,9 @@ from jfmerge.compute.gpu_primitives import (
     added_parts,
     blocks_for,
     by_value,
+    earlier_equal,
     gather,
+    histogram,
     sorted_by_key,
 )
 from jfmerge.compute.grams import grams_by_element
@@ -32,7 +34,6 @@ from jfmerge.records.arrays import F64, I32, I64
 
 _address = attrgetter("data.ptr")
 _ROWS_PER_WARP = 512
-_FEW_BINS = 256
 
 
 # For what the pool does not see: kernels as they are loaded, and the workspace of cuBLAS.
@@ -96,16 +97,11 @@ class Gpu(Device):
     def take(self, record: Record, rows: I32) -> Record:
         return type(record)(*gather(record, rows))
 
-    def histogram(self, values: NDArray[Any], count: int) -> I64:
-        if count <= _FEW_BINS or len(values) == 0:
-            return super().histogram(values, count)
-        # With many bins, `bincount` takes some 60 bytes a row for private copies of them.
-        counts = cupy.zeros(count + 1, np.int32)
-        cupy.add.at(counts, cupy.minimum(values, count), 1)
-        return cupy.asnumpy(counts[:count]).astype(np.int64)
+    def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
+        return earlier_equal(keys, reach)
 
-    def gram(self, matrix: F64) -> F64:
-        return self.download(matrix.T @ matrix)
+    def histogram(self, values: NDArray[Any], count: int) -> I64:
+        return self.download(histogram(values, count))
 
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
         return grams_by_element(self, matrix, columns, starts)

@@ -1,4 +1,4 @@
-"""The GPU's gathers, groupings and final sums, each as one launch.
+"""The GPU's gathers, groupings, histograms and final sums, each as one launch.
 
 CuPy has them all, but as several operations, and each costs the host more than the card.
 """
@@ -12,11 +12,12 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from jfmerge.records.arrays import F64, I32
+from jfmerge.records.arrays import F64, I32, I64
 
 BLOCK_THREADS = 128
 # As in the struct `Columns`.
 _COLUMNS_AT_ONCE = 24
+_ROWS_PER_COUNTING_THREAD = 16
 
 SOURCE = """
 struct Columns { struct { const char* from; char* to; long long width; } each[24]; };
@@ -46,6 +47,32 @@ extern "C" __global__ void find_starts(long long rows, long long count, const in
     if (keys[sorted[middle]] < i) low = middle + 1; else high = middle;
   }
   starts[i] = low;
+}
+
+extern "C" __global__ void link_neighbours(long long rows, long long reach, const int* keys,
+                                           const long long* sorted, int* earlier) {
+  long long at = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+  if (at >= rows) return;
+  long long row = sorted[at], before = at > 0 ? sorted[at - 1] : -1;
+  earlier[row] = at > 0 && keys[before] == keys[row] && row - before <= reach ? before : -1;
+}
+
+// Each block of threads counts the first cells for itself, since most rows can fall into a few.
+extern "C" __global__ void count_values(long long rows, long long count, long long width,
+                                        const unsigned char* values, unsigned long long* counts) {
+  __shared__ unsigned own[256];
+  for (int cell = threadIdx.x; cell < 256; cell += blockDim.x) own[cell] = 0;
+  __syncthreads();
+  long long step = gridDim.x * (long long)blockDim.x;
+  for (long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x; i < rows; i += step) {
+    long long value = width == 1 ? values[i] : width == 2 ? ((const short*)values)[i]
+        : width == 4 ? ((const int*)values)[i] : ((const long long*)values)[i];
+    if (value < 0 || value >= count) continue;
+    if (value < 256) atomicAdd(own + value, 1u); else atomicAdd(counts + value, 1ull);
+  }
+  __syncthreads();
+  for (int cell = threadIdx.x; cell < 256; cell += blockDim.x)
+    if (own[cell]) atomicAdd(counts + cell, (unsigned long long)own[cell]);
 }
 
 extern "C" __global__ void add_parts(long long count, long long parts, long long terms,
@@ -86,6 +113,25 @@ def sorted_by_key(keys: I32, count: int) -> tuple[I32, I32]:
     args = len(keys), int(count), keys, cupy.argsort(keys), order, starts
     _kernel("find_starts")((blocks_for(max(len(keys), count + 1)),), (BLOCK_THREADS,), args)
     return order, starts
+
+
+def earlier_equal(keys: I32, reach: int) -> I32:
+    """Returns `Device.earlier_equal`."""
+    keys, earlier = cupy.ascontiguousarray(keys, np.int32), cupy.ndarray(len(keys), np.int32)
+    if len(keys):
+        args = len(keys), int(reach), keys, cupy.argsort(keys), earlier
+        _kernel("link_neighbours")((blocks_for(len(keys)),), (BLOCK_THREADS,), args)
+    return earlier
+
+
+def histogram(values: NDArray[Any], count: int) -> I64:
+    """Returns `Device.histogram` of bytes or of signed whole numbers, on the card."""
+    counts = cupy.zeros(count, np.int64)
+    if len(values):
+        args = len(values), int(count), values.itemsize, cupy.ascontiguousarray(values), counts
+        blocks = blocks_for(-(-len(values) // _ROWS_PER_COUNTING_THREAD))
+        _kernel("count_values")((blocks,), (BLOCK_THREADS,), args)
+    return counts
 
 
 def added_parts(partial: F64, keys: int, parts: int, terms: int) -> F64:

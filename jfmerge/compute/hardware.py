@@ -170,7 +170,7 @@ def self_test(device: Device) -> bool:
     return bool(
         (count == np.bincount(keys)).all()
         and (squares == np.bincount(keys, values**2)).all()
-        and device.gram(resident.reshape(-1, 1))[0, 0] == squares.sum()
+        and float(resident @ resident) == squares.sum()
     )
 
 

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.grams import grams_by_element
@@ -42,13 +42,6 @@ def test_distinct_keys_runs_and_histograms_match_numpy(device, count):
     assert_array_equal(starts, [0, *np.cumsum(counts)])
     histogram = device.histogram(device.upload(keys), 30)
     assert_array_equal(histogram, np.bincount(keys[keys < 30], minlength=30))
-
-
-@pytest.mark.parametrize("rows", [0, 3, 10_000])
-def test_the_gram_matrix_matches_numpy(device, rows):
-    matrix = np.random.default_rng(0).random((rows, 6))
-    found = device.gram(device.upload(matrix).reshape(rows, 6))
-    assert_allclose(found, matrix.T @ matrix, rtol=1e-12)
 
 
 def test_records_keep_their_column_types_when_joined_and_taken_from(device):
