@@ -29,7 +29,6 @@ _ROWS_PER_PART = 1 << 10
 _MOST_SEGMENT_PARTS = 256
 # Threads that write to one cache line, or to the next, slow each other down.
 _GAP_BYTES = 128
-_LEAST_FOR_RADIX = 1 << 11
 
 
 class Cpu(Device):
@@ -100,9 +99,7 @@ class Cpu(Device):
         return cpu_arrays.histogram(self, values, count)
 
     def sort_order(self, keys: I64) -> I32:
-        if len(keys) < _LEAST_FOR_RADIX:
-            return np.argsort(keys, kind="stable").astype(np.int32)
-        return cpu_sort.radix_order(self, np.ascontiguousarray(keys, np.int64))
+        return cpu_sort.sort_order(self, np.ascontiguousarray(keys, np.int64))
 
     def unique(self, keys: I64) -> tuple[I64, I32]:
         if not cpu_arrays.suits(keys) or keys.dtype.kind == "f":

@@ -16,6 +16,7 @@ from jfmerge.records.arrays import I32, I64
 # With this few bits to a digit, the places being written to stay in the processor's cache.
 _MOST_DIGIT_BITS = 11
 _ROWS_PER_PLACE, _ROWS_PER_PART = 8, 1 << 12
+_LEAST_FOR_WORDS, _LEAST_FOR_RADIX = 1 << 10, 1 << 15
 _NO_WORDS, _NO_ROWS = np.empty(0, np.int64), np.empty(0, np.int32)
 
 
@@ -29,10 +30,19 @@ class _Rows(NamedTuple):
     row_bits: int
 
 
-def radix_order(device: Device, keys: I64) -> I32:
-    """Returns the indices that sort some hundreds of keys or more."""
+def sort_order(device: Device, keys: I64) -> I32:
+    """Returns the result of `Device.sort_order`."""
+    if len(keys) < _LEAST_FOR_WORDS:
+        return keys.argsort(kind="stable").astype(np.int32)
     least, greatest = device.extremes(keys)
     bits, row_bits = max((greatest - least).bit_length(), 1), len(keys).bit_length()
+    if len(keys) < _LEAST_FOR_RADIX and bits + row_bits <= 63:
+        # NumPy sorts plain values with vector instructions.
+        words = (keys - least) << row_bits
+        words |= np.arange(len(keys))
+        words.sort()
+        words &= (1 << row_bits) - 1
+        return words.astype(np.int32)
     most = min(_MOST_DIGIT_BITS, (len(keys) // _ROWS_PER_PLACE).bit_length() - 1)
     low = min(bits, 63 - row_bits + most)
     order = _order(device, [_Rows(keys, False, least, (1 << low) - 1, row_bits)], low, most)

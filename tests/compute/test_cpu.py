@@ -79,7 +79,7 @@ def test_rows_are_taken_joined_and_cleared_as_by_numpy(cpu, dtype):
     assert_array_equal(cpu.zeros(3 * ROWS, dtype), np.zeros(3 * ROWS, dtype), strict=True)
 
 
-@pytest.mark.parametrize("rows", [2048, ROWS])
+@pytest.mark.parametrize("rows", [1024, ROWS])
 @pytest.mark.parametrize("bits", [0, 1, 11, 12, 33, 47, 57, 58, 60, 62])
 def test_sorted_and_distinct_keys_match_numpy(cpu, rows, bits):
     random = np.random.default_rng(bits)
