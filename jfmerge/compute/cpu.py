@@ -95,7 +95,7 @@ class Cpu(Device):
 
     def histogram(self, values: NDArray[Any], count: int) -> I64:
         if not cpu_arrays.suits(values) or values.dtype.kind == "f":
-            return super().histogram(values, count)
+            return np.bincount(values, minlength=count)[:count]
         return cpu_arrays.histogram(self, values, count)
 
     def sort_order(self, keys: I64) -> I32:
