@@ -28,8 +28,9 @@ from jfmerge.scaling.table_layout import (
     pixel_place,
 )
 
-# The cells of a term are summed in this many parts, so that a card has enough to do.
-_PARTS = 16
+# The cells of each term are summed in parts, which with the parameters give about this many sums.
+_PARTIAL_SUMS = 1 << 13
+_LEAST_PARTS = 8
 
 
 class Bases(NamedTuple):
@@ -227,7 +228,7 @@ def _factors(i: int, full_cells: FullCells, table: F64, trend: F64, factor: F32)
 
 def parameter_sum_bytes(located: LocatedBlock) -> int:
     """Returns the memory that `sum_by_parameter` allocates."""
-    parts = 8 * (_PARTS + 1) * len(located.cells.bases.term_of_parameter)
+    parts = 8 * (_PARTIAL_SUMS + (_LEAST_PARTS + 1) * len(located.cells.bases.term_of_parameter))
     return located.block.by_frame.sum_bytes(2) + located.by_surface.sum_bytes(1) + parts
 
 
@@ -239,9 +240,18 @@ def sum_by_parameter(located: LocatedBlock, values: F64) -> F64:
         located.block.by_frame, values, located.full_cells.b_derivative
     )
     by_cell[: 2 * frames].reshape(2, frames)[:] = by_frame.reshape(frames, 2).T
-    parts = device.empty(_PARTS * len(located.cells.bases.term_of_parameter), np.float64)
-    _sum_part(device, len(parts), located.cells, by_cell, parts)
-    return device.download(parts.reshape(_PARTS, -1).sum(axis=0))
+    parameters = len(located.cells.bases.term_of_parameter)
+    sums = device.zeros(max(_PARTIAL_SUMS // parameters, _LEAST_PARTS) * parameters, np.float64)
+    _sum_part(device, len(sums), located.cells, by_cell, columns_per_item(device), sums)
+    return device.download(sums.reshape(-1, parameters).sum(axis=0))
+
+
+def columns_per_item(device: Device) -> int:
+    """Returns how many parameters of a row one item takes: a power of 2, which changes no result.
+
+    A CPU thread is fastest on whole rows, while a card needs many items.
+    """
+    return 1 if device.name == "gpu" else 1 << 20
 
 
 @SumKernel
@@ -254,18 +264,21 @@ def _frame_terms(i: int, values: F64, b_derivative: F32) -> tuple[float, float]:
     return float(values[i]), values[i] * b_derivative[i]
 
 
-@ItemKernel
-def _sum_part(item: int, cells: TableCells, by_cell: F64, parts: F64) -> None:
-    bases = cells.bases
-    part = item // bases.term_of_parameter.size
-    parameter = item - part * bases.term_of_parameter.size
-    term = int(bases.term_of_parameter[parameter])
+@LongItemKernel
+def _sum_part(item: int, cells: TableCells, by_cell: F64, span: int, sums: F64) -> None:
+    """Sums one part of a term's cells for `span` parameters, if the item is the first of them."""
+    bases, parameters = cells.bases, cells.bases.term_of_parameter.size
+    part = item // parameters
+    term = int(bases.term_of_parameter[item - part * parameters])
+    column = item - part * parameters - bases.first_parameter[term]
+    if column & (span - 1) != 0:
+        return
     first, count = int(cells.first_cell[term]), cells.stop_cell[term] - cells.first_cell[term]
-    column = parameter - bases.first_parameter[term]
-    total = 0.0
-    for cell in range(first + count * part // _PARTS, first + count * (part + 1) // _PARTS):
-        total += by_cell[cell] * bases.values[basis_row(cells, cell, term) + column]
-    parts[item] = total
+    parts = sums.size // parameters
+    for cell in range(first + count * part // parts, first + count * (part + 1) // parts):
+        row, value = basis_row(cells, cell, term) + column, float(by_cell[cell])
+        for n in range(min(span, bases.width[term] - column)):
+            sums[item + n] += value * bases.values[row + n]
 
 
 # The trend of the surfaces with resolution.

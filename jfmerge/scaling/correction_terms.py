@@ -141,15 +141,23 @@ class Terms:
     def fitted_to_scales(self, log_scale: F64, weight: F64) -> F64:
         """Returns parameters whose scale terms follow a rough ln(scale) of each frame."""
         parameters, left = np.zeros(self.size), log_scale.copy()
-        for term, start in zip(self.terms, self._starts, strict=True):
-            if term.name in (SWEEP_SCALE, "scale"):
-                basis = term.basis.astype(np.float64)
-                frames = slice(term.first_place, term.first_place + len(basis))
-                weighted = basis.T * weight[frames]
-                prior = np.eye(len(weighted)) * STARTING_STRENGTHS[term.name] ** -2
-                own = np.linalg.solve(weighted @ basis + prior, weighted @ left[frames])
-                parameters[start : start + len(own)] = own
-                left[frames] -= basis @ own
+        for name in (SWEEP_SCALE, "scale"):
+            alike: dict[int, list[int]] = {}
+            for n, term in enumerate(self.terms):
+                if term.name == name:
+                    alike.setdefault(id(term.basis), []).append(n)
+            for own in alike.values():
+                basis = self.terms[own[0]].basis.astype(np.float64)
+                frames = np.add.outer(
+                    [self.terms[n].first_place for n in own], np.arange(len(basis))
+                )
+                weighted = basis.T * weight[frames][:, None]
+                prior = np.eye(basis.shape[1]) * STARTING_STRENGTHS[name] ** -2
+                fitted = np.linalg.solve(weighted @ basis + prior, weighted @ left[frames, None])[
+                    ..., 0
+                ]
+                parameters[self._starts[own, None] + np.arange(len(prior))] = fitted
+                left[frames] -= fitted @ basis.T
         return parameters
 
 
@@ -158,7 +166,7 @@ def _every_term(
 ) -> Iterator[Term]:
     for n, sweep in enumerate(sweeps):
         scale, decay = int(offsets[n]), int(offsets[n]) + layout.frames
-        constant = np.ones((sweep.frames, 1), np.float32)
+        constant = _constant(sweep.frames)
         yield Term(SWEEP_SCALE, n, scale, constant)
         if len(sweeps) > 1:
             yield Term("sweep_b", n, decay, constant)
@@ -170,6 +178,11 @@ def _every_term(
     for grid in layout.grids:
         yield Term("modules", len(sweeps), grid.first_cell, module_basis(grid))
         yield Term("detector", len(sweeps), grid.first_cell, detector_basis(grid.cells))
+
+
+@lru_cache(maxsize=256)
+def _constant(frames: int) -> F32:
+    return np.ones((frames, 1), np.float32)
 
 
 def _splines(sweep: Sweep, spacing: float, max_intervals: int, correlation: float) -> F32:

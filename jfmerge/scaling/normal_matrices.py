@@ -16,9 +16,10 @@ import numpy as np
 
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
+from jfmerge.compute.threads import thread_count
 from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
-from jfmerge.scaling.correction_table import FullCells, TableCells, basis_row
+from jfmerge.scaling.correction_table import FullCells, TableCells, basis_row, columns_per_item
 from jfmerge.scaling.correction_terms import NormalBlocks
 from jfmerge.scaling.residuals import TINY, FitBlock, Residuals
 
@@ -27,10 +28,8 @@ _DRAW_BITS = 16
 _SLAB_ROWS = 1024
 # Stands for a curvature of 0, so that the gradient can be divided by its root.
 _LEAST = 1e-100
-# Neither of these changes a result. A CPU works within its cache and on whole rows, and a card
-# needs many items.
-_ROWS_AT_ONCE = {"cpu": 16 * _SLAB_ROWS, "gpu": 256 * _SLAB_ROWS}
-_COLUMNS_PER_ITEM = {"cpu": 1 << 20, "gpu": 2}
+# How many slabs are formed at once changes no result. A CPU thread keeps its own in its cache.
+_SLABS_PER_THREAD, _SLABS_ON_A_CARD = 4, 256
 
 
 class Sampling(NamedTuple):
@@ -100,7 +99,9 @@ def fold_equations(sampling: Sampling, sums: F64, parameters: F64) -> FoldEquati
 
 
 def _rows_at_once(fit: FitBlock, sampling: Sampling) -> int:
-    return int(min(_ROWS_AT_ONCE[fit.located.block.device.name], sampling.rows / 3 + _SLAB_ROWS))
+    on_card = fit.located.block.device.name == "gpu"
+    slabs = _SLABS_ON_A_CARD if on_card else _SLABS_PER_THREAD * thread_count()
+    return int(min(slabs * _SLAB_ROWS, sampling.rows / 3 + _SLAB_ROWS))
 
 
 def _matrix_bytes(fit: FitBlock, plan: list[Sampling]) -> float:
@@ -141,7 +142,7 @@ def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
     most_rows = max(starts[stop] - starts[first] for first, stop in batches)
     buffer = device.empty(int(most_rows) * columns, np.float64)
     sums = device.zeros((len(first_slab) - 1) * columns**2, np.float64)
-    span = min(_COLUMNS_PER_ITEM[device.name], columns)
+    span = columns_per_item(device)
     for first, stop in batches:
         part = _Sample(*(column[starts[first] : starts[stop]] for column in sample))
         rows = len(part.full)
