@@ -17,7 +17,7 @@ from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64
 from jfmerge.scaling.correction_table import LocatedBlock
 from jfmerge.scaling.measurements import profile_share
-from jfmerge.scaling.residuals import Residuals, mate_centres, residual_bytes, residuals_of
+from jfmerge.scaling.residuals import Residuals, mate_centres, mate_of, residual_bytes, residuals_of
 
 # I/σ from counting alone, at which a full takes half of each kind.
 _CROSSOVERS = np.array([7.5, 15.0, 30.0, 60.0, 120.0, 240.0, inf])
@@ -39,22 +39,24 @@ def with_crossover(located: LocatedBlock, crossover: float) -> LocatedBlock:
 
 
 def _trial_bytes(weighted: WeightedBlock, _: int) -> int:
-    return residual_bytes(weighted.block) + len(weighted.block.uniques.key) * _CROSSOVERS.nbytes
+    return residual_bytes(weighted.block) + 3 * len(weighted.block.uniques.key) * _CROSSOVERS.nbytes
 
 
 @declares(_trial_bytes)
 def _disagreement(weighted: WeightedBlock, held_out: int) -> F64:
     block, device = weighted.block, weighted.block.device
-    losses = device.empty(len(block.uniques.key) * len(_CROSSOVERS), np.float64)
+    count = len(block.uniques.key)
+    losses = device.empty(count * len(_CROSSOVERS), np.float64)
     _unique_losses(
         device,
-        len(losses),
+        count,
         block.uniques,
         block.fulls,
         weighted.weights,
         weighted.means,
         residuals_of(weighted, held_out),
         device.upload(_CROSSOVERS),
+        device.empty(2 * len(losses), np.float64),
         losses,
     )
     return device.download(losses.reshape(-1, len(_CROSSOVERS)).sum(axis=0))
@@ -77,36 +79,43 @@ def _blend_fulls(i: int, fulls: Fulls, crossover: float, intensity: F32, share: 
 
 @ItemKernel
 def _unique_losses(
-    item: int,
+    u: int,
     uniques: UniqueReflections,
     fulls: Fulls,
     weights: Weights,
     means: Means,
     rows: Residuals,
     crossovers: F64,
+    centres: F64,
     losses: F64,
 ) -> None:
-    """Gives Σ |I − mean| / σ of one unique reflection at one crossover."""
-    u = item // crossovers.size
-    crossover = float(crossovers[item % crossovers.size])
-    first = int(uniques.first[u])
-    middle = int(uniques.first_minus[u])
-    stop = int(uniques.stop[u])
-    plus, minus, loss = 0.0, 0.0, 0.0
+    """Gives Σ |I − mean| / σ of one unique reflection at each crossover."""
+    first, stop, count = int(uniques.first[u]), int(uniques.stop[u]), crossovers.size
+    plus, minus, mean = 2 * u * count, (2 * u + 1) * count, means.mean[u]
+    for n in range(count):
+        centres[plus + n] = 0.0
+        centres[minus + n] = 0.0
+        losses[u * count + n] = 0.0
+    for i in range(first, stop):
+        mate, pull = mate_of(uniques, u, i) * count, float(rows.weight[i]) * weights.factor[i]
+        if pull > 0.0:
+            for n in range(count):
+                centres[mate + n] += pull * _change(fulls, i, crossovers[n])
+    plus_weight, minus_weight = rows.mate_weight[2 * u], rows.mate_weight[2 * u + 1]
+    for n in range(count):
+        of_plus, of_minus = mate_centres(
+            centres[plus + n],
+            plus_weight,
+            centres[minus + n],
+            minus_weight,
+            float(rows.coupling[u]),
+        )
+        centres[plus + n] = of_plus + rows.centre[2 * u] * mean
+        centres[minus + n] = of_minus + rows.centre[2 * u + 1] * mean
     for i in range(first, stop):
         if rows.weight[i] > 0.0:
-            moved = rows.weight[i] * _change(fulls, i, crossover) * weights.factor[i]
-            plus += moved if i < middle else 0.0
-            minus += 0.0 if i < middle else moved
-    plus, minus = mate_centres(
-        plus, rows.mate_weight[2 * u], minus, rows.mate_weight[2 * u + 1], float(rows.coupling[u])
-    )
-    plus += rows.centre[2 * u] * means.mean[u]
-    minus += rows.centre[2 * u + 1] * means.mean[u]
-    for i in range(first, stop):
-        if rows.weight[i] > 0.0:
-            miss = (
-                rows.residual[i] * means.mean[u] + _change(fulls, i, crossover) * weights.factor[i]
-            )
-            loss += abs(miss - (plus if i < middle else minus)) / sqrt(float(weights.variance[i]))
-    losses[item] = loss
+            mate, miss = mate_of(uniques, u, i) * count, rows.residual[i] * mean
+            factor, precision = float(weights.factor[i]), 1.0 / sqrt(float(weights.variance[i]))
+            for n in range(count):
+                moved = miss + factor * _change(fulls, i, crossovers[n])
+                losses[u * count + n] += abs(moved - centres[mate + n]) * precision

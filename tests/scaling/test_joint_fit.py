@@ -20,7 +20,7 @@ from jfmerge.pipeline.scaling_pass import make_fulls
 from jfmerge.records.reflections import MemorySource
 from jfmerge.records.sweep import middle_angles, rotate
 from jfmerge.records.timing import StageClock
-from jfmerge.scaling import correction_terms
+from jfmerge.scaling import correction_terms, intensity_blend
 from jfmerge.scaling.cholesky import Preconditioner
 from jfmerge.scaling.correction_table import correction_factors, locate_block, trend_sums
 from jfmerge.scaling.correction_terms import NormalBlocks
@@ -202,6 +202,31 @@ def test_frame_sums_hold_the_slope_and_curvature_of_each_frame(device):
         assert score[frame] == pytest.approx(slope, rel=1e-4)
         curvatures = [curvature(alone, unit) for unit in np.eye(len(own))]
         assert free_weight[frame] == pytest.approx(sum(curvatures), rel=1e-6)
+
+
+def test_each_crossover_is_scored_by_the_deviations_that_it_leaves(device):
+    case, random = linearised(device), np.random.default_rng(0)
+    fulls, weights = map(device.download_record, (case.block.fulls, case.weighted.weights))
+    excess = (0.1 * fulls.intensity * random.normal(size=len(case.frame))).astype(np.float32)
+    block = replace(
+        case.block, fulls=case.block.fulls._replace(profile_excess=device.upload(excess))
+    )
+    found = intensity_blend._disagreement(replace(case.weighted, block=block), NO_FOLD)
+
+    level, weight = fulls.intensity.clip(0).astype(float), case.rows.weight
+    mean = device.download(case.weighted.means.mean)[case.unique]
+    coupling = case.rows.coupling[case.unique]
+
+    def centre(values, key):
+        return (np.bincount(key, weight * values) / (np.bincount(key, weight) + 1e-300))[key]
+
+    for crossover, loss in zip(intensity_blend._CROSSOVERS, found, strict=True):
+        share = 1 / (1 + (level / np.sqrt(fulls.v0 + fulls.v1 * level) / crossover) ** 6)
+        miss = weights.value - mean + (share - fulls.profile_share) * excess
+        of_mate = centre(miss, 2 * case.unique + case.minus)
+        miss -= coupling * centre(miss, case.unique) + (1 - coupling) * of_mate
+        expected = (abs(miss) / np.sqrt(weights.variance))[weight > 0].sum()
+        assert loss == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("count", [0, 150, 300, 2000])
