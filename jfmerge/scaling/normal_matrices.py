@@ -110,10 +110,11 @@ def _matrix_bytes(fit: FitBlock, plan: list[Sampling]) -> float:
     """
     block = fit.located.block
     fulls, most, results = len(block.unique), 0.0, 0
+    largest_slab = 3 * _SLAB_ROWS + 8 * fulls / max(len(block.uniques.key), 1)
     for sampling in plan:
         # Whole unique reflections are drawn, so the count scatters by more than its square root.
         sample = min(sampling.rows + 30 * sqrt(sampling.rows), fulls)
-        rows = min(max(_rows_at_once(fit, sampling), 3 * _SLAB_ROWS), sample)
+        rows = min(max(_rows_at_once(fit, sampling), largest_slab), sample)
         products = min(sampling.first_slab[-1] * sampling.columns, rows + sampling.columns)
         design = 8 * sampling.columns * (rows + products)
         drawing = 10 * fulls + sample * (24 + block.device.sort_bytes)
@@ -144,7 +145,8 @@ def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
     sums = device.zeros((len(first_slab) - 1) * columns**2, np.float64)
     span = columns_per_item(device)
     for first, stop in batches:
-        part = _Sample(*(column[starts[first] : starts[stop]] for column in sample))
+        own = slice(starts[first], starts[stop])
+        part = _Sample(sample.full[own], sample.slab[own])
         rows = len(part.full)
         _fill_row(device, rows, part, on_device, located.cells, located.full_cells, buffer)
         items = rows * -(-(columns - 1) // span)
