@@ -37,6 +37,8 @@ from jfmerge.records.sweep import (
     is_cell,
 )
 
+_SCANNED_ROWS = 1 << 20
+
 
 class Reflections:
     """One sweep and its observations, as arrays of equal length that are named after the columns of
@@ -95,6 +97,7 @@ class MemorySource:
     columns: Rows
     dropped: Mapping[str, int] = field(default_factory=dict)
     notices: tuple[Notice, ...] = ()
+    each: ColumnMap = map
 
     @classmethod
     def of(cls, inputs: Sequence[Reflections | Reading], each: ColumnMap = map) -> "MemorySource":
@@ -115,7 +118,7 @@ class MemorySource:
                 dropped.update(piece.dropped)
             sweeps += reading.sweeps
             notices += reading.notices
-        return cls(tuple(sweeps), join_rows(parts, each), dict(dropped), tuple(notices))
+        return cls(tuple(sweeps), join_rows(parts, each), dict(dropped), tuple(notices), each)
 
     @property
     def rows(self) -> int:
@@ -128,7 +131,8 @@ class MemorySource:
     @cached_property
     def _in_frame_order(self) -> bool:
         frame = self.columns["frame"]
-        return bool((frame[1:] >= frame[:-1]).all())
+        parts = [frame[n : n + _SCANNED_ROWS + 1] for n in range(0, len(frame), _SCANNED_ROWS)]
+        return all(self.each(lambda part: (part[1:] >= part[:-1]).all(), parts))
 
     def rows_per_frame(self) -> I64:
         frame, frames = self.columns["frame"], self._frames

@@ -20,8 +20,8 @@ from jfmerge.records.arrays import I64
 from jfmerge.records.sweep import Sweep
 
 Rows = dict[str, NDArray[Any]]
-ColumnMap = Callable[[Callable[[str], NDArray[Any]], list[str]], Iterable[NDArray[Any]]]
-"""`map` over the names of columns, or one that uses threads."""
+ColumnMap = Callable[[Callable[[Any], Any], list[Any]], Iterable[Any]]
+"""`map` over columns or over parts of one, or one that uses threads."""
 
 REQUIRED_COLUMNS: dict[str, type[np.generic]] = {
     # Indices as measured, not reduced by symmetry.

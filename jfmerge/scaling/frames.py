@@ -17,7 +17,7 @@ from jfmerge.compute.kernel import ItemKernel
 from jfmerge.errors import InputError
 from jfmerge.merging import rejection_codes
 from jfmerge.records.arrays import F64, I16, I32, I64, U8, Mask
-from jfmerge.records.rows import Rows, RowSource, row_count, take_rows
+from jfmerge.records.rows import Rows, RowSource, row_count
 from jfmerge.records.sweep import (
     Recording,
     Sweep,
@@ -236,21 +236,27 @@ def plan_spans(source: RowSource, block_rows: int) -> list[FrameSpan]:
 def read_span(source: RowSource, span: FrameSpan) -> list[Rows]:
     """Returns every row of the span's events, and enough others to see which began earlier."""
     offsets = frame_offsets(source.sweeps)
-    parts = [source.read(max(0, span.first - MAX_FRAME_GAP), span.stop)]
     last_sweep = int(np.searchsorted(offsets, span.stop - 1, side="right")) - 1
-    stop, sweep_stop = span.stop, int(offsets[last_sweep + 1])
-    while stop < sweep_stop and source.sweeps[last_sweep].recording != Recording.FULLS:
-        last = parts[-1]
-        unfinished = np.flatnonzero(last["frame"] >= stop - MAX_FRAME_GAP)
+    first, stop = max(0, span.first - MAX_FRAME_GAP), span.stop
+    sweep_stop = int(offsets[last_sweep + 1])
+    if stop == sweep_stop or source.sweeps[last_sweep].recording == Recording.FULLS:
+        return [source.read(first, stop)]
+    # The last frames are read apart, so that no unfinished event is looked for in all the others.
+    edge = max(first, stop - MAX_FRAME_GAP)
+    parts, step = [source.read(first, edge), source.read(edge, stop)], _FOLLOW_FRAMES
+    host = get_device("cpu")
+    while stop < sweep_stop:
+        unfinished = np.flatnonzero(parts[-1]["frame"] >= stop - MAX_FRAME_GAP)
         if len(unfinished) == 0:
             break
-        ahead = source.read(stop, min(stop + _FOLLOW_FRAMES * len(parts), sweep_stop))
-        stop += _FOLLOW_FRAMES * len(parts)
-        parts.append(take_rows(ahead, _with_indices(ahead, *(last[x][unfinished] for x in "hkl"))))
+        ahead = source.read(stop, min(stop + step, sweep_stop))
+        stop, step = stop + step, step + _FOLLOW_FRAMES
+        wanted = _with_indices(ahead, *(parts[-1][name][unfinished] for name in "hkl"))
+        parts.append({name: host.gather(column, wanted) for name, column in ahead.items()})
     return parts
 
 
-def _with_indices(rows: Rows, h: I16, k: I16, l: I16) -> I64:
+def _with_indices(rows: Rows, h: I16, k: I16, l: I16) -> I32:
     """Returns the positions of the rows that have one of these indices."""
     host, bits = get_device("cpu"), len(h).bit_length() + 2
     index: Any = [column.astype(np.int64) for column in (h, k, l)]
@@ -260,7 +266,7 @@ def _with_indices(rows: Rows, h: I16, k: I16, l: I16) -> I64:
     found = np.empty(row_count(rows), np.uint8)
     h, k, l = (host.upload(rows[name]) for name in "hkl")
     _look_up(host, len(found), h, k, l, bits, starts, keys, found)
-    return np.flatnonzero(found.view(bool))
+    return host.where(found)
 
 
 @ItemKernel

@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jfmerge import Geometry, InputError, Reflections
+from jfmerge import Geometry, InputError, Reflections, Sweep
+from jfmerge.records.reflections import MemorySource
 from tests.helpers import altered, assert_agree, clean, merge
 
 
@@ -44,3 +45,10 @@ def test_plain_python_values_give_the_same_result(reflections, tmp_path):
 def test_what_cannot_be_used_is_named(reflections, changes, named):
     with pytest.raises(InputError, match=named):
         altered(reflections, **changes)
+
+
+def test_a_step_back_between_two_scanned_parts_is_seen(monkeypatch):
+    monkeypatch.setattr("jfmerge.records.reflections._SCANNED_ROWS", 2)
+    sweep = Sweep(cell=(30, 40, 50, 90, 90, 90), space_group="P 1", wavelength=1.0, frames=3)
+    source = MemorySource((sweep,), {"frame": np.array([1, 2, 0, 1], np.int32)})
+    assert source.rows_per_frame().tolist() == [1, 2, 1]
