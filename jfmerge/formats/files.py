@@ -80,7 +80,7 @@ def blamed_on(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: the compressed file is truncated") from error
     except MemoryError as error:
         raise ResourceError(f"{path}: not enough memory to read it") from error
-    except (OSError, isal_zlib.error, lzma.LZMAError) as error:
+    except (OSError, isal_zlib.error, lzma.LZMAError) as error:  # type: ignore[misc]
         raise_on_shortage(path, error)
         # Only the system's errors have a number; gzip, bzip2 and HDF5 raise theirs without.
         if reason := getattr(error, "errno", None) and getattr(error, "strerror", None):

@@ -20,6 +20,7 @@ from jfmerge.compute.claims import Claimant
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.hardware import get_device
 from jfmerge.compute.nvidia import has_driver
+from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import CancelledError, resource_faults
 from jfmerge.formats.files import written_to
 from jfmerge.pipeline.context import Assignment, Context, Executor
@@ -133,8 +134,8 @@ class Attempt:
     def timed(self, task: str, times: StageTimes, stage: str | None) -> None:
         with self._noting:
             # Adding up all tasks each time would take seconds for a job of a thousand inputs.
-            added = times.since(self._times.get(task, StageTimes()))
-            self._times[task], self._total = times, StageTimes.joined([self._total, added])
+            self._total = self._total.updated(self._times.get(task), times)
+            self._times[task] = times
             # The task of each input begins the same stage.
             is_new, self._stage = stage not in (None, self._stage), stage or self._stage
         if is_new:
@@ -191,7 +192,8 @@ def run_here(
     attempt = Attempt(request, JobRecord.of(request), on_change)
     try:
         attempt.begin()
-        with resource_faults():
+        # Once for all tasks, of which there may be thousands.
+        with resource_faults(), serial_blas():
             result = _run_graph(attempt, request, executor_for, is_only_job)
     except BaseException as error:
         if attempt.record.failed_with(error).fault == "internal":

@@ -1,7 +1,6 @@
 """Building summary.json from the outcome of a merge. docs/outputs.md describes its keys."""
 
 from collections.abc import Mapping
-from dataclasses import is_dataclass
 from itertools import pairwise
 from math import sqrt
 from typing import Any
@@ -95,9 +94,9 @@ def fields_of(value: Any) -> Any:
     """Returns what `dataclasses.asdict` does, ten times as fast, since it copies no number."""
     if type(value) in _SCALARS:
         return value
-    if is_dataclass(value):
+    if hasattr(value, "__dataclass_fields__"):
         own = {name: getattr(value, name) for name in value.__dataclass_fields__}
-        return {name: x if type(x) in _SCALARS else fields_of(x) for name, x in own.items()}
+        return own if _SCALARS.issuperset(map(type, own.values())) else fields_of(own)
     if type(value) is dict:
         return {key: fields_of(item) for key, item in value.items()}
     return type(value)(map(fields_of, value)) if type(value) in (list, tuple) else value

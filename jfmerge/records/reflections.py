@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from numbers import Integral
 from typing import Any
 
@@ -32,7 +33,6 @@ from jfmerge.records.sweep import (
     Geometry,
     Recording,
     Sweep,
-    frame_offsets,
     geometry_predicts,
     is_cell,
 )
@@ -109,7 +109,7 @@ class MemorySource:
         frames = 0
         for given in inputs:
             reading = given.reading(len(given)) if isinstance(given, Reflections) else given
-            offsets = (frames + frame_offsets(reading.sweeps)).tolist()
+            offsets = list(accumulate((each.frames for each in reading.sweeps), initial=frames))
             limits.SWEEPS.check(len(sweeps) + len(reading.sweeps))
             limits.FRAMES.check(frames := offsets[-1])
             for piece in reading.pieces:

@@ -146,15 +146,17 @@ def geometry_predicts(sweep: Sweep, geometry: Geometry, rows: Mapping[str, NDArr
     frame = rows["frame"][sample := tested_rows(len(rows["frame"]))]
     if len(frame) == 0 or sweep.wavelength <= 0 or sweep.oscillation == 0:
         return False
-    hkl = np.stack([rows[name][sample] for name in "hkl"], axis=1).astype(np.float64)
+    hkl = np.array([rows[name][sample] for name in "hkl"], np.float64)
     ub, axis, beam = geometry.ub, geometry.axis, geometry.beam
-    at_zero = np.einsum("nij,nj->in", ub[frame], hkl) if ub.ndim == 3 else ub @ hkl.T
+    at_zero = np.einsum("nij,jn->in", ub[frame], hkl) if ub.ndim == 3 else ub @ hkl
     length = np.maximum(np.sqrt((at_zero * at_zero).sum(axis=0)), 1e-9)
     # The component along the beam of the rotated vector, by Rodrigues' formula.
     along = axis * (axis @ beam)
     across = beam[[1, 2, 0]] * axis[[2, 0, 1]] - beam[[2, 0, 1]] * axis[[1, 2, 0]]
     fixed, with_cos, with_sin = np.array([along, beam - along, across]) @ at_zero
-    angle = np.radians(middle_angles(sweep, frame))
+    # Sines in single precision are several times as fast.
+    turns = middle_angles(sweep, frame) / 360
+    angle = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
     on_beam = fixed + with_cos * np.cos(angle) + with_sin * np.sin(angle)
     # The angle by which it misses the sphere. A wrong geometry misses by tens of degrees.
     miss = np.degrees(np.abs(on_beam / length + length * sweep.wavelength / 2))

@@ -51,10 +51,12 @@ class StageTimes:
             checked |= part.checked
         return cls(dict(seconds), frozenset(loaded), frozenset(checked))
 
-    def since(self, earlier: "StageTimes") -> "StageTimes":
-        """Returns these times of a task without the seconds that it had reported earlier."""
-        added = {name: x - earlier.seconds.get(name, 0.0) for name, x in self.seconds.items()}
-        return StageTimes(added, self.loaded, self.checked)
+    def updated(self, earlier: "StageTimes | None", now: "StageTimes") -> "StageTimes":
+        """Returns these joined times, with those that one task had given replaced by its latest."""
+        seconds, before = dict(self.seconds), earlier.seconds if earlier else {}
+        for name, value in now.seconds.items():
+            seconds[name] = seconds.get(name, 0.0) + (value - before.get(name, 0.0))
+        return StageTimes(seconds, self.loaded | now.loaded, self.checked | now.checked)
 
     def resumed(self) -> list[str]:
         """Returns the stages that were taken from an earlier run, and never done in this one."""

@@ -114,8 +114,9 @@ def sweeps_in_use(sweeps: Sequence[Sweep], rejection: U8) -> Mask:
 
 def frame_ranges(sweeps: Sequence[Sweep], chosen: Mask) -> list[FrameRange]:
     """Returns the runs of chosen frames, as `--exclude` would name them."""
-    ranges = []
-    for n, (sweep, start) in enumerate(zip(sweeps, frame_offsets(sweeps), strict=False)):
+    ranges, offsets = [], frame_offsets(sweeps)
+    for n in np.flatnonzero(np.logical_or.reduceat(chosen, offsets[:-1])).tolist():
+        sweep, start = sweeps[n], offsets[n]
         edges = np.flatnonzero(np.diff(chosen[start : start + sweep.frames], prepend=0, append=0))
         for first, stop in (edges + sweep.first_frame).reshape(-1, 2).tolist():
             ranges.append(FrameRange(first, stop - 1, n + 1 if len(sweeps) > 1 else None))

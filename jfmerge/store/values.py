@@ -58,13 +58,18 @@ def save_value(path: Path, value: Any) -> None:
     The group appears whole or not at all, and replaces an earlier one. Several processes may save
     at once. It is open only to those who may enter the parent folder, and is not synced to disk.
     """
-    save_encoded(path, EncodedValue(value, copy=False))
+    save_encoded(path, EncodedValue(value, copy=False), in_threads=True)
 
 
-def save_encoded(path: Path, value: "EncodedValue") -> None:
-    """Does the part of `save_value` that needs the disk."""
+def save_encoded(path: Path, value: "EncodedValue", in_threads: bool = False) -> None:
+    """Does the part of `save_value` that needs the disk.
+
+    Several threads are faster, but hold up other threads that need the GIL.
+    """
     with partial_folder(path.parent) as group:
-        write_sealed_group(group, {"value": value.content, "arrays": value.write_arrays(group)})
+        write_sealed_group(
+            group, {"value": value.content, "arrays": value.write_arrays(group, in_threads)}
+        )
         # An equal group stays, so that a late writer does not disturb a process that is loading it.
         earlier = bytes_of(path / METADATA)
         if earlier and earlier == bytes_of(group / METADATA) and is_intact(path):
@@ -173,9 +178,11 @@ class EncodedValue:
             return [self._encode(item, f"{name}.{number}") for number, item in enumerate(value)]
         raise TypeError(f"a {type(value).__name__} cannot be saved")
 
-    def write_arrays(self, group: Path) -> dict[str, str]:
+    def write_arrays(self, group: Path, in_threads: bool) -> dict[str, str]:
         """Writes the arrays into a group, and returns the checksum of each."""
-        checksums = write_arrays(group, self._large)
+        checksums: dict[str, str] = {}
+        for arrays in [self._large] if in_threads else ({n: x} for n, x in self._large.items()):
+            checksums |= write_arrays(group, arrays)
         if self._packed:
             packed = ArrayWriter(group / _PACKED, np.uint8, ["byte"])
             for array in self._packed:

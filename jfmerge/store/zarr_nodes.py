@@ -14,18 +14,18 @@ import json
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import google_crc32c
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jfmerge.errors import NO_ROOM, InputError, ResourceError, resource_shortage
 from jfmerge.records.arrays import U8
 from jfmerge.store.bulk_io import map_in_threads, read_at, write_at
+from jfmerge.store.checksums import crc, joined_crc
 
 METADATA = "zarr.json"
 Json = dict[str, Any]
@@ -35,11 +35,10 @@ PARTIAL_PREFIX = ".partial-"
 
 CHUNK_VALUES = 1 << 15
 _CRC_BYTES = 4
-_CHUNKS_AT_ONCE = 16
+_CHUNKS_AT_ONCE = 32
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"]}
 _USUAL_ADVICE = "ingest the reflections again"
-_crc: Callable[[Any], int] = google_crc32c.value
 
 
 # Errors
@@ -273,7 +272,7 @@ class ArrayWriter:
             for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
                 position, buffers = len(self._checksums) * stride, []
                 for chunk in chunks[first : first + _CHUNKS_AT_ONCE]:
-                    self._checksums.append(checksum := _crc(chunk))
+                    self._checksums.append(checksum := crc(chunk))
                     buffers += [chunk, _crc_bytes(checksum)]
                 write_at(shard.fileno(), buffers, position)
             write_at(shard.fileno(), [index], len(self._checksums) * stride)
@@ -379,8 +378,11 @@ class StoredArray:
         buffers = [buffer for pair in zip(chunks, stored, strict=True) for buffer in pair]
         if not read_at(shard.fileno(), buffers, first * (self._chunk_bytes + _CRC_BYTES)):
             raise UnusableStoreError(f"{self._shard} was truncated or altered")
+        listed = self._checksums[first : first + len(chunks)]
+        if stored[:, 0].tolist() == listed and crc(out) == joined_crc(listed, self._chunk_bytes):
+            return
         for number, (chunk, behind) in enumerate(zip(chunks, stored.flat, strict=True), first):
-            if not _crc(chunk) == behind == self._checksums[number]:
+            if not crc(chunk) == behind == self._checksums[number]:
                 raise UnusableStoreError(
                     f"chunk {number} of {self._shard} was altered (wrong checksum)"
                 )
@@ -422,7 +424,7 @@ def _shard_index(chunks: int, chunk_bytes: int) -> bytes:
     index = np.full((chunks, 2), chunk_bytes + _CRC_BYTES, "<u8")
     index[:, 0] *= np.arange(chunks, dtype=np.uint64)
     data = index.tobytes()
-    return data + _crc_bytes(_crc(data))
+    return data + _crc_bytes(crc(data))
 
 
 def _bytes_of(values: NDArray[Any]) -> U8:

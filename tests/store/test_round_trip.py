@@ -17,6 +17,7 @@ from jfmerge.records.rows import (
     take_rows,
 )
 from jfmerge.records.sweep import Geometry, Recording
+from jfmerge.store.checksums import crc, joined_crc
 from jfmerge.store.observations import InputFile, Store
 from jfmerge.store.writing import begin_store, finish_store, write_input
 from jfmerge.store.zarr_nodes import CHUNK_VALUES, StoredArray
@@ -225,3 +226,9 @@ def test_rows_that_are_held_serve_one_read_of_all_frames(tmp_path):
     assert_same_arrays(store.read(0, 7), expected)
     with pytest.raises(InputError, match="is missing"):
         store.read(0, 7)
+
+
+@pytest.mark.parametrize(("chunks", "size"), [(1, 5), (2, 1), (33, 1000)])
+def test_the_checksum_of_chunks_in_a_row_follows_from_their_own(chunks, size):
+    data = np.random.default_rng(size).integers(0, 256, (chunks, size), np.uint8)
+    assert joined_crc(map(crc, data), size) == crc(data.tobytes())

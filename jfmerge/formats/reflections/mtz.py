@@ -8,7 +8,7 @@ rows which conventions the writing program used. The rows are then read a slice 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -353,11 +353,13 @@ def find_runs(
     `batch`, `rot` and `wavelength` are a sample of the rows that includes every batch in use. Runs
     without any of these rows are left out.
     """
-    used, angle = median_by_frame(batch, rot)
-    changes = _wavelength_changes(*median_by_frame(batch, wavelength))
+    used, wavelengths = median_by_frame(batch, wavelength)
+    changes = _wavelength_changes(used, wavelengths)
+    # The angles are needed only where the headers do not tell.
+    angles = cache(lambda: median_by_frame(batch, rot)[1])
     is_used = np.isin(headers.numbers, used)
     breaks = (
-        np.flatnonzero(_breaks(headers, used, angle) | crosses_mark(headers.numbers, changes)) + 1
+        np.flatnonzero(_breaks(headers, used, angles) | crosses_mark(headers.numbers, changes)) + 1
     )
     parts = [s for s in slices_between(breaks, len(headers.numbers)) if is_used[s].any()]
     limits.SWEEPS.check(len(parts))
@@ -366,6 +368,7 @@ def find_runs(
     edges = [edge for run in runs for edge in (run.first, run.last + 1)]
     outside = np.searchsorted(edges, used, side="right") % 2 == 0
     bare = used[outside]
+    angle = angles() if len(bare) else None
     starts = sweep_starts(bare, None if angle is None else angle[outside])
     cuts = np.concatenate([starts, changes, headers.numbers])
     runs += [BatchRun(run.first, run.last) for run in runs_without_headers(bare, cuts)]
@@ -373,7 +376,7 @@ def find_runs(
     return sorted(runs, key=lambda run: run.first)
 
 
-def _breaks(headers: BatchHeaders, used: I64, angle: F64 | None) -> Mask:
+def _breaks(headers: BatchHeaders, used: I64, angles: Callable[[], F64 | None]) -> Mask:
     """Returns, for each batch but the first, whether it starts a new run."""
     if len(headers.numbers) < 2:
         return np.zeros(0, bool)
@@ -385,7 +388,7 @@ def _breaks(headers: BatchHeaders, used: I64, angle: F64 | None) -> Mask:
     ends_at_gap = np.diff(headers.integers[:, layout.CRYSTAL]) != 0
     if (unknown := (widths[:-1] == 0) & (gaps > 1)).any():
         following = used[np.minimum(np.searchsorted(used, headers.numbers[1:]), len(used) - 1)]
-        ends_at_gap |= unknown & np.isin(following, sweep_starts(used, angle, ordinary=1))
+        ends_at_gap |= unknown & np.isin(following, sweep_starts(used, angles(), ordinary=1))
     return (
         ((gaps > 1) & ends_at_gap)
         | (np.diff(headers.integers[:, layout.DATASET]) != 0)
@@ -541,6 +544,8 @@ def _rot_offset(sweep: Sweep, sample: Columns) -> float:
     if sweep.recording is not Recording.FULLS:
         return 0.0
     away = wrap_degrees(sample["ROT"] - middle_angles(sweep, sample["BATCH"] - sweep.first_frame))
+    if 2 * np.count_nonzero(np.abs(away) < abs(sweep.oscillation) / 2) > len(away):
+        return 0.0
     usual = np.median(away)
     offset = float(np.round(usual / sweep.oscillation) * sweep.oscillation)
     return offset if offset and np.median(np.abs(away - usual)) < abs(sweep.oscillation) else 0.0
