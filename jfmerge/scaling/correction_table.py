@@ -29,7 +29,7 @@ from jfmerge.scaling.table_layout import (
 )
 
 # The cells of each term are summed in parts, which with the parameters give about this many sums.
-_PARTIAL_SUMS = 1 << 13
+_PARTIAL_SUMS = 1 << 14
 _LEAST_PARTS = 8
 
 
@@ -234,15 +234,14 @@ def parameter_sum_bytes(located: LocatedBlock) -> int:
 
 def sum_by_parameter(located: LocatedBlock, values: F64) -> F64:
     """Returns Σ value × ∂ `table_sum` / ∂ parameter over the fulls, in host memory."""
-    device, frames = located.block.device, located.full_cells.frames
+    device = located.block.device
     by_cell = _surface_terms.on_device(located.by_surface, values)
     by_frame = _frame_terms.on_device(
         located.block.by_frame, values, located.full_cells.b_derivative
     )
-    by_cell[: 2 * frames].reshape(2, frames)[:] = by_frame.reshape(frames, 2).T
     parameters = len(located.cells.bases.term_of_parameter)
-    sums = device.zeros(max(_PARTIAL_SUMS // parameters, _LEAST_PARTS) * parameters, np.float64)
-    _sum_part(device, len(sums), located.cells, by_cell, columns_per_item(device), sums)
+    sums = device.empty(max(_PARTIAL_SUMS // parameters, _LEAST_PARTS) * parameters, np.float64)
+    _sum_part(device, len(sums), located.cells, by_frame, by_cell, columns_per_item(device), sums)
     return device.download(sums.reshape(-1, parameters).sum(axis=0))
 
 
@@ -265,7 +264,9 @@ def _frame_terms(i: int, values: F64, b_derivative: F32) -> tuple[float, float]:
 
 
 @LongItemKernel
-def _sum_part(item: int, cells: TableCells, by_cell: F64, span: int, sums: F64) -> None:
+def _sum_part(
+    item: int, cells: TableCells, by_frame: F64, by_cell: F64, span: int, sums: F64
+) -> None:
     """Sums one part of a term's cells for `span` parameters, if the item is the first of them."""
     bases, parameters = cells.bases, cells.bases.term_of_parameter.size
     part = item // parameters
@@ -274,10 +275,15 @@ def _sum_part(item: int, cells: TableCells, by_cell: F64, span: int, sums: F64) 
     if column & (span - 1) != 0:
         return
     first, count = int(cells.first_cell[term]), cells.stop_cell[term] - cells.first_cell[term]
-    parts = sums.size // parameters
+    parts, frames = sums.size // parameters, by_frame.size // 2
+    columns = min(span, bases.width[term] - column)
+    for n in range(columns):
+        sums[item + n] = 0.0
     for cell in range(first + count * part // parts, first + count * (part + 1) // parts):
         row, value = basis_row(cells, cell, term) + column, float(by_cell[cell])
-        for n in range(min(span, bases.width[term] - column)):
+        if cell < 2 * frames:
+            value = float(by_frame[2 * cell if cell < frames else 2 * (cell - frames) + 1])
+        for n in range(columns):
             sums[item + n] += value * bases.values[row + n]
 
 

@@ -227,12 +227,13 @@ def spherical_harmonics() -> F32:
         for a in range(order - c + 1)
     ]
     # Polynomials made orthogonal on the sphere, degree by degree, are the harmonics.
-    root_area = np.abs(directions).max(axis=1, keepdims=True) ** 1.5
-    polynomials = np.array([x[a] * y[b] * z[c] for _, a, b, c in powers]).T
-    weighted = polynomials * root_area
-    harmonics = polynomials @ np.linalg.inv(np.linalg.cholesky(weighted.T @ weighted)).T
+    polynomials = np.empty((len(powers), len(directions)))
+    for row, (_, a, b, c) in zip(polynomials, powers, strict=True):
+        row[:] = x[a] * y[b] * z[c]
+    area = np.abs(directions).max(axis=1) ** 3
+    orthogonal = np.linalg.inv(np.linalg.cholesky(polynomials * area @ polynomials.T)).T
     order = np.array([power[0] for power in powers])
-    return _unit_rms((harmonics / (1.0 + order) ** _HARMONIC_FALL)[:, 1:])
+    return _unit_rms(polynomials.T @ (orthogonal / (1.0 + order) ** _HARMONIC_FALL)[:, 1:])
 
 
 @lru_cache(maxsize=16)
@@ -265,4 +266,4 @@ def _matern(points: F64, length: float) -> F64:
 
 def _unit_rms(basis: F64) -> F32:
     size = max(np.linalg.norm(basis) / np.sqrt(len(basis)), 1e-300)
-    return np.ascontiguousarray(basis / size, np.float32)
+    return np.divide(basis, size, out=np.empty(basis.shape, np.float32))

@@ -70,6 +70,16 @@ class _Sample(NamedTuple):
     slab: I64
 
 
+class _Slabs(NamedTuple):
+    """The slabs from `first` up to `stop`. A group is one fold of one normal block."""
+
+    first: int
+    stop: int
+    first_group: int
+    columns: int
+    first_of_group: I64
+
+
 def plan_sampling(
     normal_blocks: NormalBlocks, fitted_per_frame: F64, per_parameter: int, blocks: int = 1
 ) -> Sampling:
@@ -155,8 +165,9 @@ def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
         )
         products = device.grams(buffer, columns, slab_starts[first : stop + 1])
         low, high = first_slab.searchsorted([first, stop - 1], "right") - 1
-        items = (high + 1 - low) * columns
-        _add_slabs(device, items, low, on_device.first_slab, first, stop, columns, products, sums)
+        items = (high + 1 - low) * columns * -(-columns // span)
+        slabs = _Slabs(first, stop, low, columns, on_device.first_slab)
+        _add_slabs(device, items, slabs, span, products, sums)
         del products
     return device.download(sums).reshape(-1, FOLDS, columns, columns)
 
@@ -337,20 +348,14 @@ def _contrasts(
 
 
 @LongItemKernel
-def _add_slabs(
-    item: int,
-    first_group: int,
-    first_slab: I64,
-    first: int,
-    stop: int,
-    columns: int,
-    products: F64,
-    sums: F64,
-) -> None:
-    """Adds one row of the products of slabs `first` up to `stop` to its normal block and fold."""
-    group, row = first_group + item // columns, item % columns
-    target = (group * columns + row) * columns
-    for slab in range(max(first_slab[group], first), min(first_slab[group + 1], stop)):
-        source = ((slab - first) * columns + row) * columns
-        for n in range(columns):
+def _add_slabs(item: int, slabs: _Slabs, span: int, products: F64, sums: F64) -> None:
+    """Adds `span` elements of one row of the slabs' products to those of their group."""
+    columns, spans = slabs.columns, (slabs.columns + span - 1) // span
+    group, row = slabs.first_group + item // (spans * columns), item // spans % columns
+    left = item % spans * span
+    target = (group * columns + row) * columns + left
+    first, stop = slabs.first_of_group[group], slabs.first_of_group[group + 1]
+    for slab in range(max(first, slabs.first), min(stop, slabs.stop)):
+        source = ((slab - slabs.first) * columns + row) * columns + left
+        for n in range(min(span, columns - left)):
             sums[target + n] += products[source + n]
