@@ -37,17 +37,18 @@ class _Box(NamedTuple):
     along_l: int
 
 
-def possible_reflections(device: Device, crystal: Crystal, edges: F64) -> F64:
+def possible_reflections(device: Device, crystal: Crystal, symmetry: Symmetry, edges: F64) -> F64:
     """Returns (2, shells): how many unique reflections are possible, and how many are acentric.
 
-    The `edges` are in 1/Å². Systematic absences are not counted.
+    `symmetry` is the crystal's, on the device. The `edges` are in 1/Å². Systematic
+    absences are not counted.
     """
     reach, signs = index_reach(crystal.cell, edges[-1]), _signs(crystal.space_group)
     first = [most * low for most, (low, _) in zip(reach, signs, strict=True)]
     sizes = [most * (high - low) + 1 for most, (low, high) in zip(reach, signs, strict=True)]
     box, points, cells = _Box(*first, *sizes[1:]), prod(sizes), 2 * (len(edges) - 1)
     # A shell includes its upper edge.
-    given = box, device.upload_record(crystal.symmetry), device.upload(np.nextafter(edges, np.inf))
+    given = box, symmetry, device.upload(np.nextafter(edges, np.inf))
     counts = np.zeros(cells)
     for start in range(0, points, _POINTS_PER_LAUNCH):
         counts += _shell_of(device, min(points - start, _POINTS_PER_LAUNCH), cells, start, *given)

@@ -1,18 +1,20 @@
 """The merge of one wavelength: its table, resolution cut, amplitudes, free flags and statistics."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, declares
 from jfmerge.merging.cones import axes_follow_anisotropy, principal_cones
-from jfmerge.merging.diagnoses import CrystalFaults, examine_crystal, examining_bytes
+from jfmerge.merging.diagnoses import EXAMINING_BYTES, CrystalFaults, examine_crystal
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.free_flags import usable_free_flags
 from jfmerge.merging.means import WeightedBlock
-from jfmerge.merging.merge import MergedTable, merged_table
+from jfmerge.merging.merge import BlockTable, MergedTable, compare_block, join_tables, table_bytes
 from jfmerge.merging.merged_columns import WRITTEN_BYTES, merged_reflections
+from jfmerge.merging.patterson import map_bytes
 from jfmerge.merging.resolution_limits import LIMITS_BYTES, ResolutionLimits, find_limits
 from jfmerge.merging.statistics import ShellStatistics, merging_statistics, statistics_bytes
 from jfmerge.merging.wavelengths import WavelengthFulls
@@ -55,36 +57,33 @@ def make_data_set(
     it has any.
     """
     with clock.stage("merge"):
-        weighted = fulls.weighted()
-        table = merged_table(weighted, crystal)
-        ((limits, merged),) = table.collect(_limits_and_merged, find_d_min, wavelength)
+        weighted, given = fulls.weighted(), (crystal, wavelength, has_twin_law)
+        parts = weighted.map(compare_block).gathered()
+        ((limits, found),) = parts.collect(_merge, *given, find_d_min)
         if limits is None:
             return None, None, weighted
         if limits.cut is not None:
-            del weighted, table
+            del weighted, parts
             fulls = fulls.cut(limits.cut)
             weighted = fulls.weighted()
-            table = merged_table(weighted, crystal, limits.cut)
-            (merged,) = table.collect(_merged, wavelength)
-        assert merged is not None
-        inherited, notices = 0, list[Notice]()
+            parts = weighted.map(compare_block).gathered()
+            (found,) = parts.collect(_merge_up_to, *given, limits.cut)
+        assert found is not None
+        merged, inherited, notices = found.merged, 0, list[Notice]()
         if reference is not None and reference.free_flag is not None:
             flags, inherited, notices = usable_free_flags(crystal, merged.hkl, reference)
             merged = replace(merged, free_flag=flags)
-
-    with clock.stage("statistics"):
-        ((overall, shells, faults),) = table.collect(_statistics, has_twin_law)
     data_set = DataSet(
         sweeps=fulls.sweeps,
         merged=merged,
-        overall=overall,
-        shells=shells,
+        overall=found.overall,
+        shells=found.shells,
         errors=fulls.errors,
         limits=limits,
         inherited_flags=inherited,
         notices=notices,
     )
-    return data_set, faults, weighted
+    return data_set, found.faults, weighted
 
 
 def without_friedel_mates(data_set: DataSet) -> DataSet:
@@ -109,38 +108,55 @@ def without_friedel_mates(data_set: DataSet) -> DataSet:
     )
 
 
-def _merging_bytes(table: MergedTable | None, *_: Any) -> int:
-    return len(table.data) * max(LIMITS_BYTES, PRIOR_BYTES, WRITTEN_BYTES) if table else 0
+class _Found(NamedTuple):
+    """All that is taken from a table to the host."""
+
+    overall: ShellStatistics
+    shells: list[ShellStatistics]
+    faults: CrystalFaults | None
+    merged: MergedReflections
+
+
+def _merging_bytes(parts: list[BlockTable], crystal: Crystal, *_: Any) -> int:
+    of_statistics = statistics_bytes(parts[0].device)
+    beside = max(LIMITS_BYTES, PRIOR_BYTES, of_statistics, EXAMINING_BYTES, WRITTEN_BYTES)
+    return table_bytes(parts, beside) + map_bytes(crystal)
 
 
 @declares(_merging_bytes)
-def _limits_and_merged(
-    table: MergedTable | None, cuts: bool, wavelength: float
-) -> tuple[ResolutionLimits | None, MergedReflections | None]:
-    """Returns the limits if there is a table, and the merged data unless they are to be cut."""
-    if table is None:
+def _merge(
+    parts: list[BlockTable],
+    crystal: Crystal,
+    wavelength: float,
+    has_twin_law: bool | None,
+    cuts: bool,
+) -> tuple[ResolutionLimits | None, _Found | None]:
+    """Returns the limits if any reflection has a full, and the rest unless there is to be a cut."""
+    if (table := join_tables(parts, crystal, inf)) is None:
         return None, None
-    crystal = table.data.crystal
-    prior: Prior | None = fit_prior(table.data) if axes_follow_anisotropy(crystal) else None
+    prior = fit_prior(table.data) if axes_follow_anisotropy(crystal) else None
     cones = principal_cones(crystal, prior.anisotropy if prior else np.zeros((3, 3)))
     limits = find_limits(table, cones, cuts)
     if limits.cut is not None:
         return limits, None
-    return limits, merged_reflections(table, prior or fit_prior(table.data), wavelength)
+    return limits, _found(table, prior or fit_prior(table.data), wavelength, has_twin_law)
 
 
 @declares(_merging_bytes)
-def _merged(table: MergedTable, wavelength: float) -> MergedReflections:
-    return merged_reflections(table, fit_prior(table.data), wavelength)
+def _merge_up_to(
+    parts: list[BlockTable],
+    crystal: Crystal,
+    wavelength: float,
+    has_twin_law: bool | None,
+    d_min: float,
+) -> _Found:
+    table = join_tables(parts, crystal, d_min**-2)
+    assert table is not None
+    return _found(table, fit_prior(table.data), wavelength, has_twin_law)
 
 
-def _statistics_bytes(table: MergedTable, _: bool | None) -> int:
-    return max(len(table.data) * statistics_bytes(table.data.device), examining_bytes(table.data))
-
-
-@declares(_statistics_bytes)
-def _statistics(
-    table: MergedTable, has_twin_law: bool | None
-) -> tuple[ShellStatistics, list[ShellStatistics], CrystalFaults | None]:
+def _found(
+    table: MergedTable, prior: Prior, wavelength: float, has_twin_law: bool | None
+) -> _Found:
     faults = None if has_twin_law is None else examine_crystal(table.data, has_twin_law)
-    return *merging_statistics(table), faults
+    return _Found(*merging_statistics(table), faults, merged_reflections(table, prior, wavelength))

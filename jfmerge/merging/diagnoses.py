@@ -13,11 +13,14 @@ import numpy as np
 from jfmerge.compute.blocks import row_bytes
 from jfmerge.merging.falloff import MIN_REFLECTIONS, Normalised, fit_falloff
 from jfmerge.merging.intensities import Columns, Intensities
-from jfmerge.merging.patterson import PattersonPeak, highest_peak, map_bytes
+from jfmerge.merging.patterson import PattersonPeak, highest_peak
 from jfmerge.merging.statistics import ShellStatistics
 from jfmerge.merging.twinning import Twinning, find_twinning
 from jfmerge.merging.wilson import Anisotropy, Wilson, find_anisotropy, wilson_plot
 from jfmerge.records.arrays import F64, I64, Mask
+
+EXAMINING_BYTES = row_bytes(Columns) + row_bytes(Normalised) + 20
+"""The most bytes for each reflection that `examine_crystal` holds, beside the Patterson map."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,6 @@ class CrystalFaults:
     anisotropy: Anisotropy | None = None
     translational_symmetry: PattersonPeak | None = None
     twinning: Twinning | None = None
-
-
-def examining_bytes(data: Intensities) -> int:
-    """Returns the most bytes that `examine_crystal` holds."""
-    return len(data) * (row_bytes(Columns) + row_bytes(Normalised) + 20) + map_bytes(data)
 
 
 def examine_crystal(data: Intensities, has_twin_law: bool) -> CrystalFaults:

@@ -64,8 +64,8 @@ class Falloff:
     """The B within the shells in Å², which continues the curve past the first and the last."""
     b_error: float
     """What the error of the tensor adds to that of the Wilson B, in Å²."""
-    noise: F64
-    """The typical σ of each shell."""
+    curves: F64
+    """(3, shells) on the device: `inverse_d2`, ln k without the slope, and the typical σ."""
     tensor: F64
     """The (3, 3) traceless B in Å², with x along a and z along c*."""
     form: Form
@@ -75,8 +75,8 @@ class Falloff:
 
     def normalised(self, data: Intensities, rows: I32) -> Normalised:
         """Returns these rows of the data, on their device."""
-        device, flat = data.device, np.log(self.level) + self.slope * self.inverse_d2 / 2
-        curves = map(device.upload, (self.inverse_d2, flat, self.noise))
+        device, count = data.device, len(self.level)
+        curves = self.curves[:count], self.curves[count : 2 * count], self.curves[2 * count :]
         out = device.empty_record(Normalised, len(rows))
         _normalise(device, len(rows), rows, data.columns, self.form, out, *curves)
         return out
@@ -140,7 +140,7 @@ def fit_falloff(data: Intensities) -> Falloff:
         b_error=float(np.sqrt(lopsided @ covariance @ lopsided)),
         level=level,
         level_error=level_error,
-        noise=noise,
+        curves=device.upload(np.array([middle, np.log(level) + parameters[0] * middle / 2, noise])),
         tensor=(b @ basis.reshape(-1, 9)).reshape(3, 3),
         form=Form(*(parameters @ forms).tolist()),
         chi_squared=float(b @ np.linalg.solve(covariance, b)),

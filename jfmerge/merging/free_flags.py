@@ -32,10 +32,10 @@ _MAX_FREE = 0.4
 _MIN_TO_SPAN = 20
 
 
-def new_free_flags(device: Device, crystal: Crystal, hkl: I16, least: int = FREE) -> U8:
+def new_free_flags(device: Device, symmetry: Symmetry, hkl: I16, least: int = FREE) -> U8:
     """Returns a flag from `least` to 19 for each of the flat (n, 3) indices, on the device."""
     flags = device.empty(len(hkl) // 3, np.uint8)
-    _draw_flags(device, len(flags), hkl, device.upload_record(crystal.symmetry), least, flags)
+    _draw_flags(device, len(flags), hkl, symmetry, least, flags)
     return flags
 
 
@@ -49,8 +49,8 @@ def _draw_flags(u: int, hkl: I16, symmetry: Symmetry, least: int, flags: U8) -> 
 def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple[U8, int]:
     """Returns a flag from 0 (free) to 19 for each index, and how many come from the reference."""
     cpu = get_device("cpu")
-    indices = cpu.upload(hkl.astype(np.int16, copy=False))
-    flags = new_free_flags(cpu, crystal, indices)
+    symmetry, indices = cpu.upload_record(crystal.symmetry), cpu.upload(hkl.astype(np.int16))
+    flags = new_free_flags(cpu, symmetry, indices)
     if reference is None or reference.free_flag is None:
         return flags, 0
     flagged = reference.free_flag >= 0
@@ -70,7 +70,7 @@ def free_flags(crystal: Crystal, hkl: I16, reference: Reference | None) -> tuple
     of_mate, has_mate = _look_up(_orbits(hkl, lattice), _orbits(theirs_here, lattice), old)
     own, known = _look_up(_orbits(ours_there, rotations), _orbits(old_hkl, rotations), old)
     flags = np.where(known, own, np.where(has_mate, of_mate, flags))
-    flags = np.where(flags < _FLAGS, flags, new_free_flags(cpu, crystal, indices, least=FREE + 1))
+    flags = np.where(flags < _FLAGS, flags, new_free_flags(cpu, symmetry, indices, least=FREE + 1))
     return flags.astype(np.uint8), int((known | has_mate).sum())
 
 

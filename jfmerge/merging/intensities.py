@@ -1,6 +1,6 @@
 """Merged intensities on a device, sorted by resolution, so that every shell is a run of rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import pack_indices
+from jfmerge.symmetry.indices import Symmetry, pack_indices
 
 EQUAL_WITHIN = 1e-9
 """Values of 1/d² that differ by less than this share are equal but for rounding."""
@@ -40,6 +40,8 @@ class Intensities:
 
     device: Device
     crystal: Crystal
+    symmetry: Symmetry
+    """The crystal's tables, on the device."""
     columns: Columns
     serial: I32
     """For each reflection that is clear of ice rings, its number among those, from 1 and by index.
@@ -66,8 +68,8 @@ class Intensities:
             return self
         device, rows = self.device, self.device.where(self.columns.on_ice_ring == 0)
         columns, serial = device.take(self.columns, rows), self.serial.take(rows)
-        ends = device.extremes(columns.inverse_d2)
-        return Intensities(device, self.crystal, columns, serial, self.clear, *ends)
+        lowest, highest = device.extremes(columns.inverse_d2)
+        return replace(self, columns=columns, serial=serial, lowest=lowest, highest=highest)
 
 
 class _Order(NamedTuple):
@@ -100,7 +102,8 @@ def columns_of(
 def intensities_of(device: Device, crystal: Crystal, columns: Columns) -> Intensities:
     """Uploads columns, and returns them sorted by resolution. `serial` follows their order."""
     rows = device.xp.arange(len(columns.key), dtype=np.int32)
-    return sort_by_resolution(device, crystal, device.upload_record(columns), rows)[0]
+    symmetry, columns = device.upload_record(crystal.symmetry), device.upload_record(columns)
+    return sort_by_resolution(device, crystal, symmetry, columns, rows)[0]
 
 
 def sorting_bytes(device: Device) -> int:
@@ -109,7 +112,7 @@ def sorting_bytes(device: Device) -> int:
 
 
 def sort_by_resolution(
-    device: Device, crystal: Crystal, columns: Columns, rows: I32
+    device: Device, crystal: Crystal, symmetry: Symmetry, columns: Columns, rows: I32
 ) -> tuple[Intensities, I32]:
     """Returns some rows of the columns sorted by resolution, and the rows in that order.
 
@@ -124,9 +127,10 @@ def sort_by_resolution(
     columns = device.take(columns, order.row)
     ends = _Ends(serial[-1:], columns.inverse_d2[:1], columns.inverse_d2[-1:])
     count, lowest, highest = (each.item() for each in device.download_record(ends))
-    return Intensities(
-        device, crystal, columns, order.serial, int(count), lowest, highest
-    ), order.row
+    data = Intensities(
+        device, crystal, symmetry, columns, order.serial, int(count), lowest, highest
+    )
+    return data, order.row
 
 
 @ItemKernel

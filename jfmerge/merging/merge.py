@@ -6,10 +6,10 @@ device. `statistics.py` turns it into R factors and CC½.
 """
 
 from dataclasses import dataclass
-from math import inf, nan, sqrt
-from typing import Any, NamedTuple
+from math import nan, sqrt
+from typing import NamedTuple
 
-from jfmerge.compute.blocks import Blocks, declares, row_bytes
+from jfmerge.compute.blocks import declares, row_bytes
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.merging.intensities import Columns, Intensities, sort_by_resolution, sorting_bytes
@@ -19,6 +19,7 @@ from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.merging.weights import Weights
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.symmetry.crystal import Crystal
+from jfmerge.symmetry.indices import Symmetry
 
 
 class Agreement(NamedTuple):
@@ -65,6 +66,7 @@ class BlockTable:
     """The unique reflections of one block, with or without fulls, sorted by index."""
 
     device: Device
+    symmetry: Symmetry
     columns: Columns
     mates: Mates
     agreement: Agreement
@@ -84,14 +86,6 @@ class MergedTable:
     """The rows of those two that have fulls, in the order of their indices."""
 
 
-def merged_table(
-    weighted: Blocks[WeightedBlock], crystal: Crystal, d_min: float | None = None
-) -> Blocks[MergedTable | None]:
-    """Returns one block: the table up to `d_min` Å, or None if no reflection has a full."""
-    parts = weighted.map(compare_block).gathered()
-    return parts.map(join_tables, crystal, inf if d_min is None else d_min**-2)
-
-
 @declares(lambda weighted: len(weighted.block.uniques.key) * row_bytes(Agreement))
 def compare_block(weighted: WeightedBlock) -> BlockTable:
     """Returns the block's unique reflections with their means and half sets."""
@@ -101,16 +95,17 @@ def compare_block(weighted: WeightedBlock) -> BlockTable:
     of_site = uniques.epsilon, uniques.centric, uniques.on_ice_ring
     columns = Columns(uniques.key, uniques.inverse_d2, means.mean, means.weight, *of_site)
     mates = Mates(means.plus, means.plus_weight, means.minus, means.minus_weight, agreement.fulls)
-    return BlockTable(device, columns, mates, agreement)
+    return BlockTable(device, weighted.block.symmetry, columns, mates, agreement)
 
 
-def _joining_bytes(parts: list[BlockTable], *_: Any) -> int:
-    copies = row_bytes(Columns) + row_bytes(Mates) + row_bytes(Agreement) if len(parts) > 1 else 0
-    table = 4 + sorting_bytes(parts[0].device) + row_bytes(Agreement)
-    return sum(len(part.columns.key) for part in parts) * (copies + table)
+def table_bytes(parts: list[BlockTable], beside: int) -> int:
+    """Returns the most bytes that `join_tables` holds, or its table with `beside` for each row."""
+    joins = len(parts) > 1
+    table = (1 + joins) * row_bytes(Columns) + joins * row_bytes(Mates) + row_bytes(Agreement) + 8
+    joining = sorting_bytes(parts[0].device) + joins * row_bytes(Agreement)
+    return sum(len(part.columns.key) for part in parts) * (table + max(joining, beside))
 
 
-@declares(_joining_bytes)
 def join_tables(
     parts: list[BlockTable], crystal: Crystal, max_inverse_d2: float
 ) -> MergedTable | None:
@@ -122,7 +117,7 @@ def join_tables(
         return None
     if len(parts) > 1:
         rows = rows.take(device.sort_order(columns.key.take(rows)))
-    data, order = sort_by_resolution(device, crystal, columns, rows)
+    data, order = sort_by_resolution(device, crystal, parts[0].symmetry, columns, rows)
     agreement = device.take(device.join([part.agreement for part in parts]), order)
     return MergedTable(data, agreement, columns, device.join([part.mates for part in parts]), rows)
 

@@ -52,7 +52,8 @@ def merged_reflections(table: MergedTable, prior: Prior, wavelength: float) -> M
     out = device.empty_record(_Written, count)._replace(hkl=device.empty(3 * count, np.int16))
     of_prior = device.upload_record(prior.curve), prior.form, device.upload(moment_table())
     _fill_columns(device, count, table.by_index, table.columns, table.mates, *of_prior, out)
-    out = device.download_record(out._replace(free_flag=new_free_flags(device, crystal, out.hkl)))
+    flags = new_free_flags(device, table.data.symmetry, out.hkl)
+    out = device.download_record(out._replace(free_flag=flags))
     columns: dict[str, Any] = out._asdict() | {
         "hkl": out.hkl.reshape(-1, 3),
         "centric": out.centric.view(bool),

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from math import cos, expm1, pi, prod, sqrt
+from math import cos, expm1, inf, pi, prod, sqrt
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.falloff import Falloff, Normalised
 from jfmerge.merging.intensities import Intensities
-from jfmerge.records.arrays import C64, F32, F64, I32, I64, U8
+from jfmerge.records.arrays import C64, F32, F64, I32, U8
 from jfmerge.records.limits import index_reach
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import DENOMINATOR, transformed, unpack_index
@@ -32,7 +32,6 @@ _HIGH_PEAKS, _CANDIDATES = 300, 8
 # Even, so that half a cell is a grid point.
 _GRID_SIZES = sorted(factor << power for factor in (4, 6, 10, 18, 30) for power in range(12))
 _CORNERS = np.array(list(product((-1, 0, 1), repeat=3)))
-_AROUND = np.concatenate([np.zeros((1, 3), int), -np.eye(3, dtype=int), np.eye(3, dtype=int)])
 _EXTREME_SCALE, _EXTREME_POWER = 0.06789, 3.5628
 _MAX_P_VALUE = 0.01
 # The p-value knows nothing of the number of reflections, and a few give high peaks by chance.
@@ -58,20 +57,20 @@ class PattersonPeak:
     """The height over what chance gives at this position."""
 
 
-def map_bytes(data: Intensities) -> int:
+def map_bytes(crystal: Crystal) -> int:
     """Returns the most bytes that the map takes."""
-    return 12 * prod(size + 4 for size in _grid(data)[1])
+    return 12 * prod(size + 4 for size in _grid(crystal, inf)[1])
 
 
 def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     """Returns the peak, or None if the cell is too small or has too few data at low resolution."""
-    device, crystal, (limit, shape) = data.device, data.crystal, _grid(data)
+    device, crystal, (limit, shape) = data.device, data.crystal, _grid(data.crystal, data.highest)
     first, stop = data.counts_up_to(limit / 4, limit)
     if stop - first < _MIN_REFLECTIONS:
         return None
     sample = falloff.normalised(data, device.xp.arange(first, stop, dtype=np.int32))
     reach = index_reach(crystal.cell, limit)
-    positions = _local_maxima(device, _patterson_map(device, crystal, sample, reach, shape), shape)
+    positions = _local_maxima(device, _patterson_map(data, sample, reach, shape), shape)
     distances = _distances(crystal, positions)
     far = np.flatnonzero(distances > _MIN_DISTANCE)[:_CANDIDATES]
     if len(far) == 0:
@@ -135,25 +134,24 @@ def _peak_terms(
     )
 
 
-def _grid(data: Intensities) -> tuple[float, list[int]]:
+def _grid(crystal: Crystal, highest: float) -> tuple[float, list[int]]:
     """Returns the greatest 1/d² of the map, and its points along each edge of the cell."""
-    edges = data.crystal.cell[:3]
-    limit = min(max(_D_MIN, prod(edges) ** (1 / 3) / _MAX_ORDERS) ** -2, data.highest)
+    edges = crystal.cell[:3]
+    limit = min(max(_D_MIN, prod(edges) ** (1 / 3) / _MAX_ORDERS) ** -2, highest)
     least = (_POINTS_PER_SPACING * edge * sqrt(limit) for edge in edges)
     return limit, [_GRID_SIZES[bisect_left(_GRID_SIZES, each)] for each in least]
 
 
 def _patterson_map(
-    device: Device, crystal: Crystal, sample: Normalised, reach: list[int], shape: list[int]
+    data: Intensities, sample: Normalised, reach: list[int], shape: list[int]
 ) -> F32:
     """Returns half of the centrosymmetric map, with a plane more at either end of x.
 
     A Fourier sum along each axis is a matrix product. At this size that is as fast as an FFT, and
     needs no plan and no further library.
     """
-    (h, k, l), (x, y, z) = reach, shape
+    device, rotations, (h, k, l), (x, y, z) = data.device, data.symmetry.rotations, reach, shape
     terms = device.zeros((2 * h + 1) * (2 * k + 1) * (l + 1), np.complex64)
-    rotations = device.upload(crystal.symmetry.rotations)
     _place_terms(device, len(sample.key), sample, rotations, h, k, l, terms.view(np.float32))
     along_x = device.upload(_waves(x, -h, h).take(np.arange(-1, x // 2 + 2), axis=0))
     terms = along_x.reshape(-1, 2 * h + 1) @ terms.reshape(2 * h + 1, -1)
@@ -194,34 +192,51 @@ def _local_maxima(device: Device, grid: F32, shape: list[int]) -> F64:
     is_peak = device.empty(len(grid), np.uint8)
     _mark_peaks(device, len(grid), grid, y, z, is_peak)
     peaks = device.where(is_peak)
-    heights, peaks = device.download(grid.take(peaks)), device.download(peaks)
-    if len(peaks) > _HIGH_PEAKS:
-        high = heights.argpartition(-_HIGH_PEAKS)[-_HIGH_PEAKS:]
-        heights, peaks = heights[high], peaks[high]
-    sizes = len(grid) // (y * z), y, z
-    points = np.array(np.unravel_index(peaks[(-heights).argsort(kind="stable")], sizes))
-    around: I64 = np.ravel_multi_index(tuple(points[:, None] + _AROUND.T[..., None]), sizes, "wrap")
-    values = device.download(grid.take(device.upload(around))).reshape(len(_AROUND), -1)
-    rise, fall = values[0] - values[1:4], values[0] - values[4:]
-    return ((points + (rise - fall) / (2 * (rise + fall))).T - (1, 0, 0)) / shape
+    found = device.empty(4 * len(peaks), np.float64)
+    _refine_peaks(device, len(peaks), peaks, grid, y, z, found)
+    found = device.download(found).reshape(-1, 4)
+    high = np.arange(len(found))
+    if len(found) > _HIGH_PEAKS:
+        high = found[:, 0].argpartition(-_HIGH_PEAKS)[-_HIGH_PEAKS:]
+    return found[high[(-found[high, 0]).argsort(kind="stable")], 1:] / shape
 
 
 @ItemKernel
 def _mark_peaks(i: int, grid: F32, along_y: int, along_z: int, is_peak: U8) -> None:
-    plane, found = along_y * along_z, 0
-    if i >= plane and i < grid.size - plane and _tops(grid, i, i - plane, i + plane):
-        line = i // along_z
-        y, z = line % along_y, i - line * along_z
-        back, ahead = plane if y == 0 else 0, plane if y == along_y - 1 else 0
-        if _tops(grid, i, i - along_z + back, i + along_z - ahead):
-            back, ahead = along_z if z == 0 else 0, along_z if z == along_z - 1 else 0
-            found = 1 if _tops(grid, i, i - 1 + back, i + 1 - ahead) else 0
-    is_peak[i] = found
+    plane, height = along_y * along_z, float(grid[i])
+    found = i >= plane and i < grid.size - plane
+    found = found and height >= grid[i - plane] and height > grid[i + plane]
+    if found:
+        _, before, after = _neighbours(grid, i, along_z, along_y)
+        found = height >= before and height > after
+    if found:
+        _, before, after = _neighbours(grid, i, 1, along_z)
+        found = height >= before and height > after
+    is_peak[i] = 1 if found else 0
 
 
-def _tops(grid: F32, at: int, before: int, after: int) -> bool:
-    height = float(grid[at])
-    return height >= float(grid[before]) and height > float(grid[after])
+@ItemKernel
+def _refine_peaks(n: int, peaks: I32, grid: F32, along_y: int, along_z: int, found: F64) -> None:
+    """Gives the height of each peak, and its x, y and z in grid points."""
+    i, plane = int(peaks[n]), along_y * along_z
+    found[4 * n] = grid[i]
+    found[4 * n + 1] = _vertex(grid, i, plane, grid.size // plane) - 1.0
+    found[4 * n + 2] = _vertex(grid, i, along_z, along_y)
+    found[4 * n + 3] = _vertex(grid, i, 1, along_z)
+
+
+def _neighbours(grid: F32, i: int, stride: int, points: int) -> tuple[int, float, float]:
+    """Returns the place of a point along a periodic axis, and the values before and after it."""
+    place = i // stride % points
+    before = i + stride * (points - 1 if place == 0 else -1)
+    after = i + stride * (1 - points if place == points - 1 else 1)
+    return place, float(grid[before]), float(grid[after])
+
+
+def _vertex(grid: F32, i: int, stride: int, points: int) -> float:
+    place, before, after = _neighbours(grid, i, stride, points)
+    rise, fall = grid[i] - before, grid[i] - after
+    return place + (rise - fall) / (2.0 * (rise + fall))
 
 
 def _centrings(crystal: Crystal) -> F64:

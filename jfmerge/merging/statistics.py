@@ -143,7 +143,8 @@ def merging_statistics(table: MergedTable) -> tuple[ShellStatistics, list[ShellS
             (True, sums.differenced_magnitude / np.maximum(sums.differenced, 1)),
         )
     )
-    possible, acentric = _with_overall(possible_reflections(device, data.crystal, edges))
+    counts = possible_reflections(device, data.crystal, data.symmetry, edges)
+    possible, acentric = _with_overall(counts)
     with np.errstate(divide="ignore", invalid="ignore"):
         columns = {
             "multiplicity": sums.observations / sums.unique,

@@ -141,7 +141,7 @@ def _find_steps(i: int, marks: I32, inverse_d2: F64, rows: I32, steps: F64) -> N
         steps[i] = high if step > _STEPS else float(first)
 
 
-def count_up_to(ascending: I32 | I64 | F64, value: float) -> int:
+def count_up_to(ascending: I32 | F64, value: float) -> int:
     """For kernels: returns how many elements are no greater than the value."""
     first, stop = 0, int(ascending.size)
     while first < stop:

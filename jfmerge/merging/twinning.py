@@ -8,19 +8,17 @@ for noise here. Padilla and Yeates, Acta Cryst. D59 (2003) 1124.
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import NamedTuple
+from math import inf
 
 import numpy as np
 
-from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.merging.falloff import Falloff, Normalised
 from jfmerge.merging.intensities import EQUAL_WITHIN, Intensities
 from jfmerge.merging.patterson import PattersonPeak, interference
-from jfmerge.merging.thin_shells import count_up_to
-from jfmerge.records.arrays import F64, I32, I64, U8
+from jfmerge.records.arrays import F64, I32, I64, Mask
 from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import DENOMINATOR, PACKING, packed_image, unpack_index
+from jfmerge.symmetry.indices import DENOMINATOR, PACKING, pack_index, packed_image, unpack_index
 
 UNTWINNED_L, PERFECT_L = 0.5, 0.375
 # ⟨|L|⟩ at a twin fraction of 7 %. Overlapping spots can take an untwinned crystal part way there.
@@ -36,6 +34,9 @@ _TRIAL_PAIRS = 4000
 # Steps are even, since adjacent reflections correlate and many translations are half a cell.
 _STEPS = np.array([step for step in product(range(-6, 7, 2), repeat=3) if step > (0, 0, 0)])
 _PLOTTED = 20
+# Above every packed index.
+_LEFT_OUT = 1 << 48
+_ORIGIN = pack_index(0, 0, 0)
 # The spread of |L| without twinning; with it, less.
 _L_SPREAD = 12**-0.5
 
@@ -60,14 +61,6 @@ class Twinning:
     """The share of pairs with |L| up to 0, 0.05, ... 1."""
 
 
-class _Paired(NamedTuple):
-    partner: I32
-    """(steps, reflections): the row that lies one step further, or −1."""
-    value: F64
-    sigma: F64
-    noise: F64
-
-
 def find_twinning(
     data: Intensities, falloff: Falloff, peak: PattersonPeak | None, has_twin_law: bool
 ) -> Twinning | None:
@@ -76,25 +69,17 @@ def find_twinning(
     A translation in `peak` is allowed for. Without a possible twin law, only a nearly perfect twin
     is reported.
     """
-    device, translation = data.device, np.array(peak.position) if peak and peak.found else None
-    sample = _candidates(data, falloff)
-    if translation is not None and len(sample.key):
-        sample = _without_modulation(device, data.crystal, sample, translation)
-    # Selected by expected intensity, since a cut on the measured one would pass for twinning.
-    sample = device.take(sample, device.where(sample.noise < 1 / _MIN_SIGNAL))
-    steps = device.upload(_neighbour_steps(data.crystal, translation) @ PACKING)
-    partners = device.empty(_NEIGHBOURS * len(sample.key), np.int32)
-    _find_partners(device, len(partners), sample.key, steps, partners)
-    columns = _Paired(partners, sample.value, sample.sigma, sample.noise)
-    partners, value, sigma, noise = device.download_record(columns)
-    paired = np.flatnonzero(partners >= 0)
+    translation = np.array(peak.position) if peak and peak.found else None
+    value, sigma, noise, *partners = _paired_sample(data, falloff, translation)
+    partner = np.concatenate(partners).astype(np.intp)
+    paired = np.flatnonzero(partner >= 0)
     if len(paired) < _MIN_PAIRS:
         return None
 
-    sizes = _l_sizes(np.tile(value, _NEIGHBOURS).take(paired), value.take(partners.take(paired)))
+    sizes = _l_sizes(np.tile(value, _NEIGHBOURS).take(paired), value.take(partner.take(paired)))
     raw_mean_l, mean = float(sizes.mean()), float(value.mean())
     tried = paired.take(np.arange(_TRIAL_PAIRS) * len(paired) // _TRIAL_PAIRS)
-    pairs = np.array([tried % len(value), partners.take(tried)])
+    pairs = np.array([tried % len(value), partner.take(tried)])
     mean_l = _without_noise(raw_mean_l, noise.take(pairs))
     by_size = np.bincount(np.ceil(sizes * _PLOTTED).astype(np.intp), minlength=_PLOTTED + 1)
     # Pairs share their reflections, so the smaller of the two counts gives the error.
@@ -150,44 +135,52 @@ def _trial_pairs() -> tuple[F64, F64, F64]:
     return deviates, major, minor - major
 
 
-def _candidates(data: Intensities, falloff: Falloff) -> Normalised:
-    """Returns the innermost acentric reflections that twinning would affect, sorted by index."""
+def _paired_sample(data: Intensities, falloff: Falloff, translation: F64 | None) -> F64:
+    """Returns the reflections of the test, sorted by index, in host memory.
+
+    The rows are the value, σ and noise of `Normalised`, and then for each step the column of the
+    reflection that lies so much further, or −1.
+    """
     device, columns = data.device, data.columns
     rows = device.where((columns.centric == 0) & (columns.inverse_d2 > _D_MAX**-2))
-    rows, last = rows[:_MAX_REFLECTIONS], rows[_MAX_REFLECTIONS : _MAX_REFLECTIONS + 1]
-    usable, images = device.empty(len(rows), np.uint8), data.crystal.symmetry.lattice_images
-    given = columns.key, columns.inverse_d2, device.upload(images + DENOMINATOR * PACKING)
-    _mark_usable(device, len(rows), rows, last, *given, usable)
-    rows = rows.take(device.where(usable))
-    return falloff.normalised(data, rows.take(device.sort_order(columns.key.take(rows))))
+    sample = falloff.normalised(data, rows[: _MAX_REFLECTIONS + 1])
+    keys, images = device.empty(len(sample.key), np.int64), data.symmetry.lattice_images
+    if translation is not None:
+        _usable_keys(device, len(keys), sample, images, inf, keys)
+        sample = _without_modulation(data, sample, keys < _LEFT_OUT, translation)
+    # Selected by expected intensity, since a cut on the measured one would pass for twinning.
+    _usable_keys(device, len(keys), sample, images, 1 / _MIN_SIGNAL, keys)
+    steps = device.upload(_neighbour_steps(data.crystal, translation) @ PACKING)
+    found = device.empty((3 + _NEIGHBOURS) * len(keys), np.float64)
+    _find_partners(device, len(keys), sample, keys, device.sort_order(keys), steps, found)
+    found = device.download(found).reshape(3 + _NEIGHBOURS, -1)
+    return found[:, : np.count_nonzero(found[1] >= 0)]
 
 
 @ItemKernel
-def _mark_usable(
-    j: int, rows: I32, last: I32, key: I64, inverse_d2: F64, with_inverse: I64, usable: U8
-) -> None:
-    """Leaves out the reflections that are as far out as the `last`, if there is one, and those
-    that a twin law maps onto their Friedel mate, and so leaves untwinned.
+def _usable_keys(j: int, sample: Normalised, images: I64, most_noise: float, keys: I64) -> None:
+    """Leaves out the noisy reflections, those as far out as one that is too many, and those that a
+    twin law maps onto their Friedel mate, and so leaves untwinned.
     """
-    u, found = int(rows[j]), 1
-    if last.size > 0 and inverse_d2[u] * (1.0 + EQUAL_WITHIN) > inverse_d2[last[0]]:
-        found = 0
-    h, k, l = unpack_index(int(key[u]))
-    for n in range(with_inverse.size // 3):
-        if packed_image(with_inverse, n, h, k, l) == 0:
-            found = 0
-    usable[j] = found
+    key = int(sample.key[j])
+    usable = sample.noise[j] < most_noise
+    if keys.size > _MAX_REFLECTIONS:
+        limit = sample.inverse_d2[_MAX_REFLECTIONS] * (1.0 - EQUAL_WITHIN)
+        usable = usable and sample.inverse_d2[j] < limit
+    h, k, l = unpack_index(key)
+    for n in range(images.size // 3):
+        usable = usable and packed_image(images, n, h, k, l) != DENOMINATOR * (_ORIGIN - key)
+    keys[j] = key if usable else _LEFT_OUT
 
 
 def _without_modulation(
-    device: Device, crystal: Crystal, sample: Normalised, translation: F64
+    data: Intensities, sample: Normalised, usable: Mask, translation: F64
 ) -> Normalised:
     """Returns the sample divided by the factor by which a translation raises each intensity."""
-    wave, copies = (
-        device.empty(len(sample.key), np.float64),
-        crystal.symmetry.rotations @ translation,
-    )
+    device, copies = data.device, data.crystal.symmetry.rotations @ translation
+    wave = device.empty(len(sample.key), np.float64)
     _interfere(device, len(wave), sample.key, device.upload(copies), wave)
+    wave = wave * usable
     depth = float(((sample.value - 1) * wave).sum()) / max(float((wave * wave).sum()), 1)
     factor = device.xp.maximum(1 + depth * wave, 0.02)
     return sample._replace(
@@ -213,7 +206,21 @@ def _neighbour_steps(crystal: Crystal, translation: F64 | None) -> I64:
 
 
 @ItemKernel
-def _find_partners(i: int, keys: I64, steps: I64, partners: I32) -> None:
-    wanted = int(keys[i % keys.size]) + int(steps[i // keys.size])
-    row = count_up_to(keys, wanted) - 1
-    partners[i] = row if row >= 0 and keys[row] == wanted else -1
+def _find_partners(
+    j: int, sample: Normalised, keys: I64, order: I32, steps: I64, found: F64
+) -> None:
+    """Gives column j of `_paired_sample`. Its σ is −1 if the reflection is left out."""
+    row, size = int(order[j]), order.size
+    found[j] = sample.value[row]
+    found[size + j] = sample.sigma[row] if keys[row] < _LEFT_OUT else -1.0
+    found[2 * size + j] = sample.noise[row]
+    for n in range(steps.size):
+        # Every step leads to a greater key.
+        wanted, first, last = int(keys[row]) + int(steps[n]), int(j), size - 1
+        while first < last:
+            half_way = (first + last) >> 1
+            if keys[order[half_way]] < wanted:
+                first = half_way + 1
+            else:
+                last = half_way
+        found[(3 + n) * size + j] = first if keys[order[first]] == wanted else -1

@@ -73,7 +73,8 @@ def test_the_possible_reflections_are_gemmi_s(device):
         acentric = ~group.operations().centric_flag_array(hkl)
         inverse_d2, edges = cell.calculate_1_d2_array(hkl), limits**-2
         expected = [np.histogram(chosen, edges)[0] for chosen in (inverse_d2, inverse_d2[acentric])]
-        assert_array_equal(possible_reflections(device, crystal, edges), expected, group.xhm())
+        found = possible_reflections(device, crystal, device.upload_record(crystal.symmetry), edges)
+        assert_array_equal(found, expected, group.xhm())
 
 
 def test_symmetry_mates_share_their_lattice_orbit(device):
