@@ -44,6 +44,8 @@ def reach(point, folder):
 def begin_stage(self, stage, usual=context.Context._begin_stage):
     usual(self, stage)
     if self.folder:
+        # So that what a killed job can resume from does not depend on the machine's speed.
+        self.folder.checkpoints.finish_saving()
         reach(stage, self.folder.path)
 
 def move_in(item, target, replaces, usual=publishing.move_in):
