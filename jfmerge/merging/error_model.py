@@ -26,6 +26,7 @@ from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.merging.weights import (
     NoiseModel,
     Weights,
+    WilsonCells,
 )
 from jfmerge.records.arrays import F64, I32, I64
 
@@ -211,12 +212,12 @@ class ErrorSums(NamedTuple):
     expectations: F64
 
 
-def error_bytes(weighted: WeightedBlock) -> int:
-    counts = 2 * len(weighted.block.unique) + 12 * _CELLS
-    return counts + weighted.cells.grouping.sum_bytes(4)
+def error_bytes(cells: WilsonCells, fulls: int) -> int:
+    """Returns the memory that `error_sums` allocates."""
+    return 2 * fulls + 12 * _CELLS + cells.grouping.sum_bytes(4)
 
 
-@declares(error_bytes)
+@declares(lambda weighted: error_bytes(weighted.cells, len(weighted.block.unique)))
 def error_sums(weighted: WeightedBlock) -> ErrorSums:
     return ErrorSums(deviation_histogram(weighted), expectation_sums(weighted))
 

@@ -4,24 +4,19 @@ import numpy as np
 
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.kernel import SumKernel
-from jfmerge.merging.means import WeightedBlock
 from jfmerge.merging.unique_reflections import UniqueReflections
 from jfmerge.records.arrays import F64, I32, I64
 from jfmerge.scaling.cross_validation import MIN_GAIN, TermValidation
-from jfmerge.scaling.residuals import TINY, Residuals, mate_of, residual_bytes, residuals_of
+from jfmerge.scaling.residuals import TINY, FitBlock, Residuals, mate_of
 from jfmerge.scaling.smoothing import SweepWindows, smoothed_scales
 
 _LARGEST_CHANGE = 4.0
 
 
-def _summing_bytes(weighted: WeightedBlock, _: int) -> int:
-    return residual_bytes(weighted.block) + weighted.block.by_frame.sum_bytes(12)
-
-
-@declares(_summing_bytes)
-def frame_sums(weighted: WeightedBlock, held_out: int) -> F64:
+@declares(lambda fit: fit.located.block.by_frame.sum_bytes(12))
+def frame_sums(fit: FitBlock) -> F64:
     """Returns (2, 6, frames): the sums for `smoothed_scales`, for each half of the reflections."""
-    block, rows = weighted.block, residuals_of(weighted, held_out)
+    block, rows = fit.located.block, fit.residuals
     return _fulls_frame_terms(block.by_frame, rows, block.unique, block.uniques).reshape(2, 6, -1)
 
 

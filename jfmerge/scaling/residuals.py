@@ -89,12 +89,6 @@ def residuals_of(weighted: WeightedBlock, held_out: int) -> Residuals:
     return out
 
 
-@declares(lambda weighted, *_: residual_bytes(weighted.block))
-def fit_block(weighted: WeightedBlock, located: LocatedBlock, held_out: int) -> FitBlock:
-    """Returns the block with its residuals."""
-    return FitBlock(located, residuals_of(weighted, held_out))
-
-
 @declares(lambda fit: fit.located.block.by_frame.sum_bytes(2))
 def fitted_by_frame(fit: FitBlock) -> F64:
     """Returns (2, frames): the number of fulls that are fitted, and the sum of their weights."""

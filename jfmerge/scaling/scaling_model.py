@@ -11,9 +11,16 @@ from operator import is_
 
 import numpy as np
 
-from jfmerge.compute.blocks import Blocks, declares, total
+from jfmerge.compute.blocks import Blocks, Each, declares, total
 from jfmerge.merging.delta_cc_half import PoorPart, find_poor_parts
-from jfmerge.merging.error_model import ErrorModel, converged_noise, updated_noise
+from jfmerge.merging.error_model import (
+    ErrorModel,
+    ErrorSums,
+    converged_noise,
+    error_bytes,
+    error_sums,
+    noise_from,
+)
 from jfmerge.merging.means import WeightedBlock, compute_means, means_bytes
 from jfmerge.merging.unique_reflections import UniqueBlock, screw_bytes, with_screw_axes
 from jfmerge.merging.wavelengths import (
@@ -38,7 +45,13 @@ from jfmerge.scaling.frame_term import FrameTerm, frame_sums
 from jfmerge.scaling.intensity_blend import best_crossover, with_crossover
 from jfmerge.scaling.joint_fit import JointFit
 from jfmerge.scaling.options import FRAMES, CorrectionOptions, MergeOptions
-from jfmerge.scaling.residuals import fit_block, fitted_by_frame, scale_families
+from jfmerge.scaling.residuals import (
+    FitBlock,
+    fitted_by_frame,
+    residual_bytes,
+    residuals_of,
+    scale_families,
+)
 from jfmerge.scaling.table_layout import block_extent, join_extents, lay_out
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.indices import Symmetry
@@ -168,17 +181,24 @@ class ScalingModel:
         return self._weighted_with(self.noise)
 
     def _weighted_with(self, noise: NoiseModel) -> Blocks[WeightedBlock]:
-        # None of these is ever changed in place.
-        corrections = self.fit.parameters, self._frames.scale, self._trend
-        model = self._located, noise, *corrections
+        model = self._located, noise, *self._corrections
         if self._weighted is None or not all(map(is_, model, self._weighted[0])):
             self._weighted = None
-            if self._factors is None or not all(map(is_, corrections, self._factors[0])):
-                self._factors = None
-                self._factors = corrections, self._located.map(correction_factors, *corrections)
-            given = self._cells.each(), self._factors[1].each(), noise
-            self._weighted = model, self._located.map(_means, *given)
+            self._weighted = model, self._located.map(_means, *self._weighting(noise))
         return self._weighted[1]
+
+    @property
+    def _corrections(self) -> tuple[F64, ...]:
+        """None of these is ever changed in place."""
+        return self.fit.parameters, self._frames.scale, self._trend
+
+    def _weighting(self, noise: NoiseModel) -> tuple[Each, Each, NoiseModel]:
+        """Returns the arguments of `_means`."""
+        now = self._corrections
+        if self._factors is None or not all(map(is_, now, self._factors[0])):
+            self._weighted = self._factors = None
+            self._factors = now, self._located.map(correction_factors, *now)
+        return self._cells.each(), self._factors[1].each(), noise
 
     def fit_corrections(self) -> None:
         """Fits the corrections until they converge, for at most 12 rounds.
@@ -186,23 +206,27 @@ class ScalingModel:
         The first steps use guessed priors. Once the fit is nearly linear, cross-validation sets the
         priors, and the remaining steps use those.
         """
-        self._update_noise(self.weighted())
+        self._update_noise()
         change = np.inf
         while change > _LINEAR and self.rounds < _MAX_ROUNDS // 2:
-            change = self._joint_step(linearise=True)
-            self._update_noise(self.weighted())
+            change = self._joint_step(self._fit_blocks(), linearise=True)
+            self._update_noise()
         if self._extent.has_both_intensities:
             self.crossover = best_crossover(self.weighted(), self._options.held_out)
-            self._located = self._located.map(with_crossover, self.crossover)
+            self._located, self._weighted = self._located.map(with_crossover, self.crossover), None
         # Frames come first, so that no other term is credited with what they would have taken.
-        fits_frames = FRAMES in self._options.terms and self._frame_step(validate=True)
-        self._joint_step(linearise=True, validate=True)
+        blocks = self._fit_blocks()
+        if fits_frames := FRAMES in self._options.terms and self._frame_step(blocks, validate=True):
+            del blocks
+            blocks = self._fit_blocks()
+        self._joint_step(blocks, linearise=True, validate=True)
+        del blocks
         self.converged = False
         while not self.converged and self.rounds < _MAX_ROUNDS:
             if fits_frames:
-                self._frame_step()
-            self._update_noise(self.weighted())
-            change = self._joint_step()
+                self._frame_step(self._fit_blocks())
+            self._update_noise()
+            change = self._joint_step(self._fit_blocks())
             self.converged = change < max(_CONVERGED, _CONVERGED_PART * self.errors.b)
         surfaces = self.fit.parameters * self.fit.terms.named("absorption", "detector")
         sums = total(self._located, trend_sums, surfaces, self._extent.max_inverse_d2)
@@ -249,23 +273,28 @@ class ScalingModel:
         """Fits the error model to convergence, with the corrections fixed."""
         self.noise, self.errors = converged_noise(self._weighted_with, self.noise)
 
-    def _joint_step(self, linearise: bool = False, validate: bool = False) -> float:
+    def _joint_step(
+        self, blocks: Blocks[FitBlock], linearise: bool = False, validate: bool = False
+    ) -> float:
         self.rounds += 1
-        blocks = self.weighted().map(fit_block, self._located.each(), self._options.held_out)
         self.fitted_per_frame, weights = total(blocks, fitted_by_frame)
         if linearise:
             self.fit.linearise(blocks, self.fitted_per_frame, validate)
         return self.fit.step(blocks, weights.sum())
 
-    def _frame_step(self, validate: bool = False) -> bool:
-        halves = total(self.weighted(), frame_sums, self._options.held_out)
+    def _frame_step(self, blocks: Blocks[FitBlock], validate: bool = False) -> bool:
+        halves = total(blocks, frame_sums)
         if validate and not self._frames.validate(halves):
             return False
         self._frames.update(halves)
         return True
 
-    def _update_noise(self, weighted: Blocks[WeightedBlock]) -> None:
-        self.noise, self.errors = updated_noise(weighted, self.noise)
+    def _fit_blocks(self) -> Blocks[FitBlock]:
+        return self._located.map(_residuals, *self._weighting(self.noise), self._options.held_out)
+
+    def _update_noise(self) -> None:
+        sums = total(self._located, _error_sums, *self._weighting(self.noise))
+        self.noise, self.errors = noise_from(sums, self.noise)
 
 
 @declares(lambda located, _: screw_bytes(located.block))
@@ -278,3 +307,24 @@ def _means(
     located: LocatedBlock, cells: WilsonCells, factor: F32, noise: NoiseModel
 ) -> WeightedBlock:
     return compute_means(located.block, cells, factor, noise)
+
+
+# While the corrections are fitted, the weights are used once, and so are not kept between steps.
+
+
+@declares(lambda located, *_: means_bytes(located.block) + residual_bytes(located.block))
+def _residuals(
+    located: LocatedBlock, cells: WilsonCells, factor: F32, noise: NoiseModel, held_out: int
+) -> FitBlock:
+    return FitBlock(located, residuals_of(_means(located, cells, factor, noise), held_out))
+
+
+def _error_bytes(located: LocatedBlock, cells: WilsonCells, *_: object) -> int:
+    return means_bytes(located.block) + error_bytes(cells, len(located.block.unique))
+
+
+@declares(_error_bytes)
+def _error_sums(
+    located: LocatedBlock, cells: WilsonCells, factor: F32, noise: NoiseModel
+) -> ErrorSums:
+    return error_sums(_means(located, cells, factor, noise))

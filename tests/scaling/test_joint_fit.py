@@ -30,7 +30,13 @@ from jfmerge.scaling.frames import plan_spans
 from jfmerge.scaling.joint_fit import JointFit
 from jfmerge.scaling.normal_matrices import fold_equations, normal_matrices, plan_sampling
 from jfmerge.scaling.options import CORRECTIONS, ReductionOptions
-from jfmerge.scaling.residuals import connected_parts, fit_block, fitted_by_frame, gradient
+from jfmerge.scaling.residuals import (
+    FitBlock,
+    connected_parts,
+    fitted_by_frame,
+    gradient,
+    residuals_of,
+)
 from jfmerge.scaling.table_layout import CUBE_SIDE, block_extent, lay_out
 from jfmerge.simulation.simulate import simulate
 from jfmerge.store.checkpoints import Checkpoint
@@ -73,7 +79,7 @@ def linearised(device):
     noise.bijvoet[:] = BIJVOET
     unscaled = device.upload(np.ones(len(block.unique), np.float32))
     weighted = compute_means(block, wilson_cells(block, noise), unscaled, noise)
-    fit = fit_block(weighted, located, NO_FOLD)
+    fit = FitBlock(located, residuals_of(weighted, NO_FOLD))
 
     frame, b_derivative, surfaces = map(device.download, located.full_cells[:3])
     direction, pixel = device.download(located.cells.place)[surfaces].reshape(-1, 2).T
@@ -190,7 +196,7 @@ def test_the_extent_covers_the_fulls(device):
 
 def test_frame_sums_hold_the_slope_and_curvature_of_each_frame(device):
     case = linearised(device)
-    count, _, score, weight, free_weight, _ = frame_sums(case.weighted, NO_FOLD).sum(axis=0)
+    count, _, score, weight, free_weight, _ = frame_sums(case.fit).sum(axis=0)
     assert_allclose([count, weight], fitted_by_frame(case.fit))
     for frame in (10, 100):
         own = np.flatnonzero(case.frame == frame)
