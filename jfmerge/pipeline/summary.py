@@ -36,6 +36,7 @@ def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -
 
     The caller adds the symmetry, the diagnoses and the timings.
     """
+    data_sets = [_data_set(n, data_set) for n, data_set in enumerate(outcome.data_sets)]
     notices = [*source.notices, *merge_notices(outcome, source.sweeps)]
     return heading("ok", None, device) | {
         "hardware": hardware,
@@ -45,11 +46,11 @@ def summarise(outcome: Outcome, source: RowSource, device: str, hardware: str) -
         "d_min": outcome.overall.d_min,
         "d_max": outcome.overall.d_max,
         "overall": fields_of(outcome.overall),
-        "shells": [fields_of(shell) for shell in outcome.shells],
+        "shells": [dict(shell) for shell in data_sets[0]["shells"]],
         "error_model": _error_model(outcome.errors),
         "resolution": _resolution(outcome.limits),
         "free_set": _free_set(outcome.data_sets[0]),
-        "data_sets": [_data_set(n, data_set) for n, data_set in enumerate(outcome.data_sets)],
+        "data_sets": data_sets,
         "corrections": _corrections(outcome),
         "rows": {
             "input": source.rows + sum(source.dropped.values()),

@@ -11,9 +11,9 @@ import re
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +152,7 @@ class RelayedLog(JobLog):
 
 def stamped(text: str) -> str:
     """Returns a line of the log: the text after the local date and time."""
-    return f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S} {text}"
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
 
 
 def is_log_foreign(folder: Path) -> bool:
