@@ -26,6 +26,7 @@ def _state_outside_the_home_folder(tmp_path_factory):
 def pytest_collection_finish():
     # Thousands of collected tests would be scanned again by every full garbage collection.
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

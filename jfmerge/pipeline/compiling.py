@@ -1,5 +1,6 @@
 """Compiling every kernel ahead of time, for `jfmerge compile`."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -21,6 +22,8 @@ from jfmerge.errors import InputError, ResourceError
 
 # Each takes a second and 200 MB to start.
 _MOST_PROCESSES = 8
+# Numba makes many objects that live long, so the usual collections take a twentieth of its time.
+_RARE_GC = 50_000
 
 
 @cache
@@ -49,7 +52,8 @@ def compile_kernels(
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         if missing:
             processes = min(available_cores(), _MOST_PROCESSES, len(missing))
-            with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+            context = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(processes, context, gc.set_threshold, (_RARE_GC,)) as pool:
                 try:
                     # Neighbours share callees, which a process compiles only once.
                     compiled = pool.map(partial(_compile, folder), missing, chunksize=4)
