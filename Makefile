@@ -18,8 +18,8 @@ demo: $(VENV)/has-jfmerge
 
 # The tests start hundreds of interpreters, which may have been told not to keep byte code.
 # OpenBLAS keeps its threads, but idle ones must not spin on the other test processes' cores.
-# Keeping freed memory halves the time that the system spends on fresh pages.
-test: export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456:glibc.malloc.hugetlb=1
+# Keeping freed memory cuts the time that the system spends on fresh pages.
+test: export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 test: $(VENV)/has-extra-test
 	@$(BIN)/python -m compileall -q jfmerge
 	OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest -n auto --dist=worksteal $(PYTEST_ARGS)
