@@ -118,11 +118,12 @@ class HostPool:
             self._collect()
             return _PAGE * sum(region.unused_pages() for region in self._regions)
 
-    def release(self) -> None:
+    def release(self, keep_a_few: bool = False) -> None:
+        """Gives unused pages back. The few that it can keep are enough for a small job."""
         with self.lock:
             self._collect()
-            self._drop_beyond(0)
-            self._regions = [region for region in self._regions if region.used()]
+            self._drop_beyond(self._used() + _SPARE_BYTES if keep_a_few else 0)
+            self._regions = [each for each in self._regions if each.used() or 1 in each.touched]
             self._most_used = self._used()
 
     def _claim(self, length: int) -> tuple[_Region, int]:

@@ -132,7 +132,7 @@ def _run(
     finally:
         if with_fulls:
             # Files are written next, with arrays that cannot use what the pool has cached.
-            POOL.release()
+            POOL.release(keep_a_few=True)
 
 
 def _checkpoint(context: Context, observations: Observations) -> Checkpoint:

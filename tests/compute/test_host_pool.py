@@ -45,6 +45,8 @@ def test_gaps_that_are_too_narrow_go_back_to_the_system():
     arrays[-1][:] = 1
     before = process.memory_info().rss
     arrays.pop()
+    pool.release(keep_a_few=True)
+    assert pool.cached() == 16 * MIB
     pool.release()
     assert pool.cached() == 0
     assert before - process.memory_info().rss > 64 * MIB
