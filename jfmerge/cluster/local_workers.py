@@ -156,7 +156,7 @@ def nanny_arguments(plan: WorkerPlan, common: dict[str, Any]) -> list[dict[str, 
     merging = len(plan.gpus) or plan.cpu_workers
 
     def worker(device: str, number: int, gpu: str) -> dict[str, Any]:
-        environment = plan.options.environment(device, merging) | {"CUDA_VISIBLE_DEVICES": gpu}
+        environment = plan.options.environment(merging) | {"CUDA_VISIBLE_DEVICES": gpu}
         # The spare task thread starts the actors of jobs whose stages are on other workers.
         threads = int(environment["JFMERGE_JOBS"]) + 1
         own = {"name": f"{name}-{device}-{number}", "env": environment, "nthreads": threads}

@@ -60,6 +60,10 @@ class WorkerExecutor(Executor):
         self.plugin, self.priority, self.log = plugin, priority, log
         self._driver: _Driver | None = None
 
+    @property
+    def is_in_demand(self) -> bool:
+        return self.device == "gpu" and len(self.plugin.stages) > 1
+
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
         if min(len(items), self.workers) < 2:
             return super().blocks(items)

@@ -114,6 +114,7 @@ class _StageCall:
         if (permit := ask(get_client(), "start_task", **where)) is None:
             raise Reschedule
         progress = _ProgressEvents(plugin, self._job, permit.assignment.task)
+        plugin.stages.add(key)
         try:
             result = self._run(plugin, key, permit, progress, needed)
             # With a folder, the result is read from there.
@@ -129,6 +130,7 @@ class _StageCall:
             plugin.failure_is_reported(key)
             failure = error_of(fault, message)
         finally:
+            plugin.stages.discard(key)
             tell(plugin.worker, "task_ended", job=self._job, key=key)
         _free_memory(plugin)
         raise failure

@@ -20,9 +20,8 @@ It shows that the cluster is meant to have a GPU, also while its GPU workers sta
 MOST_SECONDS = 1e9
 
 _MOST_THREADS = 32
-_LEAST_JOBS = 2
-# A job holds the card for a small part of its time, and the host for the rest.
-_MOST_JOBS_ON_A_CARD = 4
+# One computes while the other reads or writes. More only contend for the interpreter lock.
+_JOBS_AT_ONCE = 2
 _CORES_FOR_A_CPU_WORKER = 4
 _LEAST_CPU_WORKERS, _MOST_CPU_WORKERS = 2, 4
 
@@ -58,7 +57,7 @@ class WorkerOptions:
         by_cores = min(max(cores // _CORES_FOR_A_CPU_WORKER, _LEAST_CPU_WORKERS), _MOST_CPU_WORKERS)
         return min(max(by_cores, gpu_workers), cores // 2) if gpu_workers else 0
 
-    def environment(self, device: str, workers: int) -> dict[str, str]:
+    def environment(self, workers: int) -> dict[str, str]:
         """Returns the variables for a worker, on a machine where so many workers merge.
 
         Those divide all the cores among them. Each CPU worker beside GPU workers gets as many
@@ -69,7 +68,7 @@ class WorkerOptions:
         values = {
             "JFMERGE_MEMORY_LIMIT": self.memory_limit,
             "JFMERGE_BUSY_TIMEOUT": self.busy_timeout,
-            "JFMERGE_JOBS": self.jobs_per_worker or jobs_at_once(device, threads),
+            "JFMERGE_JOBS": self.jobs_per_worker or jobs_at_once(),
             "JFMERGE_THREADS": threads,
         }
         return {name: str(value) for name, value in values.items() if value is not None}
@@ -80,14 +79,13 @@ class WorkerOptions:
         return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
 
 
-def jobs_at_once(device: str, threads: int) -> int:
-    """Returns how many jobs a worker with so many CPU threads runs at a time."""
+def jobs_at_once() -> int:
+    """Returns how many jobs a worker runs at a time."""
     if text := os.environ.get("JFMERGE_JOBS"):
         if not (jobs := _whole_number_in("JFMERGE_JOBS")):
             raise InputError(f"JFMERGE_JOBS must be a whole number above 0, not {text!r}")
         return jobs
-    with_cores = min(threads // 2, _MOST_JOBS_ON_A_CARD) if device == "gpu" else 0
-    return max(with_cores, _LEAST_JOBS)
+    return _JOBS_AT_ONCE
 
 
 def reuse_freed_arrays() -> None:

@@ -21,7 +21,6 @@ from jfmerge.cluster.worker_options import jobs_at_once, reuse_freed_arrays
 from jfmerge.compute.controller import controller_of, existing_controllers
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.hardware import probe_gpu
-from jfmerge.compute.threads import thread_count
 from jfmerge.errors import CancelledError, JfmergeError, LostWorkerError
 
 logger = logging.getLogger("distributed.jfmerge")
@@ -39,6 +38,8 @@ class JobWorkerPlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         self.worker = worker
         self.device: DeviceName = "gpu" if await _was_started_for_a_gpu(worker) else "cpu"
+        self.stages: set[str] = set()
+        """The keys of the stages that are running here."""
         self._cancelled: set[Any] = set()
         self._actors: set[Any] = set()
         self._reported_failures: set[Any] = set()
@@ -142,7 +143,7 @@ class JobWorkerPlugin(WorkerPlugin):
                     self._restart_soon(problem.message)
                 return 0, problem.message
             controller_of(self.device)
-            return jobs_at_once(self.device, thread_count()), None
+            return jobs_at_once(), None
         except JfmergeError as error:
             return 0, str(error)
 

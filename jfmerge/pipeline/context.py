@@ -39,6 +39,13 @@ class Executor:
     def description(self) -> str:
         return f"{get_device(self.device).describe()}, {self.place}"
 
+    @property
+    def is_in_demand(self) -> bool:
+        """Whether other jobs need this process for its GPU, so that files are better left to
+        another.
+        """
+        return False
+
     def blocks(self, items: Sequence[Value], shared: object = None) -> Blocks[Value]:
         """Returns one block for each small item. `shared` is a large argument of their steps."""
         return AdmittedBlocks(runner(controller_of(self.device), self.claimant), items)

@@ -45,11 +45,11 @@ class Merged:
     hardware: str
     outcome: Outcome
     unmerged: Path | None = None
-    """The path of the scaled fulls, if exports need them and they are not in `outcome`. They are
-    too large to pass through Dask.
+    """The path of the scaled fulls, if they are not in `outcome`. They are too large to pass
+    through Dask.
     """
     unmerged_mtz: Path | None = None
-    """The file that has been written from the scaled fulls, if they are not in `outcome`."""
+    """The file that has been written from the scaled fulls, if these are not kept at all."""
     finished: Checkpoint
     earlier: Finished | None
     """The results that an equal job has left in the folder, if any. With these, nothing is computed
@@ -144,18 +144,19 @@ def _checkpoint(context: Context, observations: Observations) -> Checkpoint:
 def _for_the_next_stage(context: Context, merged: Merged) -> Merged:
     """Moves the scaled fulls to the disk, if `write` may run in another process.
 
-    Writing them as unmerged.mtz takes no longer than any other way of passing them on.
+    The job ends sooner if they are written as unmerged.mtz at once. But that is four times the work
+    of saving them as they are, and a queue goes no faster than its GPU worker.
     """
     if context.is_local or context.folder is None or merged.outcome.unmerged is None:
         return merged
-    outcome, staging, fulls = merged.outcome, context.folder.staging, None
+    outcome, staging, fulls, mtz = merged.outcome, context.folder.staging, None, None
     with written_to(context.folder.path):
-        write_unmerged(mtz := staging / UNMERGED, outcome)
-        if context.settings.exports:
+        if context.settings.exports or context.executor.is_in_demand:
             save_value(fulls := staging / "unmerged", outcome.unmerged)
-    return replace(
-        merged, outcome=replace(outcome, unmerged=None), unmerged=fulls, unmerged_mtz=mtz
-    )
+        else:
+            write_unmerged(mtz := staging / UNMERGED, outcome)
+    light = replace(outcome, unmerged=None)
+    return replace(merged, outcome=light, unmerged=fulls, unmerged_mtz=mtz)
 
 
 def _facts_of(model: "SearchModel") -> list[object]:

@@ -78,7 +78,7 @@ def write(context: Context, merged: Merged) -> Staged:
                 context.clock.stage("write"),
                 # It takes longer than all the rest, and hardly needs the interpreter.
                 beside(
-                    lambda: stage_unmerged(folder, merged.outcome, merged.unmerged_mtz)
+                    lambda: stage_unmerged(folder, merged.whole_outcome(), merged.unmerged_mtz)
                 ) as large,
             ):
                 if summary["exports"]["formats"]:

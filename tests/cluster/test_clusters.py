@@ -150,6 +150,13 @@ def test_a_single_block_runs_on_a_cluster_with_every_stage_timed(scheduler, part
     assert_identical(here, there)
 
 
+def test_exports_get_the_scaled_fulls_from_another_task(scheduler, partials, tmp_path):
+    here = merge(partials, tmp_path / "here", d_min=5, export="shelx")
+    there = merge(partials, tmp_path / "there", d_min=5, export="shelx", scheduler=scheduler)
+    for name in ("unmerged.mtz", "shelx.hkl"):
+        assert (here.output / name).read_bytes() == (there.output / name).read_bytes()
+
+
 def test_a_file_rewritten_in_place_gives_a_new_result(scheduler, partials, tmp_path):
     path, other = tmp_path / "input", write_partials(small(d_min=4.0, frames=60), tmp_path)
     for source in (partials, other):

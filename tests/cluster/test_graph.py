@@ -86,6 +86,21 @@ def test_no_job_waits_behind_a_long_stage_while_another_worker_is_idle(pair, par
     assert slow.wait()["state"] == "ok"
 
 
+def test_a_worker_in_demand_leaves_unmerged_mtz_to_write(pair, partials, tmp_path):
+    cluster, client = pair
+    change = "from jfmerge.cluster.remote_blocks import WorkerExecutor as own\n"
+    client.run(exec, change + "own.usual, own.is_in_demand = own.is_in_demand, True", {})
+    try:
+        with holding(tmp_path, "write") as reached:
+            job = cluster.submit(partials, tmp_path / "there", d_min=5)
+            reached()
+            assert not list(tmp_path.rglob("unmerged.mtz"))
+    finally:
+        client.run(exec, change + "own.is_in_demand = own.usual", {})
+    results = job.result(), merge(partials, tmp_path / "here", d_min=5)
+    assert len({(each.output / "unmerged.mtz").read_bytes() for each in results}) == 1
+
+
 def test_the_scheduler_keeps_no_task_groups_of_old_jobs(pair, partials):
     cluster, client = pair
     for _ in range(3):

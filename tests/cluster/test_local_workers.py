@@ -83,7 +83,7 @@ def test_each_slice_gets_a_worker_with_cpu_workers_beside_them(monkeypatch):
     found = [
         (*map(each["env"].get, names), each["nthreads"], each["resources"]) for each in workers
     ]
-    assert found[:3] == [(name, "8", "4", 5, {"GPU": 1}) for name in ("MIG-1", "MIG-2", "GPU-b")]
+    assert found[:3] == [(name, "8", "2", 3, {"GPU": 1}) for name in ("MIG-1", "MIG-2", "GPU-b")]
     assert found[3:] == [("", "8", "2", 3, {BESIDE_GPU: 1})] * 4
     assert plan_workers("gpu", None, 0, WorkerOptions()).cpu_workers == 0
     with pytest.raises(ResourceError, match="there are 5 workers for 4"):

@@ -190,8 +190,8 @@ def test_two_workers_find_the_mask_of_this_process(files, found, tmp_path):
         address = cluster.scheduler_address
         there = merge(partials, tmp_path / "there", frames=frames, scheduler=address)
         alone = jfmerge.mask(frames, tmp_path / "alone", scheduler=address)
-        steps = list(cluster.scheduler.task_prefixes)
-    assert "project_run" in steps
+        tasks = list(cluster.scheduler.task_prefixes)
+    assert "blocks" in tasks
     assert_identical(here, there)
     assert_array_equal(alone.mask, found.mask)
 
