@@ -180,7 +180,7 @@ class StandInGpu:
                 result = getattr(self._cpu, name)(*args)
                 if name in _TO_HOST:
                     _each(lambda x: tally.update(bytes_down=getattr(x, "nbytes", 0)), result)
-                    return _each(np.array, result)
+                    return _each(lambda x: x.copy() if isinstance(x, np.ndarray) else x, result)
                 tally["uploads"] += is_upload
                 return self._for(self, _wrapped(result, scalars=False))
 

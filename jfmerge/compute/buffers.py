@@ -202,7 +202,7 @@ def _replaced(value: Any, kind: type[Any], change: Callable[[Any], Any]) -> Any:
     """Returns a copy of a structure with `change(item)` in place of each item of that kind."""
     if isinstance(value, kind):
         return change(value)
-    own = type(value)
+    own: type = type(value)
     if not _is_container(own):
         return value
     if own is dict:

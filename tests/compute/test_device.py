@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jfmerge.compute.device import Device
 from jfmerge.compute.grams import grams_by_element
 from tests.kernels import IndexFacts
 
@@ -62,9 +61,9 @@ def test_earlier_rows_with_the_same_key(device, reach):
     for row, key in enumerate(keys.tolist()):
         expected.append(last[key] if row - last.get(key, -np.inf) <= reach else -1)
         last[key] = row
-    # The CPU has its own way, and the other needs no card to be tested.
-    for method in (device.earlier_equal, partial(Device.earlier_equal, device)):
-        assert device.download(method(device.upload(keys), 50, reach)).tolist() == expected
+    assert (
+        device.download(device.earlier_equal(device.upload(keys), 50, reach)).tolist() == expected
+    )
 
 
 def test_grams_of_runs_of_rows(device):

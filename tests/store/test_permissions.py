@@ -1,5 +1,4 @@
 import errno
-import itertools
 import os
 import random
 import stat
@@ -140,15 +139,22 @@ def have_no_acls(monkeypatch):
 
 
 def can_read(path, user, groups=(), top=None):
-    """As the kernel sees it, from the folder `top` down. Call it as root."""
-    top = top or path.parent
+    return can_read_each([path], user, groups, top or path.parent)[0]
+
+
+def can_read_each(paths, user, groups, top):
+    """As the kernel sees it, from the folder `top` down. Call it as root.
+
+    A change of user waits for every thread of the process, so it is made once for all paths.
+    """
     start, own_groups = os.open(top, os.O_RDONLY), os.getgroups()
     top.chmod(0o755)
     os.setgroups(list(groups))
     os.setegid(user)
     os.seteuid(user)
     try:
-        return os.access(path.relative_to(top), os.R_OK, dir_fd=start, effective_ids=True)
+        inside = [path.relative_to(top) for path in paths]
+        return [os.access(path, os.R_OK, dir_fd=start, effective_ids=True) for path in inside]
     finally:
         os.seteuid(0)
         os.setegid(0)
@@ -215,10 +221,12 @@ def test_the_kernel_lets_the_same_users_read_data_and_results(tmp_path, monkeypa
         source = any_of(any_of(any_of(top / "a", modes) / "b", modes) / "c", (0o644, 0o640))
         above = any_of(top / "out", modes)
         probe, results = made(above / "open", 0o644), results_of(source, above / "new")
-        for user, path in itertools.product(users, results):
+        for user in users:
             own = [group for group in groups if user in members[group]]
-            should = can_read(source, user, own, top) and can_read(probe, user, own, top)
-            assert can_read(path, user, own, top) == should, (trial, user)
+            reads_source, reads_probe, *found = can_read_each(
+                [source, probe, *results], user, own, top
+            )
+            assert found == [reads_source and reads_probe] * len(results), (trial, user)
 
 
 @as_root

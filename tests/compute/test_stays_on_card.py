@@ -1,0 +1,43 @@
+"""What crosses between host and card in a whole job, counted on the stand-in for a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import output_of
+
+JOBS = """
+import json, jfmerge
+from jfmerge.compute.blocks import array_bytes
+from tests import stand_in_gpu
+from tests.simulation.sweeps import small
+
+stand_in_gpu.install()
+found, cell = [], (60, 80, 100, 90, 90, 90)
+for d_min in (2.6, 1.9):
+    data = small(space_group="P 21 21 21", cell=cell, d_min=d_min).reflections
+    for blocks in (1, 2):
+        stand_in_gpu.tally.clear()
+        result = jfmerge.run(data, device="gpu", block_rows=len(data) // blocks + 1)
+        sizes = {"input": array_bytes(data.rows), "merged": array_bytes(result.merged)}
+        found.append({**stand_in_gpu.tally, **sizes, "unique": len(result.merged.hkl)})
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    return json.loads(output_of("-c", JOBS, cwd=Path(__file__).parents[2]))
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_only_the_input_goes_up_and_only_the_merged_arrays_come_down(jobs, blocks):
+    small, large = jobs[blocks - 1 :: 2]
+    more = {name: large[name] - small[name] for name in small}
+    assert more["unique"] > 15_000
+    # Neighbouring blocks both read the frames between them.
+    assert more["bytes_up"] < 1.1 * more["input"]
+    # Less than one more number for each reflection.
+    assert more["bytes_down"] < more["merged"] + 8 * more["unique"]
+    assert large["waits"] < 1.3 * small["waits"]
