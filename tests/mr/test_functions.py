@@ -118,7 +118,10 @@ def test_the_translation_function_matches_direct_summation(device, space_group, 
 
     top = np.unravel_index(maps[1].argmax(), grid.shape)
     assert peaks.height[1, 0] >= maps[1].max()
-    assert np.abs(peaks.position[1] * grid.repeats * grid.shape - top).max(axis=1).min() <= 0.5
+    # Rounding decides which of the peaks that the centring repeats is the highest.
+    centring = np.array(gemmi.SpaceGroup(space_group).operations().cen_ops) / gemmi.Op.DEN
+    copies = (peaks.position[1] + centring[:, None]) * grid.repeats % 1 * grid.shape
+    assert np.abs(copies - top).max(axis=2).min() <= 0.5
     assert peaks.z[1, 0] == pytest.approx(peaks.height[1, 0] / maps[1].std(), rel=1e-4)
 
 
