@@ -1,6 +1,6 @@
 """Running steps on blocks in this process, each after the admission controller has let it start."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -96,7 +96,7 @@ def _run_with_retry(
 ) -> Any:
     """After a failed allocation, evicts all idle blocks and runs the step once more, alone."""
     memory = controller.memory
-    for attempt in _attempts(controller, request):
+    for attempt in (request, replace(request, alone=True)):
         try:
             with controller.admitted(attempt):
                 return _run(controller, attempt, step, args, keep)
@@ -117,14 +117,6 @@ def _run_with_retry(
         f"{memory.place()} ({controller.state_text()}), and twice an allocation failed "
         f"({cause}); end the program that takes the memory, or lower --block-rows"
     )
-
-
-def _attempts(controller: Controller, request: Request) -> Iterator[Request]:
-    yield request
-    yield replace(request, alone=True)
-    # A step that is within its limit must not fail for the gaps between its own arrays.
-    if controller.device.name == "gpu" and controller.limit_for(request):
-        yield replace(request, alone=True, is_capped=False)
 
 
 def _run(

@@ -44,11 +44,11 @@ class Request:
     allocates: int
     alone: bool = False
     """Set for the retry after a failed allocation, which waits until no other step runs."""
-    is_capped: bool = True
-    """Whether an allocation fails rather than take the device's pool beyond the memory limit."""
     arrived: float = field(default_factory=time.time)
     need: int = 0
     """What it allocates, plus those of its buffers that must be brought back to the device."""
+    room: float = inf
+    """What it could allocate within the memory limits, once it has started."""
     waits_for: str | None = None
     """What holds it up, in words."""
     is_crowded: bool = False
@@ -83,7 +83,6 @@ class Controller:
         self._waiting: list[Request] = []
         self._running: list[Request] = []
         self._steps_started = 0
-        self._has_cap = False
         self._last_step: float | None = None
         self._stopped = threading.Event()
         self._upkeep = threading.Thread(target=self._keep_up, name="jfmerge-memory", daemon=True)
@@ -95,7 +94,7 @@ class Controller:
 
     def refuse_if_too_large(self, request: Request) -> None:
         """Raises TooLargeError if no amount of waiting could make the request fit."""
-        if request.peak <= min(self.memory.total, self.limit_for(request) or inf):
+        if request.peak <= min(self.memory.total, self._limit_for(request) or inf):
             return
         bounds = {
             f"all the {self.memory.place()}": self.memory.total,
@@ -110,7 +109,7 @@ class Controller:
         error.excess = request.peak / bound
         raise error
 
-    def limit_for(self, request: Request) -> int | None:
+    def _limit_for(self, request: Request) -> int | None:
         """Returns the lower of the worker's and the job's memory limit, if there is any."""
         limits = (self.limits.memory_limit, request.claimant.limits.memory_limit)
         return min(filter(None, limits), default=None)
@@ -120,7 +119,11 @@ class Controller:
         """Waits until the request is first and fits. Inside, its buffers are not evicted."""
         try:
             self._wait(request)
-            yield
+            if request.room == inf:
+                yield
+            else:
+                with self.memory.caching_within(int(request.room)):
+                    yield
         finally:
             with self._changed:
                 if request in self._waiting:
@@ -129,10 +132,6 @@ class Controller:
                     self._running.remove(request)
                     for buffer in request.buffers:
                         buffer.pins -= 1
-                if self._has_cap and not self._running:
-                    # The pool also serves the program that called jfmerge.
-                    self.memory.cap(None)
-                    self._has_cap = False
                 self._last_step = time.monotonic()
                 self._publish()
                 self._changed.notify_all()
@@ -261,13 +260,14 @@ class Controller:
             with self._ledger.locked():
                 others = self._ledger.others()
                 # Only a limit needs the list of all buffers, which is slow to make.
-                resident = self._resident() if self.limit_for(request) else []
+                resident = self._resident() if self._limit_for(request) else []
                 promised, free = sum(entry.promised for entry in others), self.memory.free()
                 short = self._shortfall(request, resident, free - promised)
                 earlier = [entry for entry in others if entry.waiting_since < request.arrived]
                 must_wait = bool(earlier or (request.alone and (self._running or promised)))
                 if max(short) <= 0 and not must_wait:
-                    self._start(request, resident)
+                    request.room = request.need - max(short.job, short.worker)
+                    self._start(request)
                     return True
             if must_wait or not self._make_room(request, short):
                 break
@@ -288,9 +288,14 @@ class Controller:
         own = request.need + sum(each.need for each in self._running if each.claimant.job == job)
         own += sum(buffer.nbytes for buffer in resident if buffer.job == job)
         held = sum(buffer.nbytes for buffer in resident)
+
+        def beyond(limit: int | None, total: int) -> float:
+            # A step that is within the limit must be able to run, at least on its own.
+            return total - max(self.memory.usable(limit, total), request.peak) if limit else -inf
+
         return _Shortfall(
-            job=own - (request.claimant.limits.memory_limit or inf),
-            worker=wanted + held - (self.limits.memory_limit or inf),
+            job=beyond(request.claimant.limits.memory_limit, own),
+            worker=beyond(self.limits.memory_limit, wanted + held),
             device=wanted - available,
         )
 
@@ -312,7 +317,7 @@ class Controller:
         self._evict(idle, lacking)
         return True
 
-    def _start(self, request: Request, resident: list[Buffer]) -> None:
+    def _start(self, request: Request) -> None:
         self._waiting.remove(request)
         self._running.append(request)
         self._steps_started += 1
@@ -320,18 +325,6 @@ class Controller:
             buffer.pins += 1
             buffer.used = self._steps_started
         self._publish()
-        self._cap_pool(request, resident)
-
-    def _cap_pool(self, request: Request, resident: list[Buffer]) -> None:
-        """Holds what the device caches within the worker's limit, and a lone job's."""
-        job, caps = request.claimant.job, [self.limits.memory_limit]
-        limit = request.claimant.limits.memory_limit
-        if limit and all(each.claimant.job == job for each in self._running):
-            caps.append(limit + sum(buffer.nbytes for buffer in resident if buffer.job != job))
-        cap = min(filter(None, caps), default=None) if request.is_capped else None
-        if cap is not None or self._has_cap:
-            self.memory.cap(cap, [buffer.nbytes for buffer in resident])
-        self._has_cap = cap is not None
 
     def _reserved(self) -> int:
         return sum(request.need for request in list(self._running))

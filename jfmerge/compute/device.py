@@ -48,12 +48,13 @@ class Memory(ABC):
     def release(self) -> None:
         """Gives the cached memory back to the driver or the system."""
 
-    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:  # noqa: B027
-        """Keeps the cache of freed memory from taking this process beyond a limit, or lifts it.
+    def usable(self, limit: int, wanted: int) -> int:
+        """Returns how much of a memory limit is left for arrays, of which `wanted` should fit."""
+        return limit
 
-        An allocation fails that does not fit even so. `arrays` are the sizes of the arrays that
-        are held. The host only empties its cache when that is a large part of the limit.
-        """
+    @abstractmethod
+    def caching_within(self, size: int) -> AbstractContextManager[None]:
+        """Inside, what this thread allocates and what is cached stay within `size` together."""
 
     @abstractmethod
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:

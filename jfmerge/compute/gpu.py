@@ -3,9 +3,11 @@
 Importing this module needs CuPy but no card, so that kernels can be compiled ahead of time.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -14,17 +16,9 @@ import numpy as np
 from cupy.cuda import compiler
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute import gpu_primitives as primitives
 from jfmerge.compute.device import Device, Grouping, Memory, Record
-from jfmerge.compute.gpu_primitives import (
-    BLOCK_THREADS,
-    added_parts,
-    blocks_for,
-    by_value,
-    earlier_equal,
-    gather,
-    histogram,
-    sorted_by_key,
-)
+from jfmerge.compute.gpu_primitives import BLOCK_THREADS, blocks_for, by_value
 from jfmerge.compute.grams import grams_by_element
 from jfmerge.compute.kernel_cache import find_code, machine_code, save_code
 from jfmerge.compute.kernel_source import KernelSource
@@ -38,8 +32,9 @@ _ROWS_PER_WARP = 512
 
 # For what the pool does not see: kernels as they are loaded, and the workspace of cuBLAS.
 _HEADROOM = 128 << 20
-# The driver gives out whole pages for all but small arrays.
-_PAGE_BYTES = 2 << 20
+# Under a limit, for those and for the rounding of some hundred arrays to pages of 2 MiB.
+_BESIDE_THE_POOL = 320 << 20
+_RECENT_SECONDS = 0.02
 _FAILED_ALLOCATIONS = (
     "cudaErrorMemoryAllocation",
     "CUDA_ERROR_OUT_OF_MEMORY",
@@ -76,6 +71,11 @@ class Gpu(Device):
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         return self._transfers.upload_columns(columns)
 
+    def upload_record(self, record: Record) -> Record:
+        on_host = [item for item in record if isinstance(item, np.ndarray)]
+        uploaded = iter(self._transfers.upload_together(on_host))
+        return type(record)(*[next(uploaded) if isinstance(x, np.ndarray) else x for x in record])
+
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._transfers.download([array])[0]
 
@@ -86,7 +86,7 @@ class Gpu(Device):
         return cupy.argsort(keys).astype(np.int32)
 
     def group_by(self, keys: I32, count: int) -> Grouping:
-        return Grouping(self, len(keys), count, sorted_by_key(keys, count))
+        return Grouping(self, len(keys), count, primitives.sorted_by_key(keys, count))
 
     def segments(self, starts: I32, rows: int) -> Grouping:
         return Grouping(self, rows, len(starts) - 1, (cupy.empty(0, np.int32), starts))
@@ -95,13 +95,25 @@ class Gpu(Device):
         return cupy.ndarray(size, dtype)
 
     def take(self, record: Record, rows: I32) -> Record:
-        return type(record)(*gather(record, rows))
+        return type(record)(*primitives.gather(record, rows))
+
+    def where(self, mask: NDArray[Any]) -> I32:
+        return primitives.flagged_rows(mask, of_runs=False, with_end=False)
+
+    def segment_starts(self, first_of_segment: NDArray[Any]) -> I32:
+        return primitives.flagged_rows(first_of_segment, of_runs=False, with_end=True)
+
+    def run_starts(self, values: NDArray[Any]) -> I32:
+        return primitives.flagged_rows(values, of_runs=True, with_end=True)
+
+    def extremes(self, values: NDArray[Any]) -> tuple[Any, Any]:
+        return primitives.extremes(values)
 
     def earlier_equal(self, keys: I32, count: int, reach: int) -> I32:
-        return earlier_equal(keys, reach)
+        return primitives.earlier_equal(keys, reach)
 
     def histogram(self, values: NDArray[Any], count: int) -> I64:
-        return self.download(histogram(values, count))
+        return self.download(primitives.histogram(values, count))
 
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
         return grams_by_element(self, matrix, columns, starts)
@@ -117,7 +129,11 @@ class Gpu(Device):
         sums = cupy.ndarray(grouping.keys * warps * source.terms, np.float64)
         head = (np.int64(grouping.keys), np.int64(warps), order, starts, sums)
         self._launch(source, grouping.keys * warps * 32, args, head)
-        return sums if warps == 1 else added_parts(sums, int(grouping.keys), warps, source.terms)
+        return (
+            sums
+            if warps == 1
+            else primitives.added_parts(sums, int(grouping.keys), warps, source.terms)
+        )
 
     def run_counts(self, source: KernelSource, rows: int, cells: int, args: tuple[Any, ...]) -> I64:
         counts = cupy.zeros(cells, np.int64)
@@ -131,7 +147,7 @@ class Gpu(Device):
     def _launch(
         self, source: KernelSource, threads: int, args: tuple[Any, ...], head: tuple[Any, ...]
     ) -> None:
-        words = source.packer.pack(args, cupy.ndarray, _address)
+        words = source.packer.pack(args, cupy.ndarray, _address, 0)
         self._entry(source)((blocks_for(threads),), (BLOCK_THREADS,), (*head, by_value(words)))
 
     def _entry(self, source: KernelSource) -> Any:
@@ -156,8 +172,7 @@ class CardMemory(Memory):
     def __init__(self, card: Any, transfers: Transfers) -> None:
         self._transfers = transfers
         self._card, self._pool = card, cupy.get_default_memory_pool()
-        self._own_limit = self._pool.get_limit()
-        """What the user has set through CuPy, or 0."""
+        self._reading = -inf, 0, 0
         properties = cupy.cuda.runtime.getDeviceProperties(card.id)
         self.uuid = device_uuid(card.id)
         self.identity = f"card-{self.uuid.hex}"
@@ -165,16 +180,21 @@ class CardMemory(Memory):
         self.total = int(properties["totalGlobalMem"])
 
     def free(self) -> int:
+        """To ask the driver takes as long as a small step, so on a card that is mostly free a
+        recent answer serves.
+        """
+        then, free, pooled = self._reading
+        if time.monotonic() - then < _RECENT_SECONDS and free > self.total / 2:
+            return free - max(int(self._pool.total_bytes()) - pooled, 0)
         try:
-            with self._card:
-                return max(
-                    cupy.cuda.runtime.memGetInfo()[0] + self._pool.free_bytes() - _HEADROOM, 0
-                )
+            free = max(int(self._card.mem_info[0]) + self.cached() - _HEADROOM, 0)
         except RuntimeError as error:
             # The first call makes the context, for which a full card has no room.
             if self.is_out_of_memory(error):
                 return 0
             raise
+        self._reading = time.monotonic(), free, int(self._pool.total_bytes())
+        return free
 
     def cached(self) -> int:
         with self._card:
@@ -188,15 +208,27 @@ class CardMemory(Memory):
         if self.cached():
             with self._card:
                 self._pool.free_all_blocks()
+        self._reading = -inf, 0, 0
 
-    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:
-        if limit is not None:
-            rounding = sum(-size % _PAGE_BYTES for size in arrays if size > _PAGE_BYTES // 2)
-            limit -= min(_HEADROOM + rounding, limit // 4)
-        with self._card:
-            self._pool.set_limit(size=limit or self._own_limit)
-            if limit and self._pool.total_bytes() > limit:
+    def usable(self, limit: int, wanted: int) -> int:
+        usable = limit - min(_BESIDE_THE_POOL, limit // 6)
+        if wanted + self.cached() > usable:
+            self.release()
+            # What is still cached lies between arrays, in pieces that the driver cannot take back.
+            usable -= min(self.cached(), limit // 12)
+        return usable
+
+    @contextmanager
+    def caching_within(self, size: int) -> Iterator[None]:
+        most, outer = self._pool.used_bytes() + size, cupy.cuda.get_allocator()
+
+        def allocate(wanted: int) -> Any:
+            if self._pool.total_bytes() + wanted > most:
                 self._pool.free_all_blocks()
+            return outer(wanted)
+
+        with cupy.cuda.using_allocator(allocate):
+            yield
 
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         (copy,) = self._transfers.download([array])

@@ -1,4 +1,4 @@
-"""The GPU's gathers, groupings, histograms and final sums, each as one launch.
+"""The GPU's gathers, groupings, selections, histograms and final sums, each as a launch or two.
 
 CuPy has them all, but as several operations, and each costs the host more than the card.
 """
@@ -6,6 +6,7 @@ CuPy has them all, but as several operations, and each costs the host more than 
 import struct
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -17,76 +18,10 @@ from jfmerge.records.arrays import F64, I32, I64
 BLOCK_THREADS = 128
 # As in the struct `Columns`.
 _COLUMNS_AT_ONCE = 24
-_ROWS_PER_COUNTING_THREAD = 16
+_ROWS_PER_THREAD = 16
+_TILE_THREADS, _MOST_TILES = 256, 1024
 
-SOURCE = """
-struct Columns { struct { const char* from; char* to; long long width; } each[24]; };
-
-template <typename T> __device__ void copy(const char* from, long long row, char* to, long long i) {
-  ((T*)to)[i] = ((const T*)from)[row];
-}
-
-extern "C" __global__ void gather(long long count, const int* rows, Columns columns) {
-  long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  if (i >= count) return;
-  auto column = columns.each[blockIdx.y];
-  if (column.width == 8) copy<long long>(column.from, rows[i], column.to, i);
-  else if (column.width == 4) copy<int>(column.from, rows[i], column.to, i);
-  else if (column.width == 2) copy<short>(column.from, rows[i], column.to, i);
-  else copy<char>(column.from, rows[i], column.to, i);
-}
-
-extern "C" __global__ void find_starts(long long rows, long long count, const int* keys,
-                                       const long long* sorted, int* order, int* starts) {
-  long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  if (i < rows) order[i] = sorted[i];
-  if (i > count) return;
-  long long low = 0, high = rows;
-  while (low < high) {
-    long long middle = (low + high) / 2;
-    if (keys[sorted[middle]] < i) low = middle + 1; else high = middle;
-  }
-  starts[i] = low;
-}
-
-extern "C" __global__ void link_neighbours(long long rows, long long reach, const int* keys,
-                                           const long long* sorted, int* earlier) {
-  long long at = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  if (at >= rows) return;
-  long long row = sorted[at], before = at > 0 ? sorted[at - 1] : -1;
-  earlier[row] = at > 0 && keys[before] == keys[row] && row - before <= reach ? before : -1;
-}
-
-// Each block of threads counts the first cells for itself, since most rows can fall into a few.
-extern "C" __global__ void count_values(long long rows, long long count, long long width,
-                                        const unsigned char* values, unsigned long long* counts) {
-  __shared__ unsigned own[256];
-  for (int cell = threadIdx.x; cell < 256; cell += blockDim.x) own[cell] = 0;
-  __syncthreads();
-  long long step = gridDim.x * (long long)blockDim.x;
-  for (long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x; i < rows; i += step) {
-    long long value = width == 1 ? values[i] : width == 2 ? ((const short*)values)[i]
-        : width == 4 ? ((const int*)values)[i] : ((const long long*)values)[i];
-    if (value < 0 || value >= count) continue;
-    if (value < 256) atomicAdd(own + value, 1u); else atomicAdd(counts + value, 1ull);
-  }
-  __syncthreads();
-  for (int cell = threadIdx.x; cell < 256; cell += blockDim.x)
-    if (own[cell]) atomicAdd(counts + cell, (unsigned long long)own[cell]);
-}
-
-extern "C" __global__ void add_parts(long long count, long long parts, long long terms,
-                                     const double* partial, double* sums) {
-  long long i = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / 32;
-  if (i >= count) return;
-  double total = 0;
-  for (long long part = threadIdx.x % 32; part < parts; part += 32)
-    total += partial[(i / terms * parts + part) * terms + i % terms];
-  for (unsigned distance = 16; distance > 0; distance /= 2)
-    total += __shfl_down_sync(0xffffffffu, total, distance);
-  if (threadIdx.x % 32 == 0) sums[i] = total;
-}
-"""
+SOURCE = Path(__file__).with_suffix(".cu").read_text(encoding="utf-8")
 
 
 def gather(columns: Sequence[NDArray[Any]], rows: I32) -> list[NDArray[Any]]:
@@ -129,9 +64,41 @@ def histogram(values: NDArray[Any], count: int) -> I64:
     counts = cupy.zeros(count, np.int64)
     if len(values):
         args = len(values), int(count), values.itemsize, cupy.ascontiguousarray(values), counts
-        blocks = blocks_for(-(-len(values) // _ROWS_PER_COUNTING_THREAD))
+        blocks = blocks_for(-(-len(values) // _ROWS_PER_THREAD))
         _kernel("count_values")((blocks,), (BLOCK_THREADS,), args)
     return counts
+
+
+def flagged_rows(values: NDArray[Any], of_runs: bool, with_end: bool) -> I32:
+    """Returns the rows whose values are not 0, or else begin a run, and perhaps their number."""
+    values = cupy.ascontiguousarray(values).ravel()
+    rows = len(values)
+    if rows == 0:
+        return cupy.zeros(int(with_end), np.int32)
+    if values.dtype.kind == "f":
+        # Adding 0 leaves one zero of the two, so that equal numbers have equal bits.
+        values = values + 0
+    tile = -(-rows // (_MOST_TILES * _TILE_THREADS)) * _TILE_THREADS
+    flags = by_value(struct.pack("Qqqqq", values.data.ptr, values.itemsize, of_runs, rows, tile))
+    counts = cupy.ndarray(-(-rows // tile), np.int32)
+    launch = (len(counts),), (_TILE_THREADS,)
+    _kernel("count_flags")(*launch, (flags, counts))
+    count = int(counts.get().sum())
+    places = cupy.ndarray(count + with_end, np.int32)
+    _kernel("place_flags")(*launch, (flags, counts, count if with_end else -1, places))
+    return places
+
+
+def extremes(values: NDArray[Any]) -> tuple[Any, Any]:
+    """Returns `Device.extremes` of floats, bytes or signed whole numbers."""
+    values, is_real = cupy.ascontiguousarray(values), values.dtype.kind == "f"
+    blocks = min(blocks_for(-(-values.size // _ROWS_PER_THREAD)), _MOST_TILES // 2)
+    # Each warp leaves its own least and greatest.
+    found = cupy.ndarray(2 * blocks * BLOCK_THREADS // 32, np.float64 if is_real else np.int64)
+    kernel = _kernel("real_extremes" if is_real else "whole_extremes")
+    kernel((blocks,), (BLOCK_THREADS,), (values.size, values.itemsize, values, found))
+    on_host = found.get()
+    return on_host.min().item(), on_host.max().item()
 
 
 def added_parts(partial: F64, keys: int, parts: int, terms: int) -> F64:
@@ -148,7 +115,12 @@ def blocks_for(threads: int) -> int:
 
 def by_value(words: bytes) -> NDArray[Any]:
     """Returns bytes as the array of one element that CuPy passes to a kernel by value."""
-    return np.frombuffer(words, f"V{len(words)}")
+    return np.frombuffer(words, _opaque_type(len(words)))
+
+
+@cache
+def _opaque_type(size: int) -> np.dtype[Any]:
+    return np.dtype(f"V{size}")
 
 
 @cache

@@ -11,7 +11,7 @@ import threading
 import time
 import tracemalloc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
@@ -91,9 +91,11 @@ class HostMemory(Memory):
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
-    def cap(self, limit: int | None, arrays: Sequence[int] = ()) -> None:
-        if limit is not None and POOL.cached() > limit * _CACHED_SHARE:
+    @contextmanager
+    def caching_within(self, size: int) -> Iterator[None]:
+        if POOL.cached() > size * _CACHED_SHARE:
             POOL.release()
+        yield
 
     def spill(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         try:

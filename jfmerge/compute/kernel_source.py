@@ -11,10 +11,9 @@ import inspect
 import math
 import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import chain
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, get_args
@@ -62,7 +61,7 @@ class KernelSource:
 
     @cached_property
     def packer(self) -> Packer:
-        return Packer(self.name, self.parameters)
+        return Packer(self.name, self.parameters, _names_used(self.body))
 
     def rebuilt(
         self,
@@ -195,43 +194,52 @@ def _element_type(hint: Any) -> np.dtype[Any]:
     return np.dtype((get_args(element) or (element,))[0])
 
 
-class Packer:
-    """Packs a kernel's arguments into words. It checks each, lest it be misread."""
+@cache
+def _names_used(function: FunctionType) -> frozenset[str]:
+    """Returns the global and attribute names in a function and in all that it calls."""
+    callees = (value for _, value in _globals_used(function) if isinstance(value, FunctionType))
+    return frozenset(function.__code__.co_names).union(*map(_names_used, callees))
 
-    def __init__(self, kernel: str, parameters: Parameters) -> None:
-        self._kernel = kernel
-        self._leaves: list[tuple[str, ScalarType | ArrayType]] = []
+
+class Packer:
+    """Packs a kernel's arguments into words. It checks each, lest it be misread.
+
+    Most kernels read only a few columns of their records, and the others are left blank.
+    """
+
+    def __init__(self, kernel: str, parameters: Parameters, fields_used: Collection[str]) -> None:
+        self._kernel, self._count, self._used = kernel, len(parameters), fields_used
         self._records: list[tuple[int, int, str]] = []
         """Where each NamedTuple lies once those before it are opened, its length and its name."""
-        self._count = len(parameters)
+        self._arrays: list[tuple[int, int, np.dtype[Any], tuple[int], str]] = []
+        """The place of each array among the opened arguments, its first word, its type, its
+        strides and its name."""
+        self._numbers: list[tuple[int, int, type[int] | type[float]]] = []
+        self._places, self._codes = 0, ""
         self._add(parameters, "")
-        self._arrays = [
-            (place, kind.dtype, (kind.dtype.itemsize,))
-            for place, (_, kind) in enumerate(self._leaves)
-            if isinstance(kind, ArrayType)
-        ]
-        self._integers = [n for n, (_, kind) in enumerate(self._leaves) if kind == ScalarType(int)]
-        # `pack` puts each array's address in its place, and appends its size to the list.
-        sizes = {each[0]: n for n, each in enumerate(self._arrays, len(self._leaves))}
-        words = [(n, sizes[n]) if n in sizes else (n,) for n in range(len(self._leaves))]
-        self._order = list(chain.from_iterable(words))
-        codes = (
-            "Qq" if isinstance(kind, ArrayType) else "qd"[kind.python is float]
-            for _, kind in self._leaves
-        )
-        self._layout = struct.Struct("".join(codes))
+        self._layout = struct.Struct(self._codes)
+        self._blanks: dict[int, list[Any]] = {}
 
     def _add(self, parameters: Parameters, prefix: str) -> None:
         for name, kind in parameters:
+            at = self._places, len(self._codes)
             if isinstance(kind, RecordType):
-                self._records.append((len(self._leaves), len(kind.fields), prefix + name))
+                self._records.append((self._places, len(kind.fields), prefix + name))
                 self._add(kind.fields, f"{prefix}{name}.")
-            else:
-                self._leaves.append((prefix + name, kind))
+                continue
+            self._places += 1
+            if isinstance(kind, ScalarType):
+                self._numbers.append((*at, kind.python))
+                self._codes += "qd"[kind.python is float]
+                continue
+            if not prefix or name in self._used:
+                self._arrays.append((*at, kind.dtype, (kind.dtype.itemsize,), prefix + name))
+            self._codes += "Qq"
 
     def pack(
-        self, args: Sequence[Any], array_class: type[Any], address: Callable[[Any], int]
+        self, args: Sequence[Any], array_class: type[Any], address: Callable[[Any], int], blank: int
     ) -> bytes:
+        """`blank` is the address that stands for a column which the kernel does not read."""
         flat = list(args)
         if len(flat) != self._count:
             raise TypeError(f"{self._kernel} takes {self._count} arguments, in their order")
@@ -239,7 +247,10 @@ class Packer:
             if not isinstance(record := flat[place], tuple) or len(record) != length:
                 raise TypeError(f"{self._kernel}: {name} must be a tuple of {length} fields")
             flat[place : place + 1] = record
-        for place, dtype, strides in self._arrays:
+        if blank not in self._blanks:
+            self._blanks[blank] = [blank if code == "Q" else 0 for code in self._codes]
+        words = self._blanks[blank].copy()
+        for place, word, dtype, strides, name in self._arrays:
             array = flat[place]
             if not (
                 isinstance(array, array_class)
@@ -247,9 +258,8 @@ class Packer:
                 and (array.strides == strides or array.shape in ((0,), (1,)))
             ):
                 wanted = f"a contiguous 1-D {dtype} array on the device"
-                raise TypeError(f"{self._kernel}: {self._leaves[place][0]} must be {wanted}")
-            flat[place] = address(array)
-            flat.append(array.size)
-        for place in self._integers:
-            flat[place] = int(flat[place])
-        return self._layout.pack(*[flat[place] for place in self._order])
+                raise TypeError(f"{self._kernel}: {name} must be {wanted}")
+            words[word], words[word + 1] = address(array), array.size
+        for place, word, kind in self._numbers:
+            words[word] = kind(flat[place])
+        return self._layout.pack(*words)

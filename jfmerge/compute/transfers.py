@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import cupy
@@ -20,6 +21,7 @@ from jfmerge.records.arrays import U8
 
 _PART_BYTES = 4 << 20
 _MOST_THREADS = 8
+_SHARED_BYTES, _ALIGNMENT = 1 << 18, 16
 
 Part = tuple[int, U8]
 """An address on the card, and the bytes on the host that belong there."""
@@ -39,6 +41,18 @@ class Transfers:
         uploaded = cupy.ndarray(array.size, array.dtype)
         _send_small(uploaded.data.ptr, array)
         return uploaded
+
+    def upload_together(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Returns arrays on the card, flattened. Small ones share one allocation and one copy."""
+        if len(arrays) < 2 or not 0 < sum(array.nbytes for array in arrays) <= _SHARED_BYTES:
+            return [self.upload(np.ascontiguousarray(array)) for array in arrays]
+        parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays]
+        memory = self.upload(np.frombuffer(b"".join(parts), np.uint8)).data
+        starts = accumulate(map(len, parts), initial=0)
+        return [
+            cupy.ndarray(array.size, array.dtype, memory + start)
+            for array, start in zip(arrays, starts, strict=False)
+        ]
 
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         """Returns each column, which is given in pieces of one type, joined on the card."""

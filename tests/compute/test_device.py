@@ -43,6 +43,20 @@ def test_distinct_keys_runs_and_histograms_match_numpy(device, count):
     assert_array_equal(histogram, np.bincount(keys[keys < 30], minlength=30))
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.int32, np.int64, np.float32, float])
+def test_flags_runs_and_extremes_of_every_type(device, dtype):
+    for count in (1, 255, 257, 600_001):
+        values = np.random.default_rng(count).integers(-2, 3, count).astype(dtype)
+        if values.dtype.kind == "f":
+            values[::2] *= -1
+        on_device, flagged = device.upload(values), np.flatnonzero(values)
+        assert_array_equal(device.download(device.where(on_device)), flagged)
+        assert_array_equal(device.download(device.segment_starts(on_device)), np.r_[flagged, count])
+        changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+        assert_array_equal(device.download(device.run_starts(on_device)), np.r_[0, changes, count])
+        assert device.extremes(on_device) == (values.min(), values.max())
+
+
 def test_records_keep_their_column_types_when_joined_and_taken_from(device):
     record = device.empty_record(IndexFacts, 4)
     for column in record:
