@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,6 +132,7 @@ class _StageCall:
             failure = error_of(fault, message)
         finally:
             plugin.stages.discard(key)
+            plugin.last_stage_ended = time.monotonic()
             tell(plugin.worker, "task_ended", job=self._job, key=key)
         _free_memory(plugin)
         raise failure

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,12 +21,15 @@ from jfmerge.cluster.messages import PLUGIN, is_worth_logging, tell
 from jfmerge.cluster.worker_options import jobs_at_once, reuse_freed_arrays
 from jfmerge.compute.controller import controller_of, existing_controllers
 from jfmerge.compute.device import DeviceName
-from jfmerge.compute.hardware import probe_gpu
+from jfmerge.compute.hardware import get_device, probe_gpu
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import CancelledError, JfmergeError, LostWorkerError
 
 logger = logging.getLogger("distributed.jfmerge")
 
 _REPORT_SECONDS = 1.0
+# The pages of one job's rows are kept this long for the next, unless the host runs short.
+_KEEPING_SECONDS = 300.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 # Lets the report of the failure leave first.
 _RESTART_SECONDS = 0.3
@@ -45,6 +49,8 @@ class JobWorkerPlugin(WorkerPlugin):
         self._reported_failures: set[Any] = set()
         self._is_closing = self._is_restarting = False
         reuse_freed_arrays()
+        POOL.serves_many_jobs = True
+        self.last_stage_ended = time.monotonic()
         # A job's arrays travel in its graph, and that is as intended.
         dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 GB"})
         for own_filter in (is_worth_logging, self._is_news):
@@ -53,7 +59,7 @@ class JobWorkerPlugin(WorkerPlugin):
         self._reporting = asyncio.create_task(self._keep_reporting(problem))
 
     def teardown(self, worker: Worker) -> None:
-        self._is_closing = True
+        self._is_closing, POOL.serves_many_jobs = True, False
         self._reporting.cancel()
 
     def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
@@ -156,6 +162,16 @@ class JobWorkerPlugin(WorkerPlugin):
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
             tell(self.worker, "memory", memory=self.memory())
+            if POOL.cached():
+                await asyncio.to_thread(self._release_pages_if_due)
+
+    def _release_pages_if_due(self) -> None:
+        is_idle = not self.stages and time.monotonic() - self.last_stage_ended > _KEEPING_SECONDS
+        if is_idle:
+            POOL.release()
+        else:
+            # Reading what is free releases the pool if that has more than its share.
+            get_device("cpu").memory.free()
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         key = record.args[0] if isinstance(record.args, tuple) and record.args else None

@@ -92,6 +92,8 @@ class HostPool:
         self._dead: deque[tuple[_Region, int, int]] = deque()
         self._most_used = 0
         self.lock = threading.Lock()
+        self.serves_many_jobs = False
+        """Set by a worker, which then sees to it that the pool is released when it is idle."""
 
     def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
         """Returns an uninitialised array, whose memory comes back when it and its views die."""
@@ -111,6 +113,13 @@ class HostPool:
         array = np.frombuffer(region.memory, dtype, size, region.origin + start)
         weakref.finalize(array, self._dead.append, (region, start, start + length)).atexit = False
         return array
+
+    def empty_for_files(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
+        """Returns an array for data on their way to or from a file.
+
+        It comes from the pool only where a later job can use its pages again.
+        """
+        return self.empty(size, dtype) if self.serves_many_jobs else np.empty(size, dtype)
 
     def cached(self) -> int:
         """Returns the bytes that `release` would give back."""

@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.formats.files import SeekableContent, UnusableError, blamed_on, damage
 from jfmerge.records.text import decode_text
 from jfmerge.store.bulk_io import read_at
@@ -242,7 +243,7 @@ class Hdf5Column:
         """Returns a slice of the values. `part` must lie within the data set."""
         if self._offset is None:
             return self._dataset[part]
-        values = np.empty(part.stop - part.start, self._dtype)
+        values = POOL.empty_for_files(part.stop - part.start, self._dtype)
         position = self._offset + part.start * values.itemsize
         if not read_at(self._descriptor, [values.view(np.uint8)], position):
             raise UnusableError("the file is truncated")

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
@@ -45,6 +45,7 @@ from jfmerge.pipeline.output.record import (
 from jfmerge.pipeline.request import JobRequest
 from jfmerge.pipeline.result import AnyResult
 from jfmerge.records.timing import StageTimes
+from jfmerge.store.bulk_io import in_background
 from jfmerge.store.locks import SILENCE_SECONDS
 from jfmerge.store.permissions import OPEN, OWNER_ONLY, Readers
 
@@ -65,6 +66,7 @@ class Attempt:
         self._times: dict[str, StageTimes] = {}
         self._total = StageTimes()
         self._stage: str | None = None
+        self._writing: list[Future[None]] = []
         self._runs, self._start = count(1), time.perf_counter()
 
     def begin(self) -> None:
@@ -109,6 +111,7 @@ class Attempt:
             if error is None:
                 self.note(state="ok", stage=None, waiting=None, ended=time.time())
                 return
+            self._finish_writing()
             if self.folder is not None and self.folder.is_lost:
                 self.folder, self.log = None, JobLog(None)
             record = self.record = self.record.failed_with(error)
@@ -119,6 +122,9 @@ class Attempt:
 
     def close(self) -> None:
         """Lets go of the folder without ending the job."""
+        with self._noting:
+            self._finish_writing()
+            self.folder = None
         self._holding.close()
 
     def note(self, **changes: Any) -> None:
@@ -127,8 +133,11 @@ class Attempt:
             times = self._total
             changes |= {"seconds": times.seconds, "resumed": times.resumed()}
             self.record = replace(self.record, heartbeat=time.time(), **changes)
-            if self.folder is not None:
-                write_record(self.folder, self.record, "state" in changes or self.record.has_ended)
+            if self.folder is not None and ("state" in changes or self.record.has_ended):
+                self._finish_writing()
+                write_record(self.folder, self.record)
+            elif self.folder is not None:
+                self._write_soon(self.folder)
             self._on_change(self.record)
 
     def timed(self, task: str, times: StageTimes, stage: str | None) -> None:
@@ -176,7 +185,25 @@ class Attempt:
     def _on_heartbeat(self) -> None:
         with self._noting:
             if self.folder is not None and self.record.state == "running":
-                write_record(self.folder, replace(self.record, heartbeat=time.time()), False)
+                self._write_soon(self.folder)
+
+    def _write_soon(self, folder: OutputFolder) -> None:
+        """Begins to write the record as it will be by then, unless such a write is still to begin.
+
+        Replacing a file waits for the disk, which may be busy with the store, and the job must not.
+        """
+        before = self._writing = [each for each in self._writing if not each.done()]
+
+        def write() -> None:
+            wait(before)
+            write_record(folder, replace(self.record, heartbeat=time.time()), False)
+
+        if len(before) < 2:
+            self._writing = [*before, in_background(write)]
+
+    def _finish_writing(self) -> None:
+        with self._noting:
+            wait(self._writing)
 
 
 def run_here(

@@ -130,7 +130,7 @@ def _run(
         advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
         raise TooLargeError(f"{error}; {advice}give it more memory") from error
     finally:
-        if with_fulls:
+        if with_fulls and not POOL.serves_many_jobs:
             # Files are written next, with arrays that cannot use what the pool has cached.
             POOL.release(keep_a_few=True)
 

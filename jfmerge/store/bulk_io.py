@@ -63,26 +63,29 @@ def _transfer(
 
 
 def map_in_threads(
-    function: Callable[[Item], Value], items: Iterable[Item], rows: int
+    function: Callable[[Item], Value], items: Iterable[Item], rows: int, most: int = _MOST_THREADS
 ) -> list[Value]:
     """Returns `function` of each item, in order. When it returns or raises, no call is running.
 
     `rows` is the length of the arrays that the calls work on. For short ones no threads are used,
-    since they would cost more than they save.
+    since they would cost more than they save. At `most` so many are used.
     """
-    threads = min(thread_count(), _MOST_THREADS) if rows >= _LEAST_ROWS else 1
+    threads = min(thread_count(), most) if rows >= _LEAST_ROWS else 1
     return share_out(function, items, threads)
 
 
 def map_slices(
-    function: Callable[[slice], Value], rows: int, size: int = _SLICE_ROWS
+    function: Callable[[slice], Value],
+    rows: int,
+    size: int = _SLICE_ROWS,
+    most: int = _MOST_THREADS,
 ) -> list[Value]:
     """Returns `function` of consecutive slices of so many rows, as `map_in_threads` does.
 
     There is one slice even of no rows.
     """
     starts = range(0, max(rows, 1), size)
-    return map_in_threads(function, (slice(at, min(at + size, rows)) for at in starts), rows)
+    return map_in_threads(function, (slice(at, min(at + size, rows)) for at in starts), rows, most)
 
 
 def share_out(

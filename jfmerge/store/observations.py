@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import raise_on_shortage
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.atomic import replacing
@@ -371,7 +372,8 @@ class Store:
                 count = sum(end - start for start, end in ranges)
                 parts.append((stored, entries[index], ranges, offset, slice(total, total + count)))
                 total += count
-            rows = {name: np.empty(total, COLUMNS[name]) for name in COLUMNS if name in names}
+            kinds = {name: kind for name, kind in COLUMNS.items() if name in names}
+            rows = {name: POOL.empty_for_files(total, kind) for name, kind in kinds.items()}
 
             def fill(name: str) -> None:
                 column = rows[name]

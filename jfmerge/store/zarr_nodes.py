@@ -16,12 +16,14 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import NO_ROOM, InputError, ResourceError, resource_shortage
 from jfmerge.records.arrays import U8
 from jfmerge.store.bulk_io import map_in_threads, read_at, write_at
@@ -270,11 +272,12 @@ class ArrayWriter:
         with self._shard.open("r+b" if self._checksums else "wb", buffering=0) as shard:
             # A few at a time, which are then still in the processor's cache when they are written.
             for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
-                position, buffers = len(self._checksums) * stride, []
-                for chunk in chunks[first : first + _CHUNKS_AT_ONCE]:
-                    self._checksums.append(checksum := crc(chunk))
-                    buffers += [chunk, _crc_bytes(checksum)]
-                write_at(shard.fileno(), buffers, position)
+                position, own = (
+                    len(self._checksums) * stride,
+                    chunks[first : first + _CHUNKS_AT_ONCE],
+                )
+                self._checksums += (checksums := list(map(crc, own)))
+                write_at(shard.fileno(), _in_turn(own, np.array(checksums, "<u4")), position)
             write_at(shard.fileno(), [index], len(self._checksums) * stride)
 
     def _document(self) -> Json:
@@ -334,7 +337,7 @@ class StoredArray:
                     self._read_chunks(shard, first, scratch[: (chunks - first) * self._chunk_bytes])
 
     def read(self) -> NDArray[Any]:
-        values = np.empty(self._shape, self._dtype)
+        values = POOL.empty_for_files(math.prod(self._shape), self._dtype).reshape(self._shape)
         self.read_into(values, [(0, len(values))])
         return values
 
@@ -374,14 +377,13 @@ class StoredArray:
 
     def _read_chunks(self, shard: BinaryIO, first: int, out: U8) -> None:
         chunks = out.reshape(-1, self._chunk_bytes)
-        stored = np.zeros((len(chunks), 1), "<u4")
-        buffers = [buffer for pair in zip(chunks, stored, strict=True) for buffer in pair]
+        buffers = _in_turn(chunks, stored := np.zeros(len(chunks), "<u4"))
         if not read_at(shard.fileno(), buffers, first * (self._chunk_bytes + _CRC_BYTES)):
             raise UnusableStoreError(f"{self._shard} was truncated or altered")
         listed = self._checksums[first : first + len(chunks)]
-        if stored[:, 0].tolist() == listed and crc(out) == joined_crc(listed, self._chunk_bytes):
+        if stored.tolist() == listed and crc(out) == joined_crc(listed, self._chunk_bytes):
             return
-        for number, (chunk, behind) in enumerate(zip(chunks, stored.flat, strict=True), first):
+        for number, (chunk, behind) in enumerate(zip(chunks, stored, strict=True), first):
             if not crc(chunk) == behind == self._checksums[number]:
                 raise UnusableStoreError(
                     f"chunk {number} of {self._shard} was altered (wrong checksum)"
@@ -425,6 +427,11 @@ def _shard_index(chunks: int, chunk_bytes: int) -> bytes:
     index[:, 0] *= np.arange(chunks, dtype=np.uint64)
     data = index.tobytes()
     return data + _crc_bytes(crc(data))
+
+
+def _in_turn(chunks: Iterable[Any], checksums: NDArray[Any]) -> list[Any]:
+    """Returns the buffers of a run of chunks as a shard has them, each followed by its checksum."""
+    return [*chain.from_iterable(zip(chunks, checksums.reshape(-1, 1), strict=True))]
 
 
 def _bytes_of(values: NDArray[Any]) -> U8:

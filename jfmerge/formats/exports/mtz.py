@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jfmerge import __version__
+from jfmerge.compute.host_pool import POOL
 from jfmerge.errors import InputError
 from jfmerge.formats import mtz as layout
 from jfmerge.formats.checks import cell_of_axes, unit
@@ -34,6 +35,8 @@ Column = tuple[str, str, NDArray[Any]]
 
 _RECORD = 80
 _ROWS_AT_ONCE = 1 << 16
+# A file takes one write at a time, and further threads would spin while they wait for it.
+_WRITERS = 4
 
 
 def write_merged_mtz(path: Path, merged: MergedReflections) -> None:
@@ -264,19 +267,22 @@ def write_table(
     `order` must bring equal indices together. `blocks` has the bytes of each batch's numbers, which
     gemmi could be given only one by one.
     """
-    width = 3 + len(columns)
+    width, is_in_order = 3 + len(columns), bool((order[1:] > order[:-1]).all())
     with Path(path).open("wb", buffering=0) as file:
 
         def write_slice(part: slice) -> F32:
             rows = order[part]
-            by_column = np.empty((width, len(rows)), np.float32)
-            by_column[:3] = hkl.take(rows, axis=0).T
-            for own, values in zip(by_column[3:], columns, strict=True):
-                own[:] = values.take(rows)
-            write_at(file.fileno(), [by_column.T.copy()], _RECORD + 4 * width * part.start)
+            space = POOL.empty_for_files(2 * width * len(rows), np.float32).reshape(2, -1)
+            by_column, by_row = space[0].reshape(width, -1), space[1].reshape(-1, width)
+            for own, values in zip([by_column[:3].T, *by_column[3:]], [hkl, *columns], strict=True):
+                own[:] = values[part] if is_in_order else values.take(rows, axis=0)
+            by_row[:] = by_column.T
+            write_at(file.fileno(), [by_row], _RECORD + 4 * width * part.start)
             return _extremes(by_column, mtz.cell)
 
-        extremes = map_slices(write_slice, len(order), _ROWS_AT_ONCE) if len(order) else []
+        extremes = (
+            map_slices(write_slice, len(order), _ROWS_AT_ONCE, _WRITERS) if len(order) else []
+        )
         mtz.set_data(np.concatenate([np.zeros((0, width), np.float32), *extremes]))
         opening, headers = _resized(mtz, len(order))
         if blocks is not None:
