@@ -16,6 +16,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.compute.threads import available_cores
 from jfmerge.records.arrays import U8
 
@@ -78,7 +79,7 @@ class Transfers:
         if sum(array.nbytes for array in arrays) <= _PART_BYTES:
             return [cupy.asnumpy(array) for array in arrays]
         sources = [cupy.ascontiguousarray(array) for array in arrays]
-        copies = [np.empty(array.shape, array.dtype) for array in arrays]
+        copies = [POOL.empty_for_files(x.size, x.dtype).reshape(x.shape) for x in arrays]
         pairs = zip(sources, copies, strict=True)
         self._in_threads(self._fetch, [x for on, to in pairs for x in _parts(on.data.ptr, to)])
         return copies
