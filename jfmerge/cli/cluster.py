@@ -112,9 +112,10 @@ def cluster(
     from jfmerge.cluster.launch import ClusterPlan, serve_cluster
     from jfmerge.cluster.local_workers import plan_workers
 
+    planned = plan_workers(device or "auto", workers, cpu_workers, options)
     plan = ClusterPlan(
         network=network,
-        workers=plan_workers(device or "auto", workers, cpu_workers, options),
+        workers=planned.with_pairs() if workers is None else planned,
         slurm=slurm_options,
         worker_timeout=worker_timeout,
         state=state,

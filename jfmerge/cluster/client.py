@@ -183,7 +183,7 @@ def open_cluster(placement: Placement) -> Iterator[Cluster]:
         if placement.scheduler is not None:
             yield stack.enter_context(connect(placement.scheduler, placement.tls))
         else:
-            device, workers = local_device(placement.device), placement.workers or 1
+            device, workers = local_device(placement.device), placement.workers
             yield Cluster(stack.enter_context(local_cluster(device, workers)))
 
 

@@ -15,7 +15,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -29,10 +29,10 @@ from jfmerge.cluster.folders import preload_file, private_scratch
 from jfmerge.cluster.network import LOCAL_HOST, is_loopback
 from jfmerge.cluster.security import OwnerOnly, owners_are_known
 from jfmerge.cluster.watchdog import Watchdog, patient_tcp
-from jfmerge.cluster.worker_options import BESIDE_GPU, WorkerOptions
+from jfmerge.cluster.worker_options import BESIDE_GPU, CARD_PREFIX, WorkerOptions
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.hardware import gpu_problem, visible_gpus
-from jfmerge.compute.nvidia import cores_near, has_nvidia_card
+from jfmerge.compute.nvidia import cores_near, has_nvidia_card, shareable_bytes
 from jfmerge.errors import JfmergeError, ResourceError, first_cause
 from jfmerge.pipeline.interrupts import interrupts_held
 from jfmerge.records.checks import check_choice, check_range
@@ -48,6 +48,8 @@ LOOPBACK: dict[str, Any] = {
 """Arguments of a `LocalCluster`, whose HTTP servers would otherwise bind every interface."""
 
 _START_SECONDS = 120
+# Room for four jobs of several blocks, and for two contexts.
+_BYTES_FOR_A_PAIR = 30 << 30
 _FIRST_PAUSE = 1
 _LONGEST_PAUSE = 600
 # Names must differ, but two containers can have the same host name and process number.
@@ -77,6 +79,18 @@ class WorkerPlan:
     """Entries of CUDA_VISIBLE_DEVICES."""
     cpu_workers: int
     options: WorkerOptions
+    paired: Sequence[str] = ()
+    """Those of `gpus` that get a second worker."""
+
+    def with_pairs(self) -> "WorkerPlan":
+        """Returns the plan with a second worker on each large card, if there are cores for them.
+
+        A queue of jobs is held up by a worker's interpreter lock long before its card is busy.
+        """
+        if not self.options.allow_pairs_on(len(self.gpus)):
+            return self
+        large = [gpu for gpu in self.gpus if shareable_bytes(gpu) >= _BYTES_FOR_A_PAIR]
+        return replace(self, paired=large)
 
 
 def plan_workers(
@@ -165,12 +179,13 @@ def nanny_arguments(plan: WorkerPlan, common: dict[str, Any]) -> list[dict[str, 
     gpu_workers = [
         worker("gpu", number, gpu)
         | {
-            "resources": {"GPU": 1},
+            "resources": {"GPU": 1}
+            | ({f"{CARD_PREFIX}{name}-{gpu}": 1} if gpu in plan.paired else {}),
             "preload": [*common["preload"], "dask_cuda.initialize"],
             "preload_argv": ["--create-cuda-context"],
             "plugins": [_BindToCores(cores)] if (cores := cores_near(gpu)) else [],
         }
-        for number, gpu in enumerate(plan.gpus)
+        for number, gpu in enumerate([*plan.gpus, *plan.paired])
     ]
     return gpu_workers + [
         worker("cpu", number, "") | {"resources": {BESIDE_GPU: 1} if plan.gpus else None}
@@ -288,13 +303,15 @@ async def first_completed(*awaitables: Awaitable[object]) -> None:
 
 @contextmanager
 def local_cluster(
-    device: DeviceName, workers: int, cpu_workers: int | None = None
+    device: DeviceName, workers: int | None, cpu_workers: int | None = None
 ) -> Iterator[Client]:
     """Gives a client of a new cluster that admits only this user, and closes it afterwards.
 
     GPU workers get the default number of CPU workers beside them, unless `cpu_workers` is given.
+    Without `workers`, it has those that a plain `jfmerge cluster` starts for one card.
     """
-    plan = plan_workers(device, workers, cpu_workers, WorkerOptions())
+    plan = plan_workers(device, workers or 1, cpu_workers, WorkerOptions())
+    plan = plan if workers else plan.with_pairs()
     with dask.config.set(_UNWATCHED | patient_tcp()), ExitStack() as stack:
         # Dask cannot close a cluster that is starting.
         with interrupts_held(at_most=1):

@@ -232,7 +232,7 @@ class JobSchedulerPlugin(SchedulerPlugin):
             # The job began on a GPU and keeps its device, but `auto` now leads to CPU workers.
             found.stop(SubmitAgain())
             return None
-        peers = len(registry.offered(device or "cpu"))
+        peers = len(registry.one_for_each_card(registry.offered(device or "cpu")))
         if (assignment := await found.start_task(key, address, note)) is None:
             return None
         return Permit(
@@ -246,7 +246,7 @@ class JobSchedulerPlugin(SchedulerPlugin):
         """
         own, running = self._registry.known_as(address), self._scheduler.running
         able = {worker.address for worker in running}.intersection(self._registry.offered(device))
-        return sorted(able, key=lambda each: (each < own, each))
+        return self._registry.one_for_each_card(sorted(able, key=lambda each: (each < own, each)))
 
     def should_move(self, address: str, needed: int, memory: dict[str, Any]) -> bool:
         """Returns whether another worker has room for a step that other processes hold up here."""

@@ -17,12 +17,15 @@ BESIDE_GPU = "jfmerge-beside-gpu"
 
 It shows that the cluster is meant to have a GPU, also while its GPU workers start or are down.
 """
+CARD_PREFIX = "jfmerge-card-"
+"""The two workers that one command has started on a card have a Dask resource that begins so."""
 MOST_SECONDS = 1e9
 
 _MOST_THREADS = 32
 # One computes while the other reads or writes. More only contend for the interpreter lock.
 _JOBS_AT_ONCE = 2
 _CORES_FOR_A_CPU_WORKER = 4
+_CORES_FOR_A_PAIR = 12
 _LEAST_CPU_WORKERS, _MOST_CPU_WORKERS = 2, 4
 
 # The numbers of mallopt's parameters in glibc.
@@ -56,6 +59,12 @@ class WorkerOptions:
         cores = self.cores or available_cores()
         by_cores = min(max(cores // _CORES_FOR_A_CPU_WORKER, _LEAST_CPU_WORKERS), _MOST_CPU_WORKERS)
         return min(max(by_cores, gpu_workers), cores // 2) if gpu_workers else 0
+
+    def allow_pairs_on(self, cards: int) -> bool:
+        """Returns whether each card may get two workers. They would double a worker's limits."""
+        variables = map(os.environ.get, ("JFMERGE_MEMORY_LIMIT", "JFMERGE_JOBS"))
+        is_limited = any([self.memory_limit, self.jobs_per_worker, *variables])
+        return not is_limited and (self.cores or available_cores()) >= _CORES_FOR_A_PAIR * cards
 
     def environment(self, workers: int) -> dict[str, str]:
         """Returns the variables for a worker, on a machine where so many workers merge.

@@ -16,7 +16,7 @@ from typing import Any
 from distributed import Scheduler
 
 from jfmerge.cluster.compatibility import PLENTY, ROLES, cluster_versions, resource_name
-from jfmerge.cluster.worker_options import BESIDE_GPU
+from jfmerge.cluster.worker_options import BESIDE_GPU, CARD_PREFIX
 from jfmerge.compute.device import DeviceName
 
 # How long a worker that has joined may take to announce itself.
@@ -69,6 +69,15 @@ class WorkerRegistry:
     def offered(self, role: str) -> list[str]:
         """Returns the addresses of the workers on which Dask may place tasks of this role."""
         return self._offers[role]
+
+    def one_for_each_card(self, addresses: Iterable[str]) -> list[str]:
+        """Leaves out the later worker of each pair. Blocks would gain nothing by going to both."""
+        first: dict[str, str] = {}
+        for address in addresses:
+            resources = getattr(self._scheduler.workers.get(address), "resources", ())
+            card = next((name for name in resources if name.startswith(CARD_PREFIX)), address)
+            first.setdefault(card, address)
+        return list(first.values())
 
     def has_worker_for(self, role: str) -> bool:
         """Returns whether a worker that is neither paused nor retiring is offered the role."""

@@ -63,6 +63,29 @@ def _slices(nvml: Any, card: Any) -> list[str] | None:
     return slices
 
 
+def shareable_bytes(gpu: str) -> int:
+    """Returns the memory of the card that an entry of CUDA_VISIBLE_DEVICES names.
+
+    It is 0 for a MIG slice, for a card that admits only one process, and where NVML does not tell.
+    CUDA may number the cards otherwise than NVML does, so for a number this is the least of all.
+    """
+    with _nvml() as nvml:
+        if nvml is not None and not gpu.startswith("MIG-"):
+            cards = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+            return min(
+                (
+                    nvml.nvmlDeviceGetMemoryInfo(card).total
+                    if _slices(nvml, card) is None
+                    and nvml.nvmlDeviceGetComputeMode(card) == nvml.NVML_COMPUTEMODE_DEFAULT
+                    else 0
+                    for card in cards
+                    if gpu.isdecimal() or nvml.nvmlDeviceGetUUID(card).startswith(gpu)
+                ),
+                default=0,
+            )
+    return 0
+
+
 def memory_by_process(uuid: UUID) -> dict[int, int]:
     """Returns the bytes that each process takes on a card or slice, by pid, if NVML tells."""
     for prefix in ("GPU", "MIG"):

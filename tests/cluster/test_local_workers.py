@@ -3,15 +3,17 @@
 import logging
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import jfmerge
 from jfmerge import ResourceError
 from jfmerge.cluster import local_workers
-from jfmerge.cluster.local_workers import nanny_arguments, plan_workers
+from jfmerge.cluster.local_workers import WorkerPlan, nanny_arguments, plan_workers
 from jfmerge.cluster.scheduler_plugin import JobSchedulerPlugin
 from jfmerge.cluster.worker_options import BESIDE_GPU, WorkerOptions
+from jfmerge.cluster.worker_registry import WorkerRegistry
 from jfmerge.compute import hardware, nvidia
 from tests.cluster.hooks import plain_cluster
 
@@ -24,6 +26,8 @@ class Nvml:
 
     class NVMLError(Exception):
         pass
+
+    NVML_COMPUTEMODE_DEFAULT = 0
 
     def __init__(self, cards):
         self.cards = cards
@@ -53,6 +57,12 @@ class Nvml:
 
     def nvmlDeviceGetMigMode(self, card):
         return [int(self.found(self.cards[card] is not None))] * 2
+
+    def nvmlDeviceGetMemoryInfo(self, card):
+        return SimpleNamespace(total=(16 if "small" in card else 80) << 30)
+
+    def nvmlDeviceGetComputeMode(self, card):
+        return 3 if "exclusive" in card else self.NVML_COMPUTEMODE_DEFAULT
 
     def nvmlDeviceGetMaxMigDeviceCount(self, card):
         return 7
@@ -88,6 +98,33 @@ def test_each_slice_gets_a_worker_with_cpu_workers_beside_them(monkeypatch):
     assert plan_workers("gpu", None, 0, WorkerOptions()).cpu_workers == 0
     with pytest.raises(ResourceError, match="there are 5 workers for 4"):
         plan_workers("gpu", 5, None, WorkerOptions())
+
+
+def test_a_large_card_gets_two_workers_of_which_one_takes_a_job_s_blocks(monkeypatch):
+    cards = dict.fromkeys(["GPU-large", "GPU-small", "GPU-exclusive"]) | {"GPU-a": {0: "MIG-1"}}
+    monkeypatch.setitem(sys.modules, "pynvml", Nvml(cards))
+    for name in ("JFMERGE_MEMORY_LIMIT", "JFMERGE_JOBS"):
+        monkeypatch.delenv(name, raising=False)
+
+    def plan(gpus=("GPU-large", "GPU-small", "GPU-exclusive", "MIG-1"), cores=48, **options):
+        return WorkerPlan(gpus, 0, WorkerOptions(cores=cores, **options)).with_pairs()
+
+    assert plan().paired == ["GPU-large"]
+    for alone in (plan(cores=47), plan(memory_limit="9GiB"), plan(jobs_per_worker=1), plan(["0"])):
+        assert not alone.paired
+    started = {each["name"]: each for each in nanny_arguments(plan(), {"preload": []})}
+    names = list(started)
+    assert [started[name]["env"]["CUDA_VISIBLE_DEVICES"] for name in names[::4]] == [
+        "GPU-large"
+    ] * 2
+    workers = {name: SimpleNamespace(resources=each["resources"]) for name, each in started.items()}
+    registry = WorkerRegistry(SimpleNamespace(workers=workers), 0)
+    assert registry.one_for_each_card(names) == names[:4]
+    assert registry.one_for_each_card(names[::-1]) == names[:0:-1]
+    monkeypatch.setitem(sys.modules, "pynvml", Nvml({"GPU-large": None}))
+    assert plan(["0"]).paired == ["0"]
+    monkeypatch.setenv("JFMERGE_MEMORY_LIMIT", "9GiB")
+    assert not plan(["0"]).paired
 
 
 def test_cpu_workers_do_not_stand_in_for_the_gpu_workers_beside_them(partials, tmp_path):
