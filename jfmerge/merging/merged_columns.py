@@ -19,9 +19,8 @@ from jfmerge.records.merged import MergedReflections
 
 
 class _Written(NamedTuple):
-    """The columns of `MergedReflections`, with `hkl` flat."""
+    """The columns of `MergedReflections`, with `hkl` flat. The doubles come first."""
 
-    hkl: I16
     d: F64
     intensity: F64
     sigma: F64
@@ -35,33 +34,53 @@ class _Written(NamedTuple):
     amplitude_sigma_plus: F64
     amplitude_minus: F64
     amplitude_sigma_minus: F64
-    free_flag: U8
+    hkl: I16
     observations: I32
     epsilon: U8
     centric: U8
     on_ice_ring: U8
 
 
-WRITTEN_BYTES = row_bytes(_Written) + 7
+class _Sent(NamedTuple):
+    """The columns joined by type, since a few large copies are much faster than many."""
+
+    doubles: F64
+    hkl: I16
+    observations: I32
+    flags: U8
+    free_flag: U8
+
+
+_DOUBLES, _FLAGS = _Written._fields.index("hkl"), 3
+WRITTEN_BYTES = row_bytes(_Written) + 8
 """The most bytes for each reflection that `merged_reflections` holds."""
 
 
 def merged_reflections(table: MergedTable, prior: Prior, wavelength: float) -> MergedReflections:
     """Returns the table in host memory, sorted by index. Both Friedel mates share the prior."""
     device, crystal, count = table.data.device, table.data.crystal, len(table.data)
-    out = device.empty_record(_Written, count)._replace(hkl=device.empty(3 * count, np.int16))
+    kinds = (_DOUBLES, np.float64), (3, np.int16), (1, np.int32), (_FLAGS, np.uint8)
+    joined = [device.empty(each * count, kind) for each, kind in kinds]
+    out = _split(*joined)
     of_prior = device.upload_record(prior.curve), prior.form, device.upload(moment_table())
     _fill_columns(device, count, table.by_index, table.columns, table.mates, *of_prior, out)
-    flags = new_free_flags(device, table.data.symmetry, out.hkl)
-    out = device.download_record(out._replace(free_flag=flags))
+    free_flag = new_free_flags(device, table.data.symmetry, out.hkl)
+    *joined, free_flag = device.download_record(_Sent._make([*joined, free_flag]))
+    out = _split(*joined)
     columns: dict[str, Any] = out._asdict() | {
         "hkl": out.hkl.reshape(-1, 3),
+        "free_flag": free_flag,
         "centric": out.centric.view(bool),
         "on_ice_ring": out.on_ice_ring.view(bool),
     }
     return MergedReflections(
         space_group=crystal.space_group, cell=crystal.cell, wavelength=wavelength, **columns
     )
+
+
+def _split(doubles: F64, hkl: I16, observations: I32, flags: U8) -> _Written:
+    columns = *doubles.reshape(_DOUBLES, -1), hkl, observations, *flags.reshape(_FLAGS, -1)
+    return _Written._make(columns)
 
 
 @ItemKernel

@@ -13,7 +13,7 @@ from math import cos, expm1, inf, pi, prod, sqrt
 
 import numpy as np
 
-from jfmerge.compute.device import Device
+from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.falloff import Falloff, Normalised
 from jfmerge.merging.intensities import Intensities
@@ -32,6 +32,8 @@ _HIGH_PEAKS, _CANDIDATES = 300, 8
 # Even, so that half a cell is a grid point.
 _GRID_SIZES = sorted(factor << power for factor in (4, 6, 10, 18, 30) for power in range(12))
 _CORNERS = np.array(list(product((-1, 0, 1), repeat=3)))
+# The steps to the points before and after one, as (coordinate, side, axis, 1).
+_NEIGHBOURS = np.stack([-np.eye(3, dtype=int), np.eye(3, dtype=int)], axis=1)[..., None]
 _EXTREME_SCALE, _EXTREME_POWER = 0.06789, 3.5628
 _MAX_P_VALUE = 0.01
 # The p-value knows nothing of the number of reflections, and a few give high peaks by chance.
@@ -70,7 +72,8 @@ def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
         return None
     sample = falloff.normalised(data, device.xp.arange(first, stop, dtype=np.int32))
     reach = index_reach(crystal.cell, limit)
-    positions = _local_maxima(device, _patterson_map(data, sample, reach, shape), shape)
+    grid = _patterson_map(crystal, device.download_record(sample), reach, shape)
+    positions = _local_maxima(grid, shape)
     distances = _distances(crystal, positions)
     far = np.flatnonzero(distances > _MIN_DISTANCE)[:_CANDIDATES]
     if len(far) == 0:
@@ -100,8 +103,8 @@ def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     )
 
 
-def interference(copies: F64, first: int, stop: int, key: int) -> float:
-    """For kernels: returns cos 2π h·t, averaged over some rows of the flat (n, 3) copies of t."""
+def _interference(copies: F64, first: int, stop: int, key: int) -> float:
+    """Returns cos 2π h·t, averaged over some rows of the flat (n, 3) copies of t."""
     h, k, l = unpack_index(key)
     total = 0.0
     for n in range(first, stop):
@@ -121,7 +124,7 @@ def _peak_terms(
     """Gives P(t), P(0) with the origin peak, the variance of P(t), Σ w, and Σ w cos² 2π h·t."""
     position = i // sample.key.size
     j = i - position * sample.key.size
-    wave = interference(copies, position * each, (position + 1) * each, int(sample.key[j]))
+    wave = _interference(copies, position * each, (position + 1) * each, int(sample.key[j]))
     weight, value = _weight(sample, j), float(sample.value[j])
     variance = 1.0 + sample.centric[j] + sample.noise[j] * sample.noise[j]
     squared = weight * wave * wave
@@ -142,23 +145,21 @@ def _grid(crystal: Crystal, highest: float) -> tuple[float, list[int]]:
     return limit, [_GRID_SIZES[bisect_left(_GRID_SIZES, each)] for each in least]
 
 
-def _patterson_map(
-    data: Intensities, sample: Normalised, reach: list[int], shape: list[int]
-) -> F32:
+def _patterson_map(crystal: Crystal, sample: Normalised, reach: list[int], shape: list[int]) -> F32:
     """Returns half of the centrosymmetric map, with a plane more at either end of x.
 
-    A Fourier sum along each axis is a matrix product. At this size that is as fast as an FFT, and
-    needs no plan and no further library.
+    A Fourier sum along each axis is a matrix product, which at this size is as fast as an FFT. The
+    host makes the map, in less time than a card would need to load cuBLAS.
     """
-    device, rotations, (h, k, l), (x, y, z) = data.device, data.symmetry.rotations, reach, shape
-    terms = device.zeros((2 * h + 1) * (2 * k + 1) * (l + 1), np.complex64)
-    _place_terms(device, len(sample.key), sample, rotations, h, k, l, terms.view(np.float32))
-    along_x = device.upload(_waves(x, -h, h).take(np.arange(-1, x // 2 + 2), axis=0))
-    terms = along_x.reshape(-1, 2 * h + 1) @ terms.reshape(2 * h + 1, -1)
-    terms = device.upload(_waves(y, -k, k)).reshape(y, -1) @ terms.reshape(-1, 2 * k + 1, l + 1)
+    cpu, (h, k, l), (x, y, z) = get_device("cpu"), reach, shape
+    terms = cpu.zeros((2 * h + 1) * (2 * k + 1) * (l + 1), np.complex64)
+    rotations = cpu.upload(crystal.symmetry.rotations)
+    _place_terms(cpu, len(sample.key), sample, rotations, h, k, l, terms.view(np.float32))
+    terms = _waves(x, -h, h).take(np.arange(-1, x // 2 + 2), axis=0) @ terms.reshape(2 * h + 1, -1)
+    terms = _waves(y, -k, k) @ terms.reshape(-1, 2 * k + 1, l + 1)
     # The real part of a product, with complex numbers as pairs.
-    along_z = device.upload(_waves(z, 0, l).conj().view(np.float32)).reshape(z, -1)
-    return (terms.reshape(-1).view(np.float32).reshape(-1, 2 * (l + 1)) @ along_z.T).reshape(-1)
+    along_z = _waves(z, 0, l).conj().view(np.float32)
+    return (terms.view(np.float32).reshape(-1, 2 * (l + 1)) @ along_z.T).reshape(-1)
 
 
 @lru_cache(maxsize=16)
@@ -184,21 +185,21 @@ def _place_terms(
             terms[2 * at] = 2.0 * excess if r > 0 else excess
 
 
-def _local_maxima(device: Device, grid: F32, shape: list[int]) -> F64:
+def _local_maxima(grid: F32, shape: list[int]) -> F64:
     """Returns the (n, 3) fractional positions of the highest peaks, in that order, each from a
     parabola along every axis.
     """
-    _, y, z = shape
-    is_peak = device.empty(len(grid), np.uint8)
-    _mark_peaks(device, len(grid), grid, y, z, is_peak)
-    peaks = device.where(is_peak)
-    found = device.empty(4 * len(peaks), np.float64)
-    _refine_peaks(device, len(peaks), peaks, grid, y, z, found)
-    found = device.download(found).reshape(-1, 4)
-    high = np.arange(len(found))
-    if len(found) > _HIGH_PEAKS:
-        high = found[:, 0].argpartition(-_HIGH_PEAKS)[-_HIGH_PEAKS:]
-    return found[high[(-found[high, 0]).argsort(kind="stable")], 1:] / shape
+    cpu, (_, y, z) = get_device("cpu"), shape
+    is_peak = cpu.empty(len(grid), np.uint8)
+    _mark_peaks(cpu, len(grid), grid, y, z, is_peak)
+    peaks = np.flatnonzero(is_peak.view(bool))
+    if len(peaks) > _HIGH_PEAKS:
+        peaks = peaks[grid[peaks].argpartition(-_HIGH_PEAKS)[-_HIGH_PEAKS:]]
+    peaks, sides = peaks[(-grid[peaks]).argsort(kind="stable")], (len(grid) // (y * z), y, z)
+    place = np.array(np.unravel_index(peaks, sides))
+    beside = np.ravel_multi_index(tuple(place[:, None, None] + _NEIGHBOURS), sides, mode="wrap")
+    rise, fall = grid[peaks].astype(np.float64) - grid[beside]
+    return ((place + (rise - fall) / (2 * (rise + fall))).T - (1, 0, 0)) / shape
 
 
 @ItemKernel
@@ -206,37 +207,16 @@ def _mark_peaks(i: int, grid: F32, along_y: int, along_z: int, is_peak: U8) -> N
     plane, height = along_y * along_z, float(grid[i])
     found = i >= plane and i < grid.size - plane
     found = found and height >= grid[i - plane] and height > grid[i + plane]
-    if found:
-        _, before, after = _neighbours(grid, i, along_z, along_y)
-        found = height >= before and height > after
-    if found:
-        _, before, after = _neighbours(grid, i, 1, along_z)
-        found = height >= before and height > after
+    found = found and _is_highest(grid, i, along_z, along_y) and _is_highest(grid, i, 1, along_z)
     is_peak[i] = 1 if found else 0
 
 
-@ItemKernel
-def _refine_peaks(n: int, peaks: I32, grid: F32, along_y: int, along_z: int, found: F64) -> None:
-    """Gives the height of each peak, and its x, y and z in grid points."""
-    i, plane = int(peaks[n]), along_y * along_z
-    found[4 * n] = grid[i]
-    found[4 * n + 1] = _vertex(grid, i, plane, grid.size // plane) - 1.0
-    found[4 * n + 2] = _vertex(grid, i, along_z, along_y)
-    found[4 * n + 3] = _vertex(grid, i, 1, along_z)
-
-
-def _neighbours(grid: F32, i: int, stride: int, points: int) -> tuple[int, float, float]:
-    """Returns the place of a point along a periodic axis, and the values before and after it."""
+def _is_highest(grid: F32, i: int, stride: int, points: int) -> bool:
+    """Returns whether a point lies above its neighbours along a periodic axis."""
     place = i // stride % points
     before = i + stride * (points - 1 if place == 0 else -1)
     after = i + stride * (1 - points if place == points - 1 else 1)
-    return place, float(grid[before]), float(grid[after])
-
-
-def _vertex(grid: F32, i: int, stride: int, points: int) -> float:
-    place, before, after = _neighbours(grid, i, stride, points)
-    rise, fall = grid[i] - before, grid[i] - after
-    return place + (rise - fall) / (2.0 * (rise + fall))
+    return float(grid[i]) >= float(grid[before]) and float(grid[i]) > float(grid[after])
 
 
 def _centrings(crystal: Crystal) -> F64:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import frexp, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import CountKernel, ItemKernel, SumKernel
+from jfmerge.compute.kernel import CountKernel, ItemKernel, SumKernel, binary_exponent
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.rejection_codes import (
     CODES,
@@ -24,6 +24,8 @@ from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import CLIPPED
 
 _STRONG = 6.0
+# The codes that a full can have, in the order of `_code_terms`.
+_CODES_OF_FULLS = [KEPT, OUTSIDE_RESOLUTION, SYSTEMATICALLY_ABSENT, OUTLIER, WILSON_OUTLIER]
 
 
 class RejectionCounts(NamedTuple):
@@ -62,7 +64,7 @@ def cut_block(weighted: WeightedBlock, max_inverse_d2: float) -> WeightedBlock:
 
 def _counting_bytes(weighted: WeightedBlock) -> int:
     block = weighted.block
-    return len(block.unique) * (4 + block.device.group_bytes) + block.by_frame.sum_bytes(2)
+    return block.device.sum_bytes(len(block.unique), 1, 14) + block.by_frame.sum_bytes(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +81,15 @@ class RejectionMap:
 def count_rejections(weighted: WeightedBlock) -> tuple[RejectionCounts, RejectionMap | None]:
     """Returns the block's counts, and its map of outliers if the input has detector positions."""
     block, weights = weighted.block, weighted.weights
-    by_code = block.device.group_by(weights.rejection.astype(np.int32), CODES)
-    sums = _code_terms(by_code, block.fulls, block.unique, weights, weighted.means)
-    rows, fulls, clipped, strong, discordant = sums.astype(np.int64)
-    del by_code
-    deviation, total = _frame_terms(block.by_frame, block.unique, weights, weighted.means)
-    absences, pairs = int(strong[SYSTEMATICALLY_ABSENT]), int(discordant[KEPT]) // 2
-    counts = RejectionCounts(rows, fulls, int(clipped[KEPT]), absences, pairs, deviation, total)
-    return counts, map_rejections(weighted)
+    given = block.unique, weights, weighted.means
+    *sums, reach = _code_terms(block.device.one_group(len(block.unique)), block.fulls, *given)[:, 0]
+    *by_code, clipped, absences, discordant = map(int, sums)
+    rows, fulls = counts = np.zeros((2, CODES), np.int64)
+    counts[:, _CODES_OF_FULLS] = by_code[:5], by_code[5:]
+    assert fulls.sum() == len(block.unique)
+    deviation, total = _frame_terms(block.by_frame, *given)
+    found = RejectionCounts(rows, fulls, clipped, absences, discordant // 2, deviation, total)
+    return found, _map_rejections(weighted, reach) if reach else None
 
 
 @ItemKernel
@@ -94,14 +97,33 @@ def _cut(i: int, unique: I32, inverse_d2: F64, most: float, before: U8, after: U
     after[i] = OUTSIDE_RESOLUTION if inverse_d2[unique[i]] > most else int(before[i])
 
 
+_CodeTerms = tuple[
+    float, float, float, float, float,
+    float, float, float, float, float,
+    float, float, float, float,
+]  # fmt: skip
+
+
 @SumKernel
-def _code_terms(
-    i: int, fulls: Fulls, unique: I32, weights: Weights, means: Means
-) -> tuple[float, float, float, float, float]:
-    clipped = (fulls.flags[i] & CLIPPED) != 0
-    strong = weights.value[i] > _STRONG * sqrt(float(weights.variance[i]))
-    discordant = float(means.discordant[unique[i]])
-    return float(fulls.rows[i]), 1.0, 1.0 if clipped else 0.0, 1.0 if strong else 0.0, discordant
+def _code_terms(i: int, fulls: Fulls, unique: I32, weights: Weights, means: Means) -> _CodeTerms:
+    """Gives the rows by code, the fulls by code, the clipped fulls, the strong absences, the
+    discordant fulls, and `_reach_term`.
+    """
+    code, rows = int(weights.rejection[i]), float(fulls.rows[i])
+    kept = 1.0 if code == KEPT else 0.0
+    outside = 1.0 if code == OUTSIDE_RESOLUTION else 0.0
+    absent = 1.0 if code == SYSTEMATICALLY_ABSENT else 0.0
+    outlier = 1.0 if code == OUTLIER else 0.0
+    wilson = 1.0 if code == WILSON_OUTLIER else 0.0
+    strong = absent > 0.0 and weights.value[i] > _STRONG * sqrt(float(weights.variance[i]))
+    return (
+        rows * kept, rows * outside, rows * absent, rows * outlier, rows * wilson,
+        kept, outside, absent, outlier, wilson,
+        kept if (fulls.flags[i] & CLIPPED) != 0 else 0.0,
+        1.0 if strong else 0.0,
+        kept * means.discordant[unique[i]],
+        _reach_term(_farthest_pixel(fulls.x, fulls.y, weights.rejection, i)),
+    )  # fmt: skip
 
 
 @SumKernel
@@ -122,14 +144,13 @@ _CELLS = 2 * _SIDE * _SIDE
 _FARTHEST = 65536
 
 
-def map_rejections(weighted: WeightedBlock) -> RejectionMap | None:
-    """Returns the block's map. Cells are a power of two wide, so those of any two blocks nest."""
+def _map_rejections(weighted: WeightedBlock, reach: float) -> RejectionMap:
+    """Returns the block's map, given its sum of `_reach_term`. Cells are a power of two wide, so
+    those of any two blocks nest.
+    """
     device, fulls = weighted.block.device, weighted.block.fulls
     given, rows = (fulls.x, fulls.y, weighted.weights.rejection), len(fulls.x)
-    reached = np.flatnonzero(_reach_cells(device, rows, _FARTHEST // _SIDE + 1, *given))
-    if len(reached) == 0:
-        return None
-    bits = int(reached[-1]).bit_length()
+    bits = (frexp(reach)[1] - 1) // 32
     kept, outliers = _detector_cells(device, rows, _CELLS, *given, bits).reshape(2, _SIDE, _SIDE)
     return RejectionMap(1 << bits, kept + outliers, outliers)
 
@@ -140,13 +161,14 @@ def join_maps(maps: Iterable[RejectionMap | None]) -> RejectionMap | None:
     if not parts:
         return None
     size = max(part.cell_pixels for part in parts)
-    fulls, outliers = np.zeros((2, _SIDE, _SIDE), np.int64)
+    fulls, outliers = both = np.zeros((2, _SIDE, _SIDE), np.int64)
     for part in parts:
-        # Adds the cells that fall into one of the widest.
-        starts = np.arange(0, _SIDE, size // part.cell_pixels)
-        for total, own in ((fulls, part.fulls), (outliers, part.outliers)):
-            wider = np.add.reduceat(np.add.reduceat(own, starts), starts, axis=1)
-            total[: len(starts), : len(starts)] += wider
+        wider = np.array([part.fulls, part.outliers])
+        if part.cell_pixels < size:
+            # Adds the cells that fall into one of the widest.
+            starts = np.arange(0, _SIDE, size // part.cell_pixels)
+            wider = np.add.reduceat(np.add.reduceat(wider, starts, axis=1), starts, axis=2)
+        both[:, : wider.shape[1], : wider.shape[2]] += wider
     slow, fast = (used.max() + 1 for used in np.nonzero(fulls))
     return RejectionMap(size, fulls[:slow, :fast], outliers[:slow, :fast])
 
@@ -159,9 +181,15 @@ def _farthest_pixel(x: F32, y: F32, rejection: U8, i: int) -> int:
     return -1
 
 
-@CountKernel
-def _reach_cells(i: int, x: F32, y: F32, rejection: U8) -> int:
-    return _farthest_pixel(x, y, rejection, i) // _SIDE
+def _reach_term(pixel: int) -> float:
+    """Returns 2³²ⁿ if the map needs cells of 2ⁿ pixels to reach a pixel, and 0 for −1.
+
+    A block has fewer than 2³² fulls, so the exponent of the sum shows the largest n.
+    """
+    root = float(1 << (4 * binary_exponent(float(2 * (max(pixel, 0) // _SIDE) + 1))))
+    root *= root
+    root *= root
+    return root * root if pixel >= 0 else 0.0
 
 
 @CountKernel

@@ -15,10 +15,17 @@ import numpy as np
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.merging.falloff import Falloff, Normalised
 from jfmerge.merging.intensities import EQUAL_WITHIN, Intensities
-from jfmerge.merging.patterson import PattersonPeak, interference
-from jfmerge.records.arrays import F64, I32, I64, Mask
+from jfmerge.merging.patterson import PattersonPeak
+from jfmerge.records.arrays import F32, F64, I32, I64, Mask
 from jfmerge.symmetry.crystal import Crystal
-from jfmerge.symmetry.indices import DENOMINATOR, PACKING, pack_index, packed_image, unpack_index
+from jfmerge.symmetry.indices import (
+    DENOMINATOR,
+    PACKING,
+    pack_index,
+    packed_image,
+    unpack_index,
+    unpack_indices,
+)
 
 UNTWINNED_L, PERFECT_L = 0.5, 0.375
 # ⟨|L|⟩ at a twin fraction of 7 %. Overlapping spots can take an untwinned crystal part way there.
@@ -70,14 +77,15 @@ def find_twinning(
     is reported.
     """
     translation = np.array(peak.position) if peak and peak.found else None
-    value, sigma, noise, *partners = _paired_sample(data, falloff, translation)
-    partner = np.concatenate(partners).astype(np.intp)
+    sample = _paired_sample(data, falloff, translation)
+    (value, sigma, noise), partner = sample[:3], sample[3:].astype(np.intp)
     paired = np.flatnonzero(partner >= 0)
     if len(paired) < _MIN_PAIRS:
         return None
 
-    sizes = _l_sizes(np.tile(value, _NEIGHBOURS).take(paired), value.take(partner.take(paired)))
-    raw_mean_l, mean = float(sizes.mean()), float(value.mean())
+    single = value.astype(np.float32)
+    sizes = _l_sizes(single, single.take(partner)).take(paired)
+    raw_mean_l, mean = float(sizes.sum()) / len(sizes), float(value.sum()) / len(value)
     tried = paired.take(np.arange(_TRIAL_PAIRS) * len(paired) // _TRIAL_PAIRS)
     pairs = np.array([tried % len(value), partner.take(tried)])
     mean_l = _without_noise(raw_mean_l, noise.take(pairs))
@@ -111,28 +119,30 @@ def _mean_l_by_fraction() -> tuple[F64, F64]:
     return np.array([PERFECT_L, *curve, UNTWINNED_L]), np.array([0.5, *alpha, 0])
 
 
-def _l_sizes(one: F64, other: F64) -> F64:
+def _l_sizes(one: F32, other: F32) -> F32:
     return np.abs(one - other) / (np.abs(one) + np.abs(other) + 1e-30)
 
 
 def _without_noise(mean_l: float, noises: F64) -> float:
     """Returns ⟨|L|⟩ without the rise that noise causes, which simulated pairs measure."""
     deviates, major, to_minor = _trial_pairs()
-    errors, corrected = noises * deviates, mean_l
+    errors, corrected = noises.astype(np.float32)[:, None] * deviates, mean_l
     for _ in range(2):
         true = major + twin_fraction(corrected) * to_minor
-        noisy = (_l_sizes(*(true + errors)).sum() + _l_sizes(*(true - errors)).sum()) / 2
-        corrected = mean_l - float(noisy - _l_sizes(*true).sum()) / _TRIAL_PAIRS
+        raised, lowered, exact = _l_sizes(*(true + errors)).sum(axis=1).tolist()
+        corrected = mean_l - ((raised + lowered) / 2 - exact) / _TRIAL_PAIRS
     return corrected
 
 
 @cache
-def _trial_pairs() -> tuple[F64, F64, F64]:
-    """Returns (2, pairs) normal deviates, intensities of one domain, and what the other's add."""
+def _trial_pairs() -> tuple[F32, F32, F32]:
+    """Returns (2, 3, pairs) normal deviates, which are added, subtracted and left out. Then come
+    (2, 1, pairs) intensities of one domain, and what those of the other add.
+    """
     random = np.random.default_rng(0)
-    deviates = random.normal(size=(2, _TRIAL_PAIRS))
-    major, minor = random.exponential(size=(2, 2, _TRIAL_PAIRS))
-    return deviates, major, minor - major
+    deviates = random.normal(size=(2, 1, _TRIAL_PAIRS)) * [[1], [-1], [0]]
+    major, minor = random.exponential(size=(2, 2, 1, _TRIAL_PAIRS)).astype(np.float32)
+    return deviates.astype(np.float32), major, minor - major
 
 
 def _paired_sample(data: Intensities, falloff: Falloff, translation: F64 | None) -> F64:
@@ -147,7 +157,7 @@ def _paired_sample(data: Intensities, falloff: Falloff, translation: F64 | None)
     keys, images = device.empty(len(sample.key), np.int64), data.symmetry.lattice_images
     if translation is not None:
         _usable_keys(device, len(keys), sample, images, inf, keys)
-        sample = _without_modulation(data, sample, keys < _LEFT_OUT, translation)
+        sample = _without_modulation(data, sample, device.download(keys) < _LEFT_OUT, translation)
     # Selected by expected intensity, since a cut on the measured one would pass for twinning.
     _usable_keys(device, len(keys), sample, images, 1 / _MIN_SIGNAL, keys)
     steps = device.upload(_neighbour_steps(data.crystal, translation) @ PACKING)
@@ -177,20 +187,12 @@ def _without_modulation(
     data: Intensities, sample: Normalised, usable: Mask, translation: F64
 ) -> Normalised:
     """Returns the sample divided by the factor by which a translation raises each intensity."""
-    device, copies = data.device, data.crystal.symmetry.rotations @ translation
-    wave = device.empty(len(sample.key), np.float64)
-    _interfere(device, len(wave), sample.key, device.upload(copies), wave)
-    wave = wave * usable
-    depth = float(((sample.value - 1) * wave).sum()) / max(float((wave * wave).sum()), 1)
-    factor = device.xp.maximum(1 + depth * wave, 0.02)
-    return sample._replace(
-        value=sample.value / factor, sigma=sample.sigma / factor, noise=sample.noise / factor
-    )
-
-
-@ItemKernel
-def _interfere(j: int, key: I64, copies: F64, wave: F64) -> None:
-    wave[j] = interference(copies, 0, copies.size // 3, int(key[j]))
+    own, copies = data.device.download_record(sample), data.crystal.symmetry.rotations @ translation
+    wave = np.cos(2 * np.pi * unpack_indices(own.key) @ copies.T).mean(axis=1) * usable
+    depth = float((own.value - 1) @ wave) / max(float(wave @ wave), 1)
+    factor = np.maximum(1 + depth * wave, 0.02)
+    own = own._replace(value=own.value / factor, sigma=own.sigma / factor, noise=own.noise / factor)
+    return data.device.upload_record(own)
 
 
 def _neighbour_steps(crystal: Crystal, translation: F64 | None) -> I64:

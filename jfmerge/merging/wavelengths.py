@@ -99,6 +99,8 @@ def sweeps_by_wavelength(sweeps: Sequence[Sweep]) -> list[list[int]]:
 
     Sweeps of unknown wavelength join the first that is known.
     """
+    if len({sweep.wavelength for sweep in sweeps}) == 1:
+        return [list(range(len(sweeps)))]
     given = np.array([sweep.wavelength for sweep in sweeps])
     given[given <= 0] = given[(given > 0).argmax()]
     distinct, position = np.unique(given, return_inverse=True)
@@ -110,7 +112,8 @@ def sweeps_by_wavelength(sweeps: Sequence[Sweep]) -> list[list[int]]:
 
 def common_wavelength(sweeps: Sequence[Sweep]) -> float:
     """Returns the median wavelength in Å, or 0 if none is known."""
-    return float(np.median([sweep.wavelength for sweep in sweeps if sweep.wavelength > 0] or [0]))
+    known = sorted(sweep.wavelength for sweep in sweeps if sweep.wavelength > 0) or [0]
+    return float(known[(len(known) - 1) // 2] + known[len(known) // 2]) / 2
 
 
 def frames_of_sweeps(sweeps: Sequence[Sweep], chosen: Sequence[int]) -> Mask:

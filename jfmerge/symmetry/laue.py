@@ -258,7 +258,8 @@ def _outside_prior(densities: tuple[float, float, float]) -> F64:
         [ratio < 0, ratio < _PARTLY, ratio < _NEARLY, ratio < 1.03], [0, *densities]
     )
     prior = (related + (1 - densities[0]) * _normal(ratio, 0.1)) * _STEPS[:, None]
-    return prior / prior.sum(axis=0)
+    # Products with the far tail would be subnormal numbers, which are very slow.
+    return np.where(prior > 1e-30, prior / prior.sum(axis=0), 0)
 
 
 def _normal(deviation: F64, width: F64 | float) -> F64:

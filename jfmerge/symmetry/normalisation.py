@@ -25,7 +25,7 @@ _PRIOR_SPREAD = 0.3
 # Noise counts this much more than signal in a weight, since the input's sigmas may be too small.
 _NOISE_WEIGHT = 4.0
 _PARITIES = np.indices((2, 2, 2)).reshape(3, -1).T
-_FULLS_PER_PART, _MOST_PARTS = 4096, 32
+_FULLS_PER_PART, _MOST_PARTS = 2500, 32
 
 
 class Normalisation(NamedTuple):
@@ -137,24 +137,26 @@ def normalise_sample(located: LocatedSample) -> NormalisedSample:
     if not general.any():
         return NormalisedSample(located, fulls, factors, 1.0)
 
-    # Special reflections take no part in the fit.
-    by_sweep = cpu.group_by(np.where(general.take(fulls.orbit), fulls.sweep, -1), sweeps)
-    fitted, (basis, size) = cpu.where(general), _basis(located)
-    parts = min(1 + len(fulls.row) // _FULLS_PER_PART, _MOST_PARTS)
-    terms, prior = np.zeros(size), np.eye(size) / _PRIOR_SPREAD**2
-    for _ in range(_ROUNDS):
-        _, weights, values, _ = weighted_sums(by_sweep, fulls, factors, 1.0) + 3
-        rescale = 1 / np.minimum(np.maximum(values / weights, 0.1), 10)
-        sums = np.zeros((parts, size, size + 1))
-        data = _FitData(fitted, located.starts, fulls, factors, rescale)
-        _normal_equations(cpu, parts, parts, data, basis, size, sums.ravel())
+    (basis, size), parts = _basis(located), min(1 + len(fulls.row) // _FULLS_PER_PART, _MOST_PARTS)
+    room = cpu.empty(len(fulls.row), np.float64)
+    data = _FitData(general.view(np.uint8), located.starts, fulls, factors, basis, size, room)
+
+    def sums_after(step: F64, variance: float) -> tuple[F64, F64]:
+        sums = np.zeros((parts, size + sweeps, size + 2))
+        _fit_sums(cpu, parts, parts, data, step, variance, sums.ravel())
         total = sums.sum(axis=0)
-        normal, gradient = total[:, :size], total[:, size]
+        return total[:size], total[size:]
+
+    terms, step, prior = np.zeros(size), np.zeros(size), np.eye(size) / _PRIOR_SPREAD**2
+    for _ in range(_ROUNDS):
+        by_term, by_sweep = sums_after(step, 1.0)
+        weights, values = by_sweep[:, size:].T + 3
+        rescale = 1 / np.minimum(np.maximum(values / weights, 0.1), 10)
+        normal, gradient = by_term[:, :size], rescale @ by_sweep[:, :size] - by_term[:, size]
         step = np.linalg.solve(normal + normal.T + prior, gradient - prior @ terms)
         terms += step
-        _apply_step(cpu, len(general), basis, step, factors.by_orbit)
         factors.by_sweep[:] *= rescale
-    _, weight, value, _ = weighted_sums(by_sweep, fulls, factors, 1 / _NOISE_WEIGHT).sum(axis=1)
+    weight, value = sums_after(step, 1 / _NOISE_WEIGHT)[1][:, size:].sum(axis=0)
     return NormalisedSample(located, fulls, factors, float(value / weight))
 
 
@@ -217,9 +219,9 @@ def _pool(
 
 
 class _Basis(NamedTuple):
-    """A sparse design matrix, as the (entries, orbits) columns and values of each row's entries."""
+    """A sparse design matrix, as the (orbits, entries) columns and values of each row's entries."""
 
-    orbits: int
+    entries: int
     columns: I64
     values: F64
 
@@ -257,7 +259,8 @@ def _basis(located: LocatedSample) -> tuple[_Basis, int]:
     left = position.astype(np.int64)
     columns[-2], values[-1] = left + (count + len(_PARITIES)), position - left
     columns[-1], values[-2] = columns[-2] + 1, 1 - values[-1]
-    return _Basis(orbits, columns.ravel(), values.ravel()), count + len(_PARITIES) + len(knots) + 1
+    basis = _Basis(count + 3, columns.T.ravel(), values.T.ravel())
+    return basis, count + len(_PARITIES) + len(knots) + 1
 
 
 class _Invariants(NamedTuple):
@@ -281,47 +284,58 @@ def _invariants(holohedry: Holohedry) -> tuple[_Invariants, I64]:
 
 
 class _FitData(NamedTuple):
-    orbits: I32
+    general: U8
     starts: I32
     fulls: SortedFulls
     factors: Normalisation
-    rescale: F64
-    """A further factor for each sweep."""
+    basis: _Basis
+    size: int
+    """The columns of the basis."""
+    weighted: F64
+    """Room for w E² of each full."""
 
 
 @HeavyItemKernel
-def _normal_equations(
-    part: int, parts: int, data: _FitData, basis: _Basis, size: int, sums: F64
-) -> None:
-    """Adds one part of the orbits to (size, size + 1) sums: a matrix that gives the normal matrix
-    when added to its transpose, and the gradient.
+def _fit_sums(part: int, parts: int, data: _FitData, step: F64, variance: float, sums: F64) -> None:
+    """Applies a step to one part of the orbits, and then adds those that are general to the part's
+    (size + sweeps, size + 2) sums. 1/w is the noise of a full plus `variance`.
+
+    A term's row has a matrix that gives the normal matrix when added to its transpose, and then the
+    gradient's part from Σ w. A sweep's row has its part from Σ w E², and then Σ w and Σ w E².
     """
-    entries = basis.values.size // basis.orbits
-    for n in range(data.orbits.size * part // parts, data.orbits.size * (part + 1) // parts):
-        orbit, information, excess = int(data.orbits[n]), 0.0, 0.0
-        for i in range(int(data.starts[orbit]), int(data.starts[orbit + 1])):
-            value, noise = _normalised(data.fulls, i, data.factors)
-            weight = 1.0 / (1.0 + noise)
-            information += weight
-            excess += weight * (value * data.rescale[data.fulls.sweep[i]] - 1.0)
-        # The fulls of an orbit may all be of one reflection, so together they count as at most one.
-        share = 1.0 / (1.0 + information)
-        for entry in range(entries):
-            one = entry * basis.orbits + orbit
-            row = (part * size + int(basis.columns[one])) * (size + 1)
-            own = share * float(basis.values[one])
-            sums[row + size] += own * excess
-            own *= information
-            sums[row + basis.columns[one]] += 0.5 * own * basis.values[one]
-            for before in range(entry):
-                other = before * basis.orbits + orbit
-                sums[row + basis.columns[other]] += own * basis.values[other]
+    basis, orbits, top = data.basis, data.general.size, part * (sums.size // parts)
+    for orbit in range(orbits * part // parts, orbits * (part + 1) // parts):
+        change, first = 0.0, orbit * basis.entries
+        for at in range(first, first + basis.entries):
+            change += basis.values[at] * step[basis.columns[at]]
+        data.factors.by_orbit[orbit] *= exp(-min(max(change, -1.5), 1.5))
+        if data.general[orbit] != 0:
+            _add_orbit(data, orbit, variance, top, sums)
 
 
-@ItemKernel
-def _apply_step(orbit: int, basis: _Basis, step: F64, factor: F64) -> None:
-    change, at = 0.0, orbit
-    while at < basis.values.size:
-        change += basis.values[at] * step[basis.columns[at]]
-        at += basis.orbits
-    factor[orbit] *= exp(-min(max(change, -1.5), 1.5))
+def _add_orbit(data: _FitData, orbit: int, variance: float, top: int, sums: F64) -> None:
+    basis, fulls, size, width = data.basis, data.fulls, data.size, data.size + 2
+    first, stop = int(data.starts[orbit]), int(data.starts[orbit + 1])
+    entry, information = orbit * basis.entries, 0.0
+    for i in range(first, stop):
+        value, noise = _normalised(fulls, i, data.factors)
+        weight = 1.0 / (variance + noise)
+        information += weight
+        data.weighted[i] = weight * value
+        sums[top + (size + int(fulls.sweep[i])) * width + size] += weight
+    # The fulls of an orbit may all be of one reflection, so together they count as at most one.
+    share, of_sweep = 1.0 / (1.0 + information), 0.0
+    for i in range(first, stop):
+        of_sweep += data.weighted[i]
+        if i + 1 == stop or fulls.sweep[i + 1] != fulls.sweep[i]:
+            row = top + (size + int(fulls.sweep[i])) * width
+            sums[row + size + 1] += of_sweep
+            for at in range(entry, entry + basis.entries):
+                sums[row + basis.columns[at]] += share * of_sweep * basis.values[at]
+            of_sweep = 0.0
+    for at in range(entry, entry + basis.entries):
+        row, own = top + int(basis.columns[at]) * width, share * information * basis.values[at]
+        sums[row + size] += own
+        sums[row + basis.columns[at]] += 0.5 * own * basis.values[at]
+        for before in range(entry, at):
+            sums[row + basis.columns[before]] += own * basis.values[before]

@@ -85,7 +85,7 @@ class Axial:
 
     def absences(self, group: gemmi.SpaceGroup, axes: F64) -> Mask:
         """Returns which of the reflections are absent in a space group."""
-        return group.operations().systematic_absences(self._on(axes))
+        return _operations(group).systematic_absences(self._on(axes))
 
     def support(self, group: gemmi.SpaceGroup, axes: F64) -> float:
         """Returns the log-likelihood of a space group, relative to one without screw axes."""
@@ -97,7 +97,7 @@ class Axial:
         """
         hkl, screws = self._on(axes), _screw_counts(group)
         support = {
-            each: float(self.evidence @ each.operations().systematic_absences(hkl))
+            each: float(self.evidence @ _operations(each).systematic_absences(hkl))
             for each in screws
         }
         least = max(support.values(), default=0) - EXCLUDED
@@ -206,6 +206,12 @@ def _evidence(value: F64, variance: F64, if_present: F64 | None) -> F64:
     by_level = np.array([density(level) for level in _RESIDUAL_LEVELS])
     present = by_level[-1] if if_present is None else density(if_present)
     return np.log(_RESIDUAL_SHARES @ by_level / present)
+
+
+@cache
+def _operations(group: gemmi.SpaceGroup) -> gemmi.GroupOps:
+    """gemmi parses the group's Hall symbol on every call."""
+    return group.operations()
 
 
 @cache
