@@ -9,17 +9,22 @@ import pickle
 import threading
 import time
 import traceback
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from math import inf
 from typing import Any
+from weakref import WeakValueDictionary
 
 from distributed import Actor, BaseActorFuture, Future
 
+from jfmerge.cluster.block_messages import Message
 from jfmerge.cluster.block_orders import BlockId, Call, Drop, Pickled, Send
 from jfmerge.cluster.messages import ask
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin, this_worker
 from jfmerge.compute.admission import run_admitted
+from jfmerge.compute.blocks import declares
 from jfmerge.compute.claims import Claimant
 from jfmerge.compute.controller import controller_of
 from jfmerge.compute.device import DeviceName
@@ -28,6 +33,13 @@ from jfmerge.errors import JfmergeError, LostWorkerError
 POLL_SECONDS = 0.2
 # Long enough for another jfmerge process on the card to evict its idle blocks.
 _GRACE_SECONDS = 0.9
+# An evicted block is read back when it is sent, so an actor sends only this much at a time.
+_MOST_BYTES_SENT = 128 << 20
+# So much may arrive before the worker's memory is looked at, which delays the sender.
+_BYTES_BETWEEN_LOOKS = 16 << 20
+
+LOCAL_ACTORS: "WeakValueDictionary[str, BlockActor]" = WeakValueDictionary()
+"""The actors of this process by their keys, for a stage to call its own worker's directly."""
 
 
 class MoveElsewhere(LostWorkerError):
@@ -51,22 +63,6 @@ class MoveIfCrowded:
             raise MoveElsewhere(f"moving from {worker.address}, whose memory other processes hold")
 
 
-class Message:
-    """A pickled value, whose arrays are not copied.
-
-    Dask would pickle it in the worker's event loop, and leave the call unanswered if that failed.
-    """
-
-    def __init__(self, value: Any, name: BlockId | None = None) -> None:
-        """`name` is given if the value is a block."""
-        self.name, self.is_error = name, isinstance(value, Exception)
-        self._buffers: list[pickle.PickleBuffer] = []
-        self._rest = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
-
-    def value(self) -> Any:
-        return pickle.loads(self._rest, buffers=self._buffers)
-
-
 class BlockActor:
     """Its methods are coroutines, since Dask runs all other actors' methods on a single thread.
 
@@ -78,14 +74,16 @@ class BlockActor:
         self._plugin = plugin = this_worker()
         self._device, self._addresses = device, addresses
         self._client = plugin.worker.client
-        check = plugin.watch_actor(plugin.worker.get_current_task())
+        check = plugin.watch_actor(key := plugin.worker.get_current_task())
         self._claimant = replace(claimant, check=check, on_crowded=MoveIfCrowded(plugin, device))
         self._actors: list[Actor] = []
         self._futures: list[Future[Any]] = []
         self._blocks: dict[BlockId, Any] = {}
         self._arrived = threading.Condition()
-        self._sending: list[tuple[int, BaseActorFuture[None]]] = []
+        self._sending: deque[tuple[int, int, BaseActorFuture[None]]] = deque()
         self._thread, self._rounds = ThreadPoolExecutor(1, "jfmerge-blocks"), 0
+        self._bytes_arrived = 0
+        LOCAL_ACTORS[str(key)] = self
 
     async def carry_out(self, message: Message) -> Message:
         """Returns the results that go back to the stage, or else the first error.
@@ -96,15 +94,25 @@ class BlockActor:
         # instead of reporting a broken connection.
         if not self._actors:
             self._futures = [Future(key, self._client, "memory") for key in self._addresses]  # type: ignore[arg-type]
-            self._actors = [Actor(BlockActor, at, key) for key, at in self._addresses.items()]
+            with self._client.as_current():
+                self._actors = [
+                    Actor(BlockActor, address, key, self._plugin.worker)
+                    for key, address in self._addresses.items()
+                ]
         work = self._thread.submit(self._carry_out, message)
         return await asyncio.wrap_future(work)
 
     async def receive(self, block: Message) -> None:
+        """Takes a block from another actor, and answers once there is room for another."""
         assert block.name is not None
         with self._arrived:
-            self._blocks[block.name] = block
+            self._blocks[block.name] = block.value()
             self._arrived.notify()
+        self._bytes_arrived += block.nbytes
+        # A GPU's blocks arrive in host memory, as if they had been evicted.
+        if self._device == "cpu" and self._bytes_arrived >= _BYTES_BETWEEN_LOOKS:
+            size, self._bytes_arrived = block.nbytes, 0
+            await asyncio.to_thread(self._step, _receive_block, [size], False)
 
     def _carry_out(self, message: Message) -> Message:
         try:
@@ -123,9 +131,8 @@ class BlockActor:
                     results.append(self._call(order))
                 else:
                     self._blocks[order.result] = self._call(order)
-            while not self._has_sent(POLL_SECONDS):
-                self._claimant.check()
-            return Message(results)
+            self._wait_until_sent()
+            return Message(results, trim=True)
         except Exception as error:
             if not isinstance(error, JfmergeError):
                 error.add_note(f"On {self._plugin.worker.address}:\n{traceback.format_exc()}")
@@ -138,35 +145,47 @@ class BlockActor:
         if not call.is_step:
             return call.function(*args)
         args = [pickle.loads(arg.content) if isinstance(arg, Pickled) else arg for arg in args]
-        controller, keep = controller_of(self._device), call.result is not None
-        return run_admitted(controller, self._claimant, call.function, args, keep)
+        return self._step(call.function, args, call.result is not None)
+
+    def _step(self, step: Callable[..., Any], args: list[Any], keep: bool) -> Any:
+        return run_admitted(controller_of(self._device), self._claimant, step, args, keep)
 
     def _send(self, order: Send) -> None:
+        self._wait_until_sent(but_bytes=_MOST_BYTES_SENT)
         message = Message(self._block(order.block), order.block)
-        self._sending.append((order.worker, self._actors[order.worker].receive(message)))
+        sending = self._actors[order.worker].receive(message)
+        self._sending.append((order.worker, message.nbytes, sending))
 
     def _block(self, name: BlockId) -> Any:
         """Returns a block, after waiting for it if another worker sends it."""
         while True:
             with self._arrived:
                 if self._arrived.wait_for(lambda: name in self._blocks, POLL_SECONDS):
-                    break
+                    return self._blocks[name]
             self._claimant.check()
-            self._has_sent(POLL_SECONDS / 100)
-        if isinstance(block := self._blocks[name], Message):
-            block = self._blocks[name] = block.value()
-        return block
+            while self._sending and self._first_has_arrived(POLL_SECONDS / 100):
+                pass
 
-    def _has_sent(self, seconds: float) -> bool:
-        """Returns whether all that was sent has arrived. Raises if a worker cannot be reached."""
-        while self._sending:
-            worker, sending = self._sending[-1]
-            try:
-                sending.result(seconds)
-            except TimeoutError:
-                return False
-            except OSError as error:
-                address = [*self._addresses.values()][worker]
-                raise LostWorkerError(f"lost contact with {address}") from error
-            self._sending.pop()
+    def _wait_until_sent(self, but_bytes: int = 0) -> None:
+        """This cannot deadlock, since a block is received whatever its worker's orders wait for."""
+        while sum(size for _, size, _ in self._sending) > but_bytes:
+            if not self._first_has_arrived(POLL_SECONDS):
+                self._claimant.check()
+
+    def _first_has_arrived(self, seconds: float) -> bool:
+        """Waits for the earliest block that is on its way. Raises if it cannot be delivered."""
+        worker, _, sending = self._sending[0]
+        try:
+            sending.result(seconds)
+        except TimeoutError:
+            return False
+        except OSError as error:
+            address = [*self._addresses.values()][worker]
+            raise LostWorkerError(f"lost contact with {address}") from error
+        self._sending.popleft()
         return True
+
+
+@declares(lambda size: size)
+def _receive_block(size: int) -> None:
+    """Does nothing. Its admission evicts idle blocks until the next block of this size fits."""

@@ -5,6 +5,7 @@ All the lists follow one sequence of steps, so workers never wait for each other
 """
 
 from collections.abc import Callable, Sequence
+from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 
@@ -17,7 +18,8 @@ class BlockId(NamedTuple):
 class Pickled(NamedTuple):
     """Any other argument of a step, as it was when the stage named the step."""
 
-    content: bytes
+    content: PickleBuffer
+    """Unlike bytes, it is not copied into the message for each worker."""
 
 
 class Call(NamedTuple):
@@ -96,3 +98,10 @@ def _without_unused_calls(events: Sequence[Event]) -> list[Event]:
             kept.append(calls := [call for call in event if call.result not in unused])
             unused.difference_update(*(call.needs for call in calls))
     return kept[::-1]
+
+
+def history_of_live_blocks(events: Sequence[Event]) -> list[Event]:
+    """Returns those of all a stage's events that new actors would have to repeat."""
+    kept = _without_unused_calls(events)
+    made = {call.result for event in kept if not isinstance(event, Drop) for call in event}
+    return [event for event in kept if (event.block in made if isinstance(event, Drop) else event)]

@@ -21,8 +21,17 @@ from typing import Any, TypeVar
 from dask.base import annotate
 from distributed import Actor, Future, get_client, secede, wait
 
-from jfmerge.cluster.block_actor import POLL_SECONDS, BlockActor, Message
-from jfmerge.cluster.block_orders import BlockId, Call, Drop, Event, Pickled, Planner
+from jfmerge.cluster.block_actor import LOCAL_ACTORS, POLL_SECONDS, BlockActor
+from jfmerge.cluster.block_messages import Message
+from jfmerge.cluster.block_orders import (
+    BlockId,
+    Call,
+    Drop,
+    Event,
+    Pickled,
+    Planner,
+    history_of_live_blocks,
+)
 from jfmerge.cluster.messages import SPAN, ask, cluster_faults, tell
 from jfmerge.cluster.worker_plugin import JobWorkerPlugin
 from jfmerge.compute.blocks import Blocks
@@ -40,6 +49,7 @@ Value = TypeVar("Value")
 # that waits for a slot would keep the stage that has the slot from ever finishing.
 _ACTOR_PRIORITY = 1e14
 _MOST_LOSSES_IN_A_STEP = 3
+_EVENTS_BEFORE_PRUNING = 1000
 
 
 class WorkerExecutor(Executor):
@@ -124,14 +134,20 @@ class _Driver:
     def __init__(self, executor: WorkerExecutor, most_workers: int) -> None:
         self._executor, self._most_workers = executor, most_workers
         self._client = get_client()
+        self._history: list[Event] = []
         self._events: list[Event] = []
+        """What the stage has done since the last `collect`."""
+        self._longest_history = _EVENTS_BEFORE_PRUNING
         self._dropped: deque[Drop] = deque()
         self._shared: dict[int, _Handle] = {}
+        self._shared_values: list[object] = []
         self._numbers, self._lock = count(), threading.RLock()
         self._actors: _Actors | None = None
 
     def share(self, value: object) -> None:
         """Sends a large argument to each worker once, instead of with every step that takes it."""
+        # Another object could take the id of one that has been freed.
+        self._shared_values.append(value)
         (self._shared[id(value)],) = self.make(_itself, [(0, [value])])
 
     def pickled(self, calls: Sequence[Sequence[Any]]) -> list[list[Any]]:
@@ -142,9 +158,7 @@ class _Driver:
         known: dict[int, _Handle | Pickled] = {**self._shared}
         for arg in (arg for args in calls for arg in args if id(arg) not in known):
             is_block = isinstance(arg, _Handle)
-            known[id(arg)] = (
-                arg if is_block else Pickled(pickle.dumps(arg, pickle.HIGHEST_PROTOCOL))
-            )
+            known[id(arg)] = arg if is_block else Pickled(pickle.PickleBuffer(pickle.dumps(arg, 5)))
         return [[known[id(arg)] for arg in args] for args in calls]
 
     def make(
@@ -188,14 +202,23 @@ class _Driver:
     def _run(self, calls: list[Call]) -> list[Any]:
         try:
             with cluster_faults():
+                events = self._events
                 if self._actors is None:
                     self._actors = _Actors(self._executor, self._workers())
                     self._actors.wait_until_started()
-                return self._actors.run(self._events, calls)
+                    events = self._history + events
+                results = self._actors.run(events, calls)
         except BaseException:
             # They have carried out some of their orders, and nobody knows which.
             self.dismiss_actors()
             raise
+        self._history += self._events
+        self._events = []
+        # A search has many steps, and each event holds its arguments.
+        if len(self._history) > self._longest_history:
+            self._history = history_of_live_blocks(self._history)
+            self._longest_history = 2 * len(self._history) + _EVENTS_BEFORE_PRUNING
+        return results
 
     def _workers(self) -> list[str]:
         where = {"address": self._executor.plugin.worker.address, "device": self._executor.device}
@@ -231,7 +254,7 @@ class _Actors:
                 for key, address in self._addresses.items()
             ]
         self._actors = [Actor(BlockActor, address, key) for key, address in self._addresses.items()]
-        self._planner, self._events_done = Planner(len(addresses)), 0
+        self._planner, self._own_address = Planner(len(addresses)), executor.plugin.worker.address
         self._rounds = [0] * len(addresses)
 
     def wait_until_started(self) -> None:
@@ -244,8 +267,8 @@ class _Actors:
         self._client.sync(start)
 
     def run(self, events: Sequence[Event], calls: list[Call]) -> list[Any]:
-        """Carries out the events that are new, and returns the results of the calls after them."""
-        orders = self._planner.orders([*events[self._events_done :], calls])
+        """Carries out the events, and returns the results of the calls after them."""
+        orders = self._planner.orders([*events, calls])
         # The first worker is the stage's own, whose steps would hold up the messages to the others.
         busy = {
             worker: Message((self._rounds[worker], own))
@@ -258,7 +281,6 @@ class _Actors:
 
         answers = zip(busy, self._client.sync(carry_out), strict=True)
         results = {worker: iter(answer.value()) for worker, answer in answers}
-        self._events_done = len(events)
         return [next(results[call.position % len(orders)]) for call in calls]
 
     def dismiss(self) -> None:
@@ -266,11 +288,18 @@ class _Actors:
             self._client.cancel(self._futures)
 
     async def _results(self, worker: int, orders: Message) -> Message:
-        lost = f"lost contact with {[*self._addresses.values()][worker]}"
+        key, address = [*self._addresses.items()][worker]
+        lost = f"lost contact with {address}"
         if self._futures[worker].status != "finished":
             raise LostWorkerError(lost)
+        actor: Any = self._actors[worker]
+        if address == self._own_address:
+            actor = LOCAL_ACTORS.get(key, actor)
+            # The calls to the other workers leave within two turns of the event loop.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
         try:
-            answer: Message = await self._actors[worker].carry_out(orders)
+            answer: Message = await actor.carry_out(orders)
         except OSError as error:
             raise LostWorkerError(lost) from error
         if answer.is_error:

@@ -223,6 +223,5 @@ def _is_container(kind: type[Any]) -> bool:
 def _unpickle_resident(
     name: DeviceName, job: str, layout: Any, arrays: list[NDArray[Any]]
 ) -> Resident:
-    # The arrays are copied, because a view would keep Dask's whole message alive.
-    buffers = [Buffer(get_device(name), np.array(array), job) for array in arrays]
+    buffers = [Buffer(get_device(name), array, job) for array in arrays]
     return Resident(name, job, _replaced(layout, _Place, buffers.__getitem__), buffers)

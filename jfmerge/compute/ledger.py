@@ -27,6 +27,8 @@ _LINE = struct.Struct("<qdd")
 # Linux's struct flock: type, whence, start, length and pid.
 _FLOCK = struct.Struct("hhqqi0q")
 _LOCK_SECONDS = 0.5
+# A job's workers begin their steps at the same moment, and each holds the lock about so long.
+_RETRY_SECONDS = 1e-4
 # The lock on the whole ledger is the byte before that of the first line.
 _MUTEX = -1
 
@@ -61,7 +63,7 @@ class Ledger:
             self._is_stuck = time.monotonic() >= deadline
             if self._is_stuck:
                 break
-            time.sleep(0.001)
+            time.sleep(_RETRY_SECONDS)
         else:
             self._is_stuck = False
         try:

@@ -1,6 +1,6 @@
 """The orders that workers get for a stage's steps."""
 
-from jfmerge.cluster.block_orders import BlockId, Call, Drop, Planner, Send
+from jfmerge.cluster.block_orders import BlockId, Call, Drop, Planner, Send, history_of_live_blocks
 
 A, B, C, D, E = map(BlockId, range(5))
 
@@ -29,3 +29,12 @@ def test_only_what_leads_to_the_blocks_in_use_is_made():
     chain, aside = [call(0, A), call(0, B, A), call(0, E, B)], [call(0, C, A), call(0, D, C)]
     events = [chain[:1], aside[:1], chain[1:2], aside[1:], *map(Drop, (A, C, D)), chain[2:]]
     assert Planner(1).orders(events) == [[chain[0], chain[1], Drop(A), chain[2]]]
+
+
+def test_the_history_keeps_only_what_new_actors_need():
+    chain, aside = [call(0, A), call(1, B, A)], call(0, C, A)
+    events = [chain[:1], [aside], chain[1:], Drop(C), Drop(A)]
+    history = history_of_live_blocks(events)
+    assert history == [chain[:1], chain[1:], Drop(A)]
+    assert Planner(2).orders(history) == Planner(2).orders(events)
+    assert history_of_live_blocks([*history, Drop(B)]) == []

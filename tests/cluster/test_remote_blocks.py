@@ -5,11 +5,12 @@ import pytest
 from distributed import get_worker
 
 from jfmerge import InputError
+from jfmerge.cluster import block_actor, remote_blocks
 from jfmerge.cluster.block_actor import BlockActor
 from jfmerge.cluster.remote_blocks import WorkerExecutor
 from jfmerge.cluster.worker_plugin import this_worker
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.claims import Claimant
+from jfmerge.compute.claims import Claimant, Limits
 from jfmerge.compute.controller import controller_of
 from tests.cluster.commands import MOST_SECONDS, until
 from tests.cluster.hooks import hooked_cluster
@@ -55,12 +56,12 @@ def client():
         yield client
 
 
-def driven(client, work):
+def driven(client, work, memory_limit=None):
     """What `work` returns for five blocks, and the lines that it logged."""
 
     def stage():
-        lines = []
-        executor = WorkerExecutor(this_worker(), Claimant("job"), "cpu", 2, 0, lines.append)
+        lines, claimant = [], Claimant("job", Limits(memory_limit=memory_limit))
+        executor = WorkerExecutor(this_worker(), claimant, "cpu", 2, 0, lines.append)
         try:
             return work(executor.blocks(range(5))), lines
         finally:
@@ -127,3 +128,60 @@ def test_blocks_are_made_again_if_a_connection_between_workers_breaks(client):
     found, (line,) = driven(client, work)
     assert found == [2, 3, 4, 5, 6]
     assert "making the blocks again: lost contact" in line
+
+
+def test_blocks_are_made_again_from_a_pruned_history(client):
+    def work(numbers):
+        blocks = numbers.map(filled, [1.0]).map(parts, 1).map(added)
+        for offset in range(remote_blocks._EVENTS_BEFORE_PRUNING // 3):
+            numbers.map(filled, [offset])
+        blocks.collect(first_of)
+        kept = len(blocks._driver._history)
+        blocks._driver.dismiss_actors()
+        return kept, blocks.collect(first_of)
+
+    # Three maps, and the drops of two of them.
+    assert driven(client, work) == ((3 + 2 * 5, [10, 20, 30, 40, 50]), [])
+
+
+LARGE = 2 << 20
+
+
+@declares(lambda *_: LARGE)
+def large(number):
+    return np.full(LARGE // 8, float(number))
+
+
+def watch_arrivals():
+    """Has a worker send blocks one by one, and note its resident bytes after each arrival."""
+    usual = BlockActor.receive, block_actor._MOST_BYTES_SENT, block_actor._BYTES_BETWEEN_LOOKS
+    seen = [0]
+
+    async def receive(self, block):
+        await usual[0](self, block)
+        seen.append(resident())
+
+    def end():
+        BlockActor.receive, block_actor._MOST_BYTES_SENT, block_actor._BYTES_BETWEEN_LOOKS = usual
+        return max(seen)
+
+    BlockActor.receive, receive.end = receive, end
+    block_actor._MOST_BYTES_SENT = block_actor._BYTES_BETWEEN_LOOKS = 0
+
+
+def test_blocks_that_arrive_are_counted_and_evicted(client):
+    limit = 3 * LARGE
+
+    def work(numbers):
+        made = [numbers.map(large) for _ in range(4)]
+        lists = [blocks.gathered() for blocks in made]
+        # Eight blocks come to the first worker, and no step uses them.
+        return len(lists), made[3].collect(first_of)
+
+    until(lambda: not any(client.run(resident).values()))
+    client.run(watch_arrivals)
+    try:
+        assert driven(client, work, limit) == ((4, [0, 1, 2, 3, 4]), [])
+    finally:
+        most = max(client.run(lambda: BlockActor.receive.end()).values())
+    assert 0 < most <= limit
