@@ -123,15 +123,16 @@ class Cpu(Device):
         )
         rows, edges = matrix.reshape(-1, columns), (starts - starts[0]).tolist()
 
-        threads = min(len(products), thread_count())
+        # The threads share one iterator, with the longest runs first, so that they end together.
+        waiting = iter(np.argsort(starts[:-1] - starts[1:]).tolist())
 
-        def multiply(first: int) -> None:
-            for n in range(first, len(products), threads):
+        def multiply(_: int) -> None:
+            for n in waiting:
                 run = rows[edges[n] : edges[n + 1]]
                 # Unlike `matmul`, this lets go of the GIL for a small product too.
                 np.dot(run.T, run, out=products[n])
 
-        in_threads(multiply, range(threads))
+        in_threads(multiply, range(min(len(products), thread_count())))
         return products.ravel()
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:

@@ -19,7 +19,6 @@ from numpy.typing import DTypeLike, NDArray
 from jfmerge.compute import gpu_primitives as primitives
 from jfmerge.compute.device import Device, Grouping, Memory, Record
 from jfmerge.compute.gpu_primitives import BLOCK_THREADS, blocks_for, by_value
-from jfmerge.compute.grams import grams_by_element
 from jfmerge.compute.kernel_cache import find_code, machine_code, save_code
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.nvidia import device_uuid, memory_by_process
@@ -116,7 +115,7 @@ class Gpu(Device):
         return self.download(primitives.histogram(values, count))
 
     def grams(self, matrix: F64, columns: int, starts: I64) -> F64:
-        return grams_by_element(self, matrix, columns, starts)
+        return primitives.grams(matrix, columns, starts)
 
     def run_items(self, source: KernelSource, items: int, args: tuple[Any, ...]) -> None:
         self._launch(source, items, args, (np.int64(items),))

@@ -135,3 +135,36 @@ extern "C" __global__ void add_parts(long long count, long long parts, long long
     total += __shfl_down_sync(0xffffffffu, total, distance);
   if (threadIdx.x % 32 == 0) sums[i] = total;
 }
+
+// A block of 16 by 16 threads sums a tile of 64 by 64 elements of one run's product, row by row.
+extern "C" __global__ void __launch_bounds__(256)
+    gram_tiles(long long columns, const double* matrix, const long long* starts, double* products) {
+  if (blockIdx.y > blockIdx.z) return;
+  __shared__ double sides[2][32][64];
+  int top = 64 * blockIdx.y, left = 64 * blockIdx.z, y = threadIdx.x / 16, x = threadIdx.x % 16;
+  long long stop = starts[blockIdx.x + 1] - starts[0];
+  double sums[4][4] = {};
+  for (long long first = starts[blockIdx.x] - starts[0]; first < stop; first += 32) {
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
+      int side = n / 8, row = n % 8 * 4 + threadIdx.x / 64, own = threadIdx.x % 64;
+      int column = (side == 0 ? top : left) + own;
+      bool inside = first + row < stop && column < columns;
+      sides[side][row][own] = inside ? matrix[(first + row) * columns + column] : 0.0;
+    }
+    __syncthreads();
+    for (int row = 0; row < 32; ++row)
+#pragma unroll
+      for (int n = 0; n < 16; ++n)
+        sums[n / 4][n % 4] = fma(sides[0][row][y + n / 4 * 16], sides[1][row][x + n % 4 * 16],
+                                 sums[n / 4][n % 4]);
+    __syncthreads();
+  }
+  double* product = products + blockIdx.x * columns * columns;
+#pragma unroll
+  for (int n = 0; n < 16; ++n) {
+    int row = top + y + n / 4 * 16, column = left + x + n % 4 * 16;
+    if (row <= column && column < columns)
+      product[row * columns + column] = product[column * columns + row] = sums[n / 4][n % 4];
+  }
+}

@@ -20,6 +20,8 @@ BLOCK_THREADS = 128
 _COLUMNS_AT_ONCE = 24
 _ROWS_PER_THREAD = 16
 _TILE_THREADS, _MOST_TILES = 256, 1024
+# As in `gram_tiles`.
+_GRAM_THREADS, _GRAM_TILE = 256, 64
 
 SOURCE = Path(__file__).with_suffix(".cu").read_text(encoding="utf-8")
 
@@ -107,6 +109,16 @@ def added_parts(partial: F64, keys: int, parts: int, terms: int) -> F64:
     args = len(sums), parts, terms, partial, sums
     _kernel("add_parts")((blocks_for(32 * len(sums)),), (BLOCK_THREADS,), args)
     return sums
+
+
+def grams(matrix: F64, columns: int, starts: I64) -> F64:
+    """Returns `Device.grams`, for which cuBLAS has no single call, as the runs differ in length."""
+    runs, tiles = len(starts) - 1, -(-int(columns) // _GRAM_TILE)
+    products = cupy.ndarray(runs * int(columns) ** 2, np.float64)
+    if runs:
+        args = int(columns), matrix, cupy.ascontiguousarray(starts, np.int64), products
+        _kernel("gram_tiles")((runs, tiles, tiles), (_GRAM_THREADS,), args)
+    return products
 
 
 def blocks_for(threads: int) -> int:

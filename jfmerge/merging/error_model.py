@@ -214,12 +214,14 @@ class ErrorSums(NamedTuple):
 
 def error_bytes(cells: WilsonCells, fulls: int) -> int:
     """Returns the memory that `error_sums` allocates."""
-    return 2 * fulls + 12 * _CELLS + cells.grouping.sum_bytes(4)
+    return 2 * fulls + 12 * _CELLS + cells.grouping.sum_bytes(5)
 
 
 @declares(lambda weighted: error_bytes(weighted.cells, len(weighted.block.unique)))
 def error_sums(weighted: WeightedBlock) -> ErrorSums:
-    return ErrorSums(deviation_histogram(weighted), expectation_sums(weighted))
+    # These are launched while a card is still at the means, since the histogram waits for it.
+    expectations = expectation_sums(weighted)
+    return ErrorSums(deviation_histogram(weighted), weighted.block.device.download(expectations))
 
 
 def updated_noise(

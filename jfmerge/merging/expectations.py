@@ -6,12 +6,13 @@ from math import log, pi, sqrt
 
 import numpy as np
 
-from jfmerge.compute.kernel import SumKernel
+from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.merging.means import Means, WeightedBlock
 from jfmerge.merging.unique_reflections import UniqueReflections
-from jfmerge.merging.weights import DIRECTIONS, SHELLS, NoiseModel, bijvoet_variance
+from jfmerge.merging.weights import DIRECTIONS, PARITIES, SHELLS, NoiseModel, bijvoet_variance
 from jfmerge.records.arrays import F64
 
+_TERMS = 4
 _MIN_REFLECTIONS = 30
 _SHELLS_POOLED = 4
 # The chance that a data set which obeys Wilson statistics loses one reflection to the test.
@@ -21,11 +22,11 @@ _SAFETY_FACTOR = 2.0
 
 
 def expectation_sums(weighted: WeightedBlock) -> F64:
-    """Returns the sums for the next two functions, as (shells, directions + parities, 4)."""
+    """Returns (shells, directions + parities, 4) sums for the functions below, on the device."""
     device, given = weighted.block.device, (weighted.block.uniques, weighted.means, weighted.model)
-    sums = _terms.on_device(weighted.cells.grouping, *given).reshape(SHELLS, DIRECTIONS, -1, 4)
-    by_direction, by_parity = sums.sum(axis=2), sums.sum(axis=1)
-    return np.concatenate([device.download(by_direction), device.download(by_parity)], axis=1)
+    margins = device.empty(SHELLS * (DIRECTIONS + PARITIES) * _TERMS, np.float64)
+    _add_cells(device, len(margins), _terms.on_device(weighted.cells.grouping, *given), margins)
+    return margins.reshape(SHELLS, -1, _TERMS)
 
 
 def bijvoet_variances(sums: F64) -> F64:
@@ -60,6 +61,18 @@ def wilson_limits(sums: F64) -> F64:
 
 def _pooled(values: F64) -> F64:
     return values.reshape(SHELLS // _SHELLS_POOLED, _SHELLS_POOLED, -1).sum(axis=1)
+
+
+@ItemKernel
+def _add_cells(item: int, by_cell: F64, margins: F64) -> None:
+    """Adds one term of a shell's cells over the parities of a direction, or the other way round."""
+    line = item // _TERMS
+    shell, own = line // (DIRECTIONS + PARITIES), line % (DIRECTIONS + PARITIES)
+    total = 0.0
+    for n in range(PARITIES if own < DIRECTIONS else DIRECTIONS):
+        cell = own * PARITIES + n if own < DIRECTIONS else n * PARITIES + own - DIRECTIONS
+        total += by_cell[(shell * DIRECTIONS * PARITIES + cell) * _TERMS + item % _TERMS]
+    margins[item] = total
 
 
 @SumKernel

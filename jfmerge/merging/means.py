@@ -23,6 +23,7 @@ from jfmerge.merging.weights import (
     Weights,
     WilsonCells,
     quotient,
+    set_variances,
     weighted_sums,
 )
 from jfmerge.records.arrays import F32, F64, I32, U8
@@ -86,9 +87,10 @@ def _mean_of_unique(
     means: Means,
 ) -> None:
     first, middle, stop = int(uniques.first[u]), int(uniques.first_minus[u]), int(uniques.stop[u])
+    code = SYSTEMATICALLY_ABSENT if uniques.absent[u] != 0 else KEPT
     for i in range(first, stop):
         weights.value[i] = fulls.intensity[i] * weights.factor[i]
-        weights.rejection[i] = SYSTEMATICALLY_ABSENT if uniques.absent[u] != 0 else KEPT
+        weights.rejection[i] = code
 
     mean, count = _iterated_mean(fulls, weights, model, first, stop)
     left = count
@@ -101,8 +103,9 @@ def _mean_of_unique(
     if left < count:
         mean, count = _iterated_mean(fulls, weights, model, first, stop)
 
-    plus, plus_weight, plus_count = weighted_sums(fulls, weights, model, first, middle, mean)
-    minus, minus_weight, minus_count = weighted_sums(fulls, weights, model, middle, stop, mean)
+    set_variances(fulls, weights, model, first, stop, mean)
+    plus, plus_weight, plus_count = weighted_sums(weights, first, middle)
+    minus, minus_weight, minus_count = weighted_sums(weights, middle, stop)
     means.mean[u] = quotient(plus + minus, plus_weight + minus_weight)
     means.plus[u] = quotient(plus, plus_weight)
     means.plus_count[u] = plus_count
@@ -134,5 +137,6 @@ def _iterated_mean(
             weight = 1.0 / (factor * factor * fulls.v0[i])
             top += weight * weights.value[i]
             bottom += weight
-    top, bottom, count = weighted_sums(fulls, weights, model, first, stop, quotient(top, bottom))
+    set_variances(fulls, weights, model, first, stop, quotient(top, bottom))
+    top, bottom, count = weighted_sums(weights, first, stop)
     return quotient(top, bottom), count

@@ -18,6 +18,7 @@ from jfmerge.merging.weights import (
     Weights,
     bijvoet_variance,
     counting_variance,
+    set_variances,
     weighted_sums,
 )
 from jfmerge.records.arrays import F32
@@ -51,7 +52,7 @@ def reject_from_median(
     plain = 0.0
     for i in range(first, stop):
         plain += weights.value[i]
-    weighted_sums(fulls, weights, model, first, stop, max(plain / (stop - first), mean))
+    set_variances(fulls, weights, model, first, stop, max(plain / (stop - first), mean))
     rejected = 0
     for attempt in range(2):
         median = weighted_median(weights.value, weights.variance, first, stop)
@@ -75,32 +76,55 @@ def _reject_far_from_median(
 ) -> int:
     """Applies the test of the module's docstring to I(+) and then to I(−)."""
     bijvoet = bijvoet_variance(uniques, u, model, median)
-    sums = weighted_sums(fulls, weights, model, int(uniques.first[u]), int(uniques.stop[u]), median)
+    set_variances(fulls, weights, model, int(uniques.first[u]), int(uniques.stop[u]), median)
+    sums = weighted_sums(weights, int(uniques.first[u]), int(uniques.stop[u]))
     widening = 0.5 * pi / sums[1] + 0.25 * bijvoet
     # Errors of strong reflections are factors, so the limit is further above than below.
     stretch = exp(min(model.outlier_sigmas * model.outlier_b, 10.0))
+    # I(+) may differ from I(−) as a whole, as far as the anomalous signal allows.
+    reach = 0.5 * model.outlier_sigmas * sqrt(bijvoet)
     rejected = 0
     for mate in range(2):
         first = int(uniques.first[u]) if mate == 0 else int(uniques.first_minus[u])
         stop = int(uniques.first_minus[u]) if mate == 0 else int(uniques.stop[u])
         centre = median
+        # Most mates pass the test wherever their centre is, which spares them their own median.
+        lowest = max(median - reach, 0.0)
+        relative, doubtful = lowest * (1.0 - 1.0 / stretch), False
+        for i in range(first, stop):
+            furthest = abs(weights.value[i] - median) + reach
+            far = _is_too_far(fulls, weights, model, i, furthest, lowest, widening, relative)
+            doubtful = doubtful | far
+        if not doubtful:
+            continue
         if bijvoet > 0.0 and stop - first >= 2:
-            # I(+) may differ from I(−) as a whole, as far as the anomalous signal allows.
             own = weighted_median(weights.value, weights.variance, first, stop)
-            reach = 0.5 * model.outlier_sigmas * sqrt(bijvoet)
             centre = min(max(own, median - reach), median + reach)
         level = max(centre, 0.0)
         above = level * (stretch - 1.0)
         below = level * (1.0 - 1.0 / stretch)
         for i in range(first, stop):
-            additive = model.a * counting_variance(fulls, weights, i, level) + widening
             deviation = weights.value[i] - centre
             relative = above if deviation > 0.0 else below
-            limit = model.outlier_sigmas * model.outlier_sigmas * additive + relative * relative
-            if deviation * deviation > limit:
+            if _is_too_far(fulls, weights, model, i, deviation, level, widening, relative):
                 weights.rejection[i] = OUTLIER
                 rejected += 1
     return rejected
+
+
+def _is_too_far(
+    fulls: Fulls,
+    weights: Weights,
+    model: NoiseModel,
+    i: int,
+    deviation: float,
+    level: float,
+    widening: float,
+    relative: float,
+) -> bool:
+    additive = model.a * counting_variance(fulls, weights, i, level) + widening
+    limit = model.outlier_sigmas * model.outlier_sigmas * additive + relative * relative
+    return deviation * deviation > limit
 
 
 def reject_by_wilson(

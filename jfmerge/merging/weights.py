@@ -43,7 +43,9 @@ class NoiseModel(NamedTuple):
     wilson_limit: F64
     """(SHELLS, DIRECTIONS, PARITIES) the largest believable acentric I / ε."""
     frame_error: F64
-    """A further relative error of the fulls on each frame. It does not widen the outlier test."""
+    """A further relative error of the fulls on each frame, or empty if none has any. It does not
+    widen the outlier test.
+    """
 
 
 def starting_model(max_inverse_d2: float, frame_error: F64, outlier_sigmas: float) -> NoiseModel:
@@ -56,7 +58,7 @@ def starting_model(max_inverse_d2: float, frame_error: F64, outlier_sigmas: floa
         shells_per_inverse_angstrom=SHELLS / sqrt(max_inverse_d2),
         bijvoet=np.zeros(SHELLS),
         wilson_limit=np.full(SHELLS * DIRECTIONS * PARITIES, inf),
-        frame_error=frame_error,
+        frame_error=frame_error if frame_error.any() else np.zeros(0),
     )
 
 
@@ -127,28 +129,31 @@ def counting_variance(fulls: Fulls, weights: Weights, i: int, level: float) -> f
     return factor * (factor * fulls.v0[i] + fulls.v1[i] * level) + unrecorded * unrecorded
 
 
-def weighted_sums(
+def set_variances(
     fulls: Fulls, weights: Weights, model: NoiseModel, first: int, stop: int, mean: float
-) -> tuple[float, float, int]:
-    """Sets σ′² of these fulls for a true intensity of `mean`.
-
-    Returns Σ w I, Σ w and the number of those that are not rejected, with w = 1 / σ′².
-    """
+) -> None:
+    """Sets V(M) and σ′² of these fulls for a true intensity of `mean`."""
     level = max(mean, 0.0)
     systematic = model.b * level * model.b * level
-    per_frame_error = level * level / model.a
+    for i in range(first, stop):
+        counting = counting_variance(fulls, weights, i, level)
+        weights.counting_variance[i] = counting
+        weights.variance[i] = model.a * counting + systematic
+    # This is apart, so that the loop above is vectorised.
+    for i in range(first, stop if model.frame_error.size > 0 else first):
+        of_frame = model.frame_error[fulls.frame[i]] * level
+        weights.counting_variance[i] = weights.counting_variance[i] + of_frame * of_frame / model.a
+        weights.variance[i] = weights.variance[i] + of_frame * of_frame
+
+
+def weighted_sums(weights: Weights, first: int, stop: int) -> tuple[float, float, int]:
+    """Returns Σ w I, Σ w and the number of the fulls that are not rejected, with w = 1 / σ′²."""
     top = 0.0
     bottom = 0.0
     count = 0
     for i in range(first, stop):
-        of_frame = float(model.frame_error[fulls.frame[i]])
-        counting = counting_variance(fulls, weights, i, level)
-        counting += of_frame * of_frame * per_frame_error
-        variance = model.a * counting + systematic
-        weights.counting_variance[i] = counting
-        weights.variance[i] = variance
         if weights.rejection[i] == KEPT:
-            weight = 1.0 / variance
+            weight = 1.0 / float(weights.variance[i])
             top += weight * weights.value[i]
             bottom += weight
             count += 1

@@ -45,16 +45,42 @@ def factorise(work: F64, start: int, size: int, pivots: int) -> None:
     Only the upper triangle is used. The first `pivots` rows become those of U, and the others the
     equations of the remaining unknowns, still without their I.
     """
+    stride, done = size + 1, 0
     for row in range(size):
-        own, count = start + row * (size + 2), size + 1 - row
-        above = start + row
-        subtract_rows(work, own, count, min(row, pivots), above, size + 1, above, size + 1)
+        own, count = start + row * (size + 2), stride - row
+        if row % 2 == 0:
+            done = min(row, pivots) // 4 * 4 if row + 1 < size else 0
+            _eliminate_from_pair(work, own, count, done, start + row, stride)
+        above = start + done * stride + row
+        subtract_rows(work, own, count, min(row, pivots) - done, above, stride, above, stride)
         if row < pivots:
             root = sqrt(max(work[own], 0.0) + 1.0)
             inverse = 1.0 / root
             for n in range(count):
                 work[own + n] *= inverse
             work[own] = root
+
+
+def _eliminate_from_pair(
+    work: F64, target: int, count: int, rows: int, first: int, stride: int
+) -> None:
+    """Is `subtract_rows` for two rows of a system, which share the reading of the rows above.
+
+    `rows` is a multiple of 4.
+    """
+    if rows == 0:
+        return
+    below_diagonal = work[target + stride]
+    for k in range(0, rows, 4):
+        at = first + k * stride
+        second, third, fourth = at + stride, at + 2 * stride, at + 3 * stride
+        a, b, c, d = work[at], work[second], work[third], work[fourth]
+        e, f, g, h = work[at + 1], work[second + 1], work[third + 1], work[fourth + 1]
+        for n in range(count):
+            p, q, r, s = work[at + n], work[second + n], work[third + n], work[fourth + n]
+            work[target + n] -= (a * p + b * q) + (c * r + d * s)
+            work[target + stride + n] -= (e * p + f * q) + (g * r + h * s)
+    work[target + stride] = below_diagonal
 
 
 class Preconditioner:

@@ -50,11 +50,11 @@ class TableCells(NamedTuple):
     """The cells of a table, and which of them each term fills."""
 
     place: I32
-    first_term: I64
-    stop_term: I64
+    first_term: I32
+    stop_term: I32
     """By cell: its place in the layout, and the terms that add to it."""
-    first_cell: I64
-    stop_cell: I64
+    first_cell: I32
+    stop_cell: I32
     """By term."""
     bases: Bases
 
@@ -110,24 +110,49 @@ def locate_block(block: UniqueBlock, layout: TableLayout, bases: Bases) -> Locat
         full_cells,
         occupied,
     )
-    places, cell_of_place = device.where(occupied), device.empty(layout.size, np.int32)
-    cell_of_place[places] = device.xp.arange(len(places), dtype=np.int32)
+    cell_of_place = device.empty(layout.size, np.int32)
+    cells = cells_at(device, device.where(occupied), bases, cell_of_place)
     _renumber(device, 2 * count, cell_of_place, full_cells.surfaces)
-    by_surface = device.group_by(full_cells.surfaces, len(places))
-    return LocatedBlock(block, cells_at(device, places, bases), full_cells, by_surface)
+    by_surface = device.group_by(full_cells.surfaces, len(cells.place))
+    return LocatedBlock(block, cells, full_cells, by_surface)
 
 
-def cells_at(device: Device, places: I32, bases: Bases) -> TableCells:
-    """Returns the cells of a table for these ascending places, which are on the device."""
-    bases, search = device.upload_record(bases), device.xp.searchsorted
-    return TableCells(
-        place=places,
-        first_term=search(bases.stop_place, places, "right"),
-        stop_term=search(bases.first_place, places, "right"),
-        first_cell=search(places, bases.first_place),
-        stop_cell=search(places, bases.stop_place),
-        bases=bases,
+def cells_at(device: Device, places: I32, bases: Bases, cell_of_place: I32) -> TableCells:
+    """Returns the cells of a table for these ascending places, which are on the device.
+
+    Their numbers are written into `cell_of_place`.
+    """
+    sizes = len(places), len(places), len(bases.width), len(bases.width)
+    first_term, stop_term, first_cell, stop_cell = (device.empty(n, np.int32) for n in sizes)
+    cells = TableCells(
+        places, first_term, stop_term, first_cell, stop_cell, device.upload_record(bases)
     )
+    _match_terms(device, max(sizes), cells, cell_of_place)
+    return cells
+
+
+@ItemKernel
+def _match_terms(n: int, cells: TableCells, cell_of_place: I32) -> None:
+    """Finds the terms of cell n, and the cells of term n."""
+    bases = cells.bases
+    if n < cells.place.size:
+        cell_of_place[cells.place[n]] = n
+        cells.first_term[n] = _count_below(bases.stop_place, int(cells.place[n]) + 1)
+        cells.stop_term[n] = _count_below(bases.first_place, int(cells.place[n]) + 1)
+    if n < bases.width.size:
+        cells.first_cell[n] = _count_below(cells.place, int(bases.first_place[n]))
+        cells.stop_cell[n] = _count_below(cells.place, int(bases.stop_place[n]))
+
+
+def _count_below(ascending: I32, limit: int) -> int:
+    low, high = 0, int(ascending.size)
+    while low < high:
+        middle = (low + high) >> 1
+        if ascending[middle] < limit:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @ItemKernel
@@ -182,13 +207,19 @@ def basis_row(cells: TableCells, cell: int, term: int) -> int:
 @ItemKernel
 def _fill_cell(cell: int, cells: TableCells, parameters: F64, table: F64) -> None:
     bases = cells.bases
-    value = 0.0
-    for term in range(cells.first_term[cell], cells.stop_term[cell]):
-        row = basis_row(cells, cell, term)
+    # Four sums, since an addition to one would have to wait for the addition before.
+    a, b, c, d = 0.0, 0.0, 0.0, 0.0
+    for term in range(int(cells.first_term[cell]), int(cells.stop_term[cell])):
+        row, width = basis_row(cells, cell, term), int(bases.width[term])
         first = int(bases.first_parameter[term])
-        for n in range(int(bases.width[term])):
-            value += bases.values[row + n] * parameters[first + n]
-    table[cell] = value
+        for n in range(0, width - 3, 4):
+            a += bases.values[row + n] * parameters[first + n]
+            b += bases.values[row + n + 1] * parameters[first + n + 1]
+            c += bases.values[row + n + 2] * parameters[first + n + 2]
+            d += bases.values[row + n + 3] * parameters[first + n + 3]
+        for n in range(width - width % 4, width):
+            a += bases.values[row + n] * parameters[first + n]
+    table[cell] = (a + b) + (c + d)
 
 
 def table_sum(full_cells: FullCells, i: int, table: F64) -> float:
@@ -212,18 +243,18 @@ def correction_factors(located: LocatedBlock, parameters: F64, frame_scale: F64,
     device = located.block.device
     applied = device.upload_record(_Applied(parameters, np.log(frame_scale), trend))
     table = fill_table(device, located.cells, applied.parameters)
-    table[: len(frame_scale)] += applied.log_scale
     factor = device.empty(len(located.block.unique), np.float32)
-    _factors(device, len(factor), located.full_cells, table, applied.trend, factor)
+    _factors(device, len(factor), located.full_cells, table, applied, factor)
     return factor
 
 
 @ItemKernel
-def _factors(i: int, full_cells: FullCells, table: F64, trend: F64, factor: F32) -> None:
+def _factors(i: int, full_cells: FullCells, table: F64, applied: _Applied, factor: F32) -> None:
     removed = 0.0
-    for power in range(trend.size):
-        removed = removed * full_cells.b_derivative[i] + trend[power]
-    factor[i] = exp(removed - table_sum(full_cells, i, table))
+    for power in range(applied.trend.size):
+        removed = removed * full_cells.b_derivative[i] + applied.trend[power]
+    of_frame = applied.log_scale[full_cells.frame[i]]
+    factor[i] = exp(removed - of_frame - table_sum(full_cells, i, table))
 
 
 def parameter_sum_bytes(located: LocatedBlock) -> int:
@@ -242,7 +273,7 @@ def sum_by_parameter(located: LocatedBlock, values: F64) -> F64:
     parameters = len(located.cells.bases.term_of_parameter)
     sums = device.empty(max(_PARTIAL_SUMS // parameters, _LEAST_PARTS) * parameters, np.float64)
     _sum_part(device, len(sums), located.cells, by_frame, by_cell, columns_per_item(device), sums)
-    return device.download(sums.reshape(-1, parameters).sum(axis=0))
+    return device.download(sums).reshape(-1, parameters).sum(axis=0)
 
 
 def columns_per_item(device: Device) -> int:
@@ -274,7 +305,8 @@ def _sum_part(
     column = item - part * parameters - bases.first_parameter[term]
     if column & (span - 1) != 0:
         return
-    first, count = int(cells.first_cell[term]), cells.stop_cell[term] - cells.first_cell[term]
+    first = int(cells.first_cell[term])
+    count = int(cells.stop_cell[term]) - first
     parts, frames = sums.size // parameters, by_frame.size // 2
     columns = min(span, bases.width[term] - column)
     for n in range(columns):

@@ -46,7 +46,7 @@ STARTING_STRENGTHS = {
 _SCALE_SPLINES = (7.5, 48, 30.0)
 _DECAY_SPLINES = (20.0, 18, 90.0)
 _MIN_INTERVALS = 2
-_MAX_DENSE_PARAMETERS = 600
+MAX_DENSE_PARAMETERS = 600
 
 
 class Term(NamedTuple):
@@ -80,7 +80,7 @@ class Terms:
         self.terms = [term for term in every if term.name in wanted or term.name == SWEEP_SCALE]
         # Within each normal block, the terms of one name must follow each other.
         ranks = {name: n for n, name in enumerate(STARTING_STRENGTHS)}
-        self.is_dense = sum(term.basis.shape[1] for term in self.terms) <= _MAX_DENSE_PARAMETERS
+        self.is_dense = sum(term.basis.shape[1] for term in self.terms) <= MAX_DENSE_PARAMETERS
         self.terms.sort(key=lambda term: (0 if self.is_dense else term.sweep, ranks[term.name]))
         self._widths = np.array([term.basis.shape[1] for term in self.terms], np.int32)
         self._starts = self._widths.cumsum(dtype=np.int32) - self._widths
@@ -98,18 +98,19 @@ class Terms:
     def bases(self) -> Bases:
         """The basis functions in the form that kernels read, each distinct basis once."""
         distinct = {id(term.basis): term.basis for term in self.terms}
-        sizes = (basis.size for basis in distinct.values())
+        sizes = [basis.size for basis in distinct.values()]
         offsets = dict(zip(distinct, accumulate(sizes, initial=0), strict=False))
         first = np.array([term.first_place for term in self.terms], np.int32)
         places = np.array([len(term.basis) for term in self.terms], np.int32)
         order = np.argsort(first, kind="stable")
+        values = get_device("cpu").empty(sum(sizes), np.float32)
         return Bases(
             first_place=first[order],
             stop_place=(first + places)[order],
             first_parameter=self._starts[order],
             width=self._widths[order],
             offset=np.array([offsets[id(term.basis)] for term in self.terms], np.int64)[order],
-            values=np.concatenate([basis.ravel() for basis in distinct.values()]),
+            values=np.concatenate([basis.ravel() for basis in distinct.values()], out=values),
             term_of_parameter=np.argsort(order).astype(np.int32).repeat(self._widths),
         )
 
@@ -120,7 +121,7 @@ class Terms:
     @cached_property
     def _frame_cells(self) -> TableCells:
         places = np.arange(2 * self.layout.frames, dtype=np.int32)
-        return cells_at(get_device("cpu"), places, self.bases)
+        return cells_at(get_device("cpu"), places, self.bases, np.empty_like(places))
 
     @cached_property
     def normal_blocks(self) -> list[NormalBlocks]:
@@ -147,17 +148,17 @@ class Terms:
                 if term.name == name:
                     alike.setdefault(id(term.basis), []).append(n)
             for own in alike.values():
-                basis = self.terms[own[0]].basis.astype(np.float64)
-                frames = np.add.outer(
-                    [self.terms[n].first_place for n in own], np.arange(len(basis))
-                )
-                weighted = basis.T * weight[frames][:, None]
+                basis = self.terms[own[0]].basis
+                first = [self.terms[n].first_place for n in own]
+                frames = np.add.outer(first, np.arange(len(basis)))
+                root = np.sqrt(weight[frames, None])
+                design = basis * root
                 prior = np.eye(basis.shape[1]) * STARTING_STRENGTHS[name] ** -2
-                fitted = np.linalg.solve(weighted @ basis + prior, weighted @ left[frames, None])[
-                    ..., 0
-                ]
+                right = design.swapaxes(1, 2) @ (root * left[frames, None])
+                fitted = np.linalg.solve(design.swapaxes(1, 2) @ design + prior, right)[..., 0]
                 parameters[self._starts[own, None] + np.arange(len(prior))] = fitted
-                left[frames] -= fitted @ basis.T
+                if name == SWEEP_SCALE:
+                    left[frames] -= fitted
         return parameters
 
 

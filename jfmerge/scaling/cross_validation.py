@@ -72,12 +72,13 @@ def held_out_loss(equations: FoldEquations, kinds: I64, kind: int, units: F64, t
     `units` is 1 for its own parameters, and the strength for all others.
     """
     columns, fits = equations.sampling.columns, FOLDS * len(equations.sampling.width)
-    tasks, losses = min(fits, 4 * thread_count()), np.zeros((fits, len(trials)))
-    work = np.empty(tasks * columns * (2 * columns + len(trials)))
-    _held_out_losses(
-        get_device("cpu"), tasks, tasks, equations, kinds, kind, units, trials, work, losses.ravel()
-    )
-    return losses.sum(axis=0)
+    # The loops over the trials are fastest on whole vectors.
+    cpu, padded = get_device("cpu"), np.zeros(-(-len(trials) // 8) * 8)
+    padded[: len(trials)] = trials
+    tasks, losses = min(fits, 4 * thread_count()), np.zeros((fits, len(padded)))
+    work = cpu.empty(tasks * columns * (2 * columns + len(padded)), np.float64)
+    _held_out_losses(cpu, tasks, tasks, equations, kinds, kind, units, padded, work, losses.ravel())
+    return losses.sum(axis=0)[: len(trials)]
 
 
 @HeavyItemKernel
@@ -111,6 +112,10 @@ def _held_out_losses(
         factorise(work, system, size, others)
         for trial in range(count):
             variance = trials[trial] * trials[trial]
+            if variance == 0.0:
+                for row in range(others, size):
+                    work[solutions + row * count + trial] = 0.0
+                continue
             for row in range(own):
                 source, target = system + (others + row) * (size + 1) + others, row * (own + 1)
                 for n in range(row, own + 1):
@@ -134,12 +139,12 @@ def _set_system(
         unit = units[first + p]
         held_row = (fit * sampling.columns + p) * sampling.columns
         whole_row = (block * sampling.columns + p) * sampling.columns
-        for n in range(size):
-            q = _shifted(n, shift, size)
-            value = equations.matrix[held_row + q]
-            if n >= row:
-                value = equations.whole[whole_row + q] - value
-            work[target + n] = unit * units[first + q] * value
+        for wrapped in range(2):
+            moved = shift - wrapped * size
+            for n in range(max(-moved, 0), min(size - moved, size)):
+                q = n + moved
+                held, whole = equations.matrix[held_row + q], equations.whole[whole_row + q]
+                work[target + n] = unit * units[first + q] * (whole - held if n >= row else held)
         right = -equations.right[fit * sampling.columns + p]
         for fold in range(block * FOLDS, (block + 1) * FOLDS):
             right += equations.right[fold * sampling.columns + p]
@@ -156,11 +161,12 @@ def _substitute(
     """Solves `count` columns for the first unknowns of a factorised system, given the others."""
     for row in range(pivots - 1, -1, -1):
         own, target = system + row * (size + 2), solutions + row * stride
+        right, inverse = work[own + size - row], 1.0 / work[own]
         for n in range(count):
-            work[target + n] = work[own + size - row]
+            work[target + n] = right
         subtract_rows(work, target, count, size - 1 - row, target + stride, stride, own + 1, 1)
         for n in range(count):
-            work[target + n] /= work[own]
+            work[target + n] *= inverse
 
 
 def _add_loss(

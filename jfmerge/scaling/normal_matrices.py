@@ -30,6 +30,8 @@ _SLAB_ROWS = 1024
 _LEAST = 1e-100
 # How many slabs are formed at once changes no result. A CPU thread keeps its own in its cache.
 _SLABS_PER_THREAD, _SLABS_ON_A_CARD = 4, 256
+# To find a full's cells is worth it only for some columns at once.
+_SPANS_TO_FILL = 4
 
 
 class Sampling(NamedTuple):
@@ -154,11 +156,13 @@ def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
     buffer = device.empty(int(most_rows) * columns, np.float64)
     sums = device.zeros((len(first_slab) - 1) * columns**2, np.float64)
     span = columns_per_item(device)
+    wide = _SPANS_TO_FILL * span
     for first, stop in batches:
         own = slice(starts[first], starts[stop])
         part = _Sample(sample.full[own], sample.slab[own])
         rows = len(part.full)
-        _fill_row(device, rows, part, on_device, located.cells, located.full_cells, buffer)
+        items = rows * -(-columns // wide)
+        _fill_row(device, items, part, on_device, located.cells, located.full_cells, wide, buffer)
         items = rows * -(-(columns - 1) // span)
         _centre_segment(
             device, items, part, block.unique, block.uniques, fit.residuals, columns, span, buffer
@@ -197,7 +201,7 @@ def _drawn(fit: FitBlock, sampling: Sampling) -> _Sample:
         slab,
     )
     fulls = device.where(taken)
-    sample = _Sample(fulls, slab.take(fulls))
+    sample = _Sample(fulls, device.gather(slab, fulls))
     return device.take(sample, device.sort_order(sample.slab))
 
 
@@ -225,19 +229,26 @@ def _draw(
 
 @LongItemKernel
 def _fill_row(
-    at: int,
+    item: int,
     sample: _Sample,
     sampling: Sampling,
     cells: TableCells,
     full_cells: FullCells,
+    span: int,
     design: F64,
 ) -> None:
-    """Sets a row to the derivatives of a full's `table_sum` by its normal block's parameters."""
+    """Sets `span` columns of a row to the derivatives of a full's `table_sum` by its normal block's
+    parameters.
+    """
+    spans = (sampling.columns + span - 1) // span
+    at = item // spans
+    left = (item - at * spans) * span
+    right = min(left + span, sampling.columns)
     i, bases, start = int(sample.full[at]), cells.bases, at * sampling.columns
     frame = int(full_cells.frame[i])
     normal_block = int(sampling.of_frame[frame])
     first = int(sampling.first_parameter[normal_block])
-    for column in range(sampling.columns):
+    for column in range(left, right):
         design[start + column] = 0.0
     for entry in range(4):
         cell = frame + entry * full_cells.frames
@@ -245,11 +256,11 @@ def _fill_row(
             cell = int(full_cells.surfaces[2 * i + entry - 2])
         factor = float(full_cells.b_derivative[i]) if entry == 1 else 1.0
         if cell >= 0:
-            for term in range(cells.first_term[cell], cells.stop_term[cell]):
+            for term in range(int(cells.first_term[cell]), int(cells.stop_term[cell])):
                 column = bases.first_parameter[term] - first
                 if column >= 0 and column < sampling.width[normal_block]:
-                    row = basis_row(cells, cell, term)
-                    for n in range(int(bases.width[term])):
+                    row, width = basis_row(cells, cell, term), int(bases.width[term])
+                    for n in range(max(left - column, 0), min(right - column, width)):
                         design[start + column + n] = factor * bases.values[row + n]
 
 

@@ -153,7 +153,7 @@ def describe_frames(found: FrameFindings, model: ScalingModel, r_meas: F64) -> F
         relative_scale=found.scales.relative,
         b=b,
         correlation=found.scales.correlation,
-        extra_error=np.hypot(found.scales.misfit, model.noise.frame_error),
+        extra_error=np.hypot(found.scales.misfit, model.frame_error),
         compared=model.fitted_per_frame,
         rejection=found.rejection,
         r_meas=r_meas,

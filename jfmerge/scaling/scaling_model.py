@@ -111,7 +111,7 @@ class ScalingModel:
         self._factors: tuple[tuple[F64, ...], Blocks[F32]] | None = None
         self._weighted: tuple[tuple[object, ...], Blocks[WeightedBlock]] | None = None
         self.fit = JointFit(terms, np.zeros(terms.size))
-        frame_error = np.zeros(layout.frames)
+        self.frame_error = frame_error = np.zeros(layout.frames)
         for part in poor:
             own = slice(part.first, part.stop)
             frame_error[own] = np.hypot(frame_error[own], part.relative_error)

@@ -241,13 +241,15 @@ class _Work(NamedTuple):
     """The squared deviation from the smooth curve."""
     far: F64
     weight: F64
+    in_window: F64
+    misfit: F64
     curve: F64
     smooth: F64
 
 
 def shrink_to_smooth(frames: FrameEstimates, along: SweepWindows, otherwise: F64) -> F64:
     """Returns each frame's shrunk scale. A sweep without any information keeps `otherwise`."""
-    cpu, columns, shrunk = get_device("cpu"), np.empty((10, len(otherwise))), otherwise.copy()
+    cpu, columns, shrunk = get_device("cpu"), np.empty((12, len(otherwise))), otherwise.copy()
     running, work = _Running(*columns[:3]), _Work(*columns[3:])
     _shrink_sweep(cpu, along.count, along.offsets, along.reaches, frames, running, work, shrunk)
     return shrunk
@@ -317,25 +319,46 @@ def _best_curve(
     for f in range(first, stop):
         work.curve[f] = value[f]
     for n in range(1, reaches.size):
-        reach, score, product = int(reaches[reaches.size - n]), 0.0, 1.0
+        reach = int(reaches[reaches.size - n])
+        # Each of these loops is simple enough to be vectorised.
+        _window_sums(running.weight, first, stop, reach, work.in_window)
+        _window_sums(running.weighted_value, first, stop, reach, work.misfit)
         for f in range(first, stop):
-            own, weight, curve = float(value[f]), float(work.weight[f]), float(work.curve[f])
-            others = _window_sum(running.weight, first, stop, f, reach) - weight
-            if others > least:
-                sums = _window_sum(running.weighted_value, first, stop, f, reach)
-                curve = (sums - weight * own) / others
+            own, weight, wider = float(value[f]), float(work.weight[f]), float(work.curve[f])
+            others = work.in_window[f] - weight
+            mean = (work.misfit[f] - weight * own) / others
+            curve = mean if others > least else wider
             work.curve[f] = curve
-            # The score is a sum of logarithms, which are taken only before the product overflows.
-            product *= 1 + (own - curve) * (own - curve) * (work.per_square[f] * weight / _FAR)
-            if product > 1e100:
-                score += log(product)
-                product = 1.0
-        score += log(product)
+            precision = work.per_square[f] * weight / _FAR
+            work.misfit[f] = 1 + (own - curve) * (own - curve) * precision
+        score = _sum_of_logarithms(work.misfit, first, stop)
         # Of equal scores the widest wins; rounding must not decide between identical windows.
         if n == 1 or score * (1 + 1e-9) < best:
             best = score
             for f in range(first, stop):
                 work.smooth[f] = work.curve[f]
+
+
+def _window_sums(running: F64, first: int, stop: int, reach: int, sums: F64) -> None:
+    """Sets `sums` to the `_window_sum` of every frame."""
+    whole = float(running[stop - 1])
+    for f in range(first, stop - reach):
+        sums[f] = running[f + reach]
+    for f in range(max(stop - reach, first), stop):
+        sums[f] = whole
+    for f in range(first + reach + 1, stop):
+        sums[f] -= running[f - reach - 1]
+
+
+def _sum_of_logarithms(values: F64, first: int, stop: int) -> float:
+    """Multiplies values of 1 or more, and takes a logarithm only before that overflows."""
+    total, product = 0.0, float(values[first]) if (stop - first) % 2 == 1 else 1.0
+    for f in range(first + (stop - first) % 2, stop, 2):
+        product *= values[f] * values[f + 1]
+        if product > 1e100:
+            total += log(product)
+            product = 1.0
+    return total + log(product)
 
 
 def _real_scatter(first: int, stop: int, start: float, work: _Work) -> float:

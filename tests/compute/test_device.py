@@ -1,10 +1,7 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jfmerge.compute.grams import grams_by_element
 from tests.kernels import IndexFacts
 
 
@@ -80,9 +77,10 @@ def test_earlier_rows_with_the_same_key(device, reach):
     )
 
 
-def test_grams_of_runs_of_rows(device):
-    matrix, starts = np.random.default_rng(0).normal(size=(90, 7)), np.array([5, 6, 6, 40, 95])
+@pytest.mark.parametrize("columns", [7, 64, 150])
+def test_grams_of_runs_of_rows(device, columns):
+    matrix = np.random.default_rng(0).normal(size=(90, columns))
+    starts = np.array([5, 6, 6, 40, 95])
     expected = [run.T @ run for run in np.split(matrix, starts[1:-1] - 5)]
-    for grams in (device.grams, partial(grams_by_element, device)):
-        found = device.download(grams(device.upload(matrix), 7, device.upload(starts)))
-        assert np.allclose(found.reshape(-1, 7, 7), expected, rtol=1e-12, atol=1e-12)
+    found = device.download(device.grams(device.upload(matrix), columns, device.upload(starts)))
+    assert np.allclose(found.reshape(-1, columns, columns), expected, rtol=1e-12, atol=1e-12)

@@ -153,7 +153,7 @@ def test_normal_blocks_are_parts_of_the_whole_matrix_and_give_the_same_step(devi
 
     case = linearised(device)
     (whole,), exact = fold_matrices(case, case.terms), step(case.terms)
-    monkeypatch.setattr(correction_terms, "_MAX_DENSE_PARAMETERS", 10)
+    monkeypatch.setattr(correction_terms, "MAX_DENSE_PARAMETERS", 10)
     split = correction_terms.Terms(case.source.sweeps, case.layout, CORRECTIONS)
     labels = [
         [(t.name, t.sweep, n) for t in terms.terms for n in range(t.basis.shape[1])]
