@@ -10,13 +10,14 @@ import numpy as np
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.records.arrays import F64
 from jfmerge.scaling.cholesky import Preconditioner
-from jfmerge.scaling.correction_terms import STARTING_STRENGTHS, Terms
+from jfmerge.scaling.correction_terms import MAX_DENSE_PARAMETERS, STARTING_STRENGTHS, Terms
 from jfmerge.scaling.cross_validation import TermValidation, validate
 from jfmerge.scaling.normal_matrices import fold_equations, normal_matrices, plan_sampling
 from jfmerge.scaling.residuals import FitBlock, gradient
 
 _MAX_ITERATIONS = 40
 # The solver stops when χ² could fall by less than the first, or the second share of its start.
+# The first grows with the parameters beyond a dense matrix's, which keeps each one as accurate.
 _SOLVED = 0.1
 _SOLVED_PART = 1e-4
 # The largest change of ln(scale) in one step. The linearised problem says little beyond it.
@@ -26,7 +27,7 @@ _SAMPLE = 600
 # A matrix that only preconditions makes do with fewer, and more iterations make up for that: they
 # go on to a smaller share of the tolerance. With more fulls per parameter they cost too much.
 _ROUGH_SAMPLE = 100
-_ROUGH_TOLERANCE = 1e-4
+_ROUGH_TOLERANCE = 1e-2
 _MOST_FOR_ROUGH = 12_000
 
 
@@ -67,7 +68,8 @@ class JointFit:
         if choose_strengths:
             self.verdicts = validate(equations, self.terms.kinds, self.strengths)
             self.strengths |= {name: verdict.strength for name, verdict in self.verdicts.items()}
-        self._preconditioners = [Preconditioner(own, self.prior) for own in equations]
+        prior = self.prior
+        self._preconditioners = [Preconditioner(own, prior) for own in equations]
 
     def _precondition(self, vector: F64) -> F64:
         result = vector.copy()
@@ -90,7 +92,8 @@ class JointFit:
         residual = downhill(start * unit - self.parameters, True) - start
         step, direction = np.zeros(terms.size), precondition(residual)
         energy = float(residual @ direction)
-        enough, fall = self._tolerance * max(_SOLVED, _SOLVED_PART * energy), 0.0
+        solved = _SOLVED * max(terms.size / MAX_DENSE_PARAMETERS, 1)
+        enough, fall = self._tolerance * max(solved, _SOLVED_PART * energy), 0.0
         for _ in range(_MAX_ITERATIONS):
             if energy <= enough:
                 break
