@@ -13,7 +13,16 @@ from typing import Any
 import numba
 from numba.extending import register_jitable
 
-from jfmerge.compute.cpu_intrinsics import add_at, added, bits_of, lowest_bit, reader_of, within
+from jfmerge.compute.cpu_intrinsics import (
+    add_at,
+    added,
+    bits_of,
+    fetch,
+    lowest_bit,
+    reader_of,
+    within,
+)
+from jfmerge.compute.kernel import prefetch
 from jfmerge.compute.kernel_source import COUNTED_AT_ONCE, KernelSource, argument_type, float_bits
 from jfmerge.records.arrays import F64, I32
 
@@ -35,7 +44,7 @@ _CALLEES: dict[FunctionType, Any] = {}
 
 def kernel_code(source: KernelSource) -> bytes:
     """Returns the object code of a kernel's `Loop`."""
-    body = inlined(source.rebuilt({float_bits: bits_of}, inlined, _CALLEES))
+    body = inlined(source.rebuilt({float_bits: bits_of, prefetch: fetch}, inlined, _CALLEES))
     make = _sum_loop if source.terms else _count_loop if source.counts else _item_loop
     return object_code(make(source, body), source.name)
 

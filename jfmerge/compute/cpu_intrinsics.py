@@ -120,6 +120,22 @@ def bits_of(_context: Any, _value: Any) -> Any:
 
 
 @intrinsic
+def fetch(_context: Any, column: Any, _i: Any) -> Any:
+    """Prefetches an element for reading, into all caches. A wrong address does no harm."""
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        place = builder.gep(builder.extract_value(args[0], 0), [args[1]])
+        given = [builder.bitcast(place, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 3, 1))]
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), given
+        )
+        return context.get_dummy_value()
+
+    return types.none(column, types.int64), build
+
+
+@intrinsic
 def added(_context: Any, totals: Any, values: Any) -> Any:
     """Returns the sum of two tuples of floats, term by term."""
 

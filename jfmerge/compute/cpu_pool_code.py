@@ -15,9 +15,11 @@ from jfmerge.compute.cpu_intrinsics import atomic, loop_fails, pause, words_at
 _WAKING, _FINISHED, _UNCLAIMED, _UNFINISHED, _UNWOKEN, _LOOP = range(0, 96, 16)
 _TASKS, _THREADS, _WORDS, _FAILED = range(_LOOP + 1, _LOOP + 5)
 
-# A round of waiting takes one or two microseconds, and waking a thread that sleeps about fifty.
+# A round of waiting takes about a microsecond, and waking a thread that sleeps about fifty.
 _PAUSES_IN_A_ROUND = 32
 _HELPER_ROUNDS, _CALLER_ROUNDS = 256, 96
+# A system call, unlike a pause, slows down the other hardware thread of the core.
+_ROUNDS_PER_YIELD = 8
 _WOKEN_BY_EACH = 3
 
 _add, _swap = atomic("add"), atomic("xchg")
@@ -83,12 +85,12 @@ def _spread(turn: int, tasks: int, threads: int) -> int:
 
 @inlined
 def _wait(semaphore: int, rounds: int, yields: bool) -> None:
-    for _ in range(rounds):
+    for turn in range(rounds):
         if _try_to_take(semaphore) == 0:
             return
         for _pauses in range(_PAUSES_IN_A_ROUND):
             pause()
-        if yields:
+        if yields and turn % _ROUNDS_PER_YIELD == 0:
             _yield_core()
     # A signal interrupts the wait.
     while _take(semaphore) != 0:

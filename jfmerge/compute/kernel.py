@@ -12,15 +12,20 @@ before keeping it in a variable, because on the GPU a variable keeps the type of
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec
+
+from numpy.typing import NDArray
 
 from jfmerge.compute.kernel_source import KernelSource, float_bits
-from jfmerge.records.arrays import F32, F64, I64
+from jfmerge.records.arrays import F32, F64, I32, I64
 
 if TYPE_CHECKING:
     from jfmerge.compute.device import Device, Grouping
 
 P = ParamSpec("P")
+
+# So many rows take about as long as a read from memory.
+_AHEAD = 48
 
 KERNELS: list[KernelSource] = []
 """Every kernel that has been imported."""
@@ -99,6 +104,15 @@ def value_or(column: F32, i: int, fallback: float) -> float:
     if column.size == 0:
         return fallback
     return float(column[i])
+
+
+def prefetch(column: NDArray[Any], i: int) -> None:
+    """For kernels: asks a CPU to fetch element i, which need not exist. A GPU does nothing."""
+
+
+def row_ahead(rows: I32, at: int) -> int:
+    """For kernels that go through `rows` in order: returns the one that is worth prefetching."""
+    return int(rows[min(at + _AHEAD, int(rows.size) - 1)])
 
 
 def binary_exponent(value: float) -> int:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jfmerge.compute.blocks import declares
-from jfmerge.compute.kernel import SumKernel, value_or
+from jfmerge.compute.kernel import SumKernel, prefetch, row_ahead, value_or
 from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.records.arrays import F64, I32
 from jfmerge.scaling.events import EventBlock, Measurements, Partials
@@ -102,7 +102,11 @@ def _noise_terms(
     event: int, largest: I32, partials: Partials, measured: Measurements
 ) -> tuple[float, float, float, float, float, float, float, float, float, float, float, float]:
     """Returns eight terms of the fit, and then the four of `_background_terms`."""
-    row = int(partials.row[largest[event]])
+    row, ahead = int(partials.row[largest[event]]), int(partials.row[row_ahead(largest, event)])
+    prefetch(measured.counts, ahead)
+    prefetch(measured.sigma, ahead)
+    prefetch(measured.background, ahead)
+    prefetch(measured.background_variance, ahead)
     x = max(float(measured.counts[row]), 0.0)
     y = variance_of(measured, row)
     w = 1.0 / (y * y) if y > _MIN_VARIANCE else 0.0

@@ -29,6 +29,8 @@ _USUAL_MOSAICITY = 0.1
 _BEGINS, REPEATS = 1, 2
 # With this many hash values to a row of the fullest frame, few rows meet one of another index.
 _HASHES_PER_ROW = 8
+# Events of this many rows or more are ordered as if they were equally long.
+_LENGTHS = 16
 
 
 class InputRows(NamedTuple):
@@ -54,9 +56,10 @@ class InputRows(NamedTuple):
 
 
 class EventOrder(NamedTuple):
-    """The events, ordered by first frame and then by index.
+    """The events, ordered by first frame, then by length and then by index.
 
-    So neighbours read nearby rows, and the order of the input changes no sum.
+    So neighbours read nearby rows, a CPU foresees where its loops over their rows end, and the
+    order of the input changes no sum.
     """
 
     rows: I32
@@ -66,6 +69,14 @@ class EventOrder(NamedTuple):
     kinds: U8
     """For each row: 0 if it continues an event, `REPEATS` if it duplicates a row, else `_BEGINS`.
     """
+
+
+def events_per_item(device: Device) -> int:
+    """Returns how many events one item takes in a kernel with several passes over its rows.
+
+    A CPU thread takes as many as stay in its cache, and a card needs many items. No result changes.
+    """
+    return 1 if device.name == "gpu" else 256
 
 
 def upload_rows(device: Device, parts: list[Rows]) -> InputRows:
@@ -87,7 +98,7 @@ def find_events(device: Device, rows: InputRows, frames: FrameTable) -> EventOrd
     first = device.where(kinds)
     count = len(first)
     chains, keys = _Chains(first, device.empty(count, np.int32)), device.empty(count, np.int64)
-    box = index_box(largest_indices(device, rows.h, rows.k, rows.l), len(frames.sweep))
+    box = index_box(largest_indices(device, rows.h, rows.k, rows.l), len(frames.sweep) * _LENGTHS)
     _measure_events(device, count, rows, following, box, chains, keys)
     chains = device.take(chains, device.sort_order(keys))
     del first, keys
@@ -184,12 +195,13 @@ def _measure_events(
 ) -> None:
     row = int(chains.first[event])
     place = place_in_box(box, int(rows.h[row]), int(rows.k[row]), int(rows.l[row]))
-    keys[event] = int(rows.frame[row]) * box.points + place
+    frame = int(rows.frame[row])
     length = 0
     while row >= 0:
         length += 1
         row = int(following[row])
     chains.length[event] = length
+    keys[event] = (frame * _LENGTHS + min(length, _LENGTHS) - 1) * box.points + place
 
 
 @ItemKernel

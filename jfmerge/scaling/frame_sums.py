@@ -17,10 +17,11 @@ import numpy as np
 
 from jfmerge.compute.blocks import Blocks, Each, declares, row_bytes, total
 from jfmerge.compute.device import Device, Grouping
-from jfmerge.compute.kernel import ItemKernel, SumKernel, value_or
+from jfmerge.compute.kernel import HeavyItemKernel, ItemKernel, SumKernel, prefetch, row_ahead
 from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
+from jfmerge.scaling.events import events_per_item
 from jfmerge.scaling.photons import FrameBlock, Photons
 from jfmerge.scaling.unique_means import (
     UniqueIndex,
@@ -95,18 +96,21 @@ class FrameSums:
         self._means: Each | None = None
 
     def update_means(self, scale: F64) -> None:
-        means = self._blocks.map(_block_means, scale, self._means, self._held_out)
+        means = self._blocks.map(
+            _block_means, scale.astype(np.float32), self._means, self._held_out
+        )
         if len(means) > 1:
             means = self._index.map(average_blocks, means.gathered().each(), self._held_out)
         self._means = means.for_all(len(self._blocks))
 
     def scale_sums(self, scale: F64) -> F64:
         """Returns the (6, frames) sums for `smoothing.frame_estimates`."""
-        return total(self._blocks, _scale_sums, scale, self._means)
+        return total(self._blocks, _scale_sums, scale.astype(np.float32), self._means)
 
     def agreement(self, scale: F64, with_spikes: bool) -> Agreement:
         """Returns the sums. Spikes enter the moments only if asked for."""
-        sums = total(self._blocks, _agreement_sums, scale, self._means, with_spikes)
+        single = scale.astype(np.float32)
+        sums = total(self._blocks, _agreement_sums, single, self._means, with_spikes)
         return Agreement(sums[:6], *sums[6:])
 
 
@@ -169,35 +173,61 @@ def _copy_fitted(
 # The weights.
 
 
-def _weights(block: _FittedBlock, scale: F64, mean: F32) -> F32:
+def _weights(block: _FittedBlock, scale: F32, mean: F32, event_sums: F32) -> F32:
     """Returns the inverse expected variances, lowered by Huber's loss far from the expected.
 
     Where the mean is not known, or if `mean` is empty, a partial expects what it has measured.
+    `event_sums`, unless it is empty, gets each event's numerator and denominator for the mean.
     """
-    device, estimates = block.device, block.estimates
-    values = device.empty(len(estimates.frame), np.float32)
-    # Apart from the look-ups, the arithmetic is compiled to vector instructions.
-    _look_up_expected(device, len(values), estimates, scale, mean, values)
-    _expected_to_weights(device, len(values), estimates, values)
-    return values
+    device, events = block.device, len(block.starts) - 1
+    weights = device.empty(len(block.estimates.frame), np.float32)
+    run = events_per_item(device)
+    given = block.starts, block.estimates, scale, mean
+    _weigh_events(device, -(-events // run), run, *given, weights, event_sums)
+    return weights
 
 
-@ItemKernel
-def _look_up_expected(at: int, estimates: _Estimates, scale: F64, mean: F32, out: F32) -> None:
-    out[at] = scale[estimates.frame[at]] * value_or(mean, int(estimates.unique[at]), nan)
+@HeavyItemKernel
+def _weigh_events(
+    item: int,
+    run: int,
+    starts: I32,
+    estimates: _Estimates,
+    scale: F32,
+    mean: F32,
+    weights: F32,
+    sums: F32,
+) -> None:
+    stop = min((item + 1) * run, int(starts.size) - 1)
+    low, high = int(starts[item * run]), int(starts[stop])
+    # The look-ups have a loop of their own, so that the arithmetic is compiled to vector code.
+    for at in range(low, high):
+        prefetch(mean, row_ahead(estimates.unique, at))
+        weights[at] = nan
+        if mean.size > 0:
+            weights[at] = scale[estimates.frame[at]] * mean[estimates.unique[at]]
+    for at in range(low, high):
+        weights[at] = _weight(estimates, at, float(weights[at]))
+    if sums.size > 0:
+        for event in range(item * run, stop):
+            top = 0.0
+            bottom = 0.0
+            for at in range(int(starts[event]), int(starts[event + 1])):
+                top += weights[at] * scale[estimates.frame[at]] * estimates.intensity[at]
+                bottom += weights[at] * scale[estimates.frame[at]] * scale[estimates.frame[at]]
+            sums[2 * event] = top
+            sums[2 * event + 1] = bottom
 
 
-@ItemKernel
-def _expected_to_weights(at: int, estimates: _Estimates, values: F32) -> None:
-    found, expected = float(estimates.intensity[at]), float(values[at])
-    if not isfinite(expected):
-        expected = found
+def _weight(estimates: _Estimates, at: int, given: float) -> float:
+    found = float(estimates.intensity[at])
+    expected = given if isfinite(given) else found
     level = max(expected, 0.0)
     # Both squares are multiplied by p, which saves a division.
     p, relative = min(float(estimates.partiality[at]), 1.0), _RELATIVE_ERROR * level
     variance = p * (estimates.v0[at] + estimates.v1[at] * level) + relative * relative
     miss = (found - expected) * (1.0 / _HUBER_LIMIT)
-    values[at] = p / sqrt(variance * max(variance, p * miss * miss))
+    return p / sqrt(variance * max(variance, p * miss * miss))
 
 
 # The means.
@@ -209,45 +239,30 @@ def _mean_bytes(block: _FittedBlock, *_: Any) -> int:
 
 @declares(_mean_bytes)
 def _block_means(
-    block: _FittedBlock, scale: F64, earlier: UniqueMeans | None, held_out: int
+    block: _FittedBlock, scale: F32, earlier: UniqueMeans | None, held_out: int
 ) -> UniqueMeans:
     """Returns the means of the block's own partials, weighted by the job's `earlier` means."""
     device, events, scale = block.device, len(block.starts) - 1, block.device.upload(scale)
-    weights = _weights(block, scale, earlier.mean if earlier else device.empty(0, np.float32))
     sums = device.empty(2 * events, np.float32)
-    _event_sums(device, events, block.starts, block.estimates, scale, weights, sums)
+    _weights(block, scale, earlier.mean if earlier else sums[:0], sums)
     return average_rows(block.index, sums, held_out)
-
-
-@ItemKernel
-def _event_sums(
-    event: int, starts: I32, estimates: _Estimates, scale: F64, weights: F32, sums: F32
-) -> None:
-    top = 0.0
-    bottom = 0.0
-    for at in range(int(starts[event]), int(starts[event + 1])):
-        slope = float(scale[estimates.frame[at]])
-        top += weights[at] * slope * estimates.intensity[at]
-        bottom += weights[at] * slope * slope
-    sums[2 * event] = top
-    sums[2 * event + 1] = bottom
 
 
 # The sums by frame.
 
 
 @declares(lambda block, *_: block.estimates.v0.nbytes + block.by_frame.sum_bytes(6))
-def _scale_sums(block: _FittedBlock, scale: F64, means: UniqueMeans) -> F64:
+def _scale_sums(block: _FittedBlock, scale: F32, means: UniqueMeans) -> F64:
     scale = block.device.upload(scale)
-    weights = _weights(block, scale, means.mean)
+    weights = _weights(block, scale, means.mean, means.mean[:0])
     return _scale_terms(block.by_frame, block.estimates, scale, means, weights)
 
 
 @SumKernel
 def _scale_terms(
-    at: int, estimates: _Estimates, scale: F64, means: UniqueMeans, weights: F32
+    at: int, estimates: _Estimates, scale: F32, means: UniqueMeans, weights: F32
 ) -> tuple[float, float, float, float, float, float]:
-    freedom = float(means.freedom[estimates.unique[at]])
+    freedom = _freedom(estimates, means, at)
     if freedom == 0.0:
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     mean, weight = float(means.mean[estimates.unique[at]]), float(weights[at])
@@ -258,18 +273,25 @@ def _scale_terms(
     return 1.0, freedom, slope * residual, slope * mean, slope * mean * freedom, chi_squared
 
 
+def _freedom(estimates: _Estimates, means: UniqueMeans, at: int) -> float:
+    ahead = row_ahead(estimates.unique, at)
+    prefetch(means.mean, ahead)
+    prefetch(means.freedom, ahead)
+    return float(means.freedom[estimates.unique[at]])
+
+
 @declares(lambda block, *_: block.by_frame.sum_bytes(11))
-def _agreement_sums(block: _FittedBlock, scale: F64, means: UniqueMeans, with_spikes: bool) -> F64:
+def _agreement_sums(block: _FittedBlock, scale: F32, means: UniqueMeans, with_spikes: bool) -> F64:
     scale = block.device.upload(scale)
     return _agreement_terms(block.by_frame, block.estimates, scale, means, int(with_spikes))
 
 
 @SumKernel
 def _agreement_terms(
-    at: int, estimates: _Estimates, scale: F64, means: UniqueMeans, with_spikes: int
+    at: int, estimates: _Estimates, scale: F32, means: UniqueMeans, with_spikes: int
 ) -> tuple[float, float, float, float, float, float, float, float, float, float, float]:
     """Returns the terms of `Agreement`."""
-    if means.freedom[estimates.unique[at]] == 0.0:
+    if _freedom(estimates, means, at) == 0.0:
         return 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     x, y = float(estimates.intensity[at]), float(means.mean[estimates.unique[at]])
     p, v0, v1 = float(estimates.partiality[at]), float(estimates.v0[at]), float(estimates.v1[at])

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jfmerge.compute.blocks import declares, row_bytes
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel import HeavyItemKernel, ItemKernel
 from jfmerge.merging.rejection_codes import CODES, INCOMPLETE_EVENT, KEPT
 from jfmerge.merging.unique_reflections import FullBlock, Fulls
 from jfmerge.records.arrays import F64, I32, U8
-from jfmerge.scaling.events import Events
+from jfmerge.scaling.events import Events, events_per_item
 from jfmerge.scaling.frames import PARTIALS, FrameTable
 from jfmerge.scaling.photons import FrameBlock, Photons
 
@@ -56,9 +56,8 @@ def combine_partials(block: FrameBlock, use: FrameUse, min_fraction: float) -> F
     )
     rows_by_code, kept = device.histogram(photons.rejection, CODES), device.where(complete)
     fulls = device.empty_record(Fulls, len(kept))
-    _combine_events(
-        device, len(kept), kept, starts, photons, block.events, block.frames, use, fulls
-    )
+    run, given = events_per_item(device), (kept, starts, photons, block.events, block.frames, use)
+    _combine_events(device, -(-len(kept) // run), run, *given, fulls)
     return FullBlock(device, fulls, rows_by_code)
 
 
@@ -90,8 +89,38 @@ def _judge_events(
                 rejection[at] = INCOMPLETE_EVENT
 
 
-@ItemKernel
+@HeavyItemKernel
 def _combine_events(
+    item: int,
+    run: int,
+    kept: I32,
+    starts: I32,
+    photons: Photons,
+    events: Events,
+    frames: FrameTable,
+    use: FrameUse,
+    fulls: Fulls,
+) -> None:
+    """The weights use the expected variance, since a partial's own counts in its weight would bias
+    the full low. For a strong reflection this tends to the plain sum, whatever the rocking model's
+    errors.
+    """
+    low, high = item * run, min((item + 1) * run, int(kept.size))
+    for i in range(low, high):
+        fulls.intensity[i] = 0.0
+    # Round by round, so that no event waits for its own divisions.
+    for _ in range(_REWEIGHTINGS):
+        for i in range(low, high):
+            first, stop = int(starts[kept[i]]), int(starts[kept[i] + 1])
+            if frames.recording[photons.frame[first]] == PARTIALS:
+                expected = float(fulls.intensity[i])
+                intensity, _v0, _v1 = _weighted_full(photons, first, stop, use.scale, expected)
+                fulls.intensity[i] = max(intensity, 0.0)
+    for i in range(low, high):
+        _complete_full(i, kept, starts, photons, events, frames, use, fulls)
+
+
+def _complete_full(
     i: int,
     kept: I32,
     starts: I32,
@@ -128,7 +157,8 @@ def _combine_events(
             most = p if p > most else most
 
     if frames.recording[photons.frame[first]] == PARTIALS:
-        intensity, v0, v1 = _weighted_full(photons, first, stop, use.scale)
+        expected = float(fulls.intensity[i])
+        intensity, v0, v1 = _weighted_full(photons, first, stop, use.scale, expected)
     else:
         intensity, v0, v1 = _summed_full(photons, first, stop, use.scale, fraction)
     missing = _EXTRAPOLATION_ERROR * max(1.0 - fraction, 0.0)
@@ -153,27 +183,9 @@ def _combine_events(
 
 
 def _weighted_full(
-    photons: Photons, first: int, stop: int, scale: F64
-) -> tuple[float, float, float]:
-    """Returns I, v0 and v1 of the weighted estimate.
-
-    The weights use the expected variance, since a partial's own counts in its weight would bias the
-    full low. For a strong reflection this tends to the plain sum, whatever the rocking model's
-    errors.
-    """
-    expected = 0.0
-    for _ in range(_REWEIGHTINGS):
-        counts, norm, _v0, _v1 = _weighted_sums(photons, first, stop, scale, expected)
-        expected = max(counts / norm, 0.0)
-    counts, norm, v0, v1 = _weighted_sums(photons, first, stop, scale, expected)
-    share = 1.0 / norm
-    return counts * share, v0 * share * share, v1 * share * share
-
-
-def _weighted_sums(
     photons: Photons, first: int, stop: int, scale: F64, expected: float
-) -> tuple[float, float, float, float]:
-    """Returns Σ w x, Σ w s, Σ w² × background variance and Σ w² s."""
+) -> tuple[float, float, float]:
+    """Returns I, v0 and v1 of the estimate whose weights are for an `expected` intensity."""
     counts = 0.0
     norm = 0.0
     v0 = 0.0
@@ -190,7 +202,8 @@ def _weighted_sums(
             norm += part * exposure
             v0 += weight * weight * variance
             v1 += weight * part * exposure
-    return counts, norm, v0, v1
+    share = 1.0 / norm
+    return counts * share, v0 * share * share, v1 * share * share
 
 
 def _summed_full(

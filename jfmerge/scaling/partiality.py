@@ -9,7 +9,7 @@ middle lies φ before that angle records
 `fulls.py` sums the partials.
 """
 
-from math import atan2, erf, exp, isfinite, nan, pi, sqrt
+from math import atan2, cos, erf, exp, isfinite, nan, pi, sin, sqrt
 
 import numpy as np
 
@@ -125,12 +125,11 @@ def refined_offset(
     cosine = needed / sqrt((1.0 - tilt * tilt) * (y * y + z * z))
     if not abs(cosine) < 1.0:
         return offset
-    opening = atan2(sqrt(1.0 - cosine * cosine), cosine) * _DEGREES
-    azimuth = atan2(z, y) * _DEGREES
-    shift = _within_half_turn(opening - azimuth - offset)
-    other = _within_half_turn(-opening - azimuth - offset)
-    if abs(other) < abs(shift):
-        shift = other
+    # Angles count from the given offset, so the nearer of the two roots is on the side of `across`.
+    cos_offset, sin_offset = cos(offset / _DEGREES), sin(offset / _DEGREES)
+    toward, across = y * cos_offset - z * sin_offset, z * cos_offset + y * sin_offset
+    sine = sqrt(1.0 - cosine * cosine) * (1.0 if across >= 0.0 else -1.0)
+    shift = atan2(sine * toward - cosine * across, cosine * toward + sine * across) * _DEGREES
     return offset + shift if abs(shift) * zeta < _MAX_SHIFT else offset
 
 
@@ -154,7 +153,3 @@ def tabulated_erf(table: F64, x: float) -> float:
     step = inside - near
     series = 1.0 + step * (step * (near * near - 0.5) * (2.0 / 3.0) - near)
     return float(table[2 * entry]) + float(table[2 * entry + 1]) * step * series
-
-
-def _within_half_turn(degrees: float) -> float:
-    return (degrees + 900.0) % 360.0 - 180.0

@@ -12,7 +12,7 @@ import numpy as np
 
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.device import Device
-from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.compute.kernel import ItemKernel, prefetch, row_ahead, value_or
 from jfmerge.merging.rejection_codes import KEPT
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.records.rows import ON_ICE_RING
@@ -236,7 +236,11 @@ def _convert_partials(
     low = inf
     high = -inf
     for at in range(first, stop):
-        row = int(partials.row[at])
+        row, ahead = int(partials.row[at]), row_ahead(partials.row, at)
+        prefetch(measured.counts, ahead)
+        prefetch(measured.background, ahead)
+        prefetch(measured.background_variance, ahead)
+        prefetch(measured.correction, ahead)
         variance = background_noise(measured, row, gain, inflation) * (per_count * per_count)
         photons.counts[at] = measured.counts[row] * per_count
         photons.background_variance[at] = variance

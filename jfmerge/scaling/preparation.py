@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jfmerge.compute.blocks import declares, row_bytes
 from jfmerge.compute.device import DeviceName
 from jfmerge.compute.hardware import get_device
-from jfmerge.compute.kernel import ItemKernel, value_or
+from jfmerge.compute.kernel import ItemKernel, prefetch, row_ahead, value_or
 from jfmerge.merging.rejection_codes import (
     DUPLICATE,
     ELSEWHERE,
@@ -165,6 +165,7 @@ def _prepare_events(
     first = int(order.starts[event])
     stop = int(order.starts[event + 1])
     row = int(order.rows[first])
+    _prefetch_row(rows, row_ahead(order.rows, first))
     h, k, l = int(rows.h[row]), int(rows.k[row]), int(rows.l[row])
     frame = int(rows.frame[row])
     h, k, l = transformed(frames.reindexing, int(frames.sweep[frame]), h, k, l)
@@ -237,7 +238,10 @@ def _copy_partials(
     offsets = 0.0
     frame_sum = 0
     for at in range(first, stop):
-        row = int(partials.row[at])
+        row, ahead = int(partials.row[at]), row_ahead(partials.row, at)
+        prefetch(rows.frame, ahead)
+        prefetch(rows.partiality, ahead)
+        prefetch(rows.delta_phi, ahead)
         frame = int(rows.frame[row])
         rejection = int(frames.rejection[frame]) if faults[row] == KEPT else int(faults[row])
         p = value_or(rows.partiality, row, 1.0)
@@ -252,6 +256,15 @@ def _copy_partials(
     frame = int(partials.frame[largest])
     offsets += frames.oscillation[frame] * (frame_sum - frame * (stop - first))
     return flags, largest, offsets / (stop - first)
+
+
+def _prefetch_row(rows: InputRows, row: int) -> None:
+    prefetch(rows.h, row)
+    prefetch(rows.k, row)
+    prefetch(rows.l, row)
+    prefetch(rows.zeta, row)
+    prefetch(rows.x, row)
+    prefetch(rows.y, row)
 
 
 def _is_strong(measured: Measurements, row: int) -> bool:

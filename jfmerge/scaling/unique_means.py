@@ -12,7 +12,7 @@ import numpy as np
 
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.device import Device
-from jfmerge.compute.kernel import ItemKernel
+from jfmerge.compute.kernel import ItemKernel, prefetch, row_ahead
 from jfmerge.merging.unique_reflections import is_held_out
 from jfmerge.records.arrays import F32, I32, I64
 from jfmerge.scaling.photons import FrameBlock
@@ -138,6 +138,7 @@ def _average_unique(
     events = 0
     for at in range(int(uniques.starts[u]), int(uniques.starts[u + 1])):
         row = int(uniques.rows[at])
+        prefetch(sums, 2 * row_ahead(uniques.rows, at))
         events += int(uniques.events[row]) if uniques.events.size > 0 else 1
         top += sums[2 * row]
         bottom += sums[2 * row + 1]

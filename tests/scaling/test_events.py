@@ -51,7 +51,8 @@ def test_events_are_those_that_a_sort_by_index_gives(device, in_frame_order):
     gap = np.diff(frame[by_index])
     begins = np.r_[True, ~(same_index & (gap > 0) & (gap <= MAX_FRAME_GAP))]
     first = frame[by_index[begins]][np.cumsum(begins) - 1]
-    by_event = np.argsort(first, kind="stable")
+    length = np.diff(np.r_[np.flatnonzero(begins), count])[np.cumsum(begins) - 1]
+    by_event = np.lexsort([length, first])
     assert_array_equal(found.rows, by_index[by_event])
     assert_array_equal(found.starts, np.r_[np.flatnonzero(begins[by_event]), count])
     assert_array_equal(found.kinds[by_index[1:]] == REPEATS, same_index & (gap == 0))
