@@ -276,18 +276,18 @@ class _Actors:
             if own
         }
 
-        async def carry_out() -> list[Message]:
+        async def carry_out() -> list[list[Any]]:
             return await self._all(starmap(self._results, busy.items()))
 
         answers = zip(busy, self._client.sync(carry_out), strict=True)
-        results = {worker: iter(answer.value()) for worker, answer in answers}
+        results = {worker: iter(answer) for worker, answer in answers}
         return [next(results[call.position % len(orders)]) for call in calls]
 
     def dismiss(self) -> None:
         with suppress(LostWorkerError), cluster_faults():
             self._client.cancel(self._futures)
 
-    async def _results(self, worker: int, orders: Message) -> Message:
+    async def _results(self, worker: int, orders: Message) -> list[Any]:
         key, address = [*self._addresses.items()][worker]
         lost = f"lost contact with {address}"
         if self._futures[worker].status != "finished":
@@ -305,7 +305,8 @@ class _Actors:
         if answer.is_error:
             raise answer.value()
         self._rounds[worker] += 1
-        return answer
+        # Unpickled here, while the other workers' answers are still on their way.
+        return list(answer.value())
 
     async def _all(self, awaitables: Iterable[Awaitable[Value]]) -> list[Value]:
         """Returns the results. Raises the first error, or if a worker or the job has ended."""
