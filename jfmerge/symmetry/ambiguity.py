@@ -13,7 +13,7 @@ core and gives the evidence for each, in a time that grows only as their number.
 `Cosets`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.symmetry.alignment import LEAST_GAIN, MAX_PASSES, align_sweeps
 from jfmerge.symmetry.holohedry import Holohedry, Subgroup, cosets
 from jfmerge.symmetry.normalisation import NormalisedSample
+from jfmerge.symmetry.weak_pairs import ranges
 
 _SEEDS = 3
 _CORE_SWEEPS = 500
@@ -99,14 +100,19 @@ class SweepPairs:
     def search(self, groups: list[Subgroup]) -> tuple[I64, Mask]:
         """Indexes the sweeps under whichever group makes the most pairs agree. Returns `sweep_ops`,
         and a mask of the non-isomorphous sweeps.
+
+        The core chooses that group. It serves only as a start, from which all sweeps are scored.
         """
-        unchanged = np.zeros(len(self.within), np.int64)
-        found, sums = zip(*(self._align(group, unchanged) for group in groups), strict=True)
+        core, unchanged = self._of_core(), np.zeros(len(self.within), np.int64)
+        found, sums = zip(
+            *(core._align(each, unchanged[self.core]) for each in groups), strict=True
+        )
         product, signal, variance, _ = np.transpose(sums)
         level = ((product - 2 * np.sqrt(variance)) / np.maximum(signal, 1e-9)).max()
         best = int((product - _MIN_CC_TO_MERGE * np.clip(level, 0.5, 1) * signal).argmax())
-        sweep_ops = self._fewest_changes(found[best], groups[best], np.arange(len(self.holohedry)))
-        return sweep_ops, self.non_isomorphous(groups[best], found[best])
+        aligned = found[best] if core is self else self._align(groups[best], unchanged)[0]
+        sweep_ops = self._fewest_changes(aligned, groups[best], np.arange(len(self.holohedry)))
+        return sweep_ops, self.non_isomorphous(groups[best], aligned)
 
     def non_isomorphous(self, group: Subgroup, sweep_ops: I64) -> Mask:
         """Returns a mask of the sweeps that agree with the others far less than the best does."""
@@ -119,6 +125,21 @@ class SweepPairs:
     def _counts(self) -> I32:
         """The number of reflections in each sweep."""
         return np.diff(self.reflections.starts)
+
+    def _of_core(self) -> "SweepPairs":
+        """Returns the sweeps of the core, as if there were no others."""
+        if len(self.core) == len(self.within):
+            return self
+        (starts, orbit, place, terms), counts = self.reflections, self._counts[self.core]
+        rows = ranges(starts[self.core].astype(np.int64), counts.astype(np.int64))
+        own = orbit[rows], place[rows], terms.reshape(-1, _TERMS).take(rows, axis=0).ravel()
+        return replace(
+            self,
+            reflections=_Reflections(get_device("cpu").cumsum(counts), *own),
+            within=self.within[self.core],
+            ranked=self.core.searchsorted(self.ranked[: len(self.core)]),
+            core=np.arange(len(self.core)),
+        )
 
     def _align(self, group: Subgroup, guess: I64) -> tuple[I64, F64]:
         """Returns the `sweep_ops` that maximise the target, starting from the guess and from a few
@@ -236,8 +257,8 @@ def pair_sweeps(data: NormalisedSample) -> SweepPairs:
     core, orbits = np.sort(ranked[:_CORE_SWEEPS]), len(data.located.expected)
 
     def sorted_by(key: I32, count: int, rows: I32) -> _Reflections:
-        starts = cpu.cumsum(cpu.histogram(key.take(rows), count).astype(np.int32))
-        orbit, place = means.orbit.take(rows), means.place.take(rows)
+        starts = cpu.cumsum(cpu.histogram(cpu.gather(key, rows), count).astype(np.int32))
+        orbit, place = cpu.gather(means.orbit, rows), cpu.gather(means.place, rows)
         return _Reflections(starts, orbit, place, terms.take(rows, axis=0).ravel())
 
     reflections = sorted_by(means.sweep, sweeps, cpu.sort_order(means.sweep.astype(np.int64)))

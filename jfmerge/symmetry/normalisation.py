@@ -109,7 +109,7 @@ class NormalisedSample:
         order = np.arange(len(keys), dtype=np.int32)
         if (keys[1:] < keys[:-1]).any():
             order = cpu.sort_order(keys)
-            keys = keys.take(order)
+            keys = cpu.gather(keys, order)
         starts = cpu.run_starts(keys)
         # Sorting has moved no full out of its orbit.
         general = np.flatnonzero(self.located.general.take(fulls.orbit.take(starts[:-1])))

@@ -130,7 +130,7 @@ def locate_sample(sample: Sample, sweeps: int, lattice: Lattice) -> LocatedSampl
     keys, residue = np.empty(count, np.int64), np.empty(count, np.uint8)
     _locate(cpu, count, hkl, sample.sweep, to_primitive, images, inverse, shift, keys, residue)
     order = cpu.sort_order(keys)
-    keys = keys.take(order)
+    keys = cpu.gather(keys, order)
     forbidden = keys.searchsorted(1 << shift)
     keys, order = keys[forbidden:], order[forbidden:]
     runs = cpu.run_starts(keys >> shift)

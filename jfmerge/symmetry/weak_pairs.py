@@ -90,7 +90,7 @@ def compared_fulls(located: LocatedSample, frame: I32, sweeps: Sequence[Sweep]) 
     """
     cpu, fulls, holohedry = get_device("cpu"), located.fulls, located.lattice.holohedry
     rows = cpu.where(located.general.take(fulls.orbit) & (fulls.v0 > 0))
-    rows = rows.take(cpu.sort_order(fulls.sweep.take(rows).astype(np.int64)))
+    rows = cpu.gather(rows, cpu.sort_order(cpu.gather(fulls.sweep, rows).astype(np.int64)))
     fulls = cpu.take(fulls._replace(row=frame), rows)
     starts = fulls.sweep.searchsorted(np.arange(len(sweeps) + 1, dtype=np.int32))
     counts = np.diff(starts)
@@ -119,8 +119,8 @@ def likely_partners(compared: Compared) -> I64:
     """
     cpu, fulls, count = get_device("cpu"), compared.fulls, len(compared.limit)
     weak = cpu.where(compared.weak)
-    weak = weak.take(cpu.sort_order(sortable(fulls.intensity.take(weak))))
-    weak = weak.take(cpu.sort_order(fulls.orbit.take(weak).astype(np.int64)))
+    orbit, intensity = cpu.gather(fulls.orbit, weak), cpu.gather(fulls.intensity, weak)
+    weak = cpu.gather(weak, cpu.sort_order(orbit.astype(np.int64) << 32 | sortable(intensity)))
     keys = np.empty(_NEIGHBOURS * len(weak), np.int64)
     _vote(cpu, len(weak), compared, weak, keys)
     keys.sort()
@@ -129,13 +129,12 @@ def likely_partners(compared: Compared) -> I64:
     votes = np.diff(starts)
     enough = np.flatnonzero(votes >= _MIN_VOTES)
     ranked = keys[starts[enough[np.argsort(-votes[enough], kind="stable")]]] >> _OPERATOR_AND_SHIFT
-    pairs, taken = [], [0] * count
-    for one, other in (divmod(key, count) for key in dict.fromkeys(ranked.tolist())):
-        if min(taken[one], taken[other]) < _PARTNERS:
-            pairs.append((one, other))
-            taken[one] += 1
-            taken[other] += 1
-    return np.array(pairs, np.int64).reshape(-1, 2)
+    ranked = ranked[np.sort(np.unique(ranked, return_index=True)[1])]
+    # A pair is kept if it is among the first few of either of its sweeps.
+    sweeps = np.stack(np.divmod(ranked, count), axis=1).ravel()
+    order, among_first = cpu.sort_order(sweeps), np.ones(len(sweeps), bool)
+    among_first[order[_PARTNERS:]] = sweeps[order[_PARTNERS:]] != sweeps[order[:-_PARTNERS]]
+    return sweeps.reshape(-1, 2)[among_first[::2] | among_first[1::2]]
 
 
 def sortable(values: F64) -> I64:
