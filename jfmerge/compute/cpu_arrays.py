@@ -16,7 +16,7 @@ from jfmerge.compute.threads import thread_count
 from jfmerge.records.arrays import I16, I32, I64, U8
 
 # For less than this, NumPy on one thread has finished before a kernel has begun.
-_LEAST_ELEMENTS = 1 << 14
+_LEAST_ELEMENTS = 1 << 15
 _LEAST_BYTES = 1 << 18
 _ELEMENTS_PER_PART = 1 << 12
 _PARTS_PER_THREAD = 4

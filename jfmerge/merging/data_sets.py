@@ -1,7 +1,6 @@
 """The merge of one wavelength: its table, resolution cut, amplitudes, free flags and statistics."""
 
 from dataclasses import dataclass, fields, replace
-from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +66,7 @@ def make_data_set(
             fulls = fulls.cut(limits.cut)
             weighted = fulls.weighted()
             parts = weighted.map(compare_block).gathered()
-            (found,) = parts.collect(_merge_up_to, *given, limits.cut)
+            (found,) = parts.collect(_merge_after_cut, *given)
         assert found is not None
         merged, inherited, notices = found.merged, 0, list[Notice]()
         if reference is not None and reference.free_flag is not None:
@@ -132,7 +131,7 @@ def _merge(
     cuts: bool,
 ) -> tuple[ResolutionLimits | None, _Found | None]:
     """Returns the limits if any reflection has a full, and the rest unless there is to be a cut."""
-    if (table := join_tables(parts, crystal, inf)) is None:
+    if (table := join_tables(parts, crystal)) is None:
         return None, None
     prior = fit_prior(table.data) if axes_follow_anisotropy(crystal) else None
     cones = principal_cones(crystal, prior.anisotropy if prior else np.zeros((3, 3)))
@@ -143,14 +142,10 @@ def _merge(
 
 
 @declares(_merging_bytes)
-def _merge_up_to(
-    parts: list[BlockTable],
-    crystal: Crystal,
-    wavelength: float,
-    has_twin_law: bool | None,
-    d_min: float,
+def _merge_after_cut(
+    parts: list[BlockTable], crystal: Crystal, wavelength: float, has_twin_law: bool | None
 ) -> _Found:
-    table = join_tables(parts, crystal, d_min**-2)
+    table = join_tables(parts, crystal)
     assert table is not None
     return _found(table, fit_prior(table.data), wavelength, has_twin_law)
 

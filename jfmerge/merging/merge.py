@@ -106,20 +106,19 @@ def table_bytes(parts: list[BlockTable], beside: int) -> int:
     return sum(len(part.columns.key) for part in parts) * (table + max(joining, beside))
 
 
-def join_tables(
-    parts: list[BlockTable], crystal: Crystal, max_inverse_d2: float
-) -> MergedTable | None:
+def join_tables(parts: list[BlockTable], crystal: Crystal) -> MergedTable | None:
     """Returns the tables of all blocks as one, or None if no reflection has a full."""
     device = parts[0].device
     columns = device.join([part.columns for part in parts])
-    rows = device.where((columns.weight > 0) & (columns.inverse_d2 <= max_inverse_d2))
+    mates = device.join([part.mates for part in parts])
+    rows = device.where(mates.fulls)
     if len(rows) == 0:
         return None
     if len(parts) > 1:
-        rows = rows.take(device.sort_order(columns.key.take(rows)))
+        rows = device.gather(rows, device.sort_order(device.gather(columns.key, rows)))
     data, order = sort_by_resolution(device, crystal, parts[0].symmetry, columns, rows)
     agreement = device.take(device.join([part.agreement for part in parts]), order)
-    return MergedTable(data, agreement, columns, device.join([part.mates for part in parts]), rows)
+    return MergedTable(data, agreement, columns, mates, rows)
 
 
 @ItemKernel
@@ -160,7 +159,9 @@ def _compare_fulls(
 
     of_plus, of_minus = int(means.plus_count[u]), int(means.minus_count[u])
     count, variance = of_plus + of_minus, _inverse(float(means.weight[u]))
-    out.fulls[u] = count
+    # Beyond a resolution cut the means are stale, but no full is kept.
+    kept = plus_weight_1 + plus_weight_2 + minus_weight_1 + minus_weight_2 > 0.0
+    out.fulls[u] = count if kept else 0
     out.total[u] = total
     out.deviation[u] = deviation
     out.weighted_deviation[u] = weighted * count * variance

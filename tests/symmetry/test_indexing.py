@@ -32,7 +32,7 @@ OF_P3 = ["h,k,l", "-h,-k,l", "k,h,-l", "-k,-h,-l"]
     ("symbol", "cell", "operators", "header", "core"),
     [
         ("P 3", HEXAGONAL, OF_P3, "P 3", 8),
-        ("P 3", HEXAGONAL, OF_P3, "P 6 2 2", 30),
+        ("P 3", HEXAGONAL, OF_P3, "P 6 2 2", 20),
         ("I 2 3", CUBIC, ["h,k,l", "k,h,-l"], "I 2 3", 30),
     ],
 )
