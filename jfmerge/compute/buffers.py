@@ -210,7 +210,7 @@ def _replaced(value: Any, kind: type[Any], change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple | list):
         items = [change(x) if isinstance(x, kind) else _replaced(x, kind, change) for x in value]
         return items if own is list else tuple.__new__(own, items)
-    copy = object.__new__(own)
+    copy: Any = object.__new__(own)
     vars(copy).update(_replaced(vars(value), kind, change))
     return copy
 

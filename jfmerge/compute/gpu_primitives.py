@@ -71,7 +71,7 @@ def histogram(values: NDArray[Any], count: int) -> I64:
     return counts
 
 
-def flagged_rows(values: NDArray[Any], of_runs: bool, with_end: bool) -> I32:
+def flagged_rows(values: Any, of_runs: bool, with_end: bool) -> I32:
     """Returns the rows whose values are not 0, or else begin a run, and perhaps their number."""
     values = cupy.ascontiguousarray(values).ravel()
     rows = len(values)

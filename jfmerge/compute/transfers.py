@@ -48,7 +48,7 @@ class Transfers:
         if len(arrays) < 2 or not 0 < sum(array.nbytes for array in arrays) <= _SHARED_BYTES:
             return [self.upload(np.ascontiguousarray(array)) for array in arrays]
         parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays]
-        memory = self.upload(np.frombuffer(b"".join(parts), np.uint8)).data
+        memory: Any = self.upload(np.frombuffer(b"".join(parts), np.uint8)).data
         starts = accumulate(map(len, parts), initial=0)
         return [
             cupy.ndarray(array.size, array.dtype, memory + start)
