@@ -179,7 +179,8 @@ class ScheduledJob:
 
     def progressed(self, task: str, method: str, arguments: tuple[Any, ...]) -> None:
         """Passes a task's event to the method of `Progress` that it names."""
-        if self._attempt is not None and task in self._assigned.values():
+        # From the end, where the tasks that are running are.
+        if self._attempt is not None and task in reversed(self._assigned.values()):
             self._soon(getattr(self._attempt, method), *arguments)
 
     def worker_left(self, worker: str) -> None:

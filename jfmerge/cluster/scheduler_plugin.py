@@ -278,6 +278,8 @@ class JobSchedulerPlugin(SchedulerPlugin):
             job.unplaced.add(key)
         elif job is not None and finish != "no-worker":
             job.unplaced.discard(key)
+        if finish == "no-worker":
+            self._registry.waits(self._scheduler.tasks[key])
         if start == "processing":
             self._registry.count_slots()
         elif finish == "processing" and (worker := self._scheduler.tasks[key].processing_on):

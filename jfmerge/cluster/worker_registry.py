@@ -9,11 +9,14 @@ beside an idle one. So a full worker shows no slot, and the stages wait on the s
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
 from typing import Any
 
 from distributed import Scheduler
+from distributed.scheduler import TaskState
 
 from jfmerge.cluster.compatibility import PLENTY, ROLES, cluster_versions, resource_name
 from jfmerge.cluster.worker_options import BESIDE_GPU, CARD_PREFIX
@@ -55,6 +58,9 @@ class WorkerRegistry:
         self._resources: dict[str, dict[str, float]] = {}
         self._full: set[str] = set()
         self._resolved: dict[str, str] = {}
+        self._waiting: dict[Hashable, list[tuple[Any, int, Any]]] = {}
+        """A heap of priorities, arrivals and keys for each kind of task that waits for a worker."""
+        self._arrivals = count()
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns each worker's address, the facts that it announced, and its memory by device."""
@@ -129,6 +135,16 @@ class WorkerRegistry:
         self._full.discard(address)
         self.update()
 
+    def waits(self, task: TaskState) -> None:
+        """Notes that no worker can take a task now.
+
+        Looking through all such tasks for each free slot would take minutes for a thousand inputs.
+        """
+        if resources := task.resource_restrictions:
+            needs = frozenset(resources.items()), frozenset(task.worker_restrictions or ())
+            entry = task.priority or (), next(self._arrivals), task.key
+            heappush(self._waiting.setdefault(needs, []), entry)
+
     def expect_gpu(self) -> None:
         self._gpu_last_seen = time.monotonic()
 
@@ -201,6 +217,22 @@ class WorkerRegistry:
     def _place_waiting_tasks(self, address: str) -> None:
         """Dask by itself looks at the tasks that no worker could take only when a worker joins."""
         scheduler = self._scheduler
-        if (worker := scheduler.workers.get(address)) and worker in scheduler.running:
-            runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
-            scheduler.transitions(runnable, f"jfmerge-resources-{time.time()}")
+        while (worker := scheduler.workers.get(address)) and worker in scheduler.running:
+            heads = filter(None, map(self._first_waiting, list(self._waiting)))
+            fitting = [task for task in heads if worker in (scheduler.valid_workers(task) or ())]
+            if not fitting:
+                return
+            first = min(fitting, key=lambda task: task.priority or ())
+            scheduler.transitions({first.key: "processing"}, f"jfmerge-resources-{time.time()}")
+            if first.state == "no-worker":
+                return
+
+    def _first_waiting(self, needs: Hashable) -> TaskState | None:
+        heap = self._waiting[needs]
+        while heap:
+            task = self._scheduler.tasks.get(heap[0][-1])
+            if task is not None and task.state == "no-worker":
+                return task
+            heappop(heap)
+        del self._waiting[needs]
+        return None
