@@ -9,7 +9,9 @@ from dask.utils import key_split
 from distributed import LocalCluster, Nanny, Worker, get_task_stream
 
 import jfmerge
+from jfmerge.cluster.compatibility import resource_name
 from jfmerge.cluster.local_workers import LOOPBACK
+from jfmerge.cluster.messages import PLUGIN
 from jfmerge.pipeline.simulated_files import write_frames, write_partials
 from jfmerge.simulation.simulate import simulate
 from tests.cluster.commands import MOST_SECONDS, until
@@ -84,6 +86,28 @@ def test_no_job_waits_behind_a_long_stage_while_another_worker_is_idle(pair, par
         ends = [job.wait(MOST_SECONDS)["ended"] for job in quick]
     assert ends == sorted(ends)
     assert slow.wait()["state"] == "ok"
+
+
+def test_the_scheduler_s_work_grows_in_step_with_the_tasks_that_wait_for_a_slot(pair):
+    cluster, client = pair
+    until(lambda: len(cluster.workers()) == 2)
+
+    def transitions():
+        return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.transition_counter)
+
+    before = transitions()
+    tasks = client.map(abs, range(100), resources={resource_name("slot"): 1}, pure=False)
+    assert client.gather(tasks) == list(range(100))
+    assert transitions() - before < 10 * len(tasks)
+
+
+def test_an_idle_worker_gives_back_the_pages_that_it_has_kept(pair):
+    _, client = pair
+    pool = "__import__('jfmerge.compute.host_pool').compute.host_pool.POOL"
+    used = f"{pool}.empty_for_files(8 << 20, 'u1').fill(1) or {pool}.cached()"
+    assert min(client.run(eval, used, {}).values()) >= 6 << 20
+    client.run(lambda dask_worker: setattr(dask_worker.plugins[PLUGIN], "last_stage_ended", -1e9))
+    until(lambda: not any(client.run(eval, f"{pool}.cached()", {}).values()))
 
 
 def test_a_worker_in_demand_leaves_unmerged_mtz_to_write(pair, partials, tmp_path):

@@ -281,16 +281,20 @@ def _unit_factor(dataset: Any, units: dict[str, float]) -> float:
 def is_self_contained(path: Path) -> bool:
     """Returns whether no link or data set in the file refers to another file."""
 
-    def draws_on_another(name: str, link: Any) -> bool | None:
-        item = file[name] if isinstance(link, h5py.HardLink) else None
-        elsewhere = isinstance(item, h5py.Dataset) and (item.is_virtual or item.external)
-        return bool(elsewhere) or isinstance(link, h5py.ExternalLink) or None
+    # h5py's own objects would take longer to make than a small file takes to read.
+    def draws_on_another(name: bytes, link: Any) -> bool | None:
+        if link.type != h5py.h5l.TYPE_HARD:
+            return link.type != h5py.h5l.TYPE_SOFT or None
+        if not isinstance(item := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
+            return None
+        made = item.get_create_plist()
+        return made.get_layout() == h5py.h5d.VIRTUAL or made.get_external_count() > 0 or None
 
     # Links of a compressed file are not followed.
     if not h5py.is_hdf5(path):
         return True
     with open_content(SeekableContent(path)) as file:
-        return not file.visititems_links(draws_on_another)
+        return not file.id.links.visit(draws_on_another, info=True)
 
 
 # The writer

@@ -104,3 +104,19 @@ def test_a_probe_of_counts_beyond_single_precision_is_no_warning(tmp_path):
     s = spots(frames=3)
     path = write_nexus(tmp_path / "a.nxs", s, {"reflections/int_sum": np.full(len(s), 1e300)})
     assert probe_file(path).spans[0].source
+
+
+@pytest.mark.parametrize("kind", ["soft link", "external link", "raw file", "virtual"])
+def test_a_file_that_draws_on_another_is_known(tmp_path, kind):
+    with h5py.File(path := tmp_path / "a.nxs", "w") as file:
+        group = file.create_group("entry/reflections")
+        group["h"] = [1, 2]
+        if kind == "raw file":
+            group.create_dataset("k", (2,), "i4", external=[("other", 0, 8)])
+        elif kind == "virtual":
+            layout = h5py.VirtualLayout((2,), "i4")
+            layout[:] = h5py.VirtualSource("other", "k", (2,))
+            group.create_virtual_dataset("k", layout)
+        else:
+            group["k"] = h5py.SoftLink("h") if kind == "soft link" else h5py.ExternalLink("b", "k")
+    assert nexus.is_self_contained(path) == (kind == "soft link")
