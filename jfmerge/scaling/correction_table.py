@@ -187,12 +187,14 @@ def _renumber(at: int, cell_of_place: I32, surfaces: I32) -> None:
 
 class _Applied(NamedTuple):
     parameters: F64
-    log_scale: F64
     trend: F64
 
 
 def fill_table(device: Device, cells: TableCells, parameters: F64) -> F64:
-    """Returns the table for these parameters, on the device."""
+    """Returns the table for these parameters, on the device.
+
+    Any values beyond the parameters are added to the first cells, which are the frames' scales.
+    """
     table = device.empty(len(cells.place), np.float64)
     _fill_cell(device, len(table), cells, device.upload(parameters), table)
     return table
@@ -209,6 +211,8 @@ def _fill_cell(cell: int, cells: TableCells, parameters: F64, table: F64) -> Non
     bases = cells.bases
     # Four sums, since an addition to one would have to wait for the addition before.
     a, b, c, d = 0.0, 0.0, 0.0, 0.0
+    if bases.term_of_parameter.size + cell < parameters.size:
+        a += parameters[bases.term_of_parameter.size + cell]
     for term in range(int(cells.first_term[cell]), int(cells.stop_term[cell])):
         row, width = basis_row(cells, cell, term), int(bases.width[term])
         first = int(bases.first_parameter[term])
@@ -241,20 +245,19 @@ def correction_factors(located: LocatedBlock, parameters: F64, frame_scale: F64,
     is subtracted from the table's sum.
     """
     device = located.block.device
-    applied = device.upload_record(_Applied(parameters, np.log(frame_scale), trend))
+    applied = device.upload_record(_Applied(np.append(parameters, np.log(frame_scale)), trend))
     table = fill_table(device, located.cells, applied.parameters)
     factor = device.empty(len(located.block.unique), np.float32)
-    _factors(device, len(factor), located.full_cells, table, applied, factor)
+    _factors(device, len(factor), located.full_cells, table, applied.trend, factor)
     return factor
 
 
 @ItemKernel
-def _factors(i: int, full_cells: FullCells, table: F64, applied: _Applied, factor: F32) -> None:
+def _factors(i: int, full_cells: FullCells, table: F64, trend: F64, factor: F32) -> None:
     removed = 0.0
-    for power in range(applied.trend.size):
-        removed = removed * full_cells.b_derivative[i] + applied.trend[power]
-    of_frame = applied.log_scale[full_cells.frame[i]]
-    factor[i] = exp(removed - of_frame - table_sum(full_cells, i, table))
+    for power in range(trend.size):
+        removed = removed * full_cells.b_derivative[i] + trend[power]
+    factor[i] = exp(removed - table_sum(full_cells, i, table))
 
 
 def parameter_sum_bytes(located: LocatedBlock) -> int:

@@ -12,7 +12,13 @@ from jfmerge.records.arrays import F64
 from jfmerge.scaling.cholesky import Preconditioner
 from jfmerge.scaling.correction_terms import MAX_DENSE_PARAMETERS, STARTING_STRENGTHS, Terms
 from jfmerge.scaling.cross_validation import TermValidation, validate
-from jfmerge.scaling.normal_matrices import fold_equations, normal_matrices, plan_sampling
+from jfmerge.scaling.normal_matrices import (
+    FOLDS,
+    SAMPLE,
+    fold_equations,
+    normal_matrices,
+    plan_sampling,
+)
 from jfmerge.scaling.residuals import FitBlock, gradient
 
 _MAX_ITERATIONS = 40
@@ -22,10 +28,8 @@ _SOLVED = 0.1
 _SOLVED_PART = 1e-4
 # The largest change of ln(scale) in one step. The linearised problem says little beyond it.
 _LONGEST_STEP = 1.0
-# Fulls per parameter in the sample of the normal matrix.
-_SAMPLE = 600
-# A matrix that only preconditions makes do with fewer, and more iterations make up for that: they
-# go on to a smaller share of the tolerance. With more fulls per parameter they cost too much.
+# A matrix that only preconditions makes do with a smaller sample, and more iterations make up for
+# that: they go on to a share of the tolerance. With more fulls per parameter they cost too much.
 _ROUGH_SAMPLE = 100
 _ROUGH_TOLERANCE = 1e-2
 _MOST_FOR_ROUGH = 12_000
@@ -56,9 +60,10 @@ class JointFit:
         """
         few = fitted_per_frame.sum() < _MOST_FOR_ROUGH * self.terms.size
         rough = few and self.terms.is_dense and not choose_strengths
-        rows, self._tolerance = (_ROUGH_SAMPLE, _ROUGH_TOLERANCE) if rough else (_SAMPLE, 1.0)
+        rows, self._tolerance = (_ROUGH_SAMPLE, _ROUGH_TOLERANCE) if rough else (SAMPLE, 1.0)
+        folds = FOLDS if choose_strengths else 1
         plan = [
-            plan_sampling(normal_blocks, fitted_per_frame, rows, len(blocks))
+            plan_sampling(normal_blocks, fitted_per_frame, rows, len(blocks), folds)
             for normal_blocks in self.terms.normal_blocks
         ]
         equations = [

@@ -24,6 +24,8 @@ from jfmerge.scaling.correction_terms import NormalBlocks
 from jfmerge.scaling.residuals import TINY, FitBlock, Residuals
 
 FOLDS = 4
+SAMPLE = 600
+"""The fulls per parameter that cross-validation needs."""
 _DRAW_BITS = 16
 _SLAB_ROWS = 1024
 # Stands for a curvature of 0, so that the gradient can be divided by its root.
@@ -46,8 +48,11 @@ class Sampling(NamedTuple):
     """Where the slabs of each normal block and fold begin, and where the last end."""
     rows: float
     """How many fulls they take from one block of data, on average."""
+    most_at_once: float
+    """A limit on the rows that are formed at once, which keeps a small job's memory small."""
     columns: int
     """One more than the parameters of the widest."""
+    folds: int
 
 
 class FoldEquations(NamedTuple):
@@ -83,20 +88,30 @@ class _Slabs(NamedTuple):
 
 
 def plan_sampling(
-    normal_blocks: NormalBlocks, fitted_per_frame: F64, per_parameter: int, blocks: int = 1
+    normal_blocks: NormalBlocks,
+    fitted_per_frame: F64,
+    per_parameter: int,
+    blocks: int = 1,
+    folds: int = FOLDS,
 ) -> Sampling:
-    """Returns a sample of about `per_parameter` fulls per parameter, over all `blocks` of data."""
+    """Returns a sample of about `per_parameter` fulls per parameter, over all `blocks` of data.
+
+    One fold is enough for a matrix that only preconditions.
+    """
     present = np.maximum(np.bincount(normal_blocks.of_frame, fitted_per_frame), 1)
     rows = np.minimum(per_parameter * normal_blocks.width, present)
-    slabs = np.ceil(rows / (blocks * FOLDS * _SLAB_ROWS)).astype(np.int64)
+    slabs = np.ceil(rows / (blocks * folds * _SLAB_ROWS)).astype(np.int64)
+    largest = np.minimum(SAMPLE * normal_blocks.width, present).sum() / blocks
     return Sampling(
         first_parameter=normal_blocks.first_parameter,
         width=normal_blocks.width,
         of_frame=normal_blocks.of_frame,
         shares=rows / present,
-        first_slab=np.append(0, slabs.repeat(FOLDS).cumsum()),
+        first_slab=np.append(0, slabs.repeat(folds).cumsum()),
         rows=float(rows.sum() / blocks),
+        most_at_once=float(largest / 3 + _SLAB_ROWS),
         columns=int(normal_blocks.width.max()) + 1,
+        folds=folds,
     )
 
 
@@ -113,7 +128,7 @@ def fold_equations(sampling: Sampling, sums: F64, parameters: F64) -> FoldEquati
 def _rows_at_once(fit: FitBlock, sampling: Sampling) -> int:
     on_card = fit.located.block.device.name == "gpu"
     slabs = _SLABS_ON_A_CARD if on_card else _SLABS_PER_THREAD * thread_count()
-    return int(min(slabs * _SLAB_ROWS, sampling.rows / 3 + _SLAB_ROWS))
+    return int(min(slabs * _SLAB_ROWS, sampling.most_at_once))
 
 
 def _matrix_bytes(fit: FitBlock, plan: list[Sampling]) -> float:
@@ -131,7 +146,7 @@ def _matrix_bytes(fit: FitBlock, plan: list[Sampling]) -> float:
         design = 8 * sampling.columns * (rows + products)
         drawing = 10 * fulls + sample * (24 + block.device.sort_bytes)
         most = max(most, drawing, 12 * sample + design)
-        results += 8 * FOLDS * len(sampling.shares) * sampling.columns**2
+        results += 8 * sampling.folds * len(sampling.shares) * sampling.columns**2
     return most + results
 
 
@@ -173,7 +188,7 @@ def _matrices(fit: FitBlock, sampling: Sampling) -> F64:
         slabs = _Slabs(first, stop, low, columns, on_device.first_slab)
         _add_slabs(device, items, slabs, span, products, sums)
         del products
-    return device.download(sums).reshape(-1, FOLDS, columns, columns)
+    return device.download(sums).reshape(-1, sampling.folds, columns, columns)
 
 
 def _batches(starts: I64, rows: int, columns: int) -> Iterator[tuple[int, int]]:
@@ -221,7 +236,7 @@ def _draw(
     drawn = (code >> 3) & ((1 << _DRAW_BITS) - 1)
     taken[i] = 0
     if drawn < sampling.shares[normal_block] * (1 << _DRAW_BITS) and weight[i] > 0.0:
-        group = normal_block * FOLDS + (code >> 1) % FOLDS
+        group = normal_block * sampling.folds + (code >> 1) % sampling.folds
         slabs = sampling.first_slab[group + 1] - sampling.first_slab[group]
         taken[i] = 1
         slab[i] = sampling.first_slab[group] + (code >> (3 + _DRAW_BITS)) % slabs

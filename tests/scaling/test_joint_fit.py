@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import sph_harm_y
 
 from jfmerge.compute.blocks import LocalBlocks
+from jfmerge.merging.expectations import expectation_sums
 from jfmerge.merging.means import compute_means
 from jfmerge.merging.unique_reflections import NO_FOLD, gather_uniques
 from jfmerge.merging.weights import starting_model, wilson_cells
@@ -181,6 +182,35 @@ def test_factors_and_trend_follow_the_basis_functions(device):
     shell = (31.999 * inverse_d2 / inverse_d2.max()).astype(int)
     expected = [np.bincount(shell, values) for values in (None, case.b_derivative, table_sum)]
     assert_allclose(trend_sums(case.located, parameters, inverse_d2.max()), expected, atol=1e-6)
+
+
+def test_a_frame_s_further_error_is_added_to_the_variances_of_its_fulls(device):
+    case, errors = linearised(device), np.where(np.arange(160) < 40, 0.2, 0)
+    plain = case.noise._replace(a=2.0)
+    found = [
+        compute_means(case.block, case.weighted.cells, case.unscaled, noise)
+        for noise in (plain, plain._replace(frame_error=errors))
+    ]
+    fulls, (before, after) = (
+        device.download_record(case.block.fulls),
+        (device.download_record(each.weights) for each in found),
+    )
+    # The variances are set at the last mean but one, which σ′² − a V = (b M)² gives.
+    level = np.sqrt(np.maximum(after.variance - 2.0 * after.counting_variance, 0)) / plain.b
+    relative = np.hypot(fulls.extra_error, errors[case.frame] / np.sqrt(2))
+    expected = fulls.v0 + fulls.v1 * level + (relative * level) ** 2
+    assert_allclose(after.counting_variance, expected, rtol=1e-3)
+    assert np.median((after.variance / before.variance)[case.frame < 40]) > 2
+
+
+def test_expectation_sums_go_by_direction_and_by_parity(device):
+    weighted = linearised(device).weighted
+    uniques, means = map(device.download_record, (weighted.block.uniques, weighted.means))
+    amplitude = np.sqrt(means.mean.clip(0) / uniques.epsilon) * (uniques.on_ice_ring == 0)
+    by_cell = np.bincount(device.download(weighted.cells.cell), amplitude, 32 * 27 * 8)
+    by_cell = by_cell.reshape(32, 27, 8)
+    found = device.download(expectation_sums(weighted))[..., 1]
+    assert_allclose(found, np.hstack([by_cell.sum(axis=2), by_cell.sum(axis=1)]))
 
 
 def test_the_extent_covers_the_fulls(device):
