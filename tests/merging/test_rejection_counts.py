@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jfmerge.merging.rejection_counts import RejectionMap, join_maps
+from jfmerge.merging.rejection_counts import RejectionMap, _reach_term, join_maps
 from jfmerge.pipeline.result import read_result
 from tests.helpers import altered, clean, merge, mtz_columns, positions, read_unmerged
 
@@ -41,3 +41,12 @@ def test_maps_with_cells_of_different_sizes_are_joined():
     assert joined.cell_pixels == 64
     assert_array_equal(joined.fulls, expected)
     assert joined.outliers.sum() == (fine // 2).sum() + coarse.sum()
+
+
+@pytest.mark.parametrize(
+    ("pixel", "bits"), [(0, 0), (47, 0), (48, 1), (95, 1), (96, 2), (65535, 11)]
+)
+def test_the_farthest_full_alone_sets_the_width_of_the_cells(pixel, bits):
+    for nearer in (0, 2**31):
+        total = _reach_term(pixel) + nearer * _reach_term(pixel - 1)
+        assert int(np.log2(total)) // 32 == bits
