@@ -25,7 +25,7 @@ from jfmerge.scaling import correction_terms, intensity_blend
 from jfmerge.scaling.cholesky import Preconditioner
 from jfmerge.scaling.correction_table import correction_factors, locate_block, trend_sums
 from jfmerge.scaling.correction_terms import NormalBlocks
-from jfmerge.scaling.cross_validation import validate
+from jfmerge.scaling.cross_validation import held_out_loss, validate
 from jfmerge.scaling.frame_term import frame_sums
 from jfmerge.scaling.frames import plan_spans
 from jfmerge.scaling.joint_fit import JointFit
@@ -326,7 +326,7 @@ def held_out_chi_squared(design, data, strengths):
 def test_validation_keeps_real_terms_and_reports_their_gain_on_held_out_rows():
     random = np.random.default_rng(1)
     start = {"scale": 0.1, "modules": 0.01, "absorption": 0.03}
-    kinds = [np.repeat([0, 1, 2], counts) for counts in ([7, 20, 20], [3, 5, 0], [0, 0, 9])]
+    kinds = [np.repeat([0, 1, 2], counts) for counts in ([7, 20, 20], [1, 5, 0], [0, 2, 9])]
     designs = [random.normal(0, 10, (4, 200, len(own))) for own in kinds]
     data = [
         design @ random.normal(0, np.array([0.1, 0, 0.03])[own]) + random.normal(size=(4, 200))
@@ -344,6 +344,16 @@ def test_validation_keeps_real_terms_and_reports_their_gain_on_held_out_rows():
     assert verdicts["scale"].gain == pytest.approx(loss(0, 0.01, 0.03) - loss(scale, 0.01, 0.03))
     gain = loss(scale, 0, 0) - loss(scale, 0, absorption)
     assert verdicts["absorption"].gain == pytest.approx(gain)
+
+
+def test_strengths_are_scored_where_parameters_are_unseen_or_alike():
+    random = np.random.default_rng(3)
+    design, data = random.normal(0, 1000, (4, 30, 12)), random.normal(size=(4, 30))
+    design[..., [2, 3, 11]], design[..., 6] = 0, design[..., 5]
+    kinds, trials = np.repeat([0, 1], [2, 10]), np.array([0, 1e-4, 0.01, 1])
+    found = held_out_loss(equations_of([design], [data]), kinds, 1, np.ones(12), trials)
+    expected = [held_out_chi_squared(design, data, np.where(kinds, s, 1)) for s in trials]
+    assert_allclose(found + np.sum(data**2), expected)
 
 
 def test_the_preconditioner_inverts_each_normal_block_in_units_of_the_prior():
