@@ -1,5 +1,6 @@
 """The commands that run one job and wait for it: `run`, `ingest`, `mask` and `mr`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,8 +25,12 @@ from jfmerge.cli.options import (
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
     from jfmerge.api import run_only_job
+    from jfmerge.compute.host_pool import POOL
     from jfmerge.pipeline.request import make_request
 
+    # No collection need search what the imports have made.
+    gc.freeze()
+    POOL.serves_a_command = True
     require_output(inputs, output)
     result = run_only_job(make_request(inputs, output, options))
     print(result)

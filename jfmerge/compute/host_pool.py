@@ -94,6 +94,8 @@ class HostPool:
         self.lock = threading.Lock()
         self.serves_many_jobs = False
         """Set by a worker, which then sees to it that the pool is released when it is idle."""
+        self.serves_a_command = False
+        """Set by `jfmerge run`, whose process ends with its job."""
 
     def empty(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
         """Returns an uninitialised array, whose memory comes back when it and its views die."""
@@ -117,9 +119,10 @@ class HostPool:
     def empty_for_files(self, size: int, dtype: DTypeLike) -> NDArray[Any]:
         """Returns an array for data on their way to or from a file.
 
-        It comes from the pool only where a later job can use its pages again.
+        It comes from the pool only in jfmerge's own processes, where a merge uses its pages again.
         """
-        return self.empty(size, dtype) if self.serves_many_jobs else np.empty(size, dtype)
+        is_own = self.serves_many_jobs or self.serves_a_command
+        return self.empty(size, dtype) if is_own else np.empty(size, dtype)
 
     def cached(self) -> int:
         """Returns the bytes that `release` would give back."""

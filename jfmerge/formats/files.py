@@ -49,7 +49,8 @@ _UNSUPPORTED_PACKING = {
     rb"\x1f\x9d": "the file is compressed as .Z" + _UNPACK,
     rb"\xff\xfe|\xfe\xff|(?:[\t-~]\0){8}": "this is UTF-16 text; save it as UTF-8",
 }
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES, _FIRST_PIECE_BYTES = 1 << 20, 1 << 25
+_USUAL_EXPANSION = 5
 # A huge page, which only one thread at a time can fill.
 _PAGE_BYTES = 2 << 20
 
@@ -116,7 +117,7 @@ def written_to(path: str | Path) -> Iterator[None]:
 def open_stream(path: Path) -> BinaryIO:
     """Returns a stream of the file's content, decompressed if it is gzip, bzip2 or xz."""
     if decompressor := _decompressor(path):
-        return io.BufferedReader(_BoundedReader(decompressor(path), most_bytes(path)))
+        return io.BufferedReader(_BoundedReader(decompressor(path), path))
     return path.open("rb")
 
 
@@ -268,10 +269,11 @@ def find_file(wanted: Path) -> Path | None:
 
 
 class _BoundedReader(io.RawIOBase):
-    """A decompressor's output, which fails once it exceeds `most` bytes."""
+    """A decompressor's output, which fails once it exceeds `most_bytes`."""
 
-    def __init__(self, source: Any, most: int) -> None:
-        self._source, self._most = source, most
+    def __init__(self, source: Any, path: Path) -> None:
+        self._source, self._most = source, most_bytes(path)
+        self._likely = min(_USUAL_EXPANSION * path.stat().st_size, _FIRST_PIECE_BYTES)
 
     def readable(self) -> bool:
         return True
@@ -285,7 +287,9 @@ class _BoundedReader(io.RawIOBase):
         return len(piece)
 
     def readall(self) -> bytes:
-        whole = io.BytesIO()
+        # What fits into the first piece is never copied.
+        whole = io.BytesIO(self._piece(self._likely))
+        whole.seek(0, io.SEEK_END)
         while piece := self._piece(_PIECE_BYTES):
             whole.write(piece)
         return whole.getvalue()

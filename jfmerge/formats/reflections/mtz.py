@@ -567,7 +567,7 @@ def _pieces(
 
 def _rows(conventions: _Conventions, columns: Columns) -> Rows:
     """Returns typed rows, with the `sweep` of each, and the count of `rejected` ones left out."""
-    sweep = np.searchsorted(conventions.firsts, columns["BATCH"], side="right") - 1
+    sweep = np.searchsorted(conventions.firsts[1:], columns["BATCH"], side="right")
     rows = _locations(columns, conventions.inverses, conventions.firsts[sweep])
     rows |= _intensities(columns, conventions)
     if "XDET" in columns and "YDET" in columns:
@@ -581,7 +581,8 @@ def _rows(conventions: _Conventions, columns: Columns) -> Rows:
         rows["flags"] = _partial_flags(columns, flag)
     rows = typed_rows(rows) | {"sweep": sweep.astype(np.int32)}
     if not conventions.partials and (rejected := int(np.count_nonzero(flag))):
-        rows = take_rows(rows, np.flatnonzero(flag == 0))
+        kept = np.flatnonzero(flag == 0)
+        rows = {name: column.take(kept) for name, column in rows.items()}
     return rows | {"rejected": np.array([rejected])}
 
 

@@ -131,7 +131,9 @@ def median_by_frame(number: I64, values: F64 | None) -> tuple[I64, F64 | None]:
     The medians are None unless every frame has a value.
     """
     if values is None:
-        return np.unique(number), None
+        # This is several times as fast as `np.unique`, which hashes.
+        ordered = np.sort(number)
+        return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]]), None
     # Unknown values come last on their frame.
     by_value = np.argsort(values := np.where(np.abs(values) < 1e9, values, np.inf))
     by_frame, is_first = sorted_groups(number[by_value])
