@@ -1,6 +1,7 @@
 """The commands that run one job and wait for it: `run`, `ingest`, `mask` and `mr`."""
 
 import gc
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,13 +21,19 @@ from jfmerge.cli.options import (
     takes,
 )
 
+# The most memory that is fetched before a job begins: in bytes, and as a share of what is free.
+_MOST_AHEAD, _SHARE_AHEAD = 384 << 20, 1 / 16
+
 
 @takes(merge_flags, model_flags, frame_flags, placement_flags)
 def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     """Scale and merge, and write merged.mtz, unmerged.mtz, summary.json and a log."""
-    from jfmerge.api import run_only_job
     from jfmerge.compute.host_pool import POOL
-    from jfmerge.pipeline.request import make_request
+
+    # The imports keep only one core busy.
+    with POOL.touching(_bytes_surely_needed(inputs, options)):
+        from jfmerge.api import run_only_job
+        from jfmerge.pipeline.request import make_request
 
     # No collection need search what the imports have made.
     gc.freeze()
@@ -35,6 +42,21 @@ def run(inputs: list[Path], output: Path | None, **options: Any) -> None:
     result = run_only_job(make_request(inputs, output, options))
     print(result)
     print(f"Results are in {result.output}")
+
+
+def _bytes_surely_needed(inputs: list[Path], options: dict[str, Any]) -> int:
+    """Returns less than a merge of the files will take, or 0 unless it runs here with room."""
+    from jfmerge.compute.claims import Limits
+    from jfmerge.compute.host_memory import HostMemory
+    from jfmerge.compute.threads import thread_count
+
+    is_plain = not any(map(options.get, ("workers", "scheduler", "memory_limit", "block_rows")))
+    if is_plain and thread_count() > 1 and not Limits.of_this_process().memory_limit:
+        with suppress(OSError, ValueError):
+            # All of a NeXus file is read, but only some columns of other formats.
+            size = sum(x.stat().st_size // (1 if x.suffix == ".nxs" else 2) for x in inputs or ())
+            return min(size, _MOST_AHEAD, int(HostMemory().free() * _SHARE_AHEAD))
+    return 0
 
 
 def ingest(

@@ -13,7 +13,9 @@ import tracemalloc
 import weakref
 from bisect import bisect
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ _LEAST_BYTES = 1 << 17
 _ALIGNMENT = 128
 _PAGE = 2 << 20
 _REGION_BYTES = 1 << 30
-_SPARE_BYTES = 8 * _PAGE
+_SPARE_BYTES = _TOUCHED_AT_ONCE = 8 * _PAGE
 
 
 class _Region:
@@ -123,6 +125,25 @@ class HostPool:
         """
         is_own = self.serves_many_jobs or self.serves_a_command
         return self.empty(size, dtype) if is_own else np.empty(size, dtype)
+
+    @contextmanager
+    def touching(self, most: int) -> Iterator[None]:
+        """Fetches up to so many bytes of fresh pages in another thread, until the context ends."""
+        has_ended = threading.Event()
+
+        def touch() -> None:
+            held: list[NDArray[Any]] = []
+            while (len(held) + 1) * _TOUCHED_AT_ONCE <= most and not has_ended.is_set():
+                held.append(self.empty(_TOUCHED_AT_ONCE, np.uint8))
+                held[-1][:: mmap.PAGESIZE] = 0
+
+        with ThreadPoolExecutor(1, "jfmerge-pages") as thread:
+            try:
+                if most >= _TOUCHED_AT_ONCE and not address_space_limit():
+                    thread.submit(touch)
+                yield
+            finally:
+                has_ended.set()
 
     def cached(self) -> int:
         """Returns the bytes that `release` would give back."""

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import psutil
 import pytest
@@ -55,3 +57,13 @@ def test_gaps_that_are_too_narrow_go_back_to_the_system():
 def test_an_array_that_cannot_be_had_raises_a_memory_error():
     with pytest.raises(MemoryError):
         HostPool().empty(1 << 60, np.uint8)
+
+
+def test_pages_that_were_touched_ahead_serve_the_next_array():
+    pool = HostPool()
+    with pool.touching(40 * MIB):
+        while sum(region.used() for region in pool._regions) < 32 * MIB:
+            time.sleep(0.001)
+    assert pool.cached() == 32 * MIB
+    array = pool.empty(20 * MIB, np.uint8)
+    assert pool.cached() == 32 * MIB - array.nbytes

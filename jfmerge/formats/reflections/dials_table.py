@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from jfmerge.compute.host_pool import POOL
 from jfmerge.formats.files import UnusableError, damage, fill_from, most_bytes, open_stream
 from jfmerge.records import limits
 from jfmerge.records.rows import Rows
@@ -98,7 +99,7 @@ def _read_columns(unpacker: Any, stream: Any, wanted: Collection[str], most: int
         unpacker.skip()  # The number of rows.
         if (size := _binary_size(stream, most)) is None:
             content = unpacker.unpack()
-        elif not fill_from(stream, content := np.empty(size, np.uint8)):
+        elif not fill_from(stream, content := POOL.empty_for_files(size, np.uint8)):
             raise msgpack.OutOfData
         columns[name] = np.frombuffer(content, _COLUMN_TYPES[type_name])
     return columns
