@@ -10,7 +10,7 @@ import numpy as np
 from jfmerge.compute.blocks import Blocks, total
 from jfmerge.records.arrays import F64
 from jfmerge.scaling.cholesky import Preconditioner
-from jfmerge.scaling.correction_terms import MAX_DENSE_PARAMETERS, STARTING_STRENGTHS, Terms
+from jfmerge.scaling.correction_terms import STARTING_STRENGTHS, Terms
 from jfmerge.scaling.cross_validation import TermValidation, validate
 from jfmerge.scaling.normal_matrices import (
     FOLDS,
@@ -23,7 +23,6 @@ from jfmerge.scaling.residuals import FitBlock, gradient
 
 _MAX_ITERATIONS = 40
 # The solver stops when χ² could fall by less than the first, or the second share of its start.
-# The first grows with the parameters beyond a dense matrix's, which keeps each one as accurate.
 _SOLVED = 0.1
 _SOLVED_PART = 1e-4
 # The largest change of ln(scale) in one step. The linearised problem says little beyond it.
@@ -97,8 +96,7 @@ class JointFit:
         residual = downhill(start * unit - self.parameters, True) - start
         step, direction = np.zeros(terms.size), precondition(residual)
         energy = float(residual @ direction)
-        solved = _SOLVED * max(terms.size / MAX_DENSE_PARAMETERS, 1)
-        enough, fall = self._tolerance * max(solved, _SOLVED_PART * energy), 0.0
+        enough, fall = self._tolerance * max(_SOLVED, _SOLVED_PART * energy), 0.0
         for _ in range(_MAX_ITERATIONS):
             if energy <= enough:
                 break
