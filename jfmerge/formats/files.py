@@ -50,7 +50,6 @@ _UNSUPPORTED_PACKING = {
     rb"\xff\xfe|\xfe\xff|(?:[\t-~]\0){8}": "this is UTF-16 text; save it as UTF-8",
 }
 _PIECE_BYTES, _FIRST_PIECE_BYTES = 1 << 20, 1 << 25
-_USUAL_EXPANSION = 5
 # A huge page, which only one thread at a time can fill.
 _PAGE_BYTES = 2 << 20
 
@@ -272,8 +271,7 @@ class _BoundedReader(io.RawIOBase):
     """A decompressor's output, which fails once it exceeds `most_bytes`."""
 
     def __init__(self, source: Any, path: Path) -> None:
-        self._source, self._most = source, most_bytes(path)
-        self._likely = min(_USUAL_EXPANSION * path.stat().st_size, _FIRST_PIECE_BYTES)
+        self._source, self._path, self._most = source, path, most_bytes(path)
 
     def readable(self) -> bool:
         return True
@@ -287,8 +285,11 @@ class _BoundedReader(io.RawIOBase):
         return len(piece)
 
     def readall(self) -> bytes:
-        # What fits into the first piece is never copied.
-        whole = io.BytesIO(self._piece(self._likely))
+        # A gzip file ends with its size, and the first piece is not copied. Any size is safe.
+        with self._path.open("rb") as file:
+            file.seek(max(file.seek(0, io.SEEK_END) - 4, 0))
+            likely = int.from_bytes(file.read(4), "little")
+        whole = io.BytesIO(self._piece(min(likely, _FIRST_PIECE_BYTES)))
         whole.seek(0, io.SEEK_END)
         while piece := self._piece(_PIECE_BYTES):
             whole.write(piece)
