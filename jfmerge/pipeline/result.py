@@ -9,7 +9,6 @@ import gemmi
 
 from jfmerge.errors import InputError, resource_shortage
 from jfmerge.formats.files import blamed_on
-from jfmerge.formats.models.coordinates import read_placed
 from jfmerge.pipeline.output.manifest import FAILURE, read_manifest
 from jfmerge.pipeline.output.names import MASK_FILES, PREVIOUS_SUMMARY, STORE, SUMMARY
 from jfmerge.pipeline.summary import Summary
@@ -150,7 +149,12 @@ def read_search_result(path: Path, job: str) -> SearchResult:
 def placed_in(folder: Path, search: Summary | None) -> gemmi.Structure | None:
     """Returns the placed model in a folder, if `search`, its summary's part `mr`, says solved."""
     is_solved = search is not None and search["verdict"] == "solved"
-    return read_placed(folder / "placed.cif") if is_solved else None
+    if not is_solved:
+        return None
+    # Imported here, so that a job without a model starts sooner.
+    from jfmerge.formats.models.coordinates import read_placed
+
+    return read_placed(folder / "placed.cif")
 
 
 def _fields_in(store: Path, name: str) -> dict[str, Any] | None:
