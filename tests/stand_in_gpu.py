@@ -16,11 +16,14 @@ from types import ModuleType
 import numpy as np
 
 from jfmerge.compute import hardware
+from jfmerge.compute.blocks import array_bytes
 from jfmerge.compute.cpu import Cpu
 from jfmerge.compute.device import Device, Grouping
 
 tally = Counter()
 """Calls of the device, waits for it, bytes up and down, and the seconds spent inside it."""
+downloads = []
+"""The bytes of each download."""
 
 _WAITING_FUNCTIONS = {"flatnonzero", "nonzero", "unique", "argsort", "sort", "bincount", "repeat"}
 _WAITING_METHODS = {"where", "segment_starts", "run_starts", "unique", "sort_order", "group_by"}
@@ -78,6 +81,7 @@ class CardArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 def _download(array):
     tally.update(waits=1, bytes_down=array.nbytes)
+    downloads.append(array.nbytes)
     return array.values
 
 
@@ -179,7 +183,8 @@ class StandInGpu:
                 args = [self._for(self._cpu, arg) for arg in _bare(args, is_upload)]
                 result = getattr(self._cpu, name)(*args)
                 if name in _TO_HOST:
-                    _each(lambda x: tally.update(bytes_down=getattr(x, "nbytes", 0)), result)
+                    downloads.append(array_bytes(result))
+                    tally["bytes_down"] += downloads[-1]
                     return _each(lambda x: x.copy() if isinstance(x, np.ndarray) else x, result)
                 tally["uploads"] += is_upload
                 return self._for(self, _wrapped(result, scalars=False))
