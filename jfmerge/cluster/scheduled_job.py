@@ -77,6 +77,7 @@ class ScheduledJob:
         self._files = submission.files if submission else []
         self._assigned: dict[str, str] = {}
         self._started: set[Any] = set()
+        self._last_noted = ""
         self._stop: asyncio.Future[Exception] = self._loop.create_future()
         self._losses: Counter[str] = Counter()
         self._is_publishing = self._was_interrupted = False
@@ -131,7 +132,7 @@ class ScheduledJob:
 
     async def leave_folder(self) -> None:
         """Lets go of the folder without ending the job, which then counts as queued."""
-        self.tasks = {}
+        self.tasks, self._last_noted = {}, ""
         self.update(await self.on_disk(self._write_queued))
 
     def stop(self, error: Exception) -> None:
@@ -169,8 +170,11 @@ class ScheduledJob:
             return None
         self._assigned[key] = assignment.task
         self._started.add(key)
-        # The task need not wait for this.
-        self._soon(partial(self._attempt.note, worker=worker, device=self.device, waiting=None))
+        # The record lists all inputs, so it is not written anew for the task of each.
+        if counts_anew or self.record.waiting or self._last_noted != task.name:
+            self._last_noted = task.name
+            # The task need not wait for this.
+            self._soon(partial(self._attempt.note, worker=worker, device=self.device, waiting=None))
         return assignment
 
     def task_ended(self, key: str, worker: str) -> None:
@@ -270,7 +274,9 @@ class ScheduledJob:
         if note:
             self._attempt.log.line(note)
         self._attempt.log.line(f"task: {task.name}, on {worker}")
-        return self._attempt.assign(task.name, task.is_last)
+        assignment = self._attempt.assign(task.name, task.is_last)
+        # There may be thousands of inputs, and as many tasks.
+        return assignment if task.is_last else replace(assignment, inputs=())
 
     def _on_change(self, record: JobRecord) -> None:
         # The end counts only once the folder is free for the next job.

@@ -5,7 +5,7 @@ import logging
 import pickle
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from jfmerge.compute.device import DeviceName
 from jfmerge.errors import error_of
 from jfmerge.pipeline.context import Assignment, Context
 from jfmerge.pipeline.graph import Task, in_order
+from jfmerge.pipeline.ingest import ingest
 from jfmerge.pipeline.output.log import stamped
 from jfmerge.pipeline.output.record import fault_of
 from jfmerge.pipeline.request import JobRequest
@@ -73,6 +74,8 @@ def submit_graph(
     """
     nodes: dict[Task, Delayed] = {}
     placed: dict[str, PlacedTask] = {}
+    # The task of each input would otherwise carry the names of all.
+    unnamed = replace(request, inputs=(), command="")
     for number, task in enumerate(in_order(last)):
         key = f"{task.name}-{job}-{suffix}-{number}"
         # Without a folder the rows would have to travel between workers.
@@ -82,7 +85,7 @@ def submit_graph(
         placed[key] = PlacedTask(
             task.name, role, task.on_device, task.moves_files or is_last, is_last
         )
-        call = _StageCall(job, request, task, is_last)
+        call = _StageCall(job, unnamed if task.stage is ingest else request, task, is_last)
         with annotate(resources={resource_name(name): n for name, n in amounts.items()}):
             nodes[task] = delayed(call, name=task.name, traverse=False)(
                 *(nodes[each] for each in task.needs), dask_key_name=key

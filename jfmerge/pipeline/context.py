@@ -76,7 +76,7 @@ class Assignment:
     """A name that no other run of a task in this attempt has."""
     is_last: bool
     inputs: Sequence[str]
-    """As in the job's record."""
+    """As in the job's record. On a cluster they are given only to the last task."""
     staging: Path | None
     """The task's own folder for files. If it is taken away, the task can change nothing more."""
     readers: Readers
