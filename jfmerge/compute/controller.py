@@ -291,7 +291,11 @@ class Controller:
 
         def beyond(limit: int | None, total: int) -> float:
             # A step that is within the limit must be able to run, at least on its own.
-            return total - max(self.memory.usable(limit, total), request.peak) if limit else -inf
+            return (
+                total - max(self.memory.usable(limit, total - request.need), request.peak)
+                if limit
+                else -inf
+            )
 
         return _Shortfall(
             job=beyond(request.claimant.limits.memory_limit, own),

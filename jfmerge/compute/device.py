@@ -48,8 +48,8 @@ class Memory(ABC):
     def release(self) -> None:
         """Gives the cached memory back to the driver or the system."""
 
-    def usable(self, limit: int, wanted: int) -> int:
-        """Returns how much of a memory limit is left for arrays, of which `wanted` should fit."""
+    def usable(self, limit: int, held: int) -> int:
+        """Returns how much of a memory limit is left for arrays, which take `held` now."""
         return limit
 
     @abstractmethod

@@ -209,9 +209,9 @@ class CardMemory(Memory):
                 self._pool.free_all_blocks()
         self._reading = -inf, 0, 0
 
-    def usable(self, limit: int, wanted: int) -> int:
+    def usable(self, limit: int, held: int) -> int:
         usable = limit - min(_BESIDE_THE_POOL, limit // 6)
-        if wanted + self.cached() > usable:
+        if held + self.cached() > usable:
             self.release()
             # What is still cached lies between arrays, in pieces that the driver cannot take back.
             usable -= min(self.cached(), limit // 12)
@@ -222,9 +222,13 @@ class CardMemory(Memory):
         most, outer = self._pool.used_bytes() + size, cupy.cuda.get_allocator()
 
         def allocate(wanted: int) -> Any:
-            if self._pool.total_bytes() + wanted > most:
+            # Most arrays find their place in the cache, so it is given up ahead only for long ones.
+            if self._pool.total_bytes() + wanted > most + min(most // 16, _BESIDE_THE_POOL // 4):
                 self._pool.free_all_blocks()
-            return outer(wanted)
+            memory = outer(wanted)
+            if self._pool.total_bytes() > most:
+                self._pool.free_all_blocks()
+            return memory
 
         with cupy.cuda.using_allocator(allocate):
             yield
