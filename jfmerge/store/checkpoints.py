@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -40,8 +41,8 @@ _PRIVATE = ".private"
 _NAME = re.compile(r"(?P<slot>\w+)\.(?P<key>\w+)(\.\d+)?")
 _SHARD = re.compile(r"c(\.0)+")
 
-_SAVING: dict[Future[None], tuple[Path, str]] = {}
-"""The saves that this process has yet to finish, each with its published store and its name."""
+_SAVING: dict[Future[None], tuple[str, str]] = {}
+"""The saves that this process has yet to finish, each with its output folder and its name."""
 os.register_at_fork(after_in_child=_SAVING.clear)
 
 
@@ -53,6 +54,11 @@ class CheckpointStore:
     """The folder that running jobs save into."""
     published: Path
     """The store of the earlier results, which need not exist."""
+
+    @cached_property
+    def _identity(self) -> str:
+        """The same for every path that leads to the output folder."""
+        return os.path.realpath(self.published.parent)
 
     def save(self, name: str, value: Any, copy: bool = True) -> Future[None]:
         """Begins to save a value, after those before it. See `Checkpoint.save`.
@@ -69,7 +75,7 @@ class CheckpointStore:
             save_encoded(self.working / name, encoded)
             self._note_use(name)
 
-        _SAVING[saving := in_background(write)] = self.published, name
+        _SAVING[saving := in_background(write)] = self._identity, name
         saving.add_done_callback(_SAVING.pop)
         return saving
 
@@ -146,8 +152,8 @@ class CheckpointStore:
         slot = "".join(like.partition(".")[:2])
         return [
             saving
-            for saving, (published, name) in _SAVING.copy().items()
-            if published == self.published and name.startswith(slot)
+            for saving, (folder, name) in _SAVING.copy().items()
+            if folder == self._identity and name.startswith(slot)
         ]
 
     def _places(self) -> list[Path]:

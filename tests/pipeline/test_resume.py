@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from functools import cache
 
 import h5py
@@ -12,6 +13,7 @@ from jfmerge.formats.reflections.nexus import write_nexus
 from jfmerge.pipeline.output.log import JobLog
 from jfmerge.pipeline.output.record import read_record
 from jfmerge.records.timing import STAGES
+from jfmerge.store import checkpoints
 from tests.helpers import altered, assert_identical, clean, merge, read_summary, warning_codes
 from tests.simulation.sweeps import small
 from tests.symmetry.crystals import matrix_of, reindexed
@@ -231,6 +233,19 @@ def test_the_stages_of_other_options_do_not_pile_up(source, tmp_path):
         merge(source, tmp_path / "out", d_min=d_min)
         counts.add(len(list((tmp_path / "out").rglob("*"))))
     assert len(counts) == 1
+
+
+def test_publishing_waits_for_checkpoints_that_are_slow_to_save(source, tmp_path, monkeypatch):
+    save = checkpoints.save_encoded
+
+    def slowly(path, value):
+        time.sleep(0.5 * path.name.startswith("finished"))
+        save(path, value)
+
+    monkeypatch.setattr(checkpoints, "save_encoded", slowly)
+    merge(source, tmp_path / "out")
+    assert len(list((tmp_path / "out/store.zarr/checkpoints").glob("finished.*"))) == 1
+    assert list((tmp_path / "out/.jfmerge/checkpoints").iterdir()) == []
 
 
 def test_the_record_of_a_job(source, tmp_path):
