@@ -20,7 +20,8 @@ def flag(help_text: str, metavar: str | None = None) -> Option:
 
 
 Device = Annotated[
-    str | None, flag("auto (the default) takes the GPU where there is one.", "auto|cpu|gpu")
+    str | None,
+    flag("auto (the default) takes a GPU, unless it is too slow to start.", "auto|cpu|gpu"),
 ]
 Workers = Annotated[int | None, flag("Start this many local Dask workers.", "N")]
 Scheduler = Annotated[str | None, flag("Run on an existing Dask cluster.", "ADDRESS")]
