@@ -4,8 +4,8 @@ The science maps a step over all blocks and adds up the small results in block o
 plain function that takes a block, and that declares how much memory it needs. Blocks are never
 changed in place, so a lost one can be made again by the steps that made it.
 
-`LocalBlocks` runs steps directly, `admission.AdmittedBlocks` once their memory is there, and the
-cluster as Dask tasks.
+`LocalBlocks` runs steps directly, `admission.AdmittedBlocks` once their memory is there, and
+`cluster.remote_blocks` in actors on several workers.
 """
 
 from __future__ import annotations

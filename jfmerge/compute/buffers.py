@@ -177,10 +177,6 @@ class Resident:
         """Returns one block that is the list of these blocks, and shares their buffers."""
         return parts[0]._with_layout([part._layout for part in parts])
 
-    def __sizeof__(self) -> int:
-        """Tells Dask's scheduler the true size, so that it moves steps to blocks."""
-        return sum(buffer.nbytes for buffer in self.buffers)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """A block arrives at another worker in host memory, and is uploaded when it is needed."""
         arrays = [buffer.on_host(get_device(self.device)) for buffer in self.buffers]
