@@ -69,6 +69,7 @@ class TooLargeError(ResourceError):
     fault = "too_large"
     excess = 1.0
     """The memory that the step needs, divided by the most that it could be given."""
+    step = ""
 
 
 class BusyError(ResourceError):

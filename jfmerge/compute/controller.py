@@ -106,7 +106,7 @@ class Controller:
             f"too large: {request.step} needs {size_text(request.peak)}, more than {name}, "
             f"{size_text(bound)} ({self.state_text()})"
         )
-        error.excess = request.peak / bound
+        error.excess, error.step = request.peak / bound, request.step
         raise error
 
     def _limit_for(self, request: Request) -> int | None:

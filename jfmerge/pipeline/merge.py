@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # Later steps can need three times as much for a row as the one that was refused.
 _ADVISED_SHARE = 0.3
+# Smaller blocks leave these as large, or make them larger.
+_STEPS_ON_ALL_BLOCKS = "index_job", "average_blocks", "merge", "merge_after_cut"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -126,6 +128,10 @@ def _run(
     try:
         return science(spans, source, options, device, clock, with_fulls, checkpoint)
     except TooLargeError as error:
+        if error.step in _STEPS_ON_ALL_BLOCKS:
+            raise TooLargeError(
+                f"{error}; it holds the unique reflections of all blocks, so give it more memory"
+            ) from error
         rows = int(_ADVISED_SHARE * source.rows / len(spans) / error.excess)
         advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
         raise TooLargeError(f"{error}; {advice}give it more memory") from error

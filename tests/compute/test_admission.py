@@ -43,6 +43,12 @@ def test_small_oversize_and_small_jobs_in_a_row(device, partials, sweep, tmp_pat
     assert_agree(merge(sweep, device=device), merge(sweep, block_rows=advised, **options))
 
 
+def test_smaller_blocks_are_not_advised_for_a_step_on_all_of_them(device, partials, monkeypatch):
+    monkeypatch.setattr("jfmerge.merging.data_sets.table_bytes", lambda *_: 50 * MIB)
+    with pytest.raises(ResourceError, match=r"^too large: merge .*\); it holds the unique"):
+        merge(partials, device=device, memory_limit="40MiB")
+
+
 def test_jobs_in_threads_give_their_usual_bits(device, partials):
     usual = merge(partials, device=device, block_rows=9000)
     with ThreadPoolExecutor(3) as threads:
