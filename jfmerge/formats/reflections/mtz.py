@@ -2,13 +2,13 @@
 
 `read_mtz` chooses the columns, divides the batches into sweeps, and works out from a sample of the
 rows which conventions the writing program used. The rows are then read a slice at a time.
-`jfmerge.formats.mtz` parses the container.
+`jfmerge.formats.mtz` parses the container, `mtz_runs` finds the sweeps, and `mtz_rows` converts.
 """
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,50 +24,35 @@ from jfmerge.formats.checks import (
     whole_numbers,
 )
 from jfmerge.formats.files import UnusableError
-from jfmerge.formats.mtz import BatchHeaders, Dataset, MtzFile, inverse_rotations, measured_indices
+from jfmerge.formats.mtz import Dataset, MtzFile, inverse_rotations
+from jfmerge.formats.reflections.mtz_rows import (
+    PARTIAL,
+    Columns,
+    Conventions,
+    converted_rows,
+    locations,
+    symmetry_numbers,
+)
+from jfmerge.formats.reflections.mtz_runs import BatchRun, find_runs, scan_of
 from jfmerge.formats.reflections.rows import (
     INVALID,
-    MOST_WAVELENGTHS,
     REJECTED_BY_INTEGRATOR,
     IndexSurvey,
-    applied_factor,
     laue_error,
     pieces_by_sweep,
-    plausible_partiality,
     refuse_wavelength_by_row,
     sorted_groups,
     sorting_order,
     survey_indices,
-    to_detector_units,
-    typed_rows,
 )
 from jfmerge.formats.reflections.sweeps import (
-    Run,
-    angle_residual,
     collect_sweeps,
-    crosses_mark,
-    fit_scan,
-    median_by_frame,
-    runs_without_headers,
-    slices_between,
     sweep_name,
-    sweep_starts,
     with_tested_geometry,
     wrap_degrees,
 )
-from jfmerge.records import limits
-from jfmerge.records.arrays import F32, F64, I32, I64, U8, Mask
-from jfmerge.records.rows import (
-    FIRST_PART,
-    LAST_PART,
-    OVERLOADED,
-    PIECE_ROWS,
-    REJECTED,
-    Piece,
-    Reading,
-    Rows,
-    take_rows,
-)
+from jfmerge.records.arrays import I32
+from jfmerge.records.rows import PIECE_ROWS, Piece, Reading, Rows, take_rows
 from jfmerge.records.sweep import (
     Cell,
     Geometry,
@@ -80,13 +65,10 @@ from jfmerge.records.sweep import (
 )
 from jfmerge.store.bulk_io import map_in_threads, map_slices
 
-_FLAG_OVERLOAD = 16
 _SAMPLE_ROWS = 50_000
 _SCANNED_AT_ONCE, _CONVERTED_AT_ONCE = 1 << 12, 1 << 15
 _LONGEST_WAVELENGTH = 100
 _LOCATION = ("H", "K", "L", "M/ISYM", "BATCH")
-
-Columns = dict[str, F32]
 
 WAVELENGTH = "WAVELENGTH"
 
@@ -105,41 +87,6 @@ _OPTIONAL_COLUMNS = (
 _WAVELENGTH_LABEL = re.compile(r"(?!SIG|D|.*ID$).*(LAMB|LAMD|WAVE|WAVL|WVL).*|LAM|WAV|WL|WLEN")
 _LAUE_DATA_TYPE = 3
 _LAUE_SAMPLE_ROWS = 100_000
-
-PARTIAL = 256  # Added to ISYM.
-
-# A change in an element of U between neighbours; about 6°. Refinement moves it far less.
-_NEW_ORIENTATION = 0.1
-# Degrees: the rounding of a width that is the difference of two stored angles.
-_WIDTH_ERROR = 1e-4
-_NEW_WAVELENGTH = 1e-4
-
-
-@dataclass(frozen=True, eq=False)
-class _Conventions:
-    """What the program that wrote this file meant by its columns."""
-
-    partials: bool
-    scale_divides: bool
-    x_is_slow: bool
-    first_centre: float
-    """The value of XDET and YDET at the centre of the first pixel."""
-    inverses: I32 | None
-    """The matrices that undo M/ISYM, or None if the file has no symmetry numbers."""
-    firsts: I64
-    """The first batch of each sweep."""
-    starts: F64
-    """The ROT at which each sweep starts, which can be ahead of its own batch headers."""
-    widths: F64
-    """The degrees per frame of each sweep."""
-
-
-@dataclass(frozen=True, eq=False)
-class BatchRun(Run):
-    """A run of MTZ batches."""
-
-    headers: BatchHeaders | None = None
-    """The batch headers that the file has. A batch without reflections may lack its header."""
 
 
 def read_mtz(path: Path) -> Reading:
@@ -181,7 +128,7 @@ def read_mtz(path: Path) -> Reading:
     if listed and reduced:
         notices = listed.notices(path)
     offsets = np.array([_rot_offset(sweep, rows) for sweep, _, rows in trials])
-    conventions = _Conventions(
+    conventions = Conventions(
         partials,
         _scale_divides(mtz),
         x_is_slow,
@@ -345,97 +292,6 @@ def _by_run(sample: Columns, runs: list[BatchRun]) -> list[Columns]:
 # Sweeps
 
 
-def find_runs(
-    headers: BatchHeaders, batch: I64, rot: F64 | None, wavelength: F64 | None
-) -> list[BatchRun]:
-    """Returns the runs of batches that make one continuous rotation each, in order.
-
-    `batch`, `rot` and `wavelength` are a sample of the rows that includes every batch in use. Runs
-    without any of these rows are left out.
-    """
-    used, wavelengths = median_by_frame(batch, wavelength)
-    changes = _wavelength_changes(used, wavelengths)
-    # The angles are needed only where the headers do not tell.
-    angles = cache(lambda: median_by_frame(batch, rot)[1])
-    is_used = np.isin(headers.numbers, used)
-    breaks = (
-        np.flatnonzero(_breaks(headers, used, angles) | crosses_mark(headers.numbers, changes)) + 1
-    )
-    parts = [s for s in slices_between(breaks, len(headers.numbers)) if is_used[s].any()]
-    limits.SWEEPS.check(len(parts))
-    runs = [BatchRun(int(x.numbers[0]), int(x.numbers[-1]), x) for x in map(headers.take, parts)]
-    # A batch without a header belongs to the run whose headers lie on both sides of it.
-    edges = [edge for run in runs for edge in (run.first, run.last + 1)]
-    outside = np.searchsorted(edges, used, side="right") % 2 == 0
-    bare = used[outside]
-    angle = angles() if len(bare) else None
-    starts = sweep_starts(bare, None if angle is None else angle[outside])
-    cuts = np.concatenate([starts, changes, headers.numbers])
-    runs += [BatchRun(run.first, run.last) for run in runs_without_headers(bare, cuts)]
-    limits.SWEEPS.check(len(runs))
-    return sorted(runs, key=lambda run: run.first)
-
-
-def _breaks(headers: BatchHeaders, used: I64, angles: Callable[[], F64 | None]) -> Mask:
-    """Returns, for each batch but the first, whether it starts a new run."""
-    if len(headers.numbers) < 2:
-        return np.zeros(0, bool)
-    floats, widths, gaps = headers.floats, _widths(headers), np.diff(headers.numbers)
-    tolerance = 0.1 * np.abs(widths[:-1]) + 0.002
-    # Some programs write no header for a batch without reflections, but its angle still counts.
-    step = angle_residual(np.diff(floats[:, layout.PHI_START]), gaps * widths[:-1])
-    wavelength = floats[:, layout.WAVELENGTH]
-    ends_at_gap = np.diff(headers.integers[:, layout.CRYSTAL]) != 0
-    if (unknown := (widths[:-1] == 0) & (gaps > 1)).any():
-        following = used[np.minimum(np.searchsorted(used, headers.numbers[1:]), len(used) - 1)]
-        ends_at_gap |= unknown & np.isin(following, sweep_starts(used, angles(), ordinary=1))
-    return (
-        ((gaps > 1) & ends_at_gap)
-        | (np.diff(headers.integers[:, layout.DATASET]) != 0)
-        | (np.abs(step) > tolerance + _WIDTH_ERROR * (gaps - 1))
-        | (np.abs(np.diff(widths)) > tolerance)
-        | (np.abs(np.diff(wavelength)) > _NEW_WAVELENGTH * wavelength[1:])
-        | (np.abs(np.diff(floats[:, layout.U_BY_COLUMNS], axis=0)).max(axis=1) > _NEW_ORIENTATION)
-    )
-
-
-def _widths(headers: BatchHeaders) -> F64:
-    """Returns the degrees of rotation in each batch, with 0 where the headers do not tell."""
-    floats = np.nan_to_num(headers.floats)
-    starts = floats[:, layout.PHI_START]
-    widths = wrap_degrees(floats[:, layout.PHI_END] - starts)
-    if not floats[:, layout.PHI_END].any():
-        widths[:] = 0
-    if len(starts) > 1 and not starts.any():
-        return np.zeros(len(starts))
-    widths = np.where(widths != 0, widths, floats[:, layout.PHI_RANGE])
-    if len(starts) > 1 and not widths.any():
-        widths[:] = np.median(wrap_degrees(np.diff(starts)) / np.diff(headers.numbers))
-    return widths
-
-
-def _wavelength_changes(used: I64, wavelength: F64 | None) -> I64:
-    """Returns the batches at which a column of wavelengths moves on to another data set."""
-    if wavelength is None or len(np.unique(wavelength)) > MOST_WAVELENGTHS:
-        return used[:0]
-    return used[1:][np.abs(np.diff(wavelength)) > _NEW_WAVELENGTH * wavelength[1:]]
-
-
-def scan_of(run: BatchRun, frame: I64, rot: F64 | None) -> tuple[float, float]:
-    """Returns the start angle and the oscillation in degrees: from the headers, or else
-    from ROT.
-    """
-    if run.headers is not None and (widths := _widths(run.headers)).all():
-        starts = run.headers.floats[:, layout.PHI_START]
-        # The span has one rounding error of the stored angles, and each width has its own.
-        width = np.median(widths)
-        if len(starts) > 1:
-            gaps = np.diff(run.headers.numbers)
-            width += wrap_degrees(np.diff(starts) - width * gaps).sum() / gaps.sum()
-        return round(float(starts[0]), 5), round(float(width), 6)
-    return fit_scan(frame, rot)
-
-
 def _sweep(
     mtz: MtzFile, run: BatchRun, sample: Columns, name: str, partials: bool, x_is_slow: bool
 ) -> Sweep:
@@ -516,7 +372,7 @@ def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Colu
     # One operator at a time: the rows on which both orders agree would outvote the rest.
     tests = []
     for sweep, geometries, sample in largest if len(disputed) else ():
-        isym = _symmetry_numbers(sample)
+        isym = symmetry_numbers(sample)
         for chosen in (np.flatnonzero(isym == each) for each in disputed):
             rows = take_rows(sample, chosen[tested_rows(len(chosen))])
             tests.append((sweep, geometries, rows, len(chosen)))
@@ -524,7 +380,7 @@ def _operator_order(mtz: MtzFile, trials: list[tuple[Sweep, list[Geometry], Colu
     def rows_predicted(inverses: I32) -> int:
         predicted = 0
         for sweep, geometries, sample, count in tests:
-            rows = _locations(sample, inverses, sweep.first_frame)
+            rows = locations(sample, inverses, sweep.first_frame)
             predicted += count * any(geometry_predicts(sweep, each, rows) for each in geometries)
         return predicted
 
@@ -555,109 +411,16 @@ def _rot_offset(sweep: Sweep, sample: Columns) -> float:
 
 
 def _pieces(
-    mtz: MtzFile, positions: dict[str, int], conventions: _Conventions, lost: int
+    mtz: MtzFile, positions: dict[str, int], conventions: Conventions, lost: int
 ) -> Iterator[Piece]:
     dropped = {INVALID: lost}
-    for rows in _converted(mtz, positions, lost > 0, partial(_rows, conventions)):
+    for rows in _converted(mtz, positions, lost > 0, partial(converted_rows, conventions)):
         sweep, rejected = rows.pop("sweep"), rows.pop("rejected")
         dropped[REJECTED_BY_INTEGRATOR] = int(rejected.sum())
         yield from pieces_by_sweep(rows, sweep, dropped)
         dropped = {}
 
 
-def _rows(conventions: _Conventions, columns: Columns) -> Rows:
-    """Returns typed rows, with the `sweep` of each, and the count of `rejected` ones left out."""
-    sweep = np.searchsorted(conventions.firsts[1:], columns["BATCH"], side="right")
-    rows = _locations(columns, conventions.inverses, conventions.firsts[sweep])
-    rows |= _intensities(columns, conventions)
-    if "XDET" in columns and "YDET" in columns:
-        fast, slow = ("YDET", "XDET") if conventions.x_is_slow else ("XDET", "YDET")
-        shift = 0.5 - conventions.first_centre
-        rows |= {"x": columns[fast] + shift, "y": columns[slow] + shift}
-    if "ROT" in columns:
-        rows["delta_phi"] = _delta_phi(columns["ROT"], sweep, rows["frame"], conventions)
-    flag, rejected = _whole_or_zero(columns, "FLAG"), 0
-    if conventions.partials:
-        rows["flags"] = _partial_flags(columns, flag)
-    rows = typed_rows(rows) | {"sweep": sweep.astype(np.int32)}
-    if not conventions.partials and (rejected := int(np.count_nonzero(flag))):
-        kept = np.flatnonzero(flag == 0)
-        rows = {name: column.take(kept) for name, column in rows.items()}
-    return rows | {"rejected": np.array([rejected])}
-
-
 def _tested_locations(sample: Columns, inverses: I32 | None, sweep: Sweep) -> Rows:
     tested = take_rows(sample, tested_rows(len(sample["BATCH"])))
-    return _locations(tested, inverses, sweep.first_frame)
-
-
-def _locations(columns: Columns, inverses: I32 | None, first_frame: int | I64) -> Rows:
-    """Returns the measured indices of the rows, and their frames from 0."""
-    stored = [whole_numbers(columns[name], np.int32, "index") for name in "HKL"]
-    isym = _symmetry_numbers(columns)
-    h, k, l = stored if inverses is None else measured_indices(stored, isym, inverses)
-    return {"h": h, "k": k, "l": l, "frame": columns["BATCH"].astype(np.int64) - first_frame}
-
-
-def _symmetry_numbers(columns: Columns) -> I32:
-    return whole_numbers(columns["M/ISYM"], np.int32, "M/ISYM") & (PARTIAL - 1)
-
-
-def _whole_or_zero(columns: Columns, label: str) -> I64:
-    """Returns a column as integers, with 0 where it or its value is missing."""
-    if (values := columns.get(label)) is None:
-        return np.zeros(len(columns["I"]), np.int64)
-    return np.where(np.isnan(values), 0, values).astype(np.int64)
-
-
-def _intensities(columns: Columns, conventions: _Conventions) -> Rows:
-    """Returns intensities and sigmas in detector units, with their correction and partiality."""
-    rows: Rows = {"intensity": columns["I"], "sigma": columns["SIGI"]}
-    if "IPR" in columns:
-        rows |= {"profile_intensity": columns["IPR"], "profile_sigma": columns["SIGIPR"]}
-    ones = np.ones(len(columns["I"]), np.float32)
-    lp, qe, scale = (
-        applied_factor(columns[label]) if label in columns else ones
-        for label in ("LP", "QE", "SCALEUSED")
-    )
-    rows["correction"] = lp / qe * (1 / scale if conventions.scale_divides else scale)
-    applied = rows["correction"].astype(np.float64)
-    if conventions.partials:
-        equal_share = 1 / np.maximum(_part_numbers(columns)[0], 1)
-        fraction = np.clip(np.nan_to_num(columns.get("FRACTIONCALC", equal_share)), 0, 1)
-        rows["partiality"] = np.where(_is_partial(columns), fraction, 1)
-    else:
-        rows["partiality"] = plausible_partiality(columns.get("FRACTIONCALC", ones))
-        applied /= rows["partiality"]
-    to_detector_units(rows, applied)
-    return rows
-
-
-def _delta_phi(rot: F32, sweep: I64, frame: I64, conventions: _Conventions) -> F64:
-    """Returns the degrees from the middle of each row's frame to its ROT."""
-    starts, widths = conventions.starts, conventions.widths
-    return wrap_degrees(rot - starts[sweep] - (frame + 0.5) * widths[sweep])
-
-
-def _is_partial(columns: Columns) -> Mask:
-    return columns["M/ISYM"] >= PARTIAL
-
-
-def _part_numbers(columns: Columns) -> tuple[I64, I64]:
-    """Returns the number of parts of each row's reflection, and which part the row is.
-
-    MPART is 100 × parts + part, or 10 × parts + part in old files.
-    """
-    mpart = _whole_or_zero(columns, "MPART")
-    return np.divmod(np.maximum(mpart, 0), np.where(mpart < 100, 10, 100))
-
-
-def _partial_flags(columns: Columns, flag: I64) -> U8:
-    parts, part = _part_numbers(columns)
-    full = ~_is_partial(columns)
-    return (
-        FIRST_PART * (full | (part == 1))
-        + LAST_PART * (full | ((part == parts) & (parts > 0)))
-        + OVERLOADED * (flag & _FLAG_OVERLOAD != 0)
-        + REJECTED * (flag & ~_FLAG_OVERLOAD != 0)
-    ).astype(np.uint8)
+    return locations(tested, inverses, sweep.first_frame)
