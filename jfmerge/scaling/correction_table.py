@@ -18,6 +18,7 @@ import numpy as np
 from jfmerge.compute.blocks import declares
 from jfmerge.compute.device import Device, Grouping
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel, SumKernel
+from jfmerge.merging.thin_shells import count_up_to
 from jfmerge.merging.unique_reflections import Fulls, UniqueBlock
 from jfmerge.records.arrays import F32, F64, I32, I64, U8
 from jfmerge.scaling.table_layout import (
@@ -137,22 +138,11 @@ def _match_terms(n: int, cells: TableCells, cell_of_place: I32) -> None:
     bases = cells.bases
     if n < cells.place.size:
         cell_of_place[cells.place[n]] = n
-        cells.first_term[n] = _count_below(bases.stop_place, int(cells.place[n]) + 1)
-        cells.stop_term[n] = _count_below(bases.first_place, int(cells.place[n]) + 1)
+        cells.first_term[n] = count_up_to(bases.stop_place, int(cells.place[n]))
+        cells.stop_term[n] = count_up_to(bases.first_place, int(cells.place[n]))
     if n < bases.width.size:
-        cells.first_cell[n] = _count_below(cells.place, int(bases.first_place[n]))
-        cells.stop_cell[n] = _count_below(cells.place, int(bases.stop_place[n]))
-
-
-def _count_below(ascending: I32, limit: int) -> int:
-    low, high = 0, int(ascending.size)
-    while low < high:
-        middle = (low + high) >> 1
-        if ascending[middle] < limit:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+        cells.first_cell[n] = count_up_to(cells.place, int(bases.first_place[n]) - 1)
+        cells.stop_cell[n] = count_up_to(cells.place, int(bases.stop_place[n]) - 1)
 
 
 @ItemKernel
