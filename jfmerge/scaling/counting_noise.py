@@ -112,7 +112,7 @@ def _noise_terms(
     w = 1.0 / (y * y) if y > _MIN_VARIANCE else 0.0
     given = value_or(measured.background_variance, row, nan)
     if isfinite(given):
-        y = max(y - given, 1e-6 * y)
+        y = max(y - max(given, 0.0), 1e-6 * y)
     wx = w * x
     wxx = wx * x
     known, level, variance, signal = _background_terms(measured, row)
@@ -126,7 +126,7 @@ def _background_terms(measured: Measurements, row: int) -> tuple[float, float, f
     if not isfinite(background):
         return 0.0, 0.0, 0.0, 0.0
     if isfinite(given):
-        return 1.0, background, given, 0.0
+        return 1.0, background, max(given, 0.0), 0.0
     return 1.0, background, variance_of(measured, row), float(measured.counts[row])
 
 

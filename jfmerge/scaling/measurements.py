@@ -19,6 +19,8 @@ from jfmerge.scaling.events import EventOrder, InputRows, Measurements, row_flag
 _BLEND_STRENGTH = {"auto": 30.0, "profile": inf, "sum": 0.0}
 # The square of an intensity must fit single precision.
 _MAX_INTENSITY = 1e16
+# Far beyond any sum of rough partialities. A full's variance is divided by its square.
+_MAX_PARTIALITY = 1e3
 
 
 def row_faults(device: Device, rows: InputRows, measured: Measurements) -> U8:
@@ -41,7 +43,7 @@ def _find_faults(row: int, rows: InputRows, measured: Measurements, faults: U8) 
     sound = sound & (
         (abs(counts) + sigma) * (correction if correction > 1.0 else 1.0) < _MAX_INTENSITY
     )
-    sound = sound & (correction > 0.0) & (partiality >= 0.0) & (partiality < inf)
+    sound = sound & (correction > 0.0) & (partiality >= 0.0) & (partiality < _MAX_PARTIALITY)
     fault = KEPT if sound else INVALID
     faults[row] = REJECTED_BY_INTEGRATOR if (row_flags(rows, row) & REJECTED) != 0 else fault
 

@@ -80,7 +80,7 @@ def test_unusable_rows_are_counted_and_do_no_harm(device, simulation):
         "intensity": [np.nan, np.inf, -1e20],
         "sigma": [-1.0, np.nan, np.inf],
         "correction": [0.0, np.nan, np.inf],
-        "partiality": [np.nan, np.inf, -0.1],
+        "partiality": [np.nan, np.inf, -0.1, 1e30],
     }
     columns = {name: simulation.reflections.rows[name].copy() for name in faults}
     spoilt = np.arange(0, len(simulation.reflections), 100)
@@ -90,6 +90,16 @@ def test_unusable_rows_are_counted_and_do_no_harm(device, simulation):
     assert result.summary["dropped"]["invalid"] == len(spoilt)
     sound = merge(simulation.reflections, device=device)
     assert against_truth(simulation, result).r < 1.1 * against_truth(simulation, sound).r
+
+
+def test_a_negative_background_variance_counts_as_zero(simulation):
+    fulls = simulation.summed_fulls()
+    spoilt, given = np.arange(len(fulls)) % 400 == 0, fulls.rows["background_variance"]
+    negative, zero = (
+        merge(altered(fulls, background_variance=np.where(spoilt, value, given))).merged
+        for value in (-1e9, 0.0)
+    )
+    assert_array_equal(negative.sigma, zero.sigma)
 
 
 def test_the_noise_of_each_sweep_is_fitted_by_itself(device):
