@@ -41,6 +41,13 @@ def test_too_high_a_symmetry_is_warned_of():
     assert "low_isa" in warning_codes(merge(sweep(**P4).reflections, space_group="P422"))
 
 
+def test_a_few_enormous_sigmas_do_not_lower_the_symmetry():
+    fulls = sweep(**P4, frames=90, oscillation=1.0).summed_fulls()
+    sigma = np.where(np.arange(len(fulls)) % 100 == 0, 1e13, fulls.rows["sigma"])
+    result = merge(altered(fulls, sigma=sigma, background_variance=None), space_group="auto")
+    assert result.merged.space_group == "P 4"
+
+
 def test_sweeps_that_are_indexed_differently_are_warned_of():
     first, second = (sweep(**P4, seed=seed).reflections for seed in (1, 2))
     h, k, l = (second.rows[name] for name in "hkl")

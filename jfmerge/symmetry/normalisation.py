@@ -194,17 +194,18 @@ def _pool(
     means: Pooled,
 ) -> None:
     first, stop = int(starts[chosen[n]]), int(starts[chosen[n] + 1])
-    weights, values, squares, noises, own_weights, own_products = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+    weights, values, squares, noises, pairs, products = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
     for at in range(first, stop):
         value, noise = _normalised(fulls, int(order[at]), factors)
         value -= mean
         weight = 1.0 / (1.0 + _NOISE_WEIGHT * noise)
+        # Each pairs with those before it. A difference of squares would lose a very small weight.
+        pairs += weight * weights
+        products += weight * value * values
         weights += weight
         values += weight * value
         squares += weight * value * value
         noises += weight * noise
-        own_weights += weight * weight
-        own_products += (weight * value) * (weight * value)
     count, share, row = float(stop - first), 1.0 / weights, int(order[first])
     means.orbit[n] = fulls.orbit[row]
     means.sweep[n] = fulls.sweep[row]
@@ -214,8 +215,7 @@ def _pool(
     means.square[n] = (squares - noises) * share
     means.noise[n] = noises * share
     means.weight[n] = sqrt(count) / (sqrt(count) + _NOISE_WEIGHT * noises * share)
-    pairs = weights * weights - own_weights if count > 1.0 else 1.0
-    means.product[n] = (values * values - own_products) / pairs
+    means.product[n] = products / pairs if pairs > 0.0 else 0.0
 
 
 class _Basis(NamedTuple):
