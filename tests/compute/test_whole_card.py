@@ -15,13 +15,19 @@ pytestmark = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="nee
 
 
 @pytest.fixture
-def cluster(gpu, tmp_path):
-    with running_cluster(tmp_path, "--device=gpu") as ours, jfmerge.connect(ours.address) as client:
+def cluster(gpu, tmp_path, request):
+    options = getattr(request, "param", ())
+    with (
+        running_cluster(tmp_path, "--device=gpu", *options) as ours,
+        jfmerge.connect(ours.address) as client,
+    ):
         yield client
 
 
-def gpu_worker(cluster):
-    return until(lambda: [each for each in cluster.workers() if each["device"] == "gpu"])[0]
+def gpu_workers(cluster):
+    """Their pids by address. A large card has two."""
+    found = until(lambda: [each for each in cluster.workers() if each["device"] == "gpu"])
+    return {each["address"]: each["pid"] for each in found}
 
 
 def waits_for_memory(job):
@@ -29,13 +35,14 @@ def waits_for_memory(job):
     return "needs" in reason and reason
 
 
+@pytest.mark.parametrize("cluster", [[], ["--workers=1"]], indirect=True)
 def test_a_job_waits_for_the_card_and_fails_as_busy_if_it_stays_taken(gpu, cluster, tmp_path):
     sweep = small(d_min=1.7, frames=720).reflections
     usual = merge(sweep, device=gpu)
     assert_identical(usual, cluster.submit(sweep).result())
     gpu.memory.release()
     with client_of(cluster.address) as client:
-        client.run(lambda: gpu.memory.release(), workers=[gpu_worker(cluster)["address"]])
+        client.run(lambda: gpu.memory.release(), workers=list(gpu_workers(cluster)))
     with program_filling_the_card():
         with pytest.raises(jfmerge.ResourceError, match=r"^busy: .* another program"):
             cluster.submit(sweep, tmp_path / "busy", busy_timeout=2).result()
@@ -76,18 +83,19 @@ def fault_in_the_next_job():
         cupy.RawKernel('extern "C" __global__ void f() { __trap(); }', "f")((1,), (1,), ())
         cupy.cuda.Device().synchronize()
 
-    Gpu.gram = trap
+    Gpu.grams = trap
 
 
+@pytest.mark.parametrize("cluster", [["--workers=1"]], indirect=True)
 def test_a_lost_context_restarts_the_worker_and_the_job_goes_on(gpu, cluster, partials, tmp_path):
-    before = gpu_worker(cluster)
+    before = gpu_workers(cluster)
     with client_of(cluster.address) as client:
-        client.run(fault_in_the_next_job, workers=[before["address"]])
+        client.run(fault_in_the_next_job, workers=list(before))
     job = cluster.submit(partials, tmp_path / "out")
     assert_identical(merge(partials, device=gpu), job.result())
     assert job.status()["attempts"] == 2
     assert "the GPU failed in normal_matrices" in job.logs()
-    assert gpu_worker(cluster)["pid"] != before["pid"]
+    assert set(gpu_workers(cluster).values()).isdisjoint(before.values())
 
 
 def test_a_worker_on_a_full_card_backs_off_and_takes_jobs_once_it_is_free(gpu, partials, tmp_path):
@@ -96,7 +104,9 @@ def test_a_worker_on_a_full_card_backs_off_and_takes_jobs_once_it_is_free(gpu, p
         running_cluster(tmp_path, "--device=gpu", "--worker-timeout=120") as ours,
         jfmerge.connect(ours.address) as cluster,
     ):
-        assert gpu_worker(cluster)["problem"]
+        assert until(
+            lambda: [each["problem"] for each in cluster.workers() if each["device"] == "gpu"]
+        )[0]
         job = cluster.submit(partials, tmp_path / "out")
         until(lambda: ours.log.count("takes no jobs, and tries again") > 1)
         assert "task: merge" not in job.logs()
