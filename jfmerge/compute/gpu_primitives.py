@@ -46,8 +46,10 @@ def gather(columns: Sequence[NDArray[Any]], rows: I32) -> list[NDArray[Any]]:
 def sorted_by_key(keys: I32, count: int) -> tuple[I32, I32]:
     """Returns the rows in the order of their keys, and the (count + 1,) starts of the keys."""
     keys = cupy.ascontiguousarray(keys, np.int32)
+    # The sort comes first, so that the result is not held beside its scratch memory.
+    wide = cupy.argsort(keys)
     order, starts = cupy.ndarray(len(keys), np.int32), cupy.ndarray(count + 1, np.int32)
-    args = len(keys), int(count), keys, cupy.argsort(keys), order, starts
+    args = len(keys), int(count), keys, wide, order, starts
     _kernel("find_starts")((blocks_for(max(len(keys), count + 1)),), (BLOCK_THREADS,), args)
     return order, starts
 
