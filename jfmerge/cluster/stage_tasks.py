@@ -13,7 +13,7 @@ from dask.base import annotate
 from dask.delayed import Delayed, delayed
 from distributed import Client, Future, Reschedule, Scheduler, get_client
 
-from jfmerge.cluster.block_actor import MoveElsewhere, MoveIfCrowded
+from jfmerge.cluster.block_actor import POLL_SECONDS, MoveElsewhere, MoveIfCrowded
 from jfmerge.cluster.compatibility import PLENTY, resource_name
 from jfmerge.cluster.messages import PLUGIN, SPAN, ask, tell
 from jfmerge.cluster.remote_blocks import WorkerExecutor
@@ -113,6 +113,10 @@ class _StageCall:
 
     def __call__(self, *needed: Any) -> Any:
         plugin = this_worker()
+        if plugin.is_restarting:
+            # The task would fail here, and its job would count one more lost worker.
+            time.sleep(POLL_SECONDS)
+            raise Reschedule
         key = str(plugin.worker.get_current_task())
         where = {"job": self._job, "key": key, "address": plugin.worker.address}
         if (permit := ask(get_client(), "start_task", **where)) is None:

@@ -47,7 +47,7 @@ class JobWorkerPlugin(WorkerPlugin):
         self._cancelled: set[Any] = set()
         self._actors: set[Any] = set()
         self._reported_failures: set[Any] = set()
-        self._is_closing = self._is_restarting = False
+        self._is_closing = self.is_restarting = False
         reuse_freed_arrays()
         POOL.serves_many_jobs = True
         self.last_stage_ended = time.monotonic()
@@ -111,8 +111,8 @@ class JobWorkerPlugin(WorkerPlugin):
 
     def _restart_soon(self, reason: str) -> None:
         """A process cannot get its CUDA context back, so it ends and its nanny starts another."""
-        if not self._is_restarting:
-            self._is_restarting = True
+        if not self.is_restarting:
+            self.is_restarting = True
             logger.error("The GPU's context is lost (%s), so this worker restarts", reason)
             self.worker.loop.add_callback(self._restart)
 

@@ -150,3 +150,28 @@ def test_a_rerun_finishes_after_the_client_and_then_the_scheduler_is_killed(part
     again = merge(partials, out, d_min=4)
     assert again.summary["resumed"][-1] == "corrections"
     assert_identical(again, merge(partials, d_min=4))
+
+
+def test_a_worker_that_is_about_to_restart_begins_no_task(partials, tmp_path):
+    def lose_the_context_in_every_job():
+        from jfmerge.cluster import worker_plugin
+        from jfmerge.compute.cpu import Cpu
+        from jfmerge.errors import LostWorkerError
+
+        def fail(*_):
+            worker_plugin.this_worker()._restart_soon("a fault")
+            raise LostWorkerError("the device failed")
+
+        # Long enough for the job to come back several times.
+        Cpu.grams, worker_plugin._RESTART_SECONDS = fail, 1.5
+
+    with (
+        running_cluster(tmp_path, "--device=cpu", "--workers=1") as ours,
+        jfmerge.connect(ours.address) as cluster,
+    ):
+        until(cluster.workers)
+        with client_of(ours.address) as client:
+            client.run(lose_the_context_in_every_job)
+        job = cluster.submit(partials, tmp_path / "out")
+        assert job.result().summary["status"] == "ok"
+        assert job.status()["attempts"] == 2
