@@ -12,7 +12,7 @@ from jfmerge.records.rows import RowSource
 from jfmerge.records.sweep import Recording
 
 # One thread merges so many partials in the time that starting and ending CUDA adds to a process.
-_PARTIALS_IN_A_START = 2_500_000
+_PARTIALS_IN_A_START = 1_300_000
 # Of the work of one thread, the share that further threads do not shorten.
 _SERIAL_SHARE = 0.06
 # A full takes as long as so many partials, since most of the work is done after they are summed.
