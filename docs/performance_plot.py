@@ -6,7 +6,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 PAGE = Path(__file__).with_name("performance.md")
-PANELS = {"6.3 M partials": ("H100", "CPU"), "63 M partials": ("H100, 10 ×", "CPU, 10 ×")}
+PANELS = {
+    "6.3 M partials": ("H200", "Two cores"),
+    "63 M partials": ("H200, 10 ×", "Two cores, 10 ×"),
+}
 
 
 def stage_table() -> tuple[list[str], list[list[str]]]:
@@ -21,7 +24,7 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jfmerge"})
     figure, panels = plt.subplots(1, 2, figsize=(9, 4), sharey=True, layout="constrained")
     for axes, (title, columns) in zip(panels, PANELS.items(), strict=True):
-        for shift, column, label in zip((-0.2, 0.2), columns, ("H100", "Two cores"), strict=True):
+        for shift, column, label in zip((-0.2, 0.2), columns, ("H200", "Two cores"), strict=True):
             times = [float(row[headings.index(column)].replace(",", "")) for row in rows]
             axes.barh(np.arange(len(rows)) + shift, np.divide(times, 1000), 0.4, label=label)
         axes.set(title=title, xlabel="seconds")
