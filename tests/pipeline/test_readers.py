@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import h5py
@@ -29,9 +29,13 @@ def usual_umask():
 
 def open_to_others(folder):
     """The files with content that others could reach from the folder."""
-    paths = [path for path in folder.iterdir() if path.stat().st_mode & 0o077]
-    files = [path for path in paths if path.is_file() and path.stat().st_size]
-    return files + [each for path in paths if path.is_dir() for each in open_to_others(path)]
+    found = []
+    for path in folder.iterdir():
+        # A running job replaces its record and its checkpoints in the background.
+        with suppress(FileNotFoundError):
+            if (status := path.stat()).st_mode & 0o077:
+                found += open_to_others(path) if path.is_dir() else [path] * (status.st_size > 0)
+    return found
 
 
 def modes_in(folder):
