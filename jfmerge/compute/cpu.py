@@ -29,7 +29,6 @@ _ROWS_PER_PART = 1 << 10
 _MOST_SEGMENT_PARTS = 256
 # Threads that write to one cache line, or to the next, slow each other down.
 _GAP_BYTES = 128
-_BLANK = np.empty(0)
 
 
 class Cpu(Device):
@@ -186,7 +185,7 @@ class Cpu(Device):
 
 
 def _words(source: KernelSource, args: tuple[Any, ...]) -> bytes:
-    return source.packer.pack(args, np.ndarray, id, id(_BLANK))
+    return source.packer.pack(args, np.ndarray, id, id(_NONE))
 
 
 def _segment_parts(rows: int) -> int:

@@ -223,10 +223,9 @@ class Device(ABC):
         self.xp.cumsum(counts, dtype=np.int32, out=sums[1:])
         return sums
 
+    @abstractmethod
     def extremes(self, values: NDArray[Any]) -> tuple[Any, Any]:
         """Returns the least and the greatest of one or more values without NaN, on the host."""
-        least, greatest = self.download(self.xp.stack([values.min(), values.max()])).tolist()
-        return least, greatest
 
     @abstractmethod
     def histogram(self, values: NDArray[Any], count: int) -> I64:

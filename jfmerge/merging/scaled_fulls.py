@@ -44,7 +44,7 @@ def scaled_fulls(weighted: WeightedBlock) -> ScaledFulls:
     kept = device.where(weights.rejection == KEPT)
     keys, frames = device.empty(len(kept), np.int64), block.by_frame.keys
     _file_order(device, len(kept), kept, block.unique, block.isym, block.fulls.frame, frames, keys)
-    kept = kept.take(device.sort_order(keys))
+    kept = device.gather(kept, device.sort_order(keys))
     del keys
     out = device.empty_record(_Scaled, len(kept))._replace(
         hkl=device.empty(3 * len(kept), np.int16)
