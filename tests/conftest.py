@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jfmerge.compute.hardware import get_device, gpu_problem
-from tests.browser import browser  # noqa: F401
+from tests.browser import _chromium, browser  # noqa: F401
 
 pytest.register_assert_rewrite("tests.helpers", "tests.cli.refusals", "tests.cli.demo")
 
