@@ -62,6 +62,7 @@ def _form(summary: Summary, outcome: Outcome, correlation: float | None) -> Summ
         "sweeps": [sweep + 1 for sweep in outcome.decisions.form],
         "file": summary["data_sets"][0]["file"],
         "space_group": summary["space_group"],
+        "candidates": list(summary["symmetry"]["candidates"]),
         "cell": list(summary["cell"]),
         "statistics": dict(summary["overall"]),
         "correlation": correlation,
