@@ -9,6 +9,7 @@ import json
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,16 +27,10 @@ from jfmerge.batch.state_file import (
     readers_from,
 )
 from jfmerge.formats.files import written_to
-from jfmerge.report.batch import (
-    BEFORE_REFINEMENT,
-    COLUMNS,
-    CSV,
-    FULL_PAGE,
-    PAGE,
-    batch_csv,
-    batch_page,
-)
+from jfmerge.report.batch import COLUMNS, CSV, FIRST_COLUMNS, FULL_PAGE, PAGE, batch_csv
+from jfmerge.report.batch_page import batch_page, first_release_page
 from jfmerge.report.campaign import find_hits
+from jfmerge.report.listing import distinct_ends, natural_key
 from jfmerge.store.files import bytes_of, keep_numbered
 from jfmerge.store.permissions import OPEN, Readers, common_readers, readers_of, readers_of_one
 
@@ -53,6 +48,7 @@ def row_of(folder: str, entry: Entry) -> dict[str, Any]:
     outcome = entry.outcome
     values = (outcome.figures if entry.state == OK else {}) | {
         "name": entry.name,
+        "label": entry.label or entry.name,
         "state": entry.state,
         "fault": entry.fault,
         "error": entry.error,
@@ -75,6 +71,13 @@ def rows_of(items: Sequence[tuple[str, Entry]]) -> list[dict[str, Any]]:
     """
     hits = find_hits([entry.outcome.figures if entry.state == OK else {} for _, entry in items])
     rows = [row_of(*item) | hit for item, hit in zip(items, hits, strict=True)]
+    # Passes over several FOLDERs may share a DIR.
+    counts = Counter(row["label"] for row in rows)
+    alike = [row for row in rows if counts[row["label"]] > 1]
+    ends = distinct_ends(row["folder"] for row in alike)
+    for row in alike:
+        row["label"] = max(ends[row["folder"]], row["label"], key=len)
+    rows.sort(key=lambda row: natural_key(row["label"]))
     return sorted(rows, key=lambda row: (_FITS.index(row["fit"]), -(row["blob_score"] or 0)))
 
 
@@ -101,11 +104,15 @@ class Overview:
 
     def adopt(self, state: StoredState) -> None:
         """Recognises the pages of the first release, which kept no hashes, by rendering them."""
-        if not self._list.exists():
-            rows = rows_of(_by_name(state))
-            tables = [batch_csv(rows, BEFORE_REFINEMENT), batch_csv(rows)]
-            texts = {CSV: tables, PAGE: [batch_page(self._output.name, rows)]}
-            self._save_list({x: [_digest(encoded(text)) for text in texts[x]] for x in texts}, {})
+        if self._list.exists():
+            return
+        title, items = self._output.name, _by_name(state)
+        rows, first_rows = rows_of(items), [row_of(*item) for item in items]
+        with written_to(self._output / PAGE):
+            there = (bytes_of(self._output / PAGE) or b"").decode(errors="replace")
+        pages = [batch_page(title, rows), first_release_page(title, first_rows, there) or ""]
+        texts = {CSV: [batch_csv(rows), batch_csv(first_rows, FIRST_COLUMNS)], PAGE: pages}
+        self._save_list({x: [_digest(encoded(y)) for y in texts[x] if y] for x in texts}, {})
 
     def write(self, state: StoredState) -> None:
         start, pages = time.monotonic(), self._pages(state)

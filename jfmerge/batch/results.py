@@ -1,11 +1,9 @@
-"""A data set's folder of results: its name, whose work it holds, and whether it is intact."""
+"""A data set's folder of results: whose work it holds, and whether it is intact."""
 
-import itertools
 import json
 import os
-import re
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -14,18 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.batch.file_cache import hash_of
-from jfmerge.batch.finder import STATE_FOLDER, FoundDataSet, Location
+from jfmerge.batch.finder import FoundDataSet
 from jfmerge.batch.state_file import OK, Entry, JobOutcome
 from jfmerge.errors import InputError, JfmergeError, ResourceError
 from jfmerge.pipeline.output.manifest import results_in
-from jfmerge.pipeline.output.names import CACHE, MANIFEST, RECORD, STORE, SUMMARY
+from jfmerge.pipeline.output.names import CACHE, LOG, MANIFEST, RECORD, STORE, SUMMARY
 from jfmerge.pipeline.output.record import JobRecord, as_utf8, read_record
 from jfmerge.pipeline.output.record_file import own_record
-from jfmerge.report.batch import CSV, FILES, FILES_OF_A_FAILURE, FULL_PAGE, PAGE, figures_of
+from jfmerge.report.batch import figures_of
+from jfmerge.report.listing import in_order_of_use
+from jfmerge.report.space_groups import possible_groups
 from jfmerge.store.files import bytes_of, input_stamp, move_to_free_name
-
-_MAX_NAME_BYTES = 200
-_SUFFIXES = re.compile(r"(?<=.)\.(mtz|cif|ent)(\.(gz|bz2|xz))?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -71,8 +68,12 @@ def restore(entry: Entry, results: CheckedResults, folder: Path) -> None:
     """Sets the entry to `ok` with the results that were found."""
     entry.reset(OK)
     outcome = entry.outcome
-    if results.stamp != outcome.stamp or not outcome.files:
-        outcome.files = _present(folder, FILES)
+    # Earlier versions kept fewer figures, and linked fewer files.
+    is_outdated = "other_space_groups" not in outcome.figures
+    if is_outdated and (summary := _summary(folder, outcome.job)):
+        outcome.figures = outcome.figures | {"other_space_groups": possible_groups(summary)[1:]}
+    if is_outdated or results.stamp != outcome.stamp or not outcome.files:
+        outcome.files = _linked(folder, results.files)
     outcome.checked, outcome.stamp = results.files, results.stamp if results.is_complete else ""
 
 
@@ -84,19 +85,19 @@ def outcome_of(
     if record.started and record.ended:
         outcome.seconds = record.ended - record.started
     if record.state == "ok":
-        results, summary = check_results(folder, outcome), _summary(folder, record)
+        results, summary = check_results(folder, outcome), _summary(folder, record.id)
         if results.is_complete and summary:
             outcome.checked, outcome.stamp = results.files, results.stamp
             outcome.figures = figures_of(summary)
         else:
             record = record.failed_with(_why_unread(folder, last_error))
-    outcome.files = _present(folder, FILES if record.state == "ok" else FILES_OF_A_FAILURE)
+    outcome.files = _linked(folder, outcome.checked)
     return record, outcome
 
 
 def files_kept(folder: Path, record: JobRecord) -> dict[str, str]:
     """Returns the new, numbered name of each file that the job moved out of its way."""
-    return dict(_summary(folder, record).get("kept") or {})
+    return dict(_summary(folder, record.id).get("kept") or {})
 
 
 def record_in(folder: Path) -> JobRecord | None:
@@ -144,16 +145,17 @@ def _why_unread(folder: Path, last_error: str | None) -> JfmergeError:
     return InputError(f"{gone}, for the second time; see that the workers share DIR, {advice}")
 
 
-def _summary(folder: Path, record: JobRecord) -> dict[str, Any]:
+def _summary(folder: Path, job: str | None) -> dict[str, Any]:
     """Returns the folder's summary if it is that of this job, and else {}."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if (summary := json.loads(bytes_of(folder / SUMMARY) or b""))["job"] == record.id:
+        if (summary := json.loads(bytes_of(folder / SUMMARY) or b""))["job"] == job:
             return summary
     return {}
 
 
-def _present(folder: Path, names: Sequence[str]) -> list[str]:
-    return [name for name in names if input_stamp(folder / name)[0]]
+def _linked(folder: Path, results: Sequence[str]) -> list[str]:
+    """Returns those of a job's results that are there, with its summary and its log."""
+    return [x for x in in_order_of_use([*results, SUMMARY, LOG]) if input_stamp(folder / x)[0]]
 
 
 def _is_essential(name: str) -> bool:
@@ -197,21 +199,6 @@ def occupant_of(folder: Path, entry: Entry, found: FoundDataSet) -> Occupant:
     return Occupant.OTHER_JOB if record and not record.has_ended else Occupant.OTHER_DATA
 
 
-def new_name(location: Location, root: Path, output: Path, taken: Collection[str]) -> str:
-    """Returns a name for a data set's results that is not yet in use.
-
-    `taken` is case-folded, since the results may be on, or be copied to, a disk that ignores case.
-    """
-    own = [_SUFFIXES.sub("", location.key.name)] if location.is_shared else []
-    return next(
-        name
-        for name in _proposals((root.name or "root", *location.relative.parts, *own))
-        if name.casefold() not in taken
-        and name.casefold() not in (PAGE, FULL_PAGE, CSV, STATE_FOLDER)
-        and _is_free(output / name, location)
-    )
-
-
 def keep_folder(folder: Path, taken: Collection[str]) -> Path:
     """Renames the folder to NAME.1, or the next number that is free, and returns the new path."""
     number = 0
@@ -221,38 +208,6 @@ def keep_folder(folder: Path, taken: Collection[str]) -> Path:
             with suppress(FileExistsError):
                 move_to_free_name(folder, kept)
                 return kept
-
-
-def _proposals(parts: tuple[str, ...]) -> Iterator[str]:
-    """Yields the folder's own name, then with its parents' in front, then with numbers behind."""
-    for count in range(1, len(parts) + 1):
-        yield _portable("-".join(parts[-count:]))
-    for number in itertools.count(2):
-        yield f"{_portable(parts[-1])}-{number}"
-
-
-def _portable(name: str) -> str:
-    """Returns the name with unprintable bytes as %XX, since a job's record must be UTF-8."""
-    text = "".join(
-        each if each.isprintable() else "".join(f"%{byte:02X}" for byte in os.fsencode(each))
-        for each in name
-    )
-    return text.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
-
-
-def _is_free(folder: Path, location: Location) -> bool:
-    """Returns whether the folder is absent or empty, or holds a batch's results of this same data
-    set.
-    """
-    with suppress(OSError):
-        if not os.path.lexists(folder):
-            return True
-        if not folder.is_symlink():
-            record = owning_record(folder)
-            return (
-                record.batch == as_utf8(str(location.key)) if record else not any(folder.iterdir())
-            )
-    return False
 
 
 def _is_of(path: Path, found: FoundDataSet, folder: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jfmerge.batch.file_cache import FileCache
 from jfmerge.batch.finder import Finder, FoundDataSet
+from jfmerge.batch.names import FolderNames, label_of, label_of_key
 from jfmerge.batch.overview import Overview, row_of
 from jfmerge.batch.permissions import ClosedFolder
 from jfmerge.batch.results import (
@@ -17,7 +18,6 @@ from jfmerge.batch.results import (
     check_results,
     files_kept,
     keep_folder,
-    new_name,
     occupant_of,
     outcome_of,
     record_in,
@@ -113,12 +113,11 @@ class BatchState:
             self._free_claims(state)
             self._folder.take_slot(self._settings.max_passes)
             self._save_file_cache()
-            taken, due = _names_in(state), []
+            names, due = FolderNames(self._root, self._output, state, data_sets), []
             for found in data_sets:
                 if (entry := state.entries.get(found.key)) is None:
-                    name = new_name(found.location, self._root, self._output, taken)
-                    entry = state.entries[found.key] = Entry(name=name)
-                    taken.add(name.casefold())
+                    entry = state.entries[found.key] = Entry(name=names.take(found.location))
+                entry.label = label_of(found.location, self._root)
                 if entry.is_claimed or self._was_done_by_other_pass(entry):
                     entry.readers = self.finder.permissions.common([entry.readers, found.readers])
                     entry.listers = self.finder.permissions.common([entry.listers, found.listers])
@@ -132,6 +131,7 @@ class BatchState:
             passed_over = {path for x in data_sets for path in x.passed_over}
             for key in state.entries.keys() - {found.key for found in data_sets}:
                 entry, path = state.entries[key], Path(key)
+                entry.label = entry.label or label_of_key(path, self._root)
                 is_file = entry.inputs == [path.name]
                 gave_way = is_file and (path in passed_over or path.parent in preferred)
                 self._review.absent(key, entry, gave_way)
@@ -274,10 +274,10 @@ class BatchState:
                 return False
             case Occupant.OTHER_DATA:
                 with written_to(folder):
-                    kept = keep_folder(folder, _names_in(state))
+                    kept = keep_folder(folder, state.names)
                 self._note(f"{folder} held a run on other data, and is kept as {kept.name}")
             case Occupant.USER:
-                entry.name = new_name(found.location, self._root, self._output, _names_in(state))
+                entry.name = FolderNames(self._root, self._output, state).take(found.location)
                 self._note(
                     f"{folder} is someone's own work and stays as it is; the batch's results "
                     f"now go to {self._output / entry.name}"
@@ -334,7 +334,3 @@ class BatchState:
     def _save_file_cache(self) -> None:
         if (text := self.file_cache.changed_json()) is not None:
             self._folder.replace(self.file_cache.path, text)
-
-
-def _names_in(state: StoredState) -> set[str]:
-    return {entry.name.casefold() for entry in state.entries.values()}

@@ -95,6 +95,8 @@ class Entry:
 
     name: str
     """The name of its folder of results in DIR."""
+    label: str = ""
+    """What users see it called: its path from FOLDER. The first release did not record it."""
     state: str = SETTLING
     stamp: str = ""
     seen: float = 0.0
@@ -222,6 +224,11 @@ class StoredState:
     """How the batch has changed the permissions of DIR."""
     has_made_output: bool = False
     """Whether the batch created DIR, and so gave it the readers of FOLDER."""
+
+    @property
+    def names(self) -> set[str]:
+        """The names of all folders of results, case-folded, as some disks ignore case."""
+        return {entry.name.casefold() for entry in self.entries.values()}
 
 
 class StateFolder:

@@ -1,46 +1,24 @@
-"""The data sets of a batch as an HTML page, as CSV and as lines of text.
+"""The columns of a batch's data sets, and its rows as CSV and as lines of text.
 
-`COLUMNS` defines the columns of the page, the CSV and the JSON, so a new one needs only a line
-there.
+`COLUMNS` defines the CSV, the JSON and what `batch_page` can show.
 """
 
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from jfmerge.report.campaign import blob_figures
-from jfmerge.report.templating import render
+from jfmerge.report.space_groups import groups_text, possible_groups
 from jfmerge.report.text import printable
 
 PAGE, CSV = "index.html", "datasets.csv"
 FULL_PAGE = "index.all.html"
 """The page with every row, when PAGE leaves out rows that some of its readers may not see."""
-
-REPORT = "report.html"
-FILES = (
-    REPORT,
-    "merged.mtz",
-    "merged_form2.mtz",
-    "merged_all.mtz",
-    "merged_anisotropic.mtz",
-    "unmerged.mtz",
-    "placed.pdb",
-    "partial.pdb",
-    "phased.mtz",
-    "refined.pdb",
-    "refined.mtz",
-    "summary.json",
-    "jfmerge.log",
-)
-"""The files that a row links to, if the job has written them."""
-FILES_OF_A_FAILURE = ("summary.json", "jfmerge.log")
 
 Row = Mapping[str, Any]
 
@@ -56,18 +34,19 @@ _FIGURES = ("d_min", "completeness", "i_over_sigma", "cc_half")
 class Column:
     key: str
     heading: str | None = None
-    """The heading on the page. None keeps the column off the page."""
     source: str | None = None
     """The dotted path of its value in summary.json, or several to try in turn. Without one, the
     batch supplies the value.
-
-    Columns with a source must be adjacent, since on the page an error message spans them.
     """
     shown: Callable[[Any], str] | None = None
     """Formats a value for the page, if that differs from `written`."""
     written: Callable[[Any], str] | None = None
     """Formats a value for the CSV, if it is neither text nor a number."""
     is_number: bool = False
+
+    def text(self, value: Any) -> str:
+        """Returns a value as the page shows it."""
+        return printable((self.shown or self.written or str)(value))
 
 
 def _listed(items: list[str]) -> str:
@@ -135,12 +114,13 @@ COLUMNS = (
     Column("folder", "From"),
     Column("inputs", written=_listed),
     Column("passed_over", written=_listed),
+    Column("label", "Data set"),
+    Column("other_space_groups", written=_listed),
 )
 
-
-BEFORE_REFINEMENT = tuple(column for column in COLUMNS if column.source != "blobs")
+FIRST_COLUMNS = tuple(column for column in COLUMNS[:-2] if column.source != "blobs")
 """The columns of the first release. They keep their places in the CSV."""
-_CSV_COLUMNS = (*BEFORE_REFINEMENT, *(column for column in COLUMNS if column.source == "blobs"))
+_CSV_COLUMNS = (*FIRST_COLUMNS, *(column for column in COLUMNS if column not in FIRST_COLUMNS))
 
 
 def figures_of(summary: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,11 +128,16 @@ def figures_of(summary: Mapping[str, Any]) -> dict[str, Any]:
     figures = {}
     if quoted := summary.get("without_corners"):
         summary = {**summary, "overall": quoted}
-    for column in BEFORE_REFINEMENT:
+    for column in FIRST_COLUMNS:
         if column.source is not None:
             values = (_value_at(summary, path) for path in column.source.split())
             figures[column.key] = next((value for value in values if value is not None), None)
-    return figures | blob_figures(summary)
+    return figures | {"other_space_groups": possible_groups(summary)[1:]} | blob_figures(summary)
+
+
+def groups_of(row: Row) -> list[str]:
+    """Returns a row's space group, followed by those that fit as well."""
+    return [row["space_group"], *(row["other_space_groups"] or ())] if row["space_group"] else []
 
 
 def _value_at(value: Any, path: str) -> Any:
@@ -178,54 +163,11 @@ def _field(column: Column, value: Any) -> Any:
     return f"{value:.6g}" if isinstance(value, float) else value
 
 
-def batch_page(title: str, rows: Sequence[Row], full_page: str | None = None) -> str:
-    """Returns the rows as one sortable page. `full_page` names the page with the rows left out."""
-    return render(
-        "batch_page.html",
-        title=title,
-        rows=rows,
-        columns=page_columns(rows),
-        totals=sorted(Counter(row["state"] for row in rows).items()),
-        now=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}",
-        csv=CSV,
-        full_page=full_page,
-        report=REPORT,
-        shown=_shown,
-        link=_link,
-    )
-
-
-def page_columns(rows: Sequence[Row]) -> list[Column]:
-    """Returns the page's columns. Those of the search appear only if a data set has had one, and
-    the page of a campaign has no figure that no data set has.
-    """
-    searched = any(row["search"] for row in rows)
-    is_campaign = any(row["blob_score"] is not None for row in rows)
-
-    def is_shown(column: Column) -> bool:
-        if column.source is None:
-            return True
-        if is_campaign:
-            return any(row[column.key] is not None for row in rows)
-        return column.source != "blobs" and (searched or "mr." not in column.source)
-
-    return [column for column in COLUMNS if column.heading and is_shown(column)]
-
-
-def _shown(column: Column, value: Any) -> str:
-    return printable((column.shown or column.written or str)(value))
-
-
-def _link(name: str, file: str) -> str:
-    """Returns a link that is always relative, even for a folder called "javascript:"."""
-    return f"./{quote(name, safe='')}/{file}"
-
-
 def row_text(row: Row) -> str:
     """Returns the line that a pass prints when a data set has ended."""
     if row["state"] != "ok":
         verdict = "failed" if row["state"] == "failed" else "failed, and will be tried again"
-        return printable(f"{row['name']}: {verdict}: {row['error']}")
+        return printable(f"{row['label']}: {verdict}: {row['error']}")
     figures = [
         f"{column.heading} {column.shown(row[column.key])}"
         for column in COLUMNS
@@ -235,7 +177,8 @@ def row_text(row: Row) -> str:
     if row["blob_score"] is not None:
         figures += [] if row["r_free"] is None else [f"R_free {row['r_free']:.3f}"]
         figures += [f"best blob {row['blob_score']:.1f}" if row["blob_score"] else "no blob"]
-    text = f"{row['name']}: ok: {', '.join([str(row['space_group']), *figures])}"
+    figures += [f"verdict {row['verdict']}"] if row["verdict"] else []
+    text = f"{row['label']}: ok: {', '.join([groups_text(groups_of(row), 2), *figures])}"
     return printable(f"{text}; from {_choice(row)}" if row["passed_over"] else text)
 
 

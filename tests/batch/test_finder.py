@@ -164,16 +164,54 @@ def test_names_are_distinct_stable_and_take_nothing_that_is_there(tree, tmp_path
     run_pass(tree, output)
     put(tree / "xds" / "x.mtz")
     shutil.rmtree(tree / "b")
-    assert run_pass(tree, output) == (2, {"tree-xds": "failed"})
+    assert run_pass(tree, output) == (2, {"xds": "failed"})
     assert {name: Path(row["folder"]).name for name, row in table(output).items()} == {
-        "xds": "xds",
+        "b-xds": "xds",
         "c-XDS": "XDS",
-        "tree-xds": "xds",
+        "xds": "xds",
         "tree-mine": "mine",
         "tree-index.html": "index.html",
         "caf%E9%0A": r"caf\xe9\n",
     }
-    assert (table(output)["xds"]["state"], notes.read_bytes()) == ("gone", b"keep")
+    assert (table(output)["b-xds"]["state"], notes.read_bytes()) == ("gone", b"keep")
+
+
+@pytest.mark.parametrize(
+    ("passes", "names"),
+    [
+        ([["insulin/x1/xds"], ["lyso/x1/xds"]], ["insulin-x1-xds", "lyso-x1-xds"]),
+        ([["lyso/x1/xds"], ["insulin/x1/xds"]], ["insulin-x1-xds", "lyso-x1-xds"]),
+        ([["a/x1", "b/X1", "b/x2"]], ["a-x1", "b-X1", "x2"]),
+        # A folder of results is never renamed.
+        ([["b/x1"], ["a/x1"]], ["a-x1", "x1"]),
+        ([["a-b/xds", "a/b/xds"]], ["a-b-xds", "tree-a-b-xds"]),
+    ],
+)
+def test_a_data_set_is_called_by_its_path_in_any_order(tree, tmp_path, passes, names):
+    output, labels = tmp_path / "results", sorted(route for each in passes for route in each)
+    for routes in passes:
+        for route in routes:
+            put(tree / route / "x.mtz")
+        run_pass(tree, output)
+    found = {row["label"]: name for name, row in table(output).items()}
+    assert found == dict(zip(labels, names, strict=True))
+
+
+def test_data_sets_of_two_folders_that_share_a_page_are_told_apart(tmp_path):
+    for visit in ("monday", "friday"):
+        put(tmp_path / visit / "x1" / "x.mtz")
+        run_pass(tmp_path / visit, tmp_path / "results")
+    labels = [row["label"] for row in table(tmp_path / "results").values()]
+    assert labels == ["friday/x1", "monday/x1"]
+
+
+def test_without_the_state_results_are_found_under_the_names_that_they_have(tree, tmp_path):
+    output = tmp_path / "results"
+    data_set(tree / "b" / "x1")
+    run_pass(tree, output)
+    put(tree / "a" / "x1" / "x.mtz")
+    shutil.rmtree(output / ".jfmerge-batch")
+    assert run_pass(tree, output) == (2, {"a-x1": "failed", "x1": "ok"})
 
 
 def test_an_unreadable_folder_or_file_is_one_failure(tree):

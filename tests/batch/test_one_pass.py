@@ -54,7 +54,7 @@ def test_a_bad_data_set_shows_once_and_stops_nothing(tree, output):
         [f"jfmerge: 0 bad: failed: {bad}: the file is empty"],
     )
     assert not [name for name in ("dask", "distributed") if f" {name}\n" in first.stderr]
-    assert first.stdout.startswith("a: ok: P 43 21 2, ")
+    assert first.stdout.startswith("a: ok: P 43 21 2 or 7 others, ")
     summary, row = read_summary(output / "a"), table(output)["a"]
     assert float(row["r_meas"]) == pytest.approx(summary["overall"]["r_meas"], rel=1e-5)
     again = command(tree, output, "--settings", settings)
@@ -138,7 +138,7 @@ def files_limited_to(size):
 def test_a_full_disk_costs_no_try_even_if_the_state_does_not_fit(tree, output):
     for _ in range(2):
         # No file of a job fits, but the batch's own do.
-        with files_limited_to(9000):
+        with files_limited_to(16000):
             ended = run_pass(tree, output, retries=0)
         assert ended == (3, {"a": "retry"})
         with pytest.raises(ResourceError, match="cannot write to"), files_limited_to(100):

@@ -9,7 +9,8 @@ import pytest
 
 from jfmerge.batch.overview import rows_of
 from jfmerge.batch.state_file import FAILED, OK, Entry, JobOutcome
-from jfmerge.report.batch import batch_csv, batch_page, figures_of
+from jfmerge.report.batch import batch_csv, figures_of
+from jfmerge.report.batch_page import batch_page
 from jfmerge.report.campaign import find_hits
 
 BUFFER, POCKET = (5.0, 8.0, 3.0), (15.0, 3.0, 20.0)
@@ -87,7 +88,7 @@ def test_the_hits_lead_the_page_and_the_table():
     shown = [table[0][key] for key in ("r_free", "blob_score", "blob_site", "blob_position")]
     assert shown == ["0.21", "6", "<b>/HIS 41", "(-15.0, 3.0, 20.0)"]
     page = batch_page("screen", rows)
-    assert re.findall(r'<td class="name">\s*(\w)', page) == list("ebcdfa")
+    assert re.findall(r'<td class="label">\s*(\w)', page) == list("ebcdfa")
     assert "<b>" not in page
     assert 'data-key="r_free"' in page
     assert 'data-key="r_meas"' not in page

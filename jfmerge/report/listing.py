@@ -1,0 +1,45 @@
+"""What lists of jobs and of data sets share: names that tell them apart, and their files."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import PurePath
+
+# In the order of their use. The main file of each kind comes before its variants.
+_FILE_ORDER = re.compile(
+    r"(report\.html)|(merged\.mtz)|(merged_(?:form|w)\d.*\.mtz)|(merged_.*\.mtz)"
+    r"|(refined\.pdb)|(refined\.mtz)|(refined.*)|(placed.*|phased.*|partial.*)|(unmerged.*\.mtz)"
+    r"|(?!candidate_|mask|summary\.json|jfmerge\.log)(.*)|(candidate_.*|mask.*)|(summary.*)|(.*)"
+)
+
+
+def in_order_of_use(files: Iterable[str]) -> list[str]:
+    """Returns the names of a job's files, with those that users most often want first."""
+
+    def rank(name: str) -> tuple[int, list[str]]:
+        found = _FILE_ORDER.fullmatch(name)
+        return (found and found.lastindex) or 0, natural_key(name)
+
+    return sorted(set(files), key=rank)
+
+
+def natural_key(text: str) -> list[str]:
+    """Returns a sort key that disregards case, and puts x9 before x10."""
+    parts = re.split(r"([0-9]+)", text.casefold())
+    return [part.zfill(20) if n % 2 else part for n, part in enumerate(parts)]
+
+
+def distinct_ends(paths: Iterable[str]) -> dict[str, str]:
+    """Returns for each path its shortest end that none of the others has, such as "x1/out".
+
+    The order of the paths does not matter.
+    """
+    parts = {path: PurePath(path).parts for path in paths}
+    ends, length = dict[str, str](), 0
+    while len(ends) < len(parts):
+        length += 1
+        counts = Counter(own[-length:] for own in parts.values())
+        for path, own in parts.items():
+            if path not in ends and (counts[own[-length:]] == 1 or length >= len(own)):
+                ends[path] = "/".join(own[-length:]) if length < len(own) else path
+    return ends
