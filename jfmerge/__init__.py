@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
 
 if TYPE_CHECKING:
-    from jfmerge.api import ingest, mask, place, refine, run
+    from jfmerge.api import ingest, load, mask, place, refine, run
     from jfmerge.cluster.client import Cluster, connect
     from jfmerge.cluster.job import Job
     from jfmerge.pipeline.result import MaskResult, Result, SearchResult
@@ -30,6 +30,7 @@ __all__ = [
     "Sweep",
     "connect",
     "ingest",
+    "load",
     "mask",
     "place",
     "refine",
@@ -48,6 +49,7 @@ _MODULES = {
     "Sweep": "records.sweep",
     "connect": "cluster.client",
     "ingest": "api",
+    "load": "api",
     "mask": "api",
     "place": "api",
     "refine": "api",

@@ -1,7 +1,8 @@
-"""`jfmerge.run`, `mask`, `place`, `refine` and `ingest`. Dask is imported only for a cluster."""
+"""`jfmerge.run`, `mask`, `place`, `refine`, `ingest` and `load`. Only a cluster imports Dask."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -16,6 +17,7 @@ from jfmerge.pipeline.ingest import (
     write_files,
     write_store,
 )
+from jfmerge.pipeline.loading import load_result
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.output.without_job import staged_store
 from jfmerge.pipeline.request import (
@@ -44,7 +46,10 @@ def run(
     The options are those of the command line, with underscores; they override a job file's.
     Without `output` nothing is written. Raises InputError or ResourceError.
     """
-    return cast(Result, _run(make_request(inputs, output, options), progress))
+    request = make_request(inputs, output, options)
+    # The scaled fulls are too large to pass through a scheduler.
+    request = replace(request, returns_fulls=request.settings.placement.is_here)
+    return cast(Result, _run(request, progress))
 
 
 @resource_faults()
@@ -123,6 +128,16 @@ def ingest(inputs: Inputs, store: PathName, **options: Any) -> Path:
     with staged_store(path, files_behind(sorted_inputs)) as new:
         write_store(sorted_inputs, new, settings.reading, call_all)
     return path
+
+
+@resource_faults()
+def load(folder: PathName, job: str | None = None) -> AnyResult:
+    """Returns the result of the finished job in a folder, as the call that ran it does.
+
+    That is the folder's last job, unless `job` gives the id of an earlier one whose results are
+    still there. Raises InputError if there is no such result.
+    """
+    return load_result(Path(folder), job)
 
 
 @contextmanager

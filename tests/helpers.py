@@ -13,6 +13,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 import jfmerge
+from jfmerge.records.merged import MergedReflections
 from jfmerge.records.rows import take_rows
 from jfmerge.simulation.simulate import simulate
 from jfmerge.simulation.truth import compare_with_truth
@@ -113,8 +114,8 @@ def merged_fulls(simulation, result):
 
 
 def assert_identical(result, other):
-    for name, value in vars(result.merged).items():
-        assert_array_equal(value, getattr(other.merged, name), err_msg=name)
+    for name in MergedReflections.__dataclass_fields__:
+        assert_array_equal(getattr(result.merged, name), getattr(other.merged, name), err_msg=name)
     for key in ("overall", "shells", "error_model", "dropped", "frames"):
         assert result.summary[key] == other.summary[key]
 

@@ -56,6 +56,7 @@ OWNERS = {
     "markupsafe": "report",
     "PIL": "report",
     "msgpack": "formats",
+    "pandas": "pipeline",
     "click": "cli",
     "google_crc32c": "store",
     "rich": "report",

@@ -137,11 +137,12 @@ def _run(
     observations: Observations,
     options: ReductionOptions,
 ) -> Outcome:
-    source, executor, with_fulls = observations.source, context.executor, context.folder is not None
+    source, executor, is_written = observations.source, context.executor, context.folder is not None
+    with_fulls = is_written or context.request.returns_fulls
     spans = executor.blocks(plan_spans(source, options.block_rows), source)
     checkpoint = _checkpoint(context, observations)
     device, clock = executor.device, context.clock
-    with_absences = with_fulls and "shelx" in context.settings.exports
+    with_absences = is_written and "shelx" in context.settings.exports
     job = ScalingJob(spans, source, options, device, clock, checkpoint, with_absences)
     try:
         return named(science(job, with_fulls), context.settings.names)
@@ -154,7 +155,7 @@ def _run(
         advice = f"try --block-rows {rows} or " if rows > source.rows_per_frame().max() else ""
         raise TooLargeError(f"{error}; {advice}give it more memory") from error
     finally:
-        if with_fulls and not POOL.serves_many_jobs:
+        if is_written and not POOL.serves_many_jobs:
             # Files are written next, with arrays that cannot use what the pool has cached.
             POOL.release(keep_a_few=True)
 

@@ -50,6 +50,8 @@ class JobRequest:
     command: str
     kind: Literal["merge", "mask", "mr", "refine"] = "merge"
     confinement: Confinement | None = None
+    returns_fulls: bool = False
+    """Whether a merge without a folder keeps its scaled fulls, for the result's `observations`."""
 
     @property
     def paths(self) -> list[Path]:

@@ -17,7 +17,7 @@ from jfmerge.pipeline.notices import ignored_options
 from jfmerge.pipeline.output.folder import OutputFolder
 from jfmerge.pipeline.output.names import REPORT
 from jfmerge.pipeline.refinement_output import RefinementOutput, stage_refinement
-from jfmerge.pipeline.result import Result, models_in
+from jfmerge.pipeline.result import Result, merge_result, models_in
 from jfmerge.pipeline.result_files import (
     Digests,
     publish_results,
@@ -145,7 +145,7 @@ def report(context: Context, staged: Staged) -> Result:
     summary = staged.summary | context.last_summary_keys()
     of_models = staged.placed, staged.refined, staged.pictures
     if folder is None:
-        return Result(outcome.merged, summary, None, plotted_arrays(outcome), *of_models)
+        return merge_result(outcome, summary, None, None, *of_models)
 
     assert isinstance(source, Store) and staged.staging and staged.files is not None
     folder.staging = staged.staging
@@ -160,7 +160,7 @@ def report(context: Context, staged: Staged) -> Result:
             files=staged.files,
             synced=partial(_synced, folder, staged),
         )
-    return Result(outcome.merged, summary, folder.path, plotted_arrays(outcome), *of_models)
+    return merge_result(outcome, summary, folder.path, staged.files, *of_models)
 
 
 def _synced(folder: OutputFolder, staged: Staged) -> list[str]:

@@ -4,6 +4,7 @@ A ring is present if the background or the intensity of the reflections on it ex
 flanks by five standard errors.
 """
 
+from collections.abc import Sequence
 from math import isfinite, nan, sqrt
 
 import numpy as np
@@ -47,6 +48,11 @@ def ring_distance(rings: F64, inverse_d2: float) -> tuple[int, float]:
     for ring in range(1, rings.size):
         nearest += 1 if radius + radius > rings[ring - 1] + rings[ring] else 0
     return nearest, abs(rings[nearest] - radius) / _HALF_WIDTH
+
+
+def on_rings(d: F64, rings: Sequence[float]) -> Mask:
+    """Marks the resolutions that lie on one of the rings. Both are in Å."""
+    return (np.abs(np.subtract.outer(1 / d, 1 / np.array(rings))) < _HALF_WIDTH).any(axis=1)
 
 
 def _stands_out(sums: F64, min_excess: float) -> Mask:

@@ -8,8 +8,10 @@ import pytest
 from tests.helpers import output_of
 
 JOBS = """
-import json, jfmerge
+import json
 from jfmerge.compute.blocks import array_bytes
+from jfmerge.pipeline.attempt import run_here
+from jfmerge.pipeline.request import make_request
 from tests import stand_in_gpu
 from tests.simulation.sweeps import small
 
@@ -21,7 +23,9 @@ for d_min in (2.6, 1.9):
     for blocks in (1, 2):
         stand_in_gpu.tally.clear()
         stand_in_gpu.downloads.clear()
-        result = jfmerge.run(data, device="gpu", block_rows=len(data) // blocks + 1)
+        # `jfmerge.run` would also bring down the scaled fulls.
+        options = {"device": "gpu", "block_rows": len(data) // blocks + 1}
+        result = run_here(make_request(data, None, options), lambda record: None)
         sizes = {"input": array_bytes(data.rows), "merged": array_bytes(result.merged)}
         # Each size counts once, since the fits can take a round more or less.
         sizes["down"] = sum(set(stand_in_gpu.downloads))

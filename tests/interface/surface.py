@@ -13,7 +13,7 @@ from jfmerge.batch.settings import BatchSettings
 from jfmerge.cli.main import app
 from jfmerge.cluster.local_workers import LOOPBACK
 from jfmerge.pipeline import settings
-from jfmerge.records.merged import MergedReflections
+from jfmerge.pipeline.tables import DataSets, Frames, MergedDataSet, ScaledObservations
 from jfmerge.records.rows import COLUMNS, REQUIRED_COLUMNS
 from tests.helpers import ROOT
 from tests.monitoring.watched import fetch
@@ -72,7 +72,10 @@ def python_lines():
             yield f"{name}({base}) has exit_code {found.exit_code} and fault {found.fault}"
         elif inspect.isclass(found):
             yield from class_lines(name, found)
-    yield from class_lines("Result.merged", MergedReflections)
+    yield from class_lines("Result.merged", MergedDataSet)
+    yield from class_lines("Result.data_sets", DataSets)
+    yield from class_lines("Result.observations", ScaledObservations)
+    yield from class_lines("Result.frames", Frames)
     yield from (name for name in dir(jfmerge) if name not in jfmerge.__all__)
 
 

@@ -13,9 +13,9 @@ import pytest
 import xarray
 from numpy.testing import assert_array_equal
 
+import jfmerge
 from jfmerge.pipeline.output.manifest import results_in
 from jfmerge.pipeline.output.record import read_record
-from jfmerge.pipeline.result import read_mask_result, read_result, read_search_result
 from tests.batch.trees import run_pass, table
 from tests.helpers import merge, mtz_columns, read_summary, unpack
 
@@ -44,21 +44,23 @@ def test_every_kind_of_record_is_read_whole(visit):
 
 
 def test_every_kind_of_result_is_read(visit):
-    def result_in(name, read):
+    def result_in(name):
         found = results_in(folder := visit / name)
         assert (found.missing, found.changed) == (set(), set())
-        result = read(folder, found.job)
+        result = jfmerge.load(folder)
         assert result.summary == read_summary(folder)
         return result
 
-    result = result_in("results/crystal", read_result)
+    result = result_in("results/crystal")
     written = mtz_columns(gemmi.read_mtz_file(str(result.output / "merged.mtz")))
     assert_array_equal(result.merged.intensity.astype(np.float32), written["IMEAN"])
     assert result.merged.cell == tuple(result.summary["cell"])
     assert "P 43 21 2" in str(result)
-    mask = result_in("jobs/mask", read_mask_result)
+    assert len(result.observations) == result.merged.observations.sum()
+    assert result.frames.frame.tolist() == list(range(1, 61))
+    mask = result_in("jobs/mask")
     assert (mask.mask == 1).sum() == mask.summary["shadow"]["shadow_pixels"] > 0
-    assert result_in("jobs/mr", read_search_result).placed.spacegroup_hm == "P 41"
+    assert result_in("jobs/mr").placed.spacegroup_hm == "P 41"
 
 
 def test_a_pass_begins_no_job_for_the_finished_data_set(visit):

@@ -92,6 +92,17 @@ def test_the_report_and_the_store_have_the_correlations(parted):
     page = (parted.output / "report.html").read_text()
     assert "Tree and correlation matrix" in page and "Sweeps 2 and 4: 0.99" in page
     stored = read_result(parted.output, parted.summary["job"])
+    for each in (parted, stored):
+        assert [(x.file, x.form) for x in each.data_sets] == [
+            ("merged.mtz", 1),
+            ("merged_form2.mtz", 2),
+        ]
+        main, other = (form["sweeps"] for form in each.summary["crystal_forms"])
+        assert set(each.observations.sweep) == set(main)
+        assert set(each.frames.rejection[np.isin(each.frames.sweep, other)]) == {
+            "other_crystal_form"
+        }
+        assert len(each.data_sets[1]) == each.data_sets[1].summary["overall"]["unique"]
     assert stored._repr_html_() == parted._repr_html_()
 
 

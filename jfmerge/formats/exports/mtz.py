@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gemmi
 import numpy as np
@@ -34,6 +34,32 @@ _LARGEST_BATCH = 999_999
 
 Column = tuple[str, str, NDArray[Any]]
 """The label, the MTZ type and the values of a column."""
+
+MERGED_COLUMNS = (
+    ("IMEAN", "J", "intensity"),
+    ("SIGIMEAN", "Q", "sigma"),
+    ("I(+)", "K", "intensity_plus"),
+    ("SIGI(+)", "M", "sigma_plus"),
+    ("I(-)", "K", "intensity_minus"),
+    ("SIGI(-)", "M", "sigma_minus"),
+    ("F", "F", "amplitude"),
+    ("SIGF", "Q", "amplitude_sigma"),
+    ("F(+)", "G", "amplitude_plus"),
+    ("SIGF(+)", "L", "amplitude_sigma_plus"),
+    ("F(-)", "G", "amplitude_minus"),
+    ("SIGF(-)", "L", "amplitude_sigma_minus"),
+)
+"""The label, the MTZ type and the field of `MergedReflections`."""
+FULL_COLUMNS = (
+    ("I", "J", "intensity"),
+    ("SIGI", "Q", "sigma"),
+    ("SCALEUSED", "R", "scale"),
+    ("FRACTIONCALC", "R", "fraction"),
+    ("XDET", "R", "x"),
+    ("YDET", "R", "y"),
+    ("ROT", "R", "angle"),
+)
+"""The same for `ScaledFulls`."""
 
 # A label has at most 30 characters, of which SIGIMEAN_ takes 9.
 _LABEL_END = re.compile(r"[A-Za-z0-9_]{1,21}")
@@ -94,18 +120,7 @@ def _merged_columns(merged: MergedReflections) -> list[Column]:
     # As in CCP4, a centric reflection's difference is exactly 0.
     difference_sigma = np.hypot(merged.amplitude_sigma_plus, merged.amplitude_sigma_minus)
     return [
-        ("IMEAN", "J", merged.intensity),
-        ("SIGIMEAN", "Q", merged.sigma),
-        ("I(+)", "K", merged.intensity_plus),
-        ("SIGI(+)", "M", merged.sigma_plus),
-        ("I(-)", "K", merged.intensity_minus),
-        ("SIGI(-)", "M", merged.sigma_minus),
-        ("F", "F", merged.amplitude),
-        ("SIGF", "Q", merged.amplitude_sigma),
-        ("F(+)", "G", merged.amplitude_plus),
-        ("SIGF(+)", "L", merged.amplitude_sigma_plus),
-        ("F(-)", "G", merged.amplitude_minus),
-        ("SIGF(-)", "L", merged.amplitude_sigma_minus),
+        *((label, kind, getattr(merged, name)) for label, kind, name in MERGED_COLUMNS),
         ("DANO", "D", merged.amplitude_plus - merged.amplitude_minus),
         ("SIGDANO", "Q", np.where(merged.centric, 0, difference_sigma)),
         ("N", "I", merged.observations),
@@ -177,42 +192,63 @@ def write_unmerged_mtz(
     The sweeps' geometry must be in the indexing of the fulls. `data_sets` pairs each merged data
     set with its sweeps, from 0. Any other sweep goes into the first data set.
     """
+    write_fulls(path, fulls, unmerged_headers(sweeps, space_group, cell, data_sets))
+
+
+class UnmergedHeaders(NamedTuple):
+    """All that an unmerged file has beside its rows."""
+
+    space_group: str
+    cell: Cell
+    data_sets: list[tuple[str, float]]
+    """The names and the wavelength of each."""
+    batches: I32
+    """The batch number of each frame, through all sweeps."""
+    blocks: U8
+    """(frames, bytes): the numbers in each batch header."""
+
+
+def unmerged_headers(
+    sweeps: Sequence[Sweep],
+    space_group: str,
+    cell: Cell,
+    data_sets: Sequence[tuple[MergedReflections, Sequence[int]]],
+) -> UnmergedHeaders:
+    """Returns the headers for the arguments of `write_unmerged_mtz`."""
     numbers = [
         offset + sweep.first_frame + np.arange(sweep.frames)
         for sweep, offset in zip(sweeps, batch_offsets(sweeps), strict=True)
     ]
-    if len(fulls.frame) and not 0 <= fulls.frame.min() <= fulls.frame.max() < sum(
-        map(len, numbers)
-    ):
-        raise ValueError("a full lies on a frame that none of the sweeps has")
-    batch = np.concatenate(numbers).astype(np.int32).take(fulls.frame)
-    columns: list[Column] = [
-        ("M/ISYM", "Y", fulls.isym),
-        ("BATCH", "B", batch),
-        ("I", "J", fulls.intensity),
-        ("SIGI", "Q", fulls.sigma),
-        ("SCALEUSED", "R", fulls.scale),
-        ("FRACTIONCALC", "R", fulls.fraction),
-        ("XDET", "R", fulls.x),
-        ("YDET", "R", fulls.y),
-        ("ROT", "R", fulls.angle),
-    ]
     unnamed = "", next((sweep.wavelength for sweep in sweeps if sweep.wavelength > 0), 0.0)
-    headers = [(merged.name, merged.wavelength) for merged, _ in data_sets] or [unnamed]
+    named = [(merged.name, merged.wavelength) for merged, _ in data_sets] or [unnamed]
     data_set_of = {sweep: n for n, (_, own) in enumerate(data_sets, 1) for sweep in own}
-    mtz = _empty_mtz("Scaled by jfmerge", space_group, cell, headers)
-    mtz.sort_order = [1, 2, 3, 4, 5]
-    blank = gemmi.Mtz.Batch()
-    blank.axes, add_batch = ["PHI"], mtz.batches.append
-    for number in np.concatenate(numbers).tolist():
-        blank.number, blank.title = number, f"Batch {number}"
-        add_batch(blank)
     blocks = [
         _orientation_blocks(_batch_floats(sweeps[n], cells), n + 1, data_set_of.get(n, 1))
         for n, cells in enumerate(_batch_cells(sweeps, cell))
     ]
+    batches = np.concatenate(numbers).astype(np.int32)
+    return UnmergedHeaders(space_group, cell, named, batches, np.concatenate(blocks))
+
+
+def write_fulls(path: Path, fulls: ScaledFulls, headers: UnmergedHeaders) -> None:
+    """Writes an unmerged file with these headers."""
+    if len(fulls.frame) and not 0 <= fulls.frame.min() <= fulls.frame.max() < len(headers.batches):
+        raise ValueError("a full lies on a frame that none of the sweeps has")
+    batch = headers.batches.take(fulls.frame)
+    columns: list[Column] = [
+        ("M/ISYM", "Y", fulls.isym),
+        ("BATCH", "B", batch),
+        *((label, kind, getattr(fulls, name)) for label, kind, name in FULL_COLUMNS),
+    ]
+    mtz = _empty_mtz("Scaled by jfmerge", headers.space_group, headers.cell, headers.data_sets)
+    mtz.sort_order = [1, 2, 3, 4, 5]
+    blank = gemmi.Mtz.Batch()
+    blank.axes, add_batch = ["PHI"], mtz.batches.append
+    for number in headers.batches.tolist():
+        blank.number, blank.title = number, f"Batch {number}"
+        add_batch(blank)
     order = sorting_order(*fulls.hkl.T, fulls.isym, batch)
-    _write(path, mtz, fulls.hkl, columns, order, np.concatenate(blocks))
+    _write(path, mtz, fulls.hkl, columns, order, headers.blocks)
 
 
 def batch_offsets(sweeps: Sequence[Sweep]) -> I64:
