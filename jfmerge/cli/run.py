@@ -75,6 +75,7 @@ def ingest(
     tls: Tls = None,
 ) -> None:
     """Read reflection files into a store, without merging. `run` takes a store as its input."""
+    from jfmerge.report.text import notice_text
     from jfmerge.store.observations import Store
 
     jfmerge.ingest(
@@ -94,7 +95,7 @@ def ingest(
     for reason, count in store.dropped.items():
         print(f"Dropped: {count} {reason}")
     for notice in store.notices:
-        print(f"Warning ({notice.code}): {notice.message}")
+        print(notice_text(notice.code, notice.message))
 
 
 def _mask_arguments(

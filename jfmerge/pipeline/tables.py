@@ -42,10 +42,8 @@ class MergedDataSet(MergedReflections):
         return len(self.hkl)
 
     def __repr__(self) -> str:
-        return (
-            f"<jfmerge data set {self.file}: {len(self)} unique reflections in "
-            f"{self.space_group} at {self.wavelength:.5f} Å>"
-        )
+        found = f"{len(self)} unique reflections at {self.wavelength:.5f} Å"
+        return f"<jfmerge data set {self.file}: {found}>"
 
     def to_pandas(self) -> "DataFrame":
         """Returns a copy of the arrays, with the columns h, k and l for `hkl`."""
@@ -109,7 +107,7 @@ class ScaledObservations:
         return len(self.hkl)
 
     def __repr__(self) -> str:
-        return f"<jfmerge observations: {len(self)} scaled fulls in {self.space_group}>"
+        return f"<jfmerge observations: {len(self)} scaled fulls>"
 
     def to_pandas(self) -> "DataFrame":
         """Returns a copy of the arrays, with three columns for each kind of index."""

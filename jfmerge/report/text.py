@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jfmerge.report.limits import anisotropic_lines, corner_lines, cut_text
+from jfmerge.report.notes import is_note, notes_of, warnings_of
 from jfmerge.report.refinement import (
     blob_cells,
     cycle_cells,
@@ -14,6 +15,8 @@ from jfmerge.report.refinement import (
     refinement_lines,
     verdict_of,
 )
+from jfmerge.report.space_groups import possible_groups, space_group_text
+from jfmerge.report.symmetry_text import HEADINGS, operator_cells
 from jfmerge.report.wavelength_tables import difference_tables, names_text
 
 _SOLUTIONS, _BLOBS, _PEAKS = 3, 5, 5
@@ -34,6 +37,7 @@ _COLUMNS = (
     ("CC1/2", "cc_half", ".3f"),
     ("CC_anom", "cc_anom", ".3f"),
 )
+_MATES_APART = ("R_meas+-", "r_meas_anom", ".3f")
 WITHIN_FORM = (
     ("form", "form", "d"),
     ("R_meas", "r_meas", ".3f"),
@@ -44,20 +48,20 @@ WITHIN_FORM = (
 
 
 def summary_text(summary: Mapping[str, Any], details: bool = False) -> str:
-    """Returns the table of shells, the warnings and the verdict of a merge.
+    """Returns the symmetry, the table of shells, the warnings and the verdict of a merge.
 
     With `details` it adds the tables of sweeps and corrections and the stages' times, for the log.
     """
-    cell = " ".join(f"{value:.2f}" for value in summary["cell"])
-    reason = summary["symmetry"]["reason"]
+    reason, signal = summary["symmetry"]["reason"], summary["diagnoses"]["anomalous_signal"]
     lines = [
-        f"Space group {summary['space_group']}, cell {cell}",
+        *_operators(summary["symmetry"]),
+        *([reason, ""] if reason else []),
+        _crystal(summary),
         *(f"Radiation: {text}" for text in radiation_text(summary)),
-        *([reason] if reason else []),
         f"Device: {summary['hardware']}",
     ]
     for data_set in summary["data_sets"]:
-        lines += _data_set(data_set, named=len(summary["data_sets"]) > 1)
+        lines += _data_set(data_set, len(summary["data_sets"]) > 1, signal["found"])
     lines += _between_wavelengths(summary) if summary.get("wavelengths") else []
     lines += [
         *([""] if len(summary["data_sets"]) > 1 else []),
@@ -87,7 +91,7 @@ def radiation_text(summary: Mapping[str, Any]) -> list[str]:
 
 def search_job_text(summary: Mapping[str, Any], details: bool = False) -> str:
     """Returns the text of a job that begins with merged data."""
-    lines = [data_text(summary), f"Device: {summary['hardware']}"]
+    lines = [data_text(summary), _crystal(summary), f"Device: {summary['hardware']}"]
     lines += [_seconds(summary)] if details else []
     lines += _search(summary["mr"], details) if summary["mr"] else []
     return "\n".join([*lines, *_refinement(summary, details), *_warnings(summary)])
@@ -168,6 +172,11 @@ def error_model_text(model: Mapping[str, Any]) -> str:
     return f"ISa {isa}; error model {own} (as XDS: {xds}; as DIALS: {dials})"
 
 
+def notice_text(code: str, message: str) -> str:
+    """Returns the line for a note or a warning."""
+    return f"{'Note' if is_note(code) else 'Warning'} ({code}): {message}"
+
+
 def table_text(
     headings: Sequence[str], rows: Sequence[Sequence[str]], labelled: bool = False
 ) -> str:
@@ -190,6 +199,24 @@ def printable(text: str) -> str:
     """Returns the text with escapes for line breaks, terminal codes and non-UTF-8 bytes."""
     plain = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in plain)
+
+
+def _operators(symmetry: Mapping[str, Any]) -> list[str]:
+    if not (rows := operator_cells(symmetry)):
+        return []
+    figures = table_text(HEADINGS[:-1], [row[:-1] for row in rows], labelled=True).splitlines()
+    return [
+        f"Symmetry operators of the lattice ({symmetry['lattice_laue_group']})",
+        *(f"{line}  {row[-1]}" for line, row in zip(figures, [HEADINGS, *rows], strict=True)),
+        "",
+    ]
+
+
+def _crystal(summary: Mapping[str, Any]) -> str:
+    groups, cell = possible_groups(summary), " ".join(f"{x:.2f}" for x in summary["cell"])
+    which = "merged in the first" if "data_sets" in summary else "undecided"
+    doubt = f" ({which})" if len(groups) > 1 else ""
+    return f"Space group {space_group_text(summary)}{doubt}, cell {cell}"
 
 
 def _search(search: Mapping[str, Any], details: bool) -> list[str]:
@@ -250,12 +277,15 @@ def _seconds(summary: Mapping[str, Any]) -> str:
     )
 
 
-def _data_set(data_set: Mapping[str, Any], named: bool) -> list[str]:
+def _data_set(data_set: Mapping[str, Any], named: bool, is_anomalous: bool) -> list[str]:
+    """Anomalous signal inflates R_meas, so it is then also given with the Friedel mates apart."""
+    apart = data_set["overall"].get("r_meas_anom") if is_anomalous else None
+    columns = _COLUMNS if apart is None else (*_COLUMNS[:9], _MATES_APART, *_COLUMNS[9:])
     rows = [
-        [number(shell[key], style) for _, key, style in _COLUMNS]
+        [number(shell[key], style) for _, key, style in columns]
         for shell in (*data_set["shells"], data_set["overall"])
     ]
-    *shells, overall = table_text([heading for heading, _, _ in _COLUMNS], rows).splitlines()
+    *shells, overall = table_text([heading for heading, _, _ in columns], rows).splitlines()
     name = f"{data_set['file']}: wavelength {data_set['wavelength']:.5f} Å"
     name += f", {names_text(data_set)}" if "names" in data_set else ""
     return [
@@ -265,6 +295,7 @@ def _data_set(data_set: Mapping[str, Any], named: bool) -> list[str]:
         "-" * len(overall),
         overall,
         "",
+        *([] if apart is None else [f"R_meas with I(+) and I(-) apart (R_meas+-): {apart:.3f}"]),
         *_resolution(data_set["resolution"]),
         *corner_lines(data_set),
         error_model_text(data_set["error_model"]),
@@ -286,7 +317,7 @@ def _forms(forms: Sequence[Mapping[str, Any]]) -> str:
         [
             form["file"],
             str(len(form["sweeps"])),
-            form["space_group"],
+            space_group_text(form, most=2),
             *(number(form["statistics"][key], style) for _, key, style in columns),
         ]
         for form in forms
@@ -330,7 +361,9 @@ def _free_set(free: Mapping[str, Any]) -> str:
 
 
 def _warnings(summary: Mapping[str, Any]) -> list[str]:
-    return [f"Warning ({notice['code']}): {notice['message']}" for notice in summary["warnings"]]
+    return [
+        notice_text(x["code"], x["message"]) for x in (*notes_of(summary), *warnings_of(summary))
+    ]
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -31,8 +31,8 @@ from jfmerge.symmetry.screws import EXCLUDED, ScrewAxis
 _UNCHANGED = "h,k,l"
 # An operator is twin-like above this CC and this many standard errors. The CC is that of a twin
 # fraction of 7 %, the least that the L test reports.
-_TWIN_LIKE = 0.15
-_TWIN_ERRORS = 4.0
+TWIN_LIKE = 0.15
+TWIN_ERRORS = 4.0
 # In degrees. Integration leaves a true right angle within a few tenths.
 _FORCED_ANGLE = 0.7
 # The lenses of a microscope distort the pattern by a percent or two.
@@ -114,7 +114,7 @@ class SymmetryReport:
         rule out.
         """
         unrelated = [
-            score.agreement is not None and score.agreement + 3 * (score.error or 0) < _TWIN_LIKE
+            score.agreement is not None and score.agreement + 3 * (score.error or 0) < TWIN_LIKE
             for score in self.operators
             if not score.in_group
         ]
@@ -141,7 +141,7 @@ def describe_decision(
     merged = {n + 1: reindexing[n] for n in np.flatnonzero(used).tolist()}
     usual = Counter(merged.values()).most_common(1)[0][0]
     notices = list(_indexing_notices(decision, merged, usual, reference))
-    sentences = [_laue_sentence(decision, start, chosen_by), _correlation_sentence(operators)]
+    sentences = [_laue_sentence(decision, start, chosen_by)]
     screws = []
     if chosen_by == "data":
         notices = [*_group_notices(decision, start), *notices]
@@ -185,7 +185,7 @@ def with_translation(
         f"choice of screw axes stays a candidate: {first}, which is merged, and {listed(others)}."
     )
     screws = " ".join(filter(None, [_screw_sentence(screw_axes), doubt if others else ""]))
-    changed = _changed(report.input_space_group, first)
+    changed = _changed(report.input_space_group, candidates)
     return replace(
         report,
         space_group=first,
@@ -219,7 +219,7 @@ def _twin_like(decision: Decision, names: list[str]) -> Iterator[TwinLike]:
     for op in cosets(holohedry, decision.subgroup).first[1:]:
         coset = holohedry.product[op, decision.subgroup].tolist()
         agreement, error = decision.scores.relative(coset) or (0, 0)
-        if agreement > max(_TWIN_LIKE, _TWIN_ERRORS * error):
+        if agreement > max(TWIN_LIKE, TWIN_ERRORS * error):
             # A twin's correlation is 2α(1 − α) / (α² + (1 − α)²).
             fraction = (1 - sqrt(max(1 - agreement, 0) / (1 + agreement))) / 2
             yield TwinLike(operator=names[op], agreement=agreement, fraction=fraction)
@@ -247,26 +247,6 @@ def _laue_sentence(decision: Decision, start: StartingSymmetry, chosen_by: Chose
     return f"The intensities confirm the Laue group {group.laue_str()} of {given}."
 
 
-def _correlation_sentence(operators: list[OperatorScore]) -> str:
-    kinds = {
-        "the identity operator": operators[:1],
-        "the symmetry operators of this Laue group": [
-            each for each in operators[1:] if each.in_group
-        ],
-        "the lattice's other operators": [each for each in operators if not each.in_group],
-    }
-    parts = []
-    for name, own in kinds.items():
-        if values := sorted(each.agreement for each in own if each.agreement is not None):
-            ends = dict.fromkeys(f"{value:.2f}" for value in (values[0], values[-1]))
-            parts.append(f"{' to '.join(ends)} for {name}")
-    return (
-        f"The CC of related intensities, corrected for noise, is {'; '.join(parts)}."
-        if parts
-        else ""
-    )
-
-
 def _screw_sentence(axes: list[ScrewAxis]) -> str:
     verdicts = ", ".join(f"{axis.verdict} along {axis.reflections}" for axis in axes)
     return f"A screw axis is {verdicts}." if axes else ""
@@ -279,7 +259,8 @@ def _candidates_sentence(decision: Decision) -> str:
     return f"The data cannot tell {first} from {listed(others)}." if others else ""
 
 
-def _changed(given: str, found: str) -> Notice:
+def _changed(given: str, candidates: list[gemmi.SpaceGroup]) -> Notice:
+    found = " or ".join(each.xhm() for each in candidates)
     return Notice("space_group_changed", f"the input says {given}, but the data are {found}")
 
 
@@ -287,7 +268,7 @@ def _group_notices(decision: Decision, start: StartingSymmetry) -> Iterator[Noti
     group, lattice = decision.indexing.crystal.group, decision.lattice
     kind_changed = group.is_sohncke() != start.indexing.crystal.group.is_sohncke()
     if (kind_changed or not decision.confirmed) and group.xhm() != start.input_space_group:
-        yield _changed(start.input_space_group, group.xhm())
+        yield _changed(start.input_space_group, decision.candidates)
     measured = cells_of(decision.axes.T @ lattice.metric @ decision.axes)
     change = np.abs(np.subtract(measured, decision.indexing.crystal.cell))[3:].max()
     if change > (_FORCED_ANGLE_OF_ELECTRONS if decision.axial.electrons else _FORCED_ANGLE):
