@@ -9,7 +9,7 @@ they mix with no host array, and NumPy cannot convert them. `tally` counts what 
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
@@ -203,6 +203,7 @@ def install():
     module.Gpu = StandInGpu
     # Its FFT is SciPy's, and has no plans.
     sys.modules["cupyx.scipy.fft"] = _Arrays(scipy.fft)
+    sys.modules["cupyx.scipy.fftpack"] = SimpleNamespace(get_fft_plan=lambda *_: nullcontext())
     plans = SimpleNamespace(get_size=lambda: 0, set_size=lambda _: None)
     StandInGpu.xp.fft = SimpleNamespace(config=SimpleNamespace(get_plan_cache=lambda: plans))
     hardware._find_card = hardware._make_context = lambda: None

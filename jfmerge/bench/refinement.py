@@ -17,8 +17,8 @@ import numpy as np
 from jfmerge.api import refine
 from jfmerge.compute.threads import thread_count
 from jfmerge.errors import InputError
-from jfmerge.mr.phasing import phase
-from jfmerge.records.merged import Amplitudes
+from jfmerge.mr.phasing import phase_by
+from jfmerge.records.merged import Amplitudes, Phased
 from jfmerge.report.text import number, table_text
 
 _SERVALCAT = ("refine_xtal_norefmac", "-s", "xray", "--hydrogen", "no", "--ncycle", "10")
@@ -76,7 +76,27 @@ def _gemmi_r_free(folder: Path) -> float | None:
         sigma=sigma.astype(np.float64),
         free_flag=flags.astype(np.uint8),
     )
-    return phase(observed.only(np.isfinite(amplitude)), structure).r_free
+    return phased_by_gemmi(observed.only(np.isfinite(amplitude)), structure).r_free
+
+
+def phased_by_gemmi(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
+    """Returns the phases and R factors that gemmi's structure factors and solvent mask give."""
+    hkl, spacing = observed.hkl, structure.cell.calculate_d_array(observed.hkl)
+    density = gemmi.DensityCalculatorX()
+    # With the matching blur, F is accurate to about 0.2 %.
+    density.d_min, density.rate, density.cutoff = float(spacing.min()), 1.2, 1e-4
+    density.set_refmac_compatible_blur(structure[0])
+    density.set_grid_cell_and_spacegroup(structure)
+    density.put_model_density_on_grid(structure[0])
+    transform = gemmi.transform_map_to_f_phi(density.grid, half_l=True)
+    of_atoms = transform.get_value_by_hkl(hkl, unblur=density.blur).astype(np.complex128)
+    # The solvent adds nothing beyond 3 Å, so its grid need only be finer than the 0.9 Å by which
+    # gemmi shrinks it.
+    grid, low, of_mask = gemmi.FloatGrid(), spacing > 3.0, np.zeros(len(hkl), np.complex128)
+    grid.setup_from(structure, spacing=0.85)
+    gemmi.SolventMasker(gemmi.AtomicRadiiSet.Cctbx).put_mask_on_float_grid(grid, structure[0])
+    of_mask[low] = gemmi.transform_map_to_f_phi(grid, half_l=True).get_value_by_hkl(hkl[low])
+    return phase_by(observed, of_atoms, of_mask)
 
 
 def _servalcat(data: Path, model: Path, scratch: Path) -> dict[str, Any] | None:

@@ -120,6 +120,10 @@ class Device(ABC):
         It may share memory, so do not write to it.
         """
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Uploads arrays from host memory, small ones in a single copy."""
+        return list(map(self.upload, arrays))
+
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         """Uploads columns that are each given in pieces of one type, and returns them joined."""
         return [self.upload(np.concatenate(x) if len(x) > 1 else x[0]) for x in columns]

@@ -67,6 +67,9 @@ class Gpu(Device):
             return array.ravel()
         return self._transfers.upload(np.ascontiguousarray(array))
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        return self._transfers.upload_together(arrays)
+
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         return self._transfers.upload_columns(columns)
 

@@ -5,9 +5,11 @@ SciPy is imported on first use, since a job without frames or a model does not n
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from math import prod
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from jfmerge.compute.threads import in_threads, thread_count
 from jfmerge.records.arrays import C64, F32, I32, Mask
 
 _SLAB_POINTS = 1 << 16
+_KEPT_PLANS: ContextVar[dict[str, tuple[object, Any]]] = ContextVar("kept_plans")
 
 
 def synthesis(device: Device, halves: C64, shape: tuple[int, ...]) -> F32:
@@ -27,7 +30,7 @@ def synthesis(device: Device, halves: C64, shape: tuple[int, ...]) -> F32:
     axes = tuple(range(1, len(shape) + 1))
     if device.name == "gpu":
         fft = import_module("cupyx.scipy.fft")
-        with _without_plan_cache(device):
+        with _plan(device, halves, shape, "C2R"):
             maps = fft.irfftn(halves, shape, axes, norm="forward", overwrite_x=True)
         return device.xp.ascontiguousarray(maps)
     fft = import_module("scipy.fft")
@@ -39,7 +42,7 @@ def analysis(device: Device, values: F32, planes: Sequence[slice]) -> C64:
     must be 0 outside these runs of planes, which a CPU passes over.
     """
     if device.name == "gpu":
-        with _without_plan_cache(device):
+        with _plan(device, values, values.shape, "R2C"):
             return device.xp.ascontiguousarray(import_module("cupyx.scipy.fft").rfftn(values))
     fft, (nx, ny, nz) = import_module("scipy.fft"), values.shape
     halves = device.zeros(nx * ny * (nz // 2 + 1), np.complex64).reshape(nx, ny, -1)
@@ -80,12 +83,35 @@ def _slabs(planes: Sequence[slice], points: int) -> list[slice]:
 
 
 @contextmanager
-def _without_plan_cache(device: Device) -> Iterator[None]:
-    """Turns off cuFFT's cache of plans, whose work areas the admission controller would not know
-    of.
-
-    Clearing the cache afterwards would run Python's garbage collector, at 50 times a plan's cost.
+def keeping_plans() -> Iterator[None]:
+    """Inside, a GPU keeps its last plan of each direction, and with it a work area as large as the
+    map. To make a plan takes longer than most transforms.
     """
+    token = _KEPT_PLANS.set({})
+    try:
+        yield
+    finally:
+        _KEPT_PLANS.reset(token)
+
+
+@contextmanager
+def _plan(device: Device, values: Any, shape: tuple[int, ...], kind: str) -> Iterator[None]:
+    """Inside, cuFFT transforms the last axes of `values` without its own cache of plans, whose work
+    areas the admission controller would not know of.
+
+    Clearing that cache afterwards would run Python's garbage collector, at 50 times a plan's cost.
+    """
+    kept = _KEPT_PLANS.get(None)
+    # CuPy transforms an array with only one long axis by several plans of its own.
+    if kept is not None and not values.flags.f_contiguous:
+        if kind not in kept or kept[kind][0] != (values.shape, shape):
+            kept.pop(kind, None)
+            axes = tuple(range(values.ndim - len(shape), values.ndim))
+            plan = import_module("cupyx.scipy.fftpack").get_fft_plan(values, shape, axes, kind)
+            kept[kind] = (values.shape, shape), plan
+        with kept[kind][1]:
+            yield
+        return
     plans = device.xp.fft.config.get_plan_cache()
     size = plans.get_size()
     plans.set_size(0)

@@ -10,8 +10,10 @@ import numpy as np
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.hardware import get_device
+from jfmerge.mr.context import SearchContext
 from jfmerge.mr.data import Target
-from jfmerge.mr.likelihood import fit_sigma_a, sigma_a
+from jfmerge.mr.likelihood import sigma_a
+from jfmerge.mr.sigma_a import fit_sigma_a
 from jfmerge.mr.solutions import PartialSolution, Problem
 from jfmerge.records.arrays import C128, F64, I64, U8
 from jfmerge.refinement.form_factors import CARBON
@@ -98,12 +100,14 @@ def by_shell(values: F64) -> F64:
 
 
 def fitted_sigma_a(
-    target: Target, factors: C128, explained: float, rmsd: float
+    context: SearchContext, factors: C128, explained: float, rmsd: float
 ) -> tuple[float, F64]:
     """Returns the LLG of one set of normalised structure factors, and the σA of each reflection.
     The last two arguments start the fit.
     """
+    device, reflections = context.device, context.cache.reflections
+    parts = device.upload(factors.view(np.float64))
     llg, explained, (rmsd,) = fit_sigma_a(
-        target, factors[None], np.ones(1), explained, np.array([rmsd])
+        device, reflections, parts, np.ones(1), explained, np.array([rmsd])
     )
-    return llg, sigma_a(target.inverse_d2, explained, rmsd)
+    return llg, sigma_a(context.problem.target.inverse_d2, explained, rmsd)

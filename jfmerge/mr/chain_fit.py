@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.mr import likelihood
 from jfmerge.mr.atoms_in_cell import AtomsInCell, atoms_bytes, fitted_sigma_a
 from jfmerge.mr.completeness import Unexplained, unexplained_bytes, unexplained_density
@@ -24,7 +26,8 @@ from jfmerge.records.arrays import C128, F64, I64, Mask
 
 # In Å: the resolution between the two ranges, and the further error of a residue that fits loosely.
 _LOW_RESOLUTION, _LOOSE_RMSD = 3.6, 1.3
-_FITS, _LOOSE, _ABSENT = range(3)
+_STATES = 3
+_FITS, _LOOSE, _ABSENT = range(_STATES)
 # In units of the LLG: for a change of state, and for each residue in each state.
 _CHANGE, _BY_STATE = 3.0, np.array([0.0, 0.05, 0.15])
 # The σ by which the occupancies of residues in one state differ, however good the data.
@@ -85,7 +88,7 @@ def inspect(
     atoms = AtomsInCell(context.device, problem, solution, target)
     factors, unit = atoms.normalised(atoms.start)
     start = solution.density * problem.scattering(solution.bodies).sum(), solution.rmsd.min()
-    llg, sigma_a = fitted_sigma_a(target, factors, *start)
+    llg, sigma_a = fitted_sigma_a(context, factors, *start)
     is_low = target.inverse_d2 < _LOW_RESOLUTION**-2
     ranges = [_slopes(atoms, factors, unit, sigma_a, own) for own in (is_low, ~is_low) if own.any()]
 
@@ -101,7 +104,7 @@ def inspect(
     if not present.all():
         pruned = AtomsInCell(context.device, problem, solution, target, present)
         new = pruned.normalised(pruned.start)[0]
-        new_llg, new_sigma_a = fitted_sigma_a(target, new, *start)
+        new_llg, new_sigma_a = fitted_sigma_a(context, new, *start)
         if new_llg - llg > max(_LEAST_GAIN, _LEAST_SHARE * llg):
             atoms, factors, sigma_a = pruned, new, new_sigma_a
         else:
@@ -163,21 +166,20 @@ def _side_chains(ranges: list[_Slopes], own: Mask, molecule: Molecule) -> tuple[
 
 
 def _likeliest_path(costs: F64) -> I64:
-    """Returns the states with the least sum of (residues, states) costs and of `_CHANGE`.
+    """Returns the states with the least sum of (residues, states) costs and of `_CHANGE`."""
+    both = np.array([costs, costs[::-1]])
+    _least_up_to(get_device("cpu"), 2, len(costs), both.ravel())
+    return (both[0] + both[1, ::-1] - costs).argmin(axis=1)
 
-    The least costs up to and from each residue are prefix products of matrices in the algebra of
-    min and +, which doubling gives without a loop over the residues.
-    """
-    change = _CHANGE * (1 - np.eye(costs.shape[1]))
 
-    def least_up_to(costs: F64) -> F64:
-        steps, reach = change + costs[:, None], 1
-        while reach < len(costs):
-            steps[reach:] = (steps[:-reach, :, :, None] + steps[reach:, None]).min(axis=2)
-            reach *= 2
-        return steps.min(axis=1)
-
-    return (least_up_to(costs) + least_up_to(costs[::-1])[::-1] - costs).argmin(axis=1)
+@ItemKernel
+def _least_up_to(chain: int, residues: int, costs: F64) -> None:
+    """Adds to each state's cost the least cost of any path that leads to it."""
+    for residue in range(chain * residues, (chain + 1) * residues - 1):
+        at = _STATES * residue
+        changed = min(min(costs[at], costs[at + 1]), costs[at + 2]) + _CHANGE
+        for state in range(at, at + _STATES):
+            costs[state + _STATES] = costs[state + _STATES] + min(costs[state], changed)
 
 
 def _strain(low: _Slopes, atoms: AtomsInCell, copy: int, domain: I64) -> float:

@@ -5,7 +5,7 @@ more there than in the flat solvent.
 """
 
 from itertools import product
-from math import pi
+from math import exp, pi
 from typing import NamedTuple
 
 import gemmi
@@ -16,6 +16,7 @@ from scipy.spatial import KDTree
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.grids import analysis, synthesis
+from jfmerge.compute.kernel import ItemKernel
 from jfmerge.mr import likelihood
 from jfmerge.mr.atoms_in_cell import AtomsInCell, by_shell
 from jfmerge.mr.context import SearchContext
@@ -108,16 +109,24 @@ def unexplained_density(
 
 def _blurred(device: Device, values: F32, grid: maps.Grid, cell: Cell, sigma: float) -> F32:
     """Returns a flat map convolved with a Gaussian of `sigma` Å."""
-    xp, (nu, nv, nw) = device.xp, grid.shape
-    axes = np.array(gemmi.UnitCell(*cell).frac.mat)
-    metric = (-2 * pi**2 * sigma**2 * axes @ axes.T).tolist()
-    indices = np.fft.fftfreq(nu, 1 / nu), np.fft.fftfreq(nv, 1 / nv), np.arange(nw // 2 + 1)
-    h, k, m = (xp.asarray(each, np.float32) for each in np.ix_(*indices))
-    exponent = (metric[0][0] * h + 2 * metric[0][1] * k) * h + metric[1][1] * k * k
-    exponent = exponent + (2 * metric[0][2] * h + 2 * metric[1][2] * k + metric[2][2] * m) * m
-    halves = analysis(device, values.reshape(grid.shape), [slice(0, nu)])
-    halves *= xp.exp(xp.maximum(exponent, np.float32(-30))) / np.float32(grid.points)
+    axes = device.upload(np.array(gemmi.UnitCell(*cell).frac.mat) * (2**0.5 * pi * sigma))
+    halves = analysis(device, values.reshape(grid.shape), [slice(0, grid.nu)])
+    _damp(device, halves.size, *grid.shape, axes, halves.reshape(-1).view(np.float32))
     return synthesis(device, halves[None], grid.shape).ravel()
+
+
+@ItemKernel
+def _damp(i: int, nu: int, nv: int, nw: int, axes: F64, halves: F32) -> None:
+    """Multiplies a Fourier coefficient by exp(−|h axes|²), and divides it by the map's points."""
+    row = i // (nw // 2 + 1)
+    h, k, m = row // nv, row % nv, i - row * (nw // 2 + 1)
+    h, k, exponent = h - nu if 2 * h >= nu else h, k - nv if 2 * k >= nv else k, 0.0
+    for axis in range(3):
+        part = h * axes[axis] + k * axes[3 + axis] + m * axes[6 + axis]
+        exponent += part * part
+    factor = exp(-exponent) / (nu * nv * nw) if exponent < 30 else 0.0
+    halves[2 * i] = factor * halves[2 * i]
+    halves[2 * i + 1] = factor * halves[2 * i + 1]
 
 
 def is_connected(problem: Problem, solution: PartialSolution) -> bool:

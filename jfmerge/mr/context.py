@@ -4,30 +4,25 @@ Every worker of a search holds one `DeviceCache`. A function under `@search_task
 `SearchContext`, and `TaskRunner` shares calls of such a function among the workers.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, wraps
+from itertools import groupby
+from math import sqrt
+from typing import Any, TypeVar
 
 import gemmi
 import numpy as np
 
 from jfmerge.compute.blocks import Blocks, Each, declares
 from jfmerge.compute.device import Device
+from jfmerge.compute.grids import keeping_plans
 from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.compute.threads import serial_blas
 from jfmerge.errors import TooLargeError
 from jfmerge.mr import likelihood
-from jfmerge.mr.data import Target
-from jfmerge.mr.likelihood import (
-    MAX_SLICES,
-    LikelihoodTerms,
-    Mates,
-    Scorer,
-    normalised_factors,
-    phase_factor,
-)
+from jfmerge.mr.likelihood import Background, Reflections
 from jfmerge.mr.molecule import Molecule, Transform, building_bytes, grid_shape, make_transform
 from jfmerge.mr.packing import (
     MAX_TESTED,
@@ -37,15 +32,14 @@ from jfmerge.mr.packing import (
     crystal_operators,
     make_clash_masks,
 )
+from jfmerge.mr.scorer import MAX_SUMS, POSE, Mates, Scorer, phase_factor, sum_mates
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
-from jfmerge.records.arrays import C128, F32, F64, I32
+from jfmerge.records.arrays import F32, F64, I32
+from jfmerge.symmetry.crystal import Crystal
 
 # A new copy is taken to explain this fraction of what a complete model would, unless earlier copies
 # explain more. Too high a σA misleads the ranking of weak placements far more than too low a one.
 _OF_USUAL_DENSITY = 0.3
-# The number of float64 arrays per reflection that an LLG calculation holds at once.
-_HOST_COLUMNS = 22
-_COLUMNS_PER_COPY = 10
 
 Value = TypeVar("Value")
 Task = tuple[Any, ...]
@@ -66,7 +60,8 @@ class DeviceCache:
     """The reciprocal-space vector of every symmetry mate of every reflection, as in `Mates`."""
     transforms: tuple[Transform, ...]
     masks: ClashMasks
-    bessel: F64
+    reflections: Reflections
+    scale: F64
 
 
 def _cache_bytes(_block: object, problem: Problem) -> int:
@@ -76,7 +71,8 @@ def _cache_bytes(_block: object, problem: Problem) -> int:
     )
     building = max(building_bytes(device, molecule, d_min) for molecule in problem.molecules)
     mates = len(problem.target.hkl) * len(problem.rotations)
-    return int(kept) + 12 * mates + max(building, 24 * mates if device.name == "cpu" else 0)
+    tables = 12 * mates + 48 * len(problem.target.hkl)
+    return int(kept) + tables + max(building, 24 * mates if device.name == "cpu" else 0)
 
 
 @declares(_cache_bytes)
@@ -89,7 +85,8 @@ def make_device_cache(_block: object, problem: Problem) -> DeviceCache:
         device.upload(np.einsum("ni,ij->nj", target.hkl, to_s).astype(np.float32)),
         tuple(make_transform(device, molecule, target.d_min) for molecule in problem.molecules),
         device.upload_record(make_clash_masks(problem.molecules)),
-        device.upload(likelihood.bessel_table()),
+        likelihood.reflections_on(device, *target.measurements),
+        device.upload(target.scale),
     )
 
 
@@ -110,29 +107,7 @@ def extend_device_cache(cache: DeviceCache, problem: Problem) -> DeviceCache:
 
 def likelihood_bytes(problem: Problem, reflections: int, copies: int) -> int:
     """Returns the device memory that the LLG of a solution with so many copies needs."""
-    on_host = 8 * (_HOST_COLUMNS + _COLUMNS_PER_COPY * copies) if problem.device == "cpu" else 0
-    per_reflection = 16 * len(problem.rotations) + 24 + 16 * copies + on_host
-    return reflections * per_reflection + 8 * MAX_SLICES
-
-
-class TrialBackground(NamedTuple):
-    """What the LLG of a trial needs besides the trial's own structure factors. Every array has one
-    value per reflection.
-    """
-
-    target: Target
-    placed: C128
-    """The σA-weighted normalised structure factor of the copies that are already placed."""
-    variance: F64
-    """The variance that remains once the trial's copies are in the model."""
-    explains: F64
-    """The variance that the trial's copies explain."""
-    weight: F64
-    """The factor that multiplies their summed normalised structure factor E."""
-
-    def llg_derivatives(self) -> likelihood.LlgDerivatives:
-        """Returns the LLG without the trial's copies, and its derivatives."""
-        return likelihood.llg_derivatives(self.target, self.placed, self.variance + self.explains)
+    return reflections * (16 * len(problem.rotations) + 104 + 24 * copies) + 8 * MAX_SUMS
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +116,7 @@ class SearchContext:
 
     cache: DeviceCache
     problem: Problem
+    _last_mates: dict[Hashable, Mates] = field(default_factory=dict)
 
     @property
     def device(self) -> Device:
@@ -148,63 +124,61 @@ class SearchContext:
 
     def mates(self, trial: TrialPlacement) -> Mates:
         """Returns the symmetry mates of the trial's reflections, with the phase shifts of its space
-        group and tNCS set.
+        group and tNCS set. Their sum counts each copy of a set with 1 / √n.
         """
         device, operators = self.device, len(self.problem.rotations)
-        factor = device.empty(2 * trial.reflections * operators, np.float32)
-        mates = Mates(self.cache.s, factor, operators, trial.reflections)
-        shifts = device.upload(_shifts(trial.parent.space_group, self.problem.rotations))
-        _fill_factors(
-            device, len(factor) // 2, self.cache.hkl, mates, shifts, trial.repeats, *trial.step
-        )
-        return mates
+        key = trial.parent.space_group, trial.repeats, trial.step
+        mates = self._last_mates.get(key)
+        if mates is None or mates.reflections < trial.reflections:
+            self._last_mates.clear()
+            factor = device.empty(2 * trial.reflections * operators, np.float32)
+            mates = self._last_mates[key] = Mates(
+                self.cache.s, factor, operators, trial.reflections
+            )
+            shifts = device.upload(_shifts(key[0], self.problem.crystal))
+            _fill_factors(device, len(factor) // 2, self.cache.hkl, mates, shifts, key[1], *key[2])
+        return mates._replace(reflections=trial.reflections)
 
-    def parts(self, solution: PartialSolution, reflections: int) -> C128:
-        """Returns the (copies, reflections) normalised structure factor of each copy, summed over
-        its symmetry mates.
+    def parts(self, solution: PartialSolution, reflections: int) -> F64:
+        """Returns the normalised structure factor of each copy, summed over its symmetry mates. It
+        is on the device, as flat (copies, reflections, 2) real and imaginary parts.
         """
-        parts = np.zeros((len(solution.bodies), reflections), np.complex128)
-        for body in set(solution.bodies):
-            own = np.equal(solution.bodies, body)
-            mates = self.mates(TrialPlacement(solution, body, reflections))
-            transform = self.cache.transforms[body]
-            parts[own] = normalised_factors(self.device, transform, mates, solution.poses[own])
-        return parts * self.problem.target.scale[:reflections]
+        device, cache, start = self.device, self.cache, 0
+        parts = device.empty(2 * len(solution.bodies) * reflections, np.float64)
+        poses = device.upload(solution.poses)
+        for body, run in groupby(solution.bodies):
+            mates, count = self.mates(TrialPlacement(solution, body, reflections)), len(list(run))
+            own = poses[POSE * start :], cache.scale, parts[2 * start * reflections :]
+            sum_mates(device, count * reflections, cache.transforms[body], mates, *own)
+            start += count
+        return parts
 
-    def background(self, trial: TrialPlacement, rmsd: float | None = None) -> TrialBackground:
+    def background(self, trial: TrialPlacement, rmsd: float | None = None) -> Background:
         """Returns the background against which the trial's copy is scored.
 
         Give `rmsd`, in Å, to score a copy that was taken out of a solution with its fitted σA.
         Without it the copy is new, and its σA is estimated.
         """
-        problem, parent = self.problem, trial.parent
-        target, density = problem.target.first(trial.reflections), parent.density
+        problem, parent, density = self.problem, trial.parent, trial.parent.density
         if rmsd is None:
             density = max(density * bool(parent.bodies), _OF_USUAL_DENSITY * problem.density)
             rmsd = expected_rmsd(problem, parent, trial.body)
-        shares = parent.density * problem.scattering(parent.bodies)
-        share = density * trial.repeats * problem.molecules[trial.body].scattering
-        cut = min(likelihood.MAX_EXPLAINED / (shares.sum() + share), 1.0)
-        sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(target.inverse_d2, cut, parent.rmsd)
-        placed, variance = likelihood.combined(
-            target, self.parts(parent, trial.reflections), sigmas
+        own = density * trial.repeats * problem.molecules[trial.body].scattering
+        shares = np.append(parent.density * problem.scattering(parent.bodies), own)
+        shares *= min(likelihood.MAX_EXPLAINED / shares.sum(), 1.0)
+        return likelihood.make_background(
+            self.device,
+            self.cache.reflections,
+            self.parts(parent, trial.reflections),
+            shares,
+            np.append(parent.rmsd, rmsd),
+            self.cache.scale[: trial.reflections],
         )
-        own = likelihood.sigma_a(target.inverse_d2, cut * share, rmsd) * target.weight
-        weight = own * target.scale / np.sqrt(trial.repeats)
-        return TrialBackground(target, placed, variance - own**2, own**2, weight)
 
-    def scorer(self, trial: TrialPlacement, background: TrialBackground) -> Scorer:
+    def scorer(self, trial: TrialPlacement, background: Background) -> Scorer:
         """Returns the object that computes the trial's LLG at any pose on the device."""
         transform = self.cache.transforms[trial.body]
-        return Scorer(self.device, transform, self.mates(trial), self.terms(background))
-
-    def terms(self, background: TrialBackground) -> LikelihoodTerms:
-        """Returns a background as the tables that kernels read."""
-        target, placed, variance, _, weight = background
-        constant, a, b = likelihood.coefficients(target, variance)
-        first_row = target.centric * (len(likelihood.bessel_table()) // 2)
-        columns = np.stack([weight, placed.real, placed.imag, a, b, first_row], 1, dtype=np.float32)
-        return LikelihoodTerms(self.device.upload(columns), self.cache.bessel, constant)
+        return Scorer(self.device, transform, self.mates(trial), background.terms)
 
     def clashes(
         self, parent: PartialSolution, body: int, poses: F64, most: int = MAX_TESTED
@@ -245,7 +219,7 @@ def search_task(allocates: Callable[..., float]) -> Callable[[Callable[..., Valu
         @declares(most_bytes)
         @wraps(work)
         def step(cache: DeviceCache, problem: Problem, tasks: Sequence[Task]) -> list[Value]:
-            with serial_blas():
+            with serial_blas(), keeping_plans():
                 return [work(SearchContext(cache, problem), *task) for task in tasks]
 
         return step
@@ -329,14 +303,16 @@ def _fill_factors(
         cos, sin = phase_factor(shift + n * step)
         re += cos
         im += sin
-    mates.factor[2 * m] = re
-    mates.factor[2 * m + 1] = im
+    mates.factor[2 * m] = re / sqrt(float(repeats))
+    mates.factor[2 * m + 1] = im / sqrt(float(repeats))
 
 
-def _shifts(space_group: str, rotations: I32) -> F64:
-    """Returns the (operators, 3) fractional translations of a space group, in the order of
-    `rotations`.
+@lru_cache(maxsize=64)
+def _shifts(space_group: str, crystal: Crystal) -> F64:
+    """Returns the (operators, 3) fractional translations of a space group, in the order of the
+    crystal's rotations.
     """
     operators = gemmi.SpaceGroup(space_group).operations().sym_ops
     own = {tuple(np.ravel(op.rot) // gemmi.Op.DEN): op.tran for op in operators}
+    rotations = crystal.symmetry.rotations
     return np.array([own[tuple(rotation.ravel())] for rotation in rotations]) / gemmi.Op.DEN

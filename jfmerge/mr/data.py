@@ -19,6 +19,7 @@ from scipy.optimize import minimize
 from scipy.spatial import KDTree
 
 from jfmerge.compute.hardware import get_device
+from jfmerge.compute.threads import thread_count
 from jfmerge.errors import InputError
 from jfmerge.merging.french_wilson import amplitudes
 from jfmerge.merging.intensities import Intensities, columns_of, intensities_of
@@ -42,6 +43,9 @@ _MIN_WEIGHT = 0.1
 # The mean E² of so many neighbours is within a third of one in most crystals. Up to this
 # resolution in Å, parallel helices can raise it much more.
 _NEIGHBOURS, _MOST_LOCAL_MEAN, _D_HELICES = 300, 2.0, 4.5
+
+# SciPy starts its threads anew for each query.
+_MOST_THREADS = 6
 
 _MIN_PEAK_SIGMAS = 5.0
 _MIN_TNCS_GAIN = 20.0
@@ -111,6 +115,11 @@ class Target(NamedTuple):
     def first(self, count: int) -> "Target":
         """Returns the `count` reflections of lowest resolution."""
         return Target(*(column[:count] for column in self))  # type: ignore[arg-type]
+
+    @property
+    def measurements(self) -> tuple[F64, F64, F64, Mask]:
+        """The columns that the likelihood reads."""
+        return self.inverse_d2, self.amplitude, self.weight, self.centric
 
     @property
     def d_min(self) -> float:
@@ -214,7 +223,9 @@ def _without_local_excess(target: Target, crystal: Crystal) -> Target:
     is_fine = target.inverse_d2[:: _NEIGHBOURS // 4] > _D_HELICES**-2
     if len(points) < 4 * _NEIGHBOURS or not is_fine.any():
         return target
-    means = squares[KDTree(points, balanced_tree=False).query(centres, _NEIGHBOURS)[1]].mean(axis=1)
+    tree = KDTree(points, _NEIGHBOURS // 4, compact_nodes=False, balanced_tree=False)
+    near = tree.query(centres, _NEIGHBOURS, workers=min(thread_count(), _MOST_THREADS))[1]
+    means = squares[near].mean(axis=1)
     if means[is_fine].max() < _MOST_LOCAL_MEAN:
         return target
     distance, nearest = KDTree(centres).query(points, 4)

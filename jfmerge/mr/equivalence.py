@@ -1,11 +1,12 @@
 """Telling whether two placements are the same, up to symmetry mates and the choice of origin."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import gemmi
 import numpy as np
 
-from jfmerge.mr.likelihood import rotations_of
+from jfmerge.mr.scorer import rotations_of
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
 from jfmerge.records.arrays import F64, I64, Mask
 
@@ -18,9 +19,16 @@ def are_same(
     problem: Problem, space_group: str, body: int, poses: F64, pose: F64, any_origin: bool
 ) -> Mask:
     """Returns which of the (n, 12) poses of a body are the same as one other."""
-    return np.isin(
-        np.arange(len(poses)), _matches(problem, space_group, body, poses, pose, any_origin)[0]
-    )
+    rows = _matches(problem, space_group, body, poses, pose, any_origin)[0]
+    return np.bincount(rows, minlength=len(poses)) > 0
+
+
+@lru_cache(maxsize=64)
+def _operators(space_group: str) -> tuple[F64, F64]:
+    """Returns a space group's 4 × 4 matrices without its centring, and its centring vectors."""
+    operations = gemmi.SpaceGroup(space_group).operations()
+    seitz = np.array([op.float_seitz() for op in operations.sym_ops])
+    return seitz, np.array(operations.cen_ops) / gemmi.Op.DEN
 
 
 def _matches(
@@ -29,9 +37,8 @@ def _matches(
     """Returns the positions of the poses that are the same as one other, and the shift in Å that
     takes a symmetry mate of that to each.
     """
-    operations, molecule = gemmi.SpaceGroup(space_group).operations(), problem.molecules[body]
-    seitz = np.array([op.float_seitz() for op in operations.sym_ops])
-    centrings, turns = np.array(operations.cen_ops) / gemmi.Op.DEN, seitz[:, :3, :3]
+    (seitz, centrings), molecule = _operators(space_group), problem.molecules[body]
+    turns = seitz[:, :3, :3]
     to_fractions = problem.crystal.symmetry.reciprocal_axes
     to_angstroms = np.linalg.inv(to_fractions)
 
@@ -45,6 +52,8 @@ def _matches(
     )
     turned = 2 * (molecule.spread.sum() - cosines.max(axis=2))
     row, op = np.nonzero(turned < _SAME**2)
+    if len(row) == 0:
+        return row, np.zeros((0, 3))
     centres = turns @ to_fractions @ pose[9:] + seitz[:, :3, 3]
     shifts = poses[row, 9:] @ to_fractions.T - centres[op]
     if any_origin:
@@ -61,6 +70,9 @@ def distinct_poses(problem: Problem, trial: TrialPlacement, poses: F64) -> I64:
     parent, left, found = trial.parent, np.ones(len(poses), bool), []
     while left.any():
         found.append(first := int(left.argmax()))
+        left[first] = False
+        if not left.any():
+            break
         same = are_same(
             problem, parent.space_group, trial.body, poses, poses[first], not parent.bodies
         )

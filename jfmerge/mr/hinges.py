@@ -11,7 +11,6 @@ from jfmerge.mr.chain_fit import Inspection
 from jfmerge.mr.contents import Contents, Form
 from jfmerge.mr.context import SearchContext, TaskRunner, search_task
 from jfmerge.mr.domains import split_by_fit
-from jfmerge.mr.likelihood import poses_of, rotations_of
 from jfmerge.mr.molecule import Molecule
 from jfmerge.mr.rigid_body import (
     quick_llg_contributions,
@@ -23,6 +22,7 @@ from jfmerge.mr.rigid_body import (
 )
 from jfmerge.mr.rotation import HINGE_ANGLE, grid_step
 from jfmerge.mr.rounds import Rounds
+from jfmerge.mr.scorer import poses_of, rotations_of
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
 from jfmerge.mr.translation import MAX_CLASHES
 from jfmerge.records.arrays import F64, I64

@@ -10,7 +10,6 @@ import numpy as np
 
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.levels import SEARCH_LEVELS
-from jfmerge.mr.likelihood import poses_of
 from jfmerge.mr.molecule import Molecule
 from jfmerge.mr.placement import (
     PlacementResult,
@@ -19,6 +18,7 @@ from jfmerge.mr.placement import (
     refine_best,
 )
 from jfmerge.mr.rotation import orientations_of
+from jfmerge.mr.scorer import poses_of
 from jfmerge.mr.solutions import RIVAL_LLG_GAP, PartialSolution
 from jfmerge.mr.translation import Candidates, refine_candidates
 from jfmerge.records.arrays import F64

@@ -7,7 +7,7 @@ resolution, and so holds normalised structure factors E.
 """
 
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import cos, pi, sin, sqrt
 from typing import NamedTuple
 
 import gemmi
@@ -59,6 +59,7 @@ _ATOMS_AT_ONCE = 512
 # In Å⁻¹. Narrower shells would follow the ripples that the body's shape causes.
 _SHELL_WIDTH = 0.0125
 _SAMPLES_PER_SHELL = 500
+_GOLDEN_ANGLE = pi * (3 - sqrt(5))
 _TABLE_STEPS = 1000
 
 
@@ -240,7 +241,8 @@ def _exposure(xyz: F64) -> F64:
     """Returns each atom's solvent exposure: 0 with as many neighbours as the atoms of the core, and
     1 with none.
     """
-    neighbours = cKDTree(xyz).query_ball_point(xyz, _NEIGHBOURHOOD, return_length=True)
+    pairs = cKDTree(xyz).query_pairs(_NEIGHBOURHOOD, output_type="ndarray")
+    neighbours = np.bincount(pairs.ravel(), minlength=len(xyz)) + 1
     return np.maximum(1 - neighbours / np.percentile(neighbours, 90), 0)
 
 
@@ -326,14 +328,8 @@ def _root_mean_square(device: Device, transform: Transform, d_min: float) -> F64
     `_TABLE_STEPS` Å⁻¹ up to the grid's corners.
     """
     shells = max(round(1 / (d_min * _SHELL_WIDTH)), 2)
-    # Sample directions on a golden spiral, while the radius cycles through the shells.
-    turn = np.arange(shells * _SAMPLES_PER_SHELL)
-    height, angle = (turn + 0.5) / len(turn), turn * (np.pi * (3 - 5**0.5))
-    width = np.sqrt(1 - height**2)
-    radius = (turn % shells + turn // shells * 2**0.5 % 1) / (shells * d_min)
-    points = np.column_stack([width * np.cos(angle), width * np.sin(angle), height])
-    power = device.empty(len(turn), np.float64)
-    _sample_power(device, len(turn), transform, device.upload(points * radius[:, None]), power)
+    power = device.empty(shells * _SAMPLES_PER_SHELL, np.float64)
+    _sample_power(device, len(power), transform, shells, d_min, power)
     level = np.log(device.download(power).reshape(-1, shells).mean(axis=0))
     fine = np.arange(int(_TABLE_STEPS * (2 / d_min + 0.2))) / _TABLE_STEPS
     return np.exp(np.interp(fine, (np.arange(shells) + 0.5) / (shells * d_min), level) / 2)
@@ -387,8 +383,12 @@ def _along_z(values: F32, at: int, z: float) -> tuple[float, float]:
 
 
 @ItemKernel
-def _sample_power(i: int, transform: Transform, points: F64, out: F64) -> None:
-    x, y, z = float(points[3 * i]), float(points[3 * i + 1]), float(points[3 * i + 2])
+def _sample_power(i: int, transform: Transform, shells: int, d_min: float, out: F64) -> None:
+    """The directions follow a golden spiral, while the radius cycles through the shells."""
+    height, angle, depth = (i + 0.5) / out.size, i * _GOLDEN_ANGLE, i // shells * sqrt(2.0)
+    radius = (i % shells + depth - int(depth)) / (shells * d_min)
+    width = radius * sqrt(1 - height * height)
+    x, y, z = width * cos(angle), width * sin(angle), radius * height
     re, im, _a, _b, _c, _d, _e, _f = interpolate(transform, x, y, z)
     out[i] = re * re + im * im
 

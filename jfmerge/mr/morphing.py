@@ -22,9 +22,10 @@ from scipy.spatial import KDTree
 from jfmerge.compute.kernel import ItemKernel
 from jfmerge.mr import likelihood
 from jfmerge.mr.atoms_in_cell import AtomsInCell, atoms_bytes
-from jfmerge.mr.context import SearchContext, TaskRunner, TrialBackground, search_task
-from jfmerge.mr.likelihood import LikelihoodTerms, fit_sigma_a, gain_of
+from jfmerge.mr.context import SearchContext, TaskRunner, search_task
+from jfmerge.mr.likelihood import LikelihoodTerms, gain_of
 from jfmerge.mr.rigid_body import solution_bytes, with_fitted_sigma_a
+from jfmerge.mr.sigma_a import fit_sigma_a
 from jfmerge.mr.solutions import Evidence, PartialSolution, Problem
 from jfmerge.records.arrays import C128, F64, I32, I64
 from jfmerge.refinement import maps
@@ -84,11 +85,6 @@ class _Flexible:
         self.rmsd = np.append(self.fixed.rmsd, own.rmsd.mean())
         self.explained = solution.density * self.sizes.sum()
 
-    def sigmas(self, explained: float, rmsd: F64) -> F64:
-        """Returns σA of each fixed copy, and then of the flexible ones together."""
-        shares = np.sqrt(self.sizes / self.sizes.sum())[:, None]
-        return shares * likelihood.sigma_a(self.target.inverse_d2, explained, rmsd)
-
 
 @ItemKernel
 def _score(h: int, terms: LikelihoodTerms, factors: F64, gains: F64, slopes: F64) -> None:
@@ -106,13 +102,17 @@ def morph(
     device, flexible = context.device, _Flexible(context, solution, copies)
     atoms, target = flexible.atoms, flexible.target
     is_working = folds_of(target.hkl) != fold
-    sigmas = flexible.sigmas(flexible.explained, flexible.rmsd)
-    placed, variance = likelihood.combined(target, flexible.parts, sigmas[:-1])
-    own = (sigmas[-1] * target.weight) ** 2 * is_working
-    weight = np.sqrt(own) * atoms.normalised(atoms.start)[1]
-    background = TrialBackground(target, placed, variance - own, own, weight)
-    terms, basis = context.terms(background), _basis(atoms)
-    floor = background.llg_derivatives().llg - terms.constant
+    unit = device.upload(atoms.normalised(atoms.start)[1] * is_working)
+    background = likelihood.make_background(
+        device,
+        context.cache.reflections,
+        flexible.parts,
+        solution.density * flexible.sizes,
+        flexible.rmsd,
+        unit,
+    )
+    terms, basis = background.terms, _basis(atoms)
+    floor = background.llg - terms.constant
     gains, slopes = (device.empty(n * len(target.hkl), np.float64) for n in (1, 2))
 
     def parameters(x: F64) -> F64:
@@ -164,10 +164,15 @@ def judge_morphed(
     flexible = _Flexible(context, solution, copies)
     target, factors = flexible.target, np.zeros(len(flexible.target.hkl), np.complex128)
     factors[np.argsort(folds_of(target.hkl), kind="stable")] = np.concatenate(free)
-    parts, shares = np.vstack([flexible.parts, factors]), flexible.sizes / flexible.sizes.sum()
-    llg, explained, rmsd = fit_sigma_a(target, parts, shares, flexible.explained, flexible.rmsd)
+    device, shares = context.device, flexible.sizes / flexible.sizes.sum()
+    parts = device.xp.concatenate([flexible.parts, device.upload(factors.view(np.float64))])
+    llg, explained, rmsd = fit_sigma_a(
+        device, context.cache.reflections, parts, shares, flexible.explained, flexible.rmsd
+    )
     without = with_fitted_sigma_a(context, flexible.fixed).llg if flexible.fixed.bodies else 0.0
-    model, variance = likelihood.combined(target, parts, flexible.sigmas(explained, rmsd))
+    sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(target.inverse_d2, explained, rmsd)
+    on_host = device.download(parts).view(np.complex128).reshape(sigmas.shape)
+    model, variance = likelihood.combined(target, on_host, sigmas)
     return Evidence(llg - without, _anomalous_peak(context, solution, model / variance))
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from jfmerge.mr.context import expected_rmsd
 from jfmerge.mr.equivalence import distinct_solutions
-from jfmerge.mr.likelihood import rotations_of
 from jfmerge.mr.rigid_body import compute_tfz, llg_contribution
 from jfmerge.mr.rounds import Rounds
+from jfmerge.mr.scorer import rotations_of
 from jfmerge.mr.solutions import PartialSolution
 from jfmerge.mr.strategy import expected_gains
 from jfmerge.mr.verdict import Checks, verdict_on

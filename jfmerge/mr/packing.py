@@ -3,6 +3,7 @@ other molecules.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import gemmi
@@ -10,8 +11,8 @@ import numpy as np
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import LongItemKernel
-from jfmerge.mr.likelihood import POSE
 from jfmerge.mr.molecule import Molecule
+from jfmerge.mr.scorer import POSE
 from jfmerge.records.arrays import F64, I64, U8
 from jfmerge.records.sweep import Cell
 
@@ -66,6 +67,7 @@ def clash_mask_bytes(molecule: Molecule) -> int:
     return int((2 * half + 1).prod())
 
 
+@lru_cache(maxsize=64)
 def crystal_operators(space_group: str, cell: Cell) -> CrystalOperators:
     unit = gemmi.UnitCell(*cell)
     operations = gemmi.SpaceGroup(space_group).operations()
@@ -189,8 +191,9 @@ def clash_fraction(
     """
     tested = trace[:: -(-len(trace) // most)]
     out = device.empty(len(poses) * len(tested), np.uint8)
-    atoms, own = device.upload(tested), device.upload(poses)
-    bodies, others = device.upload(np.array(placed[0], np.int64)), device.upload(placed[1])
-    crystal = device.upload_record(crystal)
+    *operators, atoms, own, bodies, others = device.upload_all(
+        [*crystal, tested, poses, np.array(placed[0], np.int64), placed[1]]
+    )
+    crystal = CrystalOperators(*operators)
     _find_clashes(device, len(out), masks, crystal, body, atoms, own, bodies, others, out)
     return device.download(out).reshape(len(poses), len(tested)).mean(axis=1)

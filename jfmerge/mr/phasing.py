@@ -4,17 +4,20 @@ Cryst. A42 (1986) 140).
 
 import gemmi
 import numpy as np
-from scipy.special import i0e, i1e
+from scipy.special import i0e, i1e, softmax
 
+from jfmerge.compute.hardware import get_device
+from jfmerge.compute.kernel import LongItemKernel
 from jfmerge.merging.free_flags import FREE
-from jfmerge.records.arrays import C128, F64, I32, I64, Mask
+from jfmerge.mr.likelihood import Reflections, reflections_on, rice
+from jfmerge.records.arrays import C128, F64, I64, Mask
 from jfmerge.records.merged import Amplitudes, Phased
+from jfmerge.records.radiation import is_electrons
+from jfmerge.records.search import Atoms
+from jfmerge.refinement.solvent import mask_factors
+from jfmerge.refinement.structure_factors import Scatterers, indices_on, parameters_of
+from jfmerge.symmetry.crystal import Crystal
 
-# Grid points per half of d_min. With the matching blur, F is accurate to about 0.2 %.
-_OVERSAMPLING = 1.2
-# In Å. The solvent adds nothing beyond this resolution, so its mask can be coarse, though no
-# coarser than the 0.9 Å by which gemmi shrinks it.
-_SOLVENT_D_MIN, _MASK_SPACING = 3.0, 0.85
 _MAX_FITTED = 3000
 # R_free from fewer reflections is uncertain by more than a quarter of itself.
 _MIN_FREE = 10
@@ -24,17 +27,27 @@ _PER_SHELL, _MAX_SHELLS, _SAMPLED_PER_SHELL = 400, 20, 500
 _SIGMA_A = np.sin(np.linspace(0.02, 1.45, 24))
 
 
-def phase(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
+def phase(observed: Amplitudes, atoms: Atoms) -> Phased:
     """Scales the model, with bulk solvent, to the observations, and returns its structure factors,
     map coefficients and R factors.
+    """
+    cpu, crystal = get_device("cpu"), Crystal(observed.space_group, observed.cell)
+    electrons, parameters = is_electrons(observed.wavelength), parameters_of(atoms).ravel()
+    indices = indices_on(cpu, crystal, observed.hkl, electrons)
+    scatterers = Scatterers(cpu, crystal, atoms, float(indices.inverse_d2.max()) ** -0.5, electrons)
+    of_atoms = scatterers.factors(scatterers.placed(parameters), indices)
+    of_mask = mask_factors(cpu, crystal, atoms, parameters, indices)
+    return phase_by(observed, of_atoms.view(np.complex128), of_mask.view(np.complex128))
+
+
+def phase_by(observed: Amplitudes, of_atoms: C128, of_mask: C128) -> Phased:
+    """Does as `phase`, given the structure factors of the atoms and of a solvent of 1 e/Å³.
 
     The scales and σA are fitted to the working set only.
     """
     hkl, f_obs, work = observed.hkl, observed.amplitude, observed.free_flag != FREE
     work = work if work.any() else ~work
-    inverse_d2 = structure.cell.calculate_1_d2_array(hkl).astype(np.float64)
-    of_atoms = _atom_factors(structure, hkl, inverse_d2.max() ** -0.5)
-    of_mask = _mask_factors(structure, hkl, inverse_d2)
+    inverse_d2 = gemmi.UnitCell(*observed.cell).calculate_1_d2_array(hkl).astype(np.float64)
     scaling = _fit_scales(observed, of_atoms, of_mask, inverse_d2, work)
     solvent = scaling.k_sol * np.exp(-scaling.b_sol * inverse_d2 / 4)
     calculated = scaling.get_overall_scale_factor(hkl) * (of_atoms + solvent * of_mask)
@@ -64,25 +77,6 @@ def phase(observed: Amplitudes, structure: gemmi.Structure) -> Phased:
         k_solvent=scaling.k_sol,
         b_solvent=scaling.b_sol,
     )
-
-
-def _atom_factors(structure: gemmi.Structure, hkl: I32, d_min: float) -> C128:
-    density = gemmi.DensityCalculatorX()
-    density.d_min, density.rate, density.cutoff = d_min, _OVERSAMPLING, 1e-4
-    density.set_refmac_compatible_blur(structure[0])
-    density.set_grid_cell_and_spacegroup(structure)
-    density.put_model_density_on_grid(structure[0])
-    transform = gemmi.transform_map_to_f_phi(density.grid, half_l=True)
-    return transform.get_value_by_hkl(hkl, unblur=density.blur).astype(np.complex128)
-
-
-def _mask_factors(structure: gemmi.Structure, hkl: I32, inverse_d2: F64) -> C128:
-    grid = gemmi.FloatGrid()
-    grid.setup_from(structure, spacing=_MASK_SPACING)
-    gemmi.SolventMasker(gemmi.AtomicRadiiSet.Cctbx).put_mask_on_float_grid(grid, structure[0])
-    low, factors = inverse_d2 < _SOLVENT_D_MIN**-2, np.zeros(len(hkl), np.complex128)
-    factors[low] = gemmi.transform_map_to_f_phi(grid, half_l=True).get_value_by_hkl(hkl[low])
-    return factors
 
 
 def _fit_scales(
@@ -140,20 +134,27 @@ def _weights(
     unit_obs, unit_calc = root_mean_square(f_obs), root_mean_square(f_calc)
     e_obs, e_calc = f_obs / unit_obs, f_calc / unit_calc
     samples = [shell[:: -(-len(shell) // _SAMPLED_PER_SHELL)] for shell in shells]
-    fitted = [_likeliest_sigma_a(e_obs[own], e_calc[own], centric[own]) for own in samples]
-    sigma_a = np.interp(inverse_d2, middles, fitted)
+    sigma_a = np.interp(inverse_d2, middles, _likeliest_sigma_a(e_obs, e_calc, centric, samples))
     x = sigma_a * e_obs * e_calc / (1 - sigma_a**2)
     return np.where(centric, np.tanh(x), i1e(2 * x) / i0e(2 * x)), sigma_a * unit_obs / unit_calc
 
 
-def _likeliest_sigma_a(e_obs: F64, e_calc: F64, centric: Mask) -> float:
-    """Returns the mean of σA over a grid, weighted by the Rice likelihood, or Woolfson's for
-    centric reflections.
-    """
-    sigma_a = _SIGMA_A[:, None]
-    variance = 1 - sigma_a**2
-    x = 2 * sigma_a * e_obs * e_calc / variance
-    common = -np.log(variance) - (e_obs - sigma_a * e_calc) ** 2 / variance
-    acentric = (common[:, ~centric] + np.log(i0e(x[:, ~centric]))).sum(axis=1)
-    total = acentric + (common[:, centric] / 2 + np.log1p(np.exp(-x[:, centric]))).sum(axis=1)
-    return float(np.average(_SIGMA_A, weights=np.exp(total - total.max())))
+def _likeliest_sigma_a(e_obs: F64, e_calc: F64, centric: Mask, shells: list[I64]) -> F64:
+    """Returns, for each shell, the mean of σA over a grid, weighted by its likelihood."""
+    cpu, rows = get_device("cpu"), np.concatenate(shells)
+    starts, llg = np.cumsum([0, *map(len, shells)]), np.empty((len(shells), len(_SIGMA_A)))
+    ones = np.ones(len(rows))
+    reflections = reflections_on(cpu, ones, e_obs[rows], ones, centric[rows])
+    _score_shell(cpu, llg.size, reflections, e_calc[rows], starts, _SIGMA_A, llg.ravel())
+    return softmax(llg, axis=1) @ _SIGMA_A
+
+
+@LongItemKernel
+def _score_shell(
+    i: int, reflections: Reflections, e_calc: F64, starts: I64, grid: F64, llg: F64
+) -> None:
+    shell, sigma_a, total = i // grid.size, float(grid[i % grid.size]), 0.0
+    for h in range(int(starts[shell]), int(starts[shell + 1])):
+        own, _a, _b = rice(reflections, h, sigma_a * e_calc[h], 0.0, 1 - sigma_a * sigma_a)
+        total += own
+    llg[i] = total

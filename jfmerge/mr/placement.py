@@ -10,9 +10,9 @@ from jfmerge.mr.contents import Contents
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.equivalence import distinct_solutions
 from jfmerge.mr.levels import SearchLevel, reflections_for
-from jfmerge.mr.likelihood import rotations_of
 from jfmerge.mr.rigid_body import compute_tfz, refine_candidate
 from jfmerge.mr.rotation import Orientations, search_rotations
+from jfmerge.mr.scorer import rotations_of
 from jfmerge.mr.solutions import (
     CLEAR_GAIN,
     MAX_CLEAN_CLASHES,

@@ -3,7 +3,6 @@ contribution to the LLG.
 """
 
 from dataclasses import replace
-from math import pi
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -11,20 +10,16 @@ from scipy.spatial.transform import Rotation
 from jfmerge.mr import likelihood
 from jfmerge.mr.context import (
     SearchContext,
-    TrialBackground,
     expected_rmsd,
     likelihood_bytes,
     search_task,
 )
-from jfmerge.mr.likelihood import Scorer, fit_sigma_a, poses_of, rotations_of
+from jfmerge.mr.likelihood import Background
+from jfmerge.mr.pose_refinement import refine_poses
+from jfmerge.mr.scorer import poses_of
+from jfmerge.mr.sigma_a import fit_sigma_a, llg_of_copies
 from jfmerge.mr.solutions import CopyScores, PartialSolution, Problem, TrialPlacement
 from jfmerge.records.arrays import F64
-
-# Even a false peak has about this LLG.
-_MIN_HEIGHT = 15.0
-_TOLERANCE = 0.05
-_MAX_STEP = 0.25
-"""The longest step, as an r.m.s. movement of the atoms over the typical d-spacing."""
 
 _REFINEMENT_STEPS = 8
 # Each copy of a tNCS set must bring this fraction of an equal share. Otherwise one right copy could
@@ -110,16 +105,14 @@ def _rescored(context: SearchContext, solution: PartialSolution) -> PartialSolut
 @search_task(solution_bytes)
 def quick_llg_contributions(context: SearchContext, solution: PartialSolution) -> F64:
     """Returns by how much the LLG falls without each copy, if σA is not fitted again."""
-    target = context.problem.target
-    parts = context.parts(solution, len(target.hkl))
+    device, reflections = context.device, context.cache.reflections
+    parts = context.parts(solution, len(reflections.amplitude))
     shares = solution.density * context.problem.scattering(solution.bodies)
-    sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(target.inverse_d2, 1.0, solution.rmsd)
-    model, variance = likelihood.combined(target, parts, sigmas)
-    without = (
-        likelihood.llg_derivatives(target, model - own * part, variance + own**2).llg
-        for own, part in zip(sigmas * target.weight, parts, strict=True)
-    )
-    return solution.llg - np.fromiter(without, np.float64)
+    without = [
+        llg_of_copies(device, reflections, parts, others, solution.rmsd)[0]
+        for others in shares * (1 - np.eye(len(shares)))
+    ]
+    return solution.llg - np.array(without)
 
 
 @search_task(solution_bytes)
@@ -191,7 +184,12 @@ def with_fitted_sigma_a(context: SearchContext, solution: PartialSolution) -> Pa
     target, sizes = context.problem.target, context.problem.scattering(solution.bodies)
     parts, total = context.parts(solution, len(target.hkl)), sizes.sum()
     llg, explained, rmsd = fit_sigma_a(
-        target, parts, sizes / total, solution.density * total, solution.rmsd
+        context.device,
+        context.cache.reflections,
+        parts,
+        sizes / total,
+        solution.density * total,
+        solution.rmsd,
     )
     return replace(solution, llg=llg, density=explained / total, rmsd=rmsd)
 
@@ -205,76 +203,13 @@ def _clashes(context: SearchContext, solution: PartialSolution, copy: int) -> fl
 def refine_trial(
     context: SearchContext,
     trial: TrialPlacement,
-    background: TrialBackground,
+    background: Background,
     poses: F64,
     steps: int,
 ) -> tuple[F64, F64]:
     """Refines (n, 12) poses of a trial. Returns the new poses, and the increase in the LLG of each
     over the parent.
     """
-    floor, spread = background.llg_derivatives().llg, context.problem.molecules[trial.body].spread
-    signal = background.explains**2 + 1e-30
-    spacing = np.average(background.target.inverse_d2, weights=signal) ** -0.5
-    poses, llg = refine_poses(
-        context.scorer(trial, background), poses, spread, spacing, floor, steps
-    )
-    return poses, llg - floor
-
-
-def refine_poses(
-    scorer: Scorer, poses: F64, spread: F64, spacing: float, floor: float, steps: int
-) -> tuple[F64, F64]:
-    """Refines (n, 12) poses independently by BFGS. Returns the new poses and their LLGs, none of
-    which has fallen.
-
-    `spread` is `Molecule.spread`, `spacing` is the d in Å at which most of the signal lies, and
-    `floor` is the LLG without the body. All poses are scored in one kernel launch per step, which a
-    library's optimiser could not do.
-    """
-    # In these units each parameter moves the atoms by 1 Å r.m.s.
-    lever = np.concatenate([np.sqrt(spread.sum() - spread), np.ones(3)])
-    poses = poses.copy()
-    llg, gradient = scorer.with_gradient(poses)
-    gradient /= lever
-    # The LLG falls as exp(−4π² u² / 3 d²) with a positional error of u.
-    curvature = np.maximum(llg - floor, _MIN_HEIGHT) * 8 * pi**2 / (3 * spacing**2)
-    inverse = np.eye(6) / curvature[:, None, None]
-    active = np.arange(len(poses))
-    for _ in range(steps):
-        step = np.einsum("nij,nj->ni", inverse[active], gradient[active])
-        moving = np.einsum("ni,ni->n", step, gradient[active]) > 2 * _TOLERANCE
-        active, step = active[moving], step[moving]
-        if len(active) == 0:
-            break
-        step /= np.maximum(np.linalg.norm(step, axis=1) / (_MAX_STEP * spacing), 1)[:, None]
-        tried = moved(poses[active], step / lever)
-        reached, slope = scorer.with_gradient(tried)
-        slope /= lever
-        better = reached > llg[active]
-        inverse[active] = _bfgs_update(inverse[active], step, gradient[active] - slope, better)
-        rows = active[better]
-        poses[rows], llg[rows], gradient[rows] = tried[better], reached[better], slope[better]
-    return poses, llg
-
-
-def moved(poses: F64, changes: F64) -> F64:
-    """Returns the poses after (n, 6) changes: a rotation vector about the body's own axes, then a
-    translation in Å.
-    """
-    turns = Rotation.from_rotvec(changes[:, :3]).as_matrix()
-    return poses_of(rotations_of(poses) @ turns, poses[:, 9:] + changes[:, 3:])
-
-
-def _bfgs_update(inverse: F64, step: F64, change: F64, better: F64) -> F64:
-    """Returns the inverse Hessians after a step. `change` is the fall in the gradient."""
-    bend = np.einsum("ni,ni->n", step, change)
-    image = np.einsum("nij,nj->ni", inverse, change)
-    usable = bend > 1e-3 * np.linalg.norm(step, axis=1) * np.linalg.norm(change, axis=1)
-    bend = np.where(usable, bend, 1.0)[:, None, None]
-    stretch = 1 + np.einsum("ni,ni->n", change, image)[:, None, None] / bend
-    mixed = image[:, :, None] * step[:, None]
-    outer = step[:, :, None] * step[:, None]
-    bfgs = inverse + (stretch * outer - mixed - mixed.transpose(0, 2, 1)) / bend
-    # On the flank of a peak the curvature is not informative, so only the step length is adapted.
-    plain = inverse * np.where(better, 2.0, 0.3)[:, None, None]
-    return np.where(usable[:, None, None], bfgs * np.where(better, 1.0, 0.7)[:, None, None], plain)
+    spread = context.problem.molecules[trial.body].spread
+    poses, llg = refine_poses(context.scorer(trial, background), poses, spread, background, steps)
+    return poses, llg - background.llg

@@ -11,7 +11,7 @@ The whole grid is scored with the strongest terms alone, and its best points aga
 """
 
 from collections.abc import Sequence
-from math import pi
+from math import pi, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,10 @@ from scipy.spatial.transform import Rotation
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.mr.context import SearchContext, TaskRunner, likelihood_bytes, search_task
-from jfmerge.mr.likelihood import rotations_of
 from jfmerge.mr.molecule import Transform, grid_shape
+from jfmerge.mr.scorer import phase_factor, rotations_of
 from jfmerge.mr.solutions import Problem, TrialPlacement
-from jfmerge.records.arrays import F32, F64, I32, I64, Mask
+from jfmerge.records.arrays import F32, F64, I32, I64, U8, Mask
 
 _POWER_STEPS = 256
 _MAX_POWER = 100.0
@@ -32,6 +32,8 @@ _WEIGHT_STEPS = 30000
 _PHI, _PSI = 2**0.5, 1.533751168755204288118041
 
 _SPIRAL_PER_TASK = 1 << 18
+# The terms of few orientations are cut into slices, so that there are this many items to run.
+_ITEMS = {"cpu": 1, "gpu": 1 << 17}
 _POINTS_PER_PEAK = 8
 STRONGEST = 0.2
 """The share of the terms that the whole grid is scored with. They hold 80 % of the variance."""
@@ -69,22 +71,35 @@ def spiral_size(step: float) -> int:
     return int(8 * pi**2 / step**3)
 
 
-def unique_orientations(symmetry: F64, size: int, part: int, parts: int) -> F64:
+def unique_orientations(device: Device, symmetry: F64, size: int, part: int, parts: int) -> F64:
     """Returns (n, 4) quaternions that sample the asymmetric unit of rotation space uniformly.
 
     They are those of part `part` of `parts` of a spiral of `size` points that lie nearer to the
     identity than to any other operator. `symmetry` holds the quaternions of the point group.
     """
-    place = np.arange(size * part // parts, size * (part + 1) // parts) + 0.5
-    inner, outer = np.sqrt(place / size), np.sqrt(1 - place / size)
-    # Single precision makes the sines several times faster.
-    alpha, beta = ((2 * pi * (place / turn % 1)).astype(np.float32) for turn in (_PHI, _PSI))
-    spiral = np.array(
-        [inner * np.sin(alpha), inner * np.cos(alpha), outer * np.sin(beta), outer * np.cos(beta)]
-    )
-    for mate in symmetry[np.abs(symmetry[:, 3]) < 0.99]:
-        spiral = spiral[:, np.abs(spiral[3]) >= np.abs(np.einsum("i,in->n", mate, spiral))]
-    return spiral.T
+    first, others = size * part // parts, symmetry[np.abs(symmetry[:, 3]) < 0.99]
+    count = size * (part + 1) // parts - first
+    spiral, is_unique = device.empty(4 * count, np.float64), device.empty(count, np.uint8)
+    _wind_spiral(device, count, first, size, device.upload(others), spiral, is_unique)
+    return device.download(spiral.reshape(-1, 4).take(device.where(is_unique), axis=0))
+
+
+@ItemKernel
+def _wind_spiral(i: int, first: int, size: int, others: F64, spiral: F64, is_unique: U8) -> None:
+    place = first + i + 0.5
+    inner, outer = sqrt(place / size), sqrt(1 - place / size)
+    y, x = phase_factor(place / _PHI)
+    w, z = phase_factor(place / _PSI)
+    x, y, z, w = inner * x, inner * y, outer * z, outer * w
+    nearest = 0.0
+    for at in range(0, others.size, 4):
+        cosine = others[at] * x + others[at + 1] * y + others[at + 2] * z + others[at + 3] * w
+        nearest = max(nearest, abs(cosine))
+    is_unique[i] = 1 if abs(w) >= nearest else 0
+    spiral[4 * i] = x
+    spiral[4 * i + 1] = y
+    spiral[4 * i + 2] = z
+    spiral[4 * i + 3] = w
 
 
 @ItemKernel
@@ -95,26 +110,18 @@ def _tabulate_power(i: int, transform: Transform, out: I32) -> None:
 
 @LongItemKernel
 def _overlap(
-    i: int, transform: Transform, tables: RotationTables, rotations: F64, out: I64
+    i: int, transform: Transform, tables: RotationTables, quaternions: F64, slices: int, out: I64
 ) -> None:
-    at = 9 * i
-    xx, xy, xz = (
-        rotations[at] * transform.box_x,
-        rotations[at + 3] * transform.box_x,
-        rotations[at + 6] * transform.box_x,
-    )
-    yx, yy, yz = (
-        rotations[at + 1] * transform.box_y,
-        rotations[at + 4] * transform.box_y,
-        rotations[at + 7] * transform.box_y,
-    )
-    zx, zy, zz = (
-        rotations[at + 2] * transform.box_z,
-        rotations[at + 5] * transform.box_z,
-        rotations[at + 8] * transform.box_z,
-    )
+    at, part = 4 * (i // slices), i % slices
+    a, b = float(quaternions[at]), float(quaternions[at + 1])
+    c, d = float(quaternions[at + 2]), float(quaternions[at + 3])
+    # The columns of the rotation matrix, in steps of the transform's grid.
+    sx, sy, sz = 2 * transform.box_x, 2 * transform.box_y, 2 * transform.box_z
+    xx, xy, xz = sx * (0.5 - b * b - c * c), sx * (a * b + c * d), sx * (a * c - b * d)
+    yx, yy, yz = sy * (a * b - c * d), sy * (0.5 - a * a - c * c), sy * (b * c + a * d)
+    zx, zy, zz = sz * (a * c + b * d), sz * (b * c - a * d), sz * (0.5 - a * a - b * b)
     x0, y0, total = transform.x0 + 0.5, transform.y0 + 0.5, 0
-    for m in range(tables.x.size):
+    for m in range(tables.x.size * part // slices, tables.x.size * (part + 1) // slices):
         x, y, z = float(tables.x[m]), float(tables.y[m]), float(tables.z[m])
         height = zx * x + zy * y + zz * z
         sign = 1.0 if height >= 0 else -1.0
@@ -150,10 +157,10 @@ def rotation_function(
     """Returns Σ weight (|E|² − 1) over all symmetry mates, for each of the (n, 4) orientations."""
     if len(quaternions) == 0:
         return np.zeros(0)
-    rotations = device.upload(Rotation.from_quat(quaternions).as_matrix())
-    out = device.empty(len(quaternions), np.int64)
-    _overlap(device, len(out), transform, tables, rotations, out)
-    return device.download(out) * tables.unit
+    slices = min(max(_ITEMS[device.name] // len(quaternions), 1), len(tables.x))
+    out = device.empty(len(quaternions) * slices, np.int64)
+    _overlap(device, len(out), transform, tables, device.upload(quaternions), slices, out)
+    return device.download(out.reshape(-1, slices).sum(axis=1)) * tables.unit
 
 
 def nearness(quaternions: F64, others: F64, symmetry: F64) -> F64:
@@ -258,14 +265,12 @@ def search_rotations(
 
 
 def _weights(context: SearchContext, trial: TrialPlacement) -> F64:
-    background = context.background(trial)
-    return background.llg_derivatives().unexplained * background.weight**2
+    return context.device.download(context.background(trial).unexplained)
 
 
 def _strongest(weights: F64) -> I64:
     """Returns the positions, in order, of the reflections that the whole grid is scored with."""
-    count = max(int(STRONGEST * len(weights)), _FEWEST_TERMS)
-    return np.sort(np.argsort(-np.abs(weights), kind="stable")[:count])
+    return _highest(np.abs(weights), max(int(STRONGEST * len(weights)), _FEWEST_TERMS))
 
 
 def _tables(
@@ -288,6 +293,7 @@ def _tables_bytes(problem: Problem, trial: TrialPlacement, *_: object) -> int:
     return (
         2 * int(table)
         + 110 * mates
+        + 8 * _ITEMS[problem.device]
         + likelihood_bytes(problem, trial.reflections, len(trial.parent.bodies))
     )
 
@@ -301,8 +307,7 @@ def _search_bytes(
     _part: int,
     parts: int,
 ) -> int:
-    on_host = 110 if problem.device == "cpu" else 0
-    return _tables_bytes(problem, trial) + size // parts * (on_host + 80 // len(problem.rotations))
+    return _tables_bytes(problem, trial) + size // parts * (33 + 80 // len(problem.rotations))
 
 
 @search_task(_search_bytes)
@@ -317,7 +322,7 @@ def rotation_search(
 ) -> _Ranked:
     """Scores one part of the spiral, and returns its best orientations."""
     symmetry = Rotation.from_matrix(context.problem.cartesian_rotations).as_quat()
-    quaternions = unique_orientations(symmetry, size, part, parts)
+    quaternions = unique_orientations(context.device, symmetry, size, part, parts)
     transform = context.cache.transforms[trial.body]
     weights = _weights(context, trial)
     tables = _tables(context, trial, weights, _strongest(weights))
@@ -328,13 +333,25 @@ def rotation_search(
         is_hinted = near.max(axis=1) > np.cos(HINGE_ANGLE / 2)
     kept = _best(score, is_hinted, most)
     # Sums of whole numbers do not depend on how the spiral was divided.
-    moments = (np.rint(score * 256)[:, None] ** np.arange(3)).sum(axis=0)
+    whole = np.rint(score * 256)
+    moments = np.array([len(whole), whole.sum(), np.square(whole).sum()])
     return _Ranked(quaternions[kept], score[kept], is_hinted[kept], moments)
 
 
 def _best(score: F64, is_hinted: Mask, most: int) -> I64:
-    order = np.argsort(-score, kind="stable")
-    return np.union1d(order[:most], order[is_hinted[order]][: int(_NEAR_HINTS * most)])
+    hinted = np.flatnonzero(is_hinted)
+    return np.union1d(
+        _highest(score, most), hinted[_highest(score[hinted], int(_NEAR_HINTS * most))]
+    )
+
+
+def _highest(values: F64, count: int) -> I64:
+    """Returns the positions, in order, of so many of the highest values. Of equal ones the first
+    count.
+    """
+    least = np.partition(values, -count)[-count] if 0 < count < len(values) else -np.inf
+    rows = np.flatnonzero(values >= least)
+    return np.sort(rows[np.argsort(-values[rows], kind="stable")[:count]])
 
 
 @search_task(_tables_bytes)

@@ -10,7 +10,6 @@ from jfmerge.mr.contents import Contents
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.data import Tncs, screw_absences
 from jfmerge.mr.levels import SEARCH_LEVELS, SearchLevel, within_budget
-from jfmerge.mr.likelihood import rotations_of
 from jfmerge.mr.placement import (
     PlacementResult,
     make_trials,
@@ -20,6 +19,7 @@ from jfmerge.mr.placement import (
 )
 from jfmerge.mr.rigid_body import compute_tfz, llg_contribution, refine_solution
 from jfmerge.mr.rotation import Orientations
+from jfmerge.mr.scorer import rotations_of
 from jfmerge.mr.solutions import (
     MIN_GAIN,
     PartialSolution,

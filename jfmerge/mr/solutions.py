@@ -12,8 +12,8 @@ import numpy as np
 
 from jfmerge.compute.device import DeviceName
 from jfmerge.mr.data import Target
-from jfmerge.mr.likelihood import POSE
 from jfmerge.mr.molecule import Molecule
+from jfmerge.mr.scorer import POSE
 from jfmerge.records.arrays import F64, I32
 from jfmerge.symmetry.crystal import Crystal
 

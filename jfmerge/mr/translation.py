@@ -27,12 +27,13 @@ from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.errors import TooLargeError
 from jfmerge.mr.context import SearchContext, TaskRunner, likelihood_bytes, search_task, too_large
 from jfmerge.mr.equivalence import distinct_poses
-from jfmerge.mr.likelihood import Mates, poses_of
+from jfmerge.mr.likelihood import Background
 from jfmerge.mr.molecule import Transform, interpolate
 from jfmerge.mr.rigid_body import refine_trial
 from jfmerge.mr.rotation import Orientations
+from jfmerge.mr.scorer import Mates, poses_of
 from jfmerge.mr.solutions import Problem, TrialPlacement
-from jfmerge.records.arrays import C128, F32, F64, I32, I64, Mask
+from jfmerge.records.arrays import F32, F64, I32, I64, Mask
 
 PEAKS = 96
 """The most peaks of one orientation that are looked at."""
@@ -189,13 +190,13 @@ def make_plan(
 
 
 def make_terms(
-    device: Device, plan: FourierPlan, mates: Mates, weights: F64, placed: C128 | None
+    device: Device, plan: FourierPlan, mates: Mates, background: Background
 ) -> FourierTerms:
-    """Returns a trial's terms. `weights` is W and `placed` is G."""
+    """Returns a trial's terms."""
     weight = device.empty(len(plan.first), np.float32)
-    _weigh_products(device, len(weight), plan, mates.operators, device.upload(weights), weight)
-    gradients = np.zeros(0, np.complex64) if placed is None else placed.astype(np.complex64)
-    return FourierTerms(mates.factor, weight, device.upload(gradients.view(np.float32)))
+    _weigh_products(device, len(weight), plan, mates.operators, background.unexplained, weight)
+    placed = background.gradient[: None if plan.width > mates.operators else 0]
+    return FourierTerms(mates.factor, weight, placed)
 
 
 @ItemKernel
@@ -510,9 +511,7 @@ def translation_search(
     terms = []
     for trial in trials:
         background, mates = context.background(trial), context.mates(trial)
-        _, gradient, unexplained = background.llg_derivatives()
-        placed = gradient * background.weight if beside else None
-        terms.append(make_terms(device, plan, mates, unexplained * background.weight**2, placed))
+        terms.append(make_terms(device, plan, mates, background))
     size = batch_size(device, grid, first.reflections * (mates.operators + 1))
     batches: list[list[Peaks]] = [[] for _ in trials]
     for start in range(0, len(rotations), size):
@@ -578,7 +577,7 @@ def rescore(
     peaks = _packing_filter(context, trial, peaks).best(count)
     background = context.background(trial)
     llg = context.scorer(trial, background).llg(peaks.poses)
-    return peaks._replace(llg=llg - background.llg_derivatives().llg)
+    return peaks._replace(llg=llg - background.llg)
 
 
 @search_task(_trial_bytes)

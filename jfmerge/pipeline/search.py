@@ -128,13 +128,14 @@ def build_solution(
     `amplitudes_in` returns the observed amplitudes in a given space group.
     """
     with context.clock.stage(PHASING_STAGE):
+        atoms = [assemble(models, each, cell, outcome.in_place) for each in outcome.solutions]
         candidates = [
-            assemble(models, each, cell, outcome.in_place).structure(each.space_group, cell)
-            for each in outcome.solutions
+            own.structure(each.space_group, cell)
+            for own, each in zip(atoms, outcome.solutions, strict=True)
         ]
         if outcome.verdict == "not solved":
             return Replacement(outcome, candidates=candidates)
-        phased = phase(amplitudes_in(outcome.solutions[0].space_group), candidates[0])
+        phased = phase(amplitudes_in(outcome.solutions[0].space_group), atoms[0])
         return Replacement(outcome, candidates[0], phased, candidates)
 
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial import KDTree
 
 from jfmerge.formats.models.coordinates import read_model
+from jfmerge.formats.models.whole import whole_model
 from jfmerge.merging.observed import observed_amplitudes
 from jfmerge.mr.assembly import assemble
 from jfmerge.mr.models import search_model
@@ -92,9 +93,13 @@ def observed():
     return observed_amplitudes(data, "P 43 21 2", (np.arange(len(s)) % 10).astype(np.uint8))
 
 
+def atoms_of(structure):
+    return whole_model(structure.clone(), 0).atoms
+
+
 def test_the_true_model_fits_through_solvent_and_anisotropy(observed):
     truth = crystal("P 43 21 2")
-    phased = phase(observed, truth)
+    phased = phase(observed, atoms_of(truth))
     assert not truth.find_spacegroup().operations().systematic_absences(observed.hkl).any()
     assert max(phased.r_work, phased.r_free) < 0.08
     assert phased.k_solvent == pytest.approx(0.35, abs=0.05)
@@ -104,13 +109,13 @@ def test_the_true_model_fits_through_solvent_and_anisotropy(observed):
 def test_the_solvent_does_not_stand_in_for_missing_atoms(observed):
     trace = crystal("P 43 21 2").clone()
     gemmi.Selection("/*/*/*/CA").remove_not_selected(trace)
-    phased = phase(observed, trace)
+    phased = phase(observed, atoms_of(trace))
     assert 0 <= phased.k_solvent <= 0.6 and 10 <= phased.b_solvent <= 300
 
 
 def test_the_figure_of_merit_is_the_cosine_of_the_phase_error(observed):
     truth = crystal("P 43 21 2")
-    phased = phase(observed, with_errors(truth, 0.9))
+    phased = phase(observed, atoms_of(with_errors(truth, 0.9)))
     true = observed.amplitude * np.exp(1j * np.angle(structure_factors(truth, observed.hkl)))
     cosine = np.cos(np.angle(phased.calculated / true))
     assert phased.figure_of_merit.mean() == pytest.approx(cosine.mean(), abs=0.06)

@@ -12,11 +12,11 @@ from jfmerge.mr.completeness import is_connected
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.data import normalise, target_of
 from jfmerge.mr.equivalence import are_same_solution
-from jfmerge.mr.likelihood import poses_of
 from jfmerge.mr.molecule import molecule_of
 from jfmerge.mr.morphing import cross_validated
 from jfmerge.mr.rigid_body import refine_candidate
 from jfmerge.mr.rounds import Rounds
+from jfmerge.mr.scorer import poses_of
 from jfmerge.mr.search import search
 from jfmerge.mr.solutions import CopyScores, Evidence, PartialSolution, Problem, TrialPlacement
 from jfmerge.mr.weak_placements import withdraw_if_weak

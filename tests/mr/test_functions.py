@@ -11,9 +11,10 @@ from scipy.spatial.transform import Rotation
 from jfmerge.mr import likelihood, rotation, translation
 from jfmerge.mr.context import SearchContext, make_device_cache
 from jfmerge.mr.data import Target, normalise, target_of
-from jfmerge.mr.likelihood import Mates, fit_sigma_a, normalised_factors, poses_of
 from jfmerge.mr.molecule import make_transform, molecule_of, unscaled_grid
-from jfmerge.mr.rigid_body import moved
+from jfmerge.mr.rigid_body import refine_trial
+from jfmerge.mr.scorer import Mates, poses_of, rotations_of, sum_mates
+from jfmerge.mr.sigma_a import fit_sigma_a
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
 from jfmerge.records.search import Copy, Solution
 from jfmerge.simulation.molecules import structure_factors
@@ -52,6 +53,22 @@ def trial_in(context, space_group, copies=0, **tncs):
         density=context.problem.density,
     )
     return TrialPlacement(parent, 0, len(context.problem.target.hkl), **tncs)
+
+
+def normalised_factors(device, transform, mates, poses):
+    out, ones = device.empty(2 * len(poses) * mates.reflections, float), np.ones(mates.reflections)
+    sum_mates(device, len(out) // 2, transform, mates, *device.upload_all([poses, ones]), out)
+    return device.download(out).view(complex).reshape(len(poses), -1)
+
+
+def parts_of(context, solution):
+    parts = context.parts(solution, len(context.problem.target.hkl))
+    return context.device.download(parts).view(complex).reshape(len(solution.bodies), -1)
+
+
+def moved(poses, changes):
+    turns = Rotation.from_rotvec(changes[:, :3]).as_matrix()
+    return poses_of(rotations_of(poses) @ turns, poses[:, 9:] + changes[:, 3:])
 
 
 def direct_sum(own, pose, s):
@@ -99,7 +116,7 @@ def test_the_phases_of_a_placed_copy_are_gemmis(device, space_group):
     solution = Solution(space_group=space_group, copies=(copy,), llg=0, tfz=0, clashes=0)
     structure = placed(solution, [molecule()], problem.crystal.cell)
     true = structure_factors(structure, problem.target.hkl, 0)
-    (found,) = context.parts(partial, len(true))
+    (found,) = parts_of(context, partial)
     # The rest is the weight of exposed atoms, and the fall with resolution.
     assert np.average(np.cos(np.angle(found / true)), weights=np.abs(found * true)) > 0.97
 
@@ -109,14 +126,16 @@ def test_the_phases_of_a_placed_copy_are_gemmis(device, space_group):
 def test_the_translation_function_matches_direct_summation(device, space_group, copies):
     context = context_in(space_group, device)
     problem, trial = context.problem, trial_in(context, space_group, copies)
-    _, gradient, weights = context.background(trial).llg_derivatives()
+    background = context.background(trial)
+    weights = device.download(background.unexplained)
+    gradient = device.download(background.gradient).view(np.complex64)
     hkl, lengths = problem.target.hkl, np.array(problem.crystal.cell[:3])
     grid = translation.map_grid(problem.rotations, lengths, 3.0, bool(copies))
     plan, mates = (
         translation.make_plan(device, hkl, problem.rotations, grid, bool(copies)),
         context.mates(trial),
     )
-    terms = translation.make_terms(device, plan, mates, weights, gradient if copies else None)
+    terms = translation.make_terms(device, plan, mates, background)
     turns, transform = Rotation.random(2, rng=RANDOM(1)).as_matrix(), context.cache.transforms[0]
     values = translation.oriented_mates(device, transform, mates, turns)
     maps = translation.translation_maps(device, values, plan, terms, grid)
@@ -142,7 +161,7 @@ def test_the_translation_function_matches_direct_summation(device, space_group, 
 def test_the_rotation_function_follows_direct_summation(device):
     context = context_in("P 31 2 1", device)
     transform, trial = context.cache.transforms[0], trial_in(context, "P 31 2 1")
-    weights = context.background(trial).llg_derivatives().unexplained
+    weights = device.download(context.background(trial).unexplained)
     tables = rotation.make_rotation_tables(device, transform, context.cache.s, weights, 6)
     turns = Rotation.random(60, rng=RANDOM(0))
     found = rotation.rotation_function(device, transform, tables, turns.as_quat())
@@ -155,9 +174,11 @@ def test_the_rotation_function_follows_direct_summation(device):
 
 
 @pytest.mark.parametrize("group", ["C1", "D2", "D6", "O"])
-def test_the_orientations_cover_the_asymmetric_unit_of_rotations(group):
+def test_the_orientations_cover_the_asymmetric_unit_of_rotations(device, group):
     symmetry, size = Rotation.create_group(group).as_quat(), rotation.spiral_size(0.2)
-    grid = np.concatenate([rotation.unique_orientations(symmetry, size, n, 3) for n in range(3)])
+    grid = np.concatenate(
+        [rotation.unique_orientations(device, symmetry, size, n, 3) for n in range(3)]
+    )
     assert len(grid) == pytest.approx(size / len(symmetry), rel=0.05)
     tried = Rotation.random(200, rng=RANDOM(0)).as_quat()
     angles = 2 * np.arccos(np.minimum(rotation.nearness(tried, grid, symmetry).max(axis=1), 1))
@@ -170,16 +191,54 @@ def test_the_gradient_matches_finite_differences(device, tncs):
     trial = trial_in(context, "P 31 2 1", 1, **tncs)
     background, pose = context.background(trial), random_poses(1, 3)
     scorer = context.scorer(trial, background)
-    llg, gradient = scorer.with_gradient(pose)
+    sums = scorer.with_gradient(*device.upload_all([pose, np.ones(1, np.uint8)]))
+    llg, gradient = np.split(device.download(sums), [1])
+    assert llg + background.terms.constant == pytest.approx(scorer.llg(pose))
     steps = np.diag([1e-5] * 3 + [1e-3] * 3)
     ahead, behind = (scorer.llg(moved(np.repeat(pose, 6, 0), sign * steps)) for sign in (1, -1))
-    assert gradient[0] == pytest.approx((ahead - behind) / (2 * steps.sum(0)), rel=0.02, abs=0.05)
+    assert gradient == pytest.approx((ahead - behind) / (2 * steps.sum(0)), rel=0.02, abs=0.05)
 
-    copies = replace(trial.parent, bodies=(0,) * trial.repeats, poses=trial.set_poses(pose[0]))
-    own = context.parts(copies, trial.reflections).sum(axis=0) / background.target.scale
-    model = background.placed + background.weight * own
-    on_host = likelihood.llg_derivatives(background.target, model, background.variance)
-    assert llg[0] == pytest.approx(on_host.llg, abs=0.01)
+
+@pytest.mark.parametrize("tncs", [{}, {"repeats": 2, "step": (3.0, 17.0, -8.0)}])
+def test_a_body_on_a_background_scores_as_the_whole_model_does(device, tncs):
+    context = context_in("P 31 2 1", device)
+    trial, pose = trial_in(context, "P 31 2 1", 1, **tncs), random_poses(1, 3)
+    trial = replace(trial, parent=replace(trial.parent, density=trial.parent.density / 2))
+    poses, target = (
+        np.vstack([trial.parent.poses, trial.set_poses(pose[0])]),
+        context.problem.target,
+    )
+    parts = parts_of(context, replace(trial.parent, bodies=(0,) * len(poses), poses=poses))
+    sigmas = likelihood.sigma_a(target.inverse_d2, 0.2, np.array([0.7] + [0.5] * trial.repeats))
+    placed, whole = (
+        likelihood.llg_derivatives(target, *likelihood.combined(target, parts[:n], sigmas[:n]))
+        for n in (1, len(poses))
+    )
+    background = context.background(trial, 0.5)
+    assert context.scorer(trial, background).llg(pose)[0] == pytest.approx(whole.llg, abs=0.01)
+    assert background.llg == pytest.approx(placed.llg)
+    weight = sigmas[1] * target.weight * target.scale * trial.repeats**0.5
+    assert device.download(background.unexplained) == pytest.approx(placed.unexplained * weight**2)
+    gradient = device.download(background.gradient).view(np.complex64)
+    assert relative_error(gradient, placed.gradient * weight) < 1e-6
+
+
+def test_poses_near_the_truth_are_refined_to_it_independently(device):
+    context, (crystal, _) = context_in("P 31 2 1", device), crystal_and_data("P 31 2 1")
+    own, true = context.problem.molecules[0], body_of(crystal).xyz
+    turn = Rotation.align_vectors(true - true.mean(axis=0), own.xyz - own.xyz.mean(axis=0))[0]
+    pose = poses_of(turn.as_matrix(), (true - turn.apply(own.xyz)).mean(axis=0))
+    poses = moved(
+        np.repeat(pose, 6, 0), RANDOM(0).choice([-1, 1], (6, 6)) * np.repeat([0.04, 0.3], 3)
+    )
+    trial = trial_in(context, "P 31 2 1")
+    background = context.background(trial)
+    refined, gains = refine_trial(context, trial, background, poses, 8)
+    assert gains + background.llg == pytest.approx(context.scorer(trial, background).llg(refined))
+    errors = [np.sqrt(3 * np.mean((own.placed(x) - true) ** 2)) for x in (*poses, *refined)]
+    assert min(errors[:6]) > 0.6 and max(errors[6:]) < 0.15
+    alone, _ = refine_trial(context, trial, background, poses[2:3], 8)
+    assert alone[0] == pytest.approx(refined[2], abs=1e-6)
 
 
 def test_the_llg_is_that_of_the_rice_and_folded_normal_distributions():
@@ -205,7 +264,7 @@ def test_the_llg_is_that_of_the_rice_and_folded_normal_distributions():
     assert relative_error(2 * gradient.real, by_real) < 1e-3
 
 
-def copies_with_errors(shares, explained, rmsd):
+def copies_with_errors(device, shares, explained, rmsd, repeats=1):
     random, n = RANDOM(1), 20000
     inverse_d2 = np.sort(random.uniform(15**-2, 2.2**-2, n))
     shapes = (len(shares), n), (n,)
@@ -213,32 +272,31 @@ def copies_with_errors(shares, explained, rmsd):
     sigmas = np.sqrt(shares)[:, None] * likelihood.sigma_a(inverse_d2, explained, np.array(rmsd))
     true = (sigmas * parts).sum(axis=0) + np.sqrt(1 - (sigmas**2).sum(axis=0)) * noise
     ones = np.ones(n)
-    return Target(
-        np.zeros((n, 3)), inverse_d2, np.abs(true), ones, ones == 0, ones, 0 * ones
-    ), parts
+    reflections = likelihood.reflections_on(device, inverse_d2, np.abs(true), ones, ones == 0)
+    return device, reflections, device.upload(np.tile(parts, (repeats, 1)).view(float))
 
 
-def test_the_fit_recovers_a_known_coordinate_error_and_share():
+def test_the_fit_recovers_a_known_coordinate_error_and_share(device):
     shares = np.full(2, 0.5)
-    target, parts = copies_with_errors(shares, 0.7, [0.4, 0.9])
-    _, share, rmsd = fit_sigma_a(target, parts, shares, 0.9, np.full(2, 0.8))
+    data = copies_with_errors(device, shares, 0.7, [0.4, 0.9])
+    _, share, rmsd = fit_sigma_a(*data, shares, 0.9, np.full(2, 0.8))
     assert (share, *rmsd) == pytest.approx((0.7, 0.4, 0.9), abs=0.07)
 
 
 @pytest.mark.parametrize("start", [0.2, 1.4, 2.5])
-def test_small_copies_beside_a_strong_one_are_fitted_from_any_start(start):
+def test_small_copies_beside_a_strong_one_are_fitted_from_any_start(device, start):
     shares, true = np.array([0.88, 0.04, 0.04, 0.04]), np.array([0.25, 0.4, 1.0, 2.0])
-    target, parts = copies_with_errors(shares, 0.9, true)
-    best, share, near = fit_sigma_a(target, parts, shares, 0.9, true)
-    llg, _, rmsd = fit_sigma_a(target, parts, shares, share, np.array([near[0], *[start] * 3]))
+    data = copies_with_errors(device, shares, 0.9, true)
+    best, share, near = fit_sigma_a(*data, shares, 0.9, true)
+    llg, _, rmsd = fit_sigma_a(*data, shares, share, np.array([near[0], *[start] * 3]))
     assert llg == pytest.approx(best, abs=0.5)
     assert rmsd[:3] == pytest.approx(true[:3], abs=0.1)
 
 
-def test_copies_that_coincide_are_fitted_as_a_smaller_share():
-    target, parts = copies_with_errors(np.ones(1), 0.3, [0.5])
+def test_copies_that_coincide_are_fitted_as_a_smaller_share(device):
+    data = copies_with_errors(device, np.ones(1), 0.3, [0.5], repeats=6)
     shares, start = np.full(6, 1 / 6), np.linspace(0.3, 0.8, 6)
-    llg, share, _ = fit_sigma_a(target, np.tile(parts, (6, 1)), shares, 0.9, start)
+    llg, share, _ = fit_sigma_a(*data, shares, 0.9, start)
     assert llg > 0 and share < 0.3
 
 

@@ -10,8 +10,8 @@ import gemmi
 import numpy as np
 import pytest
 
+from jfmerge.bench.refinement import phased_by_gemmi
 from jfmerge.formats.models.whole import read_whole_model
-from jfmerge.mr.phasing import phase
 from jfmerge.records.merged import Amplitudes
 from jfmerge.records.refinement import OTHER, POLYMER, WATER
 from jfmerge.records.search import Atoms
@@ -53,7 +53,7 @@ def measured(truth, d_min=1.9):
 
 
 def refined(model, observed):
-    return SimpleNamespace(model=model, phased=phase(observed, model.structure()))
+    return SimpleNamespace(model=model, phased=phased_by_gemmi(observed, model.structure()))
 
 
 def revised(device, model, observed):

@@ -10,13 +10,12 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from jfmerge.bench.memory import MeasuringExecutor
-from jfmerge.bench.refinement import measure_refinements, refinements_text
+from jfmerge.bench.refinement import measure_refinements, phased_by_gemmi, refinements_text
 from jfmerge.compute.claims import Claimant, Limits
 from jfmerge.compute.hardware import get_device
 from jfmerge.errors import InputError, TooLargeError
 from jfmerge.formats.exports.mtz import write_measured_mtz
 from jfmerge.formats.models.whole import whole_structure, write_whole_model
-from jfmerge.mr.phasing import phase
 from jfmerge.pipeline.context import Executor
 from jfmerge.records.refinement import WATER
 from jfmerge.refinement.refine import _best_stage, _Stage, refine
@@ -62,7 +61,7 @@ def test_a_shaken_model_returns_to_the_truth(device):
 
 def test_r_and_the_maps_agree_with_gemmis(device):
     found = usual(device.name)
-    ours, theirs = found.phased, phase(found.phased.observed, found.model.structure())
+    ours, theirs = found.phased, phased_by_gemmi(found.phased.observed, found.model.structure())
     assert ours.r_work == pytest.approx(theirs.r_work, abs=0.015)
     assert np.abs(ours.best_map - theirs.best_map).sum() < 0.1 * np.abs(theirs.best_map).sum()
 
