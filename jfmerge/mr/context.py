@@ -7,7 +7,6 @@ Every worker of a search holds one `DeviceCache`. A function under `@search_task
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, wraps
-from itertools import groupby
 from math import sqrt
 from typing import Any, TypeVar
 
@@ -32,7 +31,7 @@ from jfmerge.mr.packing import (
     crystal_operators,
     make_clash_masks,
 )
-from jfmerge.mr.scorer import MAX_SUMS, POSE, Mates, Scorer, phase_factor, sum_mates
+from jfmerge.mr.scorer import MAX_SUMS, Mates, Scorer, phase_factor, sum_mates
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
 from jfmerge.records.arrays import F32, F64, I32
 from jfmerge.symmetry.crystal import Crystal
@@ -143,14 +142,15 @@ class SearchContext:
         """Returns the normalised structure factor of each copy, summed over its symmetry mates. It
         is on the device, as flat (copies, reflections, 2) real and imaginary parts.
         """
-        device, cache, start = self.device, self.cache, 0
+        device, cache, bodies = self.device, self.cache, list(dict.fromkeys(solution.bodies))
         parts = device.empty(2 * len(solution.bodies) * reflections, np.float64)
-        poses = device.upload(solution.poses)
-        for body, run in groupby(solution.bodies):
-            mates, count = self.mates(TrialPlacement(solution, body, reflections)), len(list(run))
-            own = poses[POSE * start :], cache.scale, parts[2 * start * reflections :]
-            sum_mates(device, count * reflections, cache.transforms[body], mates, *own)
-            start += count
+        if bodies:
+            mates = self.mates(TrialPlacement(solution, bodies[0], reflections))
+            copies = [np.flatnonzero(np.equal(solution.bodies, body)) for body in bodies]
+            poses, *copies = device.upload_all([solution.poses, *copies])
+            for body, own in zip(bodies, copies, strict=True):
+                arguments = cache.transforms[body], mates, poses, own, cache.scale, parts
+                sum_mates(device, len(own) * reflections, *arguments)
         return parts
 
     def background(self, trial: TrialPlacement, rmsd: float | None = None) -> Background:

@@ -257,7 +257,7 @@ def swing(
     problem, molecule = context.problem, context.problem.molecules[body]
     share = others.density * molecule.scattering
     expected = likelihood.expected_gain(problem.target, share, likelihood.DEFAULT_RMSD)
-    count = max(problem.target.count_to(_SWING_D_MIN), int(np.searchsorted(expected, _SWING_GAIN)))
+    count = max(problem.target.count_to(_SWING_D_MIN), expected.reflections_for(_SWING_GAIN))
     count = min(count, problem.target.count_to(_SWING_D_MIN - 1))
     trial, poses = TrialPlacement(others, body, count), []
     for other, pose in hinges:

@@ -4,6 +4,7 @@ Work is counted in table look-ups of the rotation function, of which a CPU core 
 second. It is not timed, so a result does not depend on the machine.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import pi
@@ -105,11 +106,14 @@ def reflections_for(
     placed = parent.density * problem.scattering(parent.bodies) @ np.exp(-(parent.rmsd**2))
     share = min(float(problem.density * molecule.scattering / (1 - placed)), MAX_EXPLAINED)
     expected = expected_gain(target, share, expected_rmsd(problem, parent, body))
-    enough = np.searchsorted(expected, min(level.gain, level.share * expected[-1]))
-    orientations = 8 * pi**2 * (2 * molecule.radius * np.sqrt(target.inverse_d2)) ** 3
-    work = STRONGEST * orientations * np.arange(len(expected))
-    affordable = np.searchsorted(work, level.rotation_work / bodies)
-    return int(min(max(min(enough, affordable), _MIN_REFLECTIONS), len(expected)))
+    enough = expected.reflections_for(min(level.gain, level.share * expected.total))
+
+    def work(count: int) -> float:
+        orientations = 8 * pi**2 * (2 * molecule.radius * target.inverse_d2[count] ** 0.5) ** 3
+        return float(STRONGEST * orientations * count)
+
+    affordable = bisect_left(range(enough), level.rotation_work / bodies, key=work)
+    return min(max(affordable, _MIN_REFLECTIONS), len(target.hkl))
 
 
 def within_budget(

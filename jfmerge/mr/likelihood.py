@@ -20,7 +20,7 @@ from jfmerge.compute.device import Device
 from jfmerge.compute.hardware import get_device
 from jfmerge.compute.kernel import ItemKernel, SumKernel
 from jfmerge.mr.data import Target
-from jfmerge.records.arrays import C128, F32, F64, I32, Mask
+from jfmerge.records.arrays import C128, F32, F64, I32, I64, Mask
 
 DEFAULT_RMSD = 0.8
 """The coordinate error in Å that is assumed for a body of which nothing is known."""
@@ -35,6 +35,8 @@ FALL = -2 * pi**2 / 3
 
 _BESSEL_STEPS, _BESSEL_END = 32, 128
 _COLUMNS = 6
+# σA hardly changes over so many reflections.
+_PER_RUN = 32
 
 
 class LlgDerivatives(NamedTuple):
@@ -108,20 +110,29 @@ def sigma_a(inverse_d2: F64, share: float, rmsd: float | F64) -> F64:
     return np.sqrt(share * _solvent(inverse_d2)) * np.exp(fall)
 
 
-def expected_gain(target: Target, share: float, rmsd: float) -> F64:
-    """Returns the expected LLG of a correct placement, summed up to each reflection (McCoy et al.,
-    PNAS 114 (2017) 3637).
-    """
-    gains = np.empty(len(target.weight))
-    _expect(get_device("cpu"), len(gains), target.inverse_d2, target.weight, share, rmsd, gains)
-    return np.cumsum(gains)
+class ExpectedGain(NamedTuple):
+    """The expected LLG of a correct placement (McCoy et al., PNAS 114 (2017) 3637)."""
+
+    reflections: I64
+    gain: F64
+    """The sum up to each of these numbers of reflections."""
+
+    @property
+    def total(self) -> float:
+        return float(self.gain[-1])
+
+    def reflections_for(self, gain: float) -> int:
+        """Returns how many reflections it takes to expect this gain, or else all."""
+        return max(round(float(np.interp(gain, self.gain, self.reflections))), 1)
 
 
-@ItemKernel
-def _expect(h: int, inverse_d2: F64, weight: F64, share: float, rmsd: float, gains: F64) -> None:
-    solvent = 1 - _SOLVENT_SHARE * exp(-_SOLVENT_B / 4 * inverse_d2[h])
-    square = weight[h] * weight[h] * share * solvent * exp(2 * FALL * rmsd * rmsd * inverse_d2[h])
-    gains[h] = square * square / 2
+def expected_gain(target: Target, share: float, rmsd: float) -> ExpectedGain:
+    """Returns what a body with this share of the scattering and this error in Å can expect."""
+    ends = np.append(np.arange(0, len(target.weight), _PER_RUN), len(target.weight))
+    inverse_d2 = target.inverse_d2[(ends[:-1] + ends[1:]) // 2]
+    weights, squares = np.square(np.square(target.weight)), sigma_a(inverse_d2, share, rmsd) ** 2
+    gains = np.add.reduceat(weights, ends[:-1]) * squares**2 / 2
+    return ExpectedGain(ends, np.append(0.0, np.cumsum(gains)))
 
 
 @cache

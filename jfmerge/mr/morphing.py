@@ -13,6 +13,7 @@ free.
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -24,6 +25,7 @@ from jfmerge.mr import likelihood
 from jfmerge.mr.atoms_in_cell import AtomsInCell, atoms_bytes
 from jfmerge.mr.context import SearchContext, TaskRunner, search_task
 from jfmerge.mr.likelihood import LikelihoodTerms, gain_of
+from jfmerge.mr.molecule import Molecule
 from jfmerge.mr.rigid_body import solution_bytes, with_fitted_sigma_a
 from jfmerge.mr.sigma_a import fit_sigma_a
 from jfmerge.mr.solutions import Evidence, PartialSolution, Problem
@@ -43,6 +45,8 @@ _STEPS = 12
 # In σ. A larger anomalous difference may be an outlier.
 _LARGEST_DIFFERENCE = 4.5
 _LEAST_DIFFERENCES = 200
+# A search morphs each body many times.
+_BASES: WeakKeyDictionary[Molecule, sparse.csr_array] = WeakKeyDictionary()
 
 
 class Morphed(NamedTuple):
@@ -111,7 +115,11 @@ def morph(
         flexible.rmsd,
         unit,
     )
-    terms, basis = background.terms, _basis(atoms)
+    molecules = [context.problem.molecules[solution.bodies[n]] for n in copies]
+    _BASES.update({each: _basis(each) for each in set(molecules) if each not in _BASES})
+    first, *others = (_BASES[each] for each in molecules)
+    basis = sparse.block_diag([first, *others], "csr") if others else first
+    terms, transposed = background.terms, basis.T
     floor = background.llg - terms.constant
     gains, slopes = (device.empty(n * len(target.hkl), np.float64) for n in (1, 2))
 
@@ -122,7 +130,7 @@ def morph(
 
     def loss(x: F64) -> tuple[float, F64]:
         _score(device, len(gains), terms, atoms.factors_at(parameters(x)), gains, slopes)
-        gradient = basis.T @ atoms.gradient(slopes) * _SIGMAS
+        gradient = transposed @ atoms.gradient(slopes) * _SIGMAS
         llg = float(device.download(gains.sum(keepdims=True))[0])
         return float(x @ x) / 2 - llg + floor, x - gradient.ravel()
 
@@ -133,15 +141,14 @@ def morph(
     return Morphed(-float(best.fun), atoms.normalised(parameters(best.x))[0][~is_working])
 
 
-def _basis(atoms: AtomsInCell) -> sparse.csr_array:
+def _basis(molecule: Molecule) -> sparse.csr_array:
     """Returns the matrix that turns independent values of unit variance at the nodes into a smooth
     field of unit variance at the atoms.
     """
-    # A fourth coordinate keeps the copies apart.
-    points = np.column_stack([atoms.xyz, 1e3 * atoms.copy])
+    points = molecule.xyz
     tree, blocks = KDTree(points), []
     # The atoms of an ensemble count by their occupancy.
-    count = np.cumsum(np.minimum(atoms.electrons / CARBON, 1))
+    count = np.cumsum(np.minimum(molecule.electrons / CARBON, 1))
     for length, step in zip(_LENGTHS, _ATOMS_PER_NODE, strict=True):
         nodes = KDTree(points[np.unique(count // step, return_index=True)[1]])
         near = tree.sparse_distance_matrix(nodes, 2 * length, output_type="ndarray")

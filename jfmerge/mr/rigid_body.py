@@ -140,7 +140,7 @@ def compute_tfz(
     trial = _trial_of(problem, solution, copy, others)
     share = solution.density * problem.molecules[trial.body].scattering * repeats
     expected = likelihood.expected_gain(problem.target, share, float(solution.rmsd[copy]))
-    ample = max(int(np.searchsorted(expected, _MAX_TFZ_GAIN)), 1)
+    ample = expected.reflections_for(_MAX_TFZ_GAIN)
     trial = replace(
         trial, reflections=min(trial.reflections, ample, _MAX_TFZ_MATES // len(problem.rotations))
     )
@@ -165,7 +165,7 @@ def _trial_of(
     of its signal.
     """
     signal = likelihood.expected_gain(problem.target, 1.0, float(solution.rmsd[copy]))
-    reflections = int(np.searchsorted(signal, _ENOUGH_SIGNAL * signal[-1])) + 1
+    reflections = signal.reflections_for(_ENOUGH_SIGNAL * signal.total)
     return TrialPlacement(others, solution.bodies[copy], reflections)
 
 

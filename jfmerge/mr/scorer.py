@@ -13,7 +13,7 @@ from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel, LongItemKernel
 from jfmerge.mr.likelihood import LikelihoodTerms, gain_of
 from jfmerge.mr.molecule import Transform, interpolate
-from jfmerge.records.arrays import F32, F64, U8
+from jfmerge.records.arrays import F32, F64, I64, U8
 
 POSE = 12
 GRADIENT_TERMS = 7
@@ -105,12 +105,14 @@ def _all_mates(
 
 
 @ItemKernel
-def sum_mates(i: int, transform: Transform, mates: Mates, poses: F64, scale: F64, out: F64) -> None:
-    """Computes the body's E at each pose, summed over the symmetry mates and times `scale`."""
-    h = i % mates.reflections
-    re, im = _all_mates(transform, mates, h, poses, POSE * (i // mates.reflections))
-    out[2 * i] = re * scale[h]
-    out[2 * i + 1] = im * scale[h]
+def sum_mates(
+    i: int, transform: Transform, mates: Mates, poses: F64, chosen: I64, scale: F64, out: F64
+) -> None:
+    """Computes the body's E at the chosen poses, summed over its mates and times `scale`."""
+    n, h = int(chosen[i // mates.reflections]), i % mates.reflections
+    re, im = _all_mates(transform, mates, h, poses, POSE * n)
+    out[2 * (n * mates.reflections + h)] = re * scale[h]
+    out[2 * (n * mates.reflections + h) + 1] = im * scale[h]
 
 
 @LongItemKernel

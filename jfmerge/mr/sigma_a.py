@@ -13,6 +13,7 @@ from jfmerge.records.arrays import F64
 _RMSD_RANGE = (0.2, 2.5)
 _MAX_TRIALS = 25
 _FIT_TOLERANCE = 0.05
+_ON_BOUND = 1e-12
 # These keep the step finite for a copy that explains nothing, and for copies that coincide.
 _MIN_CURVATURE, _MIN_INDEPENDENCE = 1e-3, 1e-3
 # Before those of the copies: one, the LLG, and its derivative by the logarithm of their share.
@@ -100,8 +101,13 @@ def fit_sigma_a(
 def _best_step(slope: F64, curvature: F64, low: F64, high: F64) -> F64:
     """Returns the step within bounds that maximises the quadratic approximation."""
     curvature = curvature + np.diag(_MIN_CURVATURE + _MIN_INDEPENDENCE * curvature.diagonal())
-    step = np.linalg.solve(curvature, slope).astype(np.float64, copy=False)
-    if ((step >= low) & (step <= high)).all():
-        return step
+    # Nearly always those stay on a bound that the slope presses there, and no other reaches one.
+    is_free = ~np.where(slope > 0, high < _ON_BOUND, low > -_ON_BOUND)
+    step = np.linalg.solve(
+        curvature * is_free * is_free[:, None] + np.diag(~is_free), slope * is_free
+    )
+    is_pressed = (slope - curvature @ step) * slope >= 0
+    if (np.where(is_free, (step >= low) & (step <= high), is_pressed)).all():
+        return np.asarray(step, np.float64)
     factor = np.linalg.cholesky(curvature)
-    return lsq_linear(factor.T, factor.T @ step, (low, high), "bvls").x
+    return lsq_linear(factor.T, np.linalg.solve(factor, slope), (low, high), "bvls").x

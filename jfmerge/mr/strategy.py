@@ -160,7 +160,7 @@ def expected_gains(problem: Problem, contents: Contents) -> list[float]:
     found = []
     for molecule in contents.molecules:
         share = min(problem.density * molecule.scattering, MAX_EXPLAINED, molecule.present)
-        found.append(float(expected_gain(problem.target, share, molecule.rmsd or DEFAULT_RMSD)[-1]))
+        found.append(expected_gain(problem.target, share, molecule.rmsd or DEFAULT_RMSD).total)
     return found
 
 
@@ -169,4 +169,4 @@ def is_hopeless(rounds: Rounds) -> bool:
     problem = rounds.problem
     largest = problem.scattering(tuple(range(rounds.contents.given))).max()
     share = min(2 * problem.density * largest, MAX_EXPLAINED)
-    return bool(expected_gain(problem.target, share, DEFAULT_RMSD / 2)[-1] < _HOPELESS_GAIN)
+    return expected_gain(problem.target, share, DEFAULT_RMSD / 2).total < _HOPELESS_GAIN

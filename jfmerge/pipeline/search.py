@@ -106,7 +106,7 @@ def run_search(
 
     def announce(gains: Sequence[float]) -> None:
         each = (f"{gain:,.0f} for {body.name}" for gain, body in zip(gains, bodies, strict=True))
-        outlook = "; below 60 a search seldom succeeds" * (max(gains) < 60)
+        outlook = "; below 60 about half of all searches fail" * (max(gains) < 60)
         context.remark(f"the expected LLG of a first copy is {listed(list(each))}{outlook}")
 
     with context.clock.stage(SEARCH_STAGE):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 import gemmi
@@ -90,7 +91,8 @@ class Atoms:
         atom, elements = gemmi.Atom(), {n: gemmi.Element(n) for n in set(self.element.tolist())}
         letters = np.full(len(self), "") if conformer is None else conformer
         columns = (self.name, self.element, self.xyz, self.b_factor, self.occupancy, letters)
-        rows = list(zip(*(column.tolist() for column in columns), strict=True))
+        # A list of them all would set off the garbage collector.
+        rows = zip(*(column.tolist() for column in columns), strict=True)
         starts = np.unique(self.residues(), return_index=True)[1].tolist()
         for start, stop in zip(starts, [*starts[1:], len(self)], strict=True):
             if start == 0 or self.chain[start] != self.chain[start - 1]:
@@ -100,7 +102,7 @@ class Atoms:
             if entity_type is not None:
                 residue.entity_type = entity_type[start]
             residue.seqid = gemmi.SeqId(int(self.number[start]), str(self.insertion[start]) or " ")
-            for atom.name, element, xyz, atom.b_iso, atom.occ, letter in rows[start:stop]:
+            for atom.name, element, xyz, atom.b_iso, atom.occ, letter in islice(rows, stop - start):
                 atom.altloc = letter or "\0"
                 atom.element, atom.pos = elements[element], gemmi.Position(*xyz)
                 residue.add_atom(atom)

@@ -22,6 +22,7 @@ from jfmerge.records.limits import Limit
 from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.lattice import Lattice
 
+_PULLING_THREADS, _MOST_PARTS = {"cpu": 1, "gpu": 1 << 15}, 12
 GRID_POINTS = Limit(2_000_000_000, "grid points for this cell and resolution (see --d-min)")
 # A Gaussian ends where it has fallen by this power of e, and has then lost 0.01 % of its mass.
 _CUTOFF = 10.0
@@ -163,9 +164,11 @@ def gradient_of(
     """Returns the derivatives of Σ field × density by each atom's x, y, z and ln B. `starts` has
     the boundaries between the atoms' Gaussians, and `move` is the one that placed them.
     """
-    gradient = device.empty(len(atoms), np.float64)
-    _pull_atom(device, len(atoms) // 4, grid.steps, placed, starts, move, atoms, field, gradient)
-    return gradient
+    # The atoms of a small model would leave most of a GPU idle, so each is cut into planes.
+    parts = min(max(_PULLING_THREADS[device.name] * 4 // max(len(atoms), 1), 1), _MOST_PARTS)
+    gradient = device.empty(parts * len(atoms), np.float64)
+    _pull_atom(device, len(gradient) // 4, grid.steps, placed, starts, move, atoms, field, gradient)
+    return gradient if parts == 1 else gradient.reshape(parts, -1).sum(axis=0)
 
 
 def floor_of(x: float) -> int:
@@ -346,7 +349,7 @@ def _add_gaussian(
 
 @LongItemKernel
 def _pull_atom(
-    atom: int,
+    i: int,
     steps: Steps,
     placed: Placed,
     starts: I32,
@@ -355,23 +358,26 @@ def _pull_atom(
     field: F32,
     gradient: F64,
 ) -> None:
-    u, v, w, b = 0.0, 0.0, 0.0, 0.0
+    atom, part = i % (atoms.size // 4), i // (atoms.size // 4)
+    u, v, w, b, parts = 0.0, 0.0, 0.0, 0.0, gradient.size // atoms.size
     for n in range(int(starts[atom]), int(starts[atom + 1])):
-        by_u, by_v, by_w, by_b = _integrals(steps, placed, n, field)
+        by_u, by_v, by_w, by_b = _integrals(steps, placed, n, part, parts, field)
         u, v, w, b = u + by_u, v + by_v, w + by_w, b + by_b
     for axis in range(3):
-        gradient[4 * atom + axis] = u * move[axis] + v * move[4 + axis] + w * move[8 + axis]
-    gradient[4 * atom + 3] = b * exp(atoms[4 * atom + 3])
+        gradient[4 * i + axis] = u * move[axis] + v * move[4 + axis] + w * move[8 + axis]
+    gradient[4 * i + 3] = b * exp(atoms[4 * atom + 3])
 
 
 def _integrals(
-    steps: Steps, placed: Placed, n: int, field: F32
+    steps: Steps, placed: Placed, n: int, part: int, parts: int, field: F32
 ) -> tuple[float, float, float, float]:
-    """Returns the derivatives of Σ field × Gaussian by its centre in grid points and by its B."""
+    """Returns the derivatives of Σ field × Gaussian by its centre in grid points and by its B, over
+    one in `parts` of its planes.
+    """
     values, lowest = placed.values, int(placed.boxes[4 * n])
     bend, row_bend = float(placed.bends[3 * n]), float(placed.bends[3 * n + 1])
     total, by_u, by_v, by_w, squared = 0.0, 0.0, 0.0, 0.0, 0.0
-    for u in range(lowest, lowest + placed.boxes[4 * n + 1] + 1):
+    for u in range(lowest + part, lowest + placed.boxes[4 * n + 1] + 1, parts):
         du, x, in_plane = u - values[6 * n], wrapped(u, steps.nx), 0.0
         start, stop, w, count = _in_plane(steps, values, n, du)
         across, along, first, to_row, to_point = _at_corner(steps, values, n, du, start, w)

@@ -57,7 +57,14 @@ def trial_in(context, space_group, copies=0, **tncs):
 
 def normalised_factors(device, transform, mates, poses):
     out, ones = device.empty(2 * len(poses) * mates.reflections, float), np.ones(mates.reflections)
-    sum_mates(device, len(out) // 2, transform, mates, *device.upload_all([poses, ones]), out)
+    sum_mates(
+        device,
+        len(out) // 2,
+        transform,
+        mates,
+        *device.upload_all([poses, np.arange(len(poses)), ones]),
+        out,
+    )
     return device.download(out).view(complex).reshape(len(poses), -1)
 
 
