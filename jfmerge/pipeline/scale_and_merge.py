@@ -273,7 +273,7 @@ def _merge(
             sweeps=sweeps,
             symmetry=symmetry,
             faults=faults,
-            frames=describe_frames(frames, model, counts.frame_r_meas()),
+            frames=describe_frames(frames, model, counts, offsets),
             rejections=join_maps(maps),
             corrections=describe_corrections(model),
             scale_families=model.scale_families(),

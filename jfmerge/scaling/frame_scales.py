@@ -60,12 +60,15 @@ class FrameScales:
     """The r.m.s. relative error of its partials, beyond that of the frames around it."""
     dense: Mask
     """Whether its sweep has enough events on a frame for the frame's own scale to be trusted."""
+    moments: F64
+    """(6, frames): the sums from which `correlation` comes."""
 
 
 def unit_scales(frames: int) -> FrameScales:
     """Returns scales of 1, for input that is taken as perfectly scaled."""
     ones, zeros = np.ones(frames), np.zeros(frames)
-    return FrameScales(ones, zeros > 0, ones, zeros, np.full(frames, np.nan), zeros, zeros > 0)
+    unknown, moments = np.full(frames, np.nan), np.zeros((6, frames))
+    return FrameScales(ones, zeros > 0, ones, zeros, unknown, zeros, zeros > 0, moments)
 
 
 def fit_frame_scales(
@@ -113,9 +116,10 @@ def fit_frame_scales(
         blank=blank,
         relative=np.divide(applied, typical, np.ones(len(flux)), where=dense & (typical > 0)),
         partials=plain.observations,
-        correlation=_correlation(moments, plain.observations),
+        correlation=correlation_of(moments, plain.observations),
         misfit=_misfit(agreement, plain.observations, along),
         dense=dense,
+        moments=moments,
     )
 
 
@@ -123,7 +127,8 @@ def _normalised(scale: F64, counted: Mask) -> F64:
     return scale / np.exp(np.log(scale[counted]).mean()) if counted.any() else scale
 
 
-def _correlation(moments: F64, count: F64) -> F64:
+def correlation_of(moments: F64, count: F64) -> F64:
+    """Returns the correlation for each column of `moments`; NaN where `count` is too small."""
     with np.errstate(invalid="ignore", divide="ignore"):
         x, y, xx, yy, xy = moments[1:] / moments[0]
         correlation = (xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y))

@@ -5,7 +5,7 @@ The field names of `FrameReport` are stored with a job's results, so renaming on
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,16 +14,17 @@ from jfmerge.merging.data_sets import DataSet
 from jfmerge.merging.delta_cc_half import PoorPart
 from jfmerge.merging.diagnoses import CrystalFaults
 from jfmerge.merging.error_model import ErrorModel
-from jfmerge.merging.rejection_codes import by_reason
-from jfmerge.merging.rejection_counts import RejectionMap
+from jfmerge.merging.rejection_codes import ERRATIC_FRAME, KEPT, by_reason
+from jfmerge.merging.rejection_counts import RejectionCounts, RejectionMap
 from jfmerge.merging.resolution_limits import ResolutionLimits
 from jfmerge.merging.statistics import ShellStatistics
 from jfmerge.merging.wavelengths import frames_of_sweeps
-from jfmerge.records.arrays import F64, I32, I64, U8
+from jfmerge.records.arrays import F64, I32, I64, U8, Mask
 from jfmerge.records.merged import MergedReflections, ScaledFulls
 from jfmerge.records.rows import RowSource
 from jfmerge.records.sweep import Sweep
 from jfmerge.scaling.cross_validation import TermValidation
+from jfmerge.scaling.frame_bins import bin_frames
 from jfmerge.scaling.frame_scales import FrameFindings
 from jfmerge.scaling.scaling_model import ScalingModel
 from jfmerge.symmetry.crystal_forms import Clustering, Correlations
@@ -32,6 +33,7 @@ from jfmerge.symmetry.report import SymmetryReport
 
 STORED_FRAME_NAMES = {"rejection": "fate"}
 """The arrays of the store's `result-frames` whose names differ from the fields of `FrameReport`."""
+_WEAK, _NOISY = 0.6, 0.03
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,6 +55,26 @@ class FrameReport:
     """The frame's rejection code; see `merging/rejection_codes.py`."""
     r_meas: F64
     """R_meas of its fulls against the means of all their equivalents; NaN if none has any."""
+    bin: I32 | None = None
+    """Thin frames share a bin with their neighbours. An earlier version's store has no bins."""
+    bin_r_meas: F64 | None = None
+    bin_correlation: F64 | None = None
+    """`r_meas` and `correlation` of all the frames of its bin together."""
+
+    @property
+    def is_weak(self) -> Mask:
+        """Whether it diffracts much more weakly than its neighbours, without being blank."""
+        return (self.relative_scale < _WEAK) & np.isin(self.rejection, (KEPT, ERRATIC_FRAME))
+
+    @property
+    def is_noisy(self) -> Mask:
+        """Whether it was merged with less weight, since it scatters more than the rest."""
+        return (self.extra_error > _NOISY) & (self.rejection == KEPT)
+
+    @property
+    def finding(self) -> I64:
+        """0 for a sound frame, and equal for frames that are left out or warned of alike."""
+        return 4 * self.rejection.astype(np.int64) + 2 * self.is_weak + self.is_noisy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,9 +200,11 @@ class Outcome:
         return ScaledFulls(**{name: column[own] for name, column in vars(self.unmerged).items()})
 
 
-def describe_frames(found: FrameFindings, model: ScalingModel, r_meas: F64) -> FrameReport:
+def describe_frames(
+    found: FrameFindings, model: ScalingModel, counts: RejectionCounts, offsets: I64
+) -> FrameReport:
     scale, b = model.by_frame()
-    return FrameReport(
+    frames = FrameReport(
         scale=np.where(found.scales.blank, 0, found.applied * scale),
         relative_scale=found.scales.relative,
         b=b,
@@ -188,7 +212,11 @@ def describe_frames(found: FrameFindings, model: ScalingModel, r_meas: F64) -> F
         extra_error=np.hypot(found.scales.misfit, model.frame_error),
         compared=model.fitted_per_frame,
         rejection=found.rejection,
-        r_meas=r_meas,
+        r_meas=counts.frame_r_meas(),
+    )
+    bins = bin_frames(offsets, frames.finding, frames.compared, found.scales, counts)
+    return replace(
+        frames, bin=bins.number, bin_r_meas=bins.r_meas, bin_correlation=bins.correlation
     )
 
 
