@@ -1,13 +1,17 @@
 """What a command that fails prints and leaves."""
 
+from jfmerge.pipeline.output.old_report import without_notice
 from tests.helpers import python
 
 
 def results_in(folder):
-    """All but the log, the record, the summaries and what a rerun could resume from."""
+    """All but the log, the record, the summaries and what a rerun could resume from.
+
+    The report is without the notice that it is old.
+    """
     files = [path for path in folder.rglob("*") if path.is_file()]
     return {
-        path.relative_to(folder): path.read_bytes()
+        path.relative_to(folder): without_notice(path.read_bytes())
         for path in files
         if not path.relative_to(folder)
         .parts[0]

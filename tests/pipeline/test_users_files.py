@@ -15,6 +15,7 @@ from jfmerge.pipeline.folder_job import FolderJob
 from jfmerge.pipeline.output import publishing
 from jfmerge.pipeline.output.log import JobLog
 from jfmerge.pipeline.output.manifest import results_in
+from jfmerge.pipeline.output.old_report import without_notice
 from jfmerge.pipeline.output.record import read_record
 from jfmerge.store.observations import Store
 from tests.batch.trees import data_set, run_pass
@@ -100,7 +101,8 @@ def test_the_results_of_other_data_keep_one_number(inputs, output):
     kept = with_number(set(NAMES) - {"jfmerge.log", "summary.json"}, 2)
     assert result.summary["kept"] == kept | {"summary.previous.json": "summary.previous.2.json"}
     for name in kept.keys() - {"store.zarr"}:
-        assert (output / kept[name]).read_bytes() == (inputs / "earlier" / name).read_bytes()
+        content = without_notice((output / kept[name]).read_bytes())
+        assert content == (inputs / "earlier" / name).read_bytes()
     Store.open(output / "store.2.zarr").verify()
     assert result.summary["verdict"]["informs"][-1] == "files_kept"
 

@@ -4,6 +4,7 @@ Begin with `folder`, which locks the folder and gives a job a staging folder to 
 
 - `publishing` moves the staged files into place, and `manifest` decides what they may replace.
 - `record` is the content of job.json, and `record_file` writes it. `log` writes jfmerge.log.
+- `old_report` marks the report that a failed job leaves behind.
 - `names` has the names of all these files.
 - `without_job` publishes the files of `jfmerge ingest` and `jfmerge simulate`.
 """

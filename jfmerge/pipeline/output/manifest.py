@@ -36,6 +36,7 @@ from jfmerge.pipeline.output.names import (
     SUMMARY,
     UNMERGED,
 )
+from jfmerge.pipeline.output.old_report import report_digest
 from jfmerge.pipeline.output.record_file import (
     has_unsealed_record,
     is_record_foreign,
@@ -155,6 +156,8 @@ def manifest_bytes(manifest: Iterable[Written]) -> bytes:
 
 def content_of(path: Path) -> str | None:
     """Returns the digest that a manifest lists for a file or a store, or None if it has none."""
+    if path.name == REPORT:
+        return report_digest(path)
     return store_digest(path) if path.name == STORE else digest_of(path)
 
 

@@ -44,16 +44,19 @@ from jfmerge.pipeline.output.names import (
     NEXT_STORE,
     PREVIOUS_SUMMARY,
     RECORD,
+    REPORT,
     STORE,
     SUMMARY,
     WORKING_CHECKPOINTS,
 )
+from jfmerge.pipeline.output.old_report import with_notice
 from jfmerge.pipeline.output.record_file import own_record
 from jfmerge.pipeline.summary import Summary
 from jfmerge.records.rows import Notice
 from jfmerge.store.checkpoints import CHECKPOINTS, CheckpointStore
 from jfmerge.store.files import (
     Stamp,
+    bytes_of,
     close_tree,
     digest_of,
     free_number,
@@ -70,7 +73,13 @@ from jfmerge.store.files import (
     write_durably,
 )
 from jfmerge.store.observations import Store
-from jfmerge.store.permissions import Readers, common_readers, is_exact, restrictions_of
+from jfmerge.store.permissions import (
+    Readers,
+    common_readers,
+    is_exact,
+    readers_of_one,
+    restrictions_of,
+)
 from jfmerge.store.results import link_observations, result_groups, source_of
 
 KEPT = "files_kept"
@@ -138,13 +147,36 @@ def publish_failure(folder: Destination, summary: Summary) -> None:
     """Writes the summary of a job that failed. The caller holds the folder's lock.
 
     Earlier results stay, with their summary under another name. A user's summary.json stays too.
+    Their report is marked as old.
     """
     folder.check_held()
     remove_at_once(folder.staging)
     folder.staging.mkdir(0o700)
+    manifest = read_manifest(folder.path)
+    _publish_failed_summary(folder, summary, manifest)
+    # It comes second, since a disk may have room for the summary alone.
+    _mark_report_as_old(folder, summary, manifest)
+
+
+def _mark_report_as_old(folder: Destination, summary: Summary, manifest: list[Written]) -> None:
+    """Adds a notice to an earlier job's report.html, unless someone else wrote or changed it."""
+    path, ready = _through_staging(folder) / REPORT, folder.staging / REPORT
+    stamp, page, writer = stamp_of(path), bytes_of(path), writer_of(path, manifest)
+    if page is None or writer is None or writer.job == summary["job"]:
+        return
+    # The page keeps its own readers, who may be others than those of the job that failed.
+    readers = readers_of_one(path)
+    write_durably(ready, with_notice(page, summary["status"]), readers)
+    if readers.groups is None:
+        shutil.copymode(path, ready)
+    if stamp_of(path) == stamp:
+        ready.replace(path)
+        sync(path.parent)
+
+
+def _publish_failed_summary(folder: Destination, summary: Summary, manifest: list[Written]) -> None:
     root = _through_staging(folder)
     path, previous = root / SUMMARY, root / PREVIOUS_SUMMARY
-    manifest = read_manifest(folder.path)
     if (writer := writer_of(path, manifest)) is None and os.path.lexists(path):
         return
     follows_results, kept = writer is not None and writer.kind != FAILURE, Kept()
