@@ -23,7 +23,7 @@ from jfmerge.symmetry.sweep_differences import r_iso
 # Sweeps of one form that differ by more than this R_iso are worth a warning.
 _NON_ISOMORPHOUS = 0.1
 # The summary has these of the main form at its top.
-_OF_FURTHER_FORMS = "data_sets", "wavelengths", "warnings", "verdict"
+_OF_FURTHER_FORMS = "data_sets", "wavelengths", "diagnoses", "warnings", "verdict"
 
 
 def with_crystal_forms(summary: Summary, outcome: Outcome, source: RowSource) -> Summary:

@@ -111,6 +111,7 @@ class Refinement:
             "reindexing": self.reindexing,
             "space_group": observed.space_group,
             "cell": observed.cell,
+            "d_max": d.max(),
             "d_min": d.min(),
             "reflections": len(d),
             "atoms": len(refined.model.atoms),

@@ -21,6 +21,7 @@ from jfmerge.pipeline.ingest import files_of_options
 from jfmerge.pipeline.merged_input import SearchData, read_search_data
 from jfmerge.pipeline.output.names import REPORT
 from jfmerge.pipeline.refinement_output import stage_refinement
+from jfmerge.pipeline.report_origin import origin_of_job
 from jfmerge.pipeline.result import SearchResult
 from jfmerge.pipeline.result_files import file_digest, publish_results
 from jfmerge.pipeline.summary import SEARCH_FAILED, Summary, heading
@@ -210,6 +211,7 @@ def write_solution(context: Context, job: SearchJob) -> SearchJob:
         "data": {
             "name": context.request.paths[0].name,
             "space_group": measured.space_group,
+            "wavelength": data.wavelength or None,
             "labels": list(data.labels),
             "amplitudes": measured.from_amplitudes,
             "reflections": len(measured.hkl),
@@ -256,7 +258,7 @@ def report_search(context: Context, job: SearchJob) -> SearchResult:
         return SearchResult(job.placed, summary, None, job.refined, job.pictures)
     folder.staging = job.staging
     with written_to(folder.path):
-        write_search_report(folder.staging / REPORT, summary, job.pictures)
+        write_search_report(folder.staging / REPORT, summary, job.pictures, origin_of_job(context))
         context.log.block(search_job_text(summary, details=True))
         summary = publish_results(context, summary, reflections=job.digest)
     return SearchResult(job.placed, summary, folder.path, job.refined, job.pictures)

@@ -17,6 +17,7 @@ from jfmerge.pipeline.notices import ignored_options
 from jfmerge.pipeline.output.folder import OutputFolder
 from jfmerge.pipeline.output.names import REPORT
 from jfmerge.pipeline.refinement_output import RefinementOutput, stage_refinement
+from jfmerge.pipeline.report_origin import origin_of_job
 from jfmerge.pipeline.result import Result, merge_result, models_in
 from jfmerge.pipeline.result_files import (
     Digests,
@@ -150,7 +151,8 @@ def report(context: Context, staged: Staged) -> Result:
     assert isinstance(source, Store) and staged.staging and staged.files is not None
     folder.staging = staged.staging
     with written_to(folder.path):
-        write_report(folder.staging / REPORT, summary, staged.sections)
+        origin = origin_of_job(context, staged.files)
+        write_report(folder.staging / REPORT, summary, staged.sections, origin)
         context.log.block(summary_text(summary, details=True))
         summary = publish_results(
             context,

@@ -30,7 +30,7 @@ _LABELS = 7
 
 
 def blob_picture(blob: Blob) -> str:
-    """Returns an SVG element for a blob that has a view."""
+    """Returns the two sides of a blob that has a view, as HTML with inline SVG."""
     view = blob.view
     assert view is not None
     extent = view.spacing * (np.array(view.density.shape) - 1)
@@ -39,6 +39,10 @@ def blob_picture(blob: Blob) -> str:
     others = _mesh(np.where(view.near, np.minimum(view.density, 0), view.density), _POSITIVE, view)
     negative = _mesh(-view.difference, _NEGATIVE, view)
     sides, residue = [], view.atoms.residues()
+    left, bottom = 16 - _WIDTH // 2, _HEIGHT // 2 - 16
+    bar = f'<path d="M{left} {bottom}h{5 * scale:.0f}" stroke="#222" stroke-width="3"/>'
+    bar += f'<text x="{left}" y="{bottom - 10}" {_TEXT}>5 Å</text>'
+    label = escape(f"The density of a blob near {', '.join(blob.residues) or 'no residue'}")
     # A slight tilt keeps the mesh's planes from being seen edge on.
     for n, degrees in enumerate((12.0, 102.0)):
         turn = scale * _turn(degrees, 9.0)
@@ -56,19 +60,11 @@ def blob_picture(blob: Blob) -> str:
         ]
         box = f"{-_WIDTH // 2} {-_HEIGHT // 2} {_WIDTH} {_HEIGHT}"
         sides.append(
-            f'<svg x="{n * (_WIDTH + 10)}" width="{_WIDTH}" height="{_HEIGHT}" viewBox="{box}">'
+            f'<svg viewBox="{box}" role="img" aria-label="{label}" stroke-linecap="round">'
             f'<rect x="-50%" y="-50%" width="100%" height="100%" fill="#fff" stroke="#ccc"/>'
-            f"{''.join(drawing)}</svg>"
+            f"{''.join(drawing)}{bar * (n == 0)}</svg>"
         )
-    bar = f'<path d="M16 {_HEIGHT - 16}h{5 * scale:.0f}" stroke="#222" stroke-width="3"/>'
-    label = escape(f"The density of a blob near {', '.join(blob.residues) or 'no residue'}")
-    return (
-        f'<svg viewBox="0 0 {2 * _WIDTH + 10} {_HEIGHT}" '
-        f'style="width:100%;max-width:{_WIDTH + 120}px" '
-        f'role="img" aria-label="{label}" '
-        f'stroke-linecap="round">{"".join(sides)}{bar}'
-        f'<text x="16" y="{_HEIGHT - 26}" {_TEXT}>5 Å</text></svg>'
-    )
+    return f'<div class="sides">{"".join(sides)}</div>'
 
 
 def _turn(about_x: float, about_y: float) -> F64:

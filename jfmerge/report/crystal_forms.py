@@ -8,6 +8,8 @@ import numpy as np
 
 from jfmerge.records.arrays import F64
 from jfmerge.records.rows import listed
+from jfmerge.report.space_groups import space_group_text
+from jfmerge.report.statistics import figure, notes_on
 from jfmerge.report.svg import text_svg
 from jfmerge.report.tables import Figures, Row, Table
 from jfmerge.report.text import number
@@ -15,7 +17,7 @@ from jfmerge.symmetry.crystal_forms import Correlations
 
 # The tree is on the left, and shares its rows with the matrix.
 _TREE, _LABELS, _SIDE, _TOP, _BELOW = 170, 34, 300, 4, 56
-_MAX_LABELS = 24
+_MAX_LABELS, _MAX_READINGS = 18, 24
 _LOW, _HIGH, _UNKNOWN = (255, 247, 220), (24, 82, 148), (170, 170, 170)
 # Smaller differences than this are all drawn in dark colours.
 _LEAST_RANGE, _MANY_DIGITS = 0.02, 0.3
@@ -31,10 +33,10 @@ def form_table(summary: Figures) -> Table:
             [
                 f"{n}: {form['file']}",
                 listed(form["sweeps"]),
-                form["space_group"],
+                space_group_text(form if n > 1 else summary, most=2),
                 " ".join(f"{value:.2f}" for value in form["cell"]),
-                *(number(overall[key], style) for key, style in styles.items()),
-                number(overall["cc_anom"], ".2f"),
+                *(figure(overall, key, style) for key, style in styles.items()),
+                figure(overall, "cc_anom", "z.2f"),
                 number(form["r_iso"], ".0%"),
                 form.get("verdict", summary["verdict"])["word"],
             ]
@@ -42,7 +44,8 @@ def form_table(summary: Figures) -> Table:
 
     headings = ["Form", "Sweeps", "Group", "Cell", "d_min", "Complete", "R_meas", "CC½", "CC_anom"]
     rows = [row(n, form) for n, form in enumerate(summary["crystal_forms"], 1)]
-    return Table([*headings, "R_iso", "Verdict"], rows)
+    notes = notes_on([form["statistics"] for form in summary["crystal_forms"]])
+    return Table([*headings, "R_iso", "Verdict"], rows, notes=notes)
 
 
 def correlations_html(correlations: Correlations, sweeps: Sequence[Figures]) -> str:
@@ -81,8 +84,10 @@ def correlations_html(correlations: Correlations, sweeps: Sequence[Figures]) -> 
     # Both scales are even in R_iso, so that related forms show beside a foreign sweep.
     for n, share in enumerate(np.linspace(0, 1, 5).tolist()):
         label = f"{1 - most * share**2:.{2 if most > _MANY_DIGITS else 3}f}"
-        parts.append(text_svg(left + _SIDE * (1 - share), bottom + 22, label))
-        parts += [text_svg(across(most * share**2), bottom + 22, label)] * (n % 2 == 0)
+        anchor = {0: "end", 4: "start"}.get(n, "middle")
+        if n % 2 == 0:
+            parts.append(text_svg(left + _SIDE * (1 - share), bottom + 22, label, anchor))
+            parts.append(text_svg(across(most * share**2), bottom + 22, label, anchor))
     parts += [text_svg(x, bottom + 40, "Correlation") for x in (_TREE / 2, left + _SIDE / 2)]
     some = f" {len(numbers)} of the sweeps are shown." if len(numbers) < len(sweeps) else ""
     return (
@@ -134,7 +139,7 @@ def _image(shares: F64, x: float, y: float, width: float, height: float) -> str:
 
 def _readings(matrix: F64, numbers: list[int], left: float, step: float) -> Iterator[str]:
     """Yields the cells of a small matrix, which show their values under the pointer."""
-    for row, column in np.argwhere(np.isfinite(matrix) & (len(matrix) <= _MAX_LABELS)).tolist():
+    for row, column in np.argwhere(np.isfinite(matrix) & (len(matrix) <= _MAX_READINGS)).tolist():
         yield (
             f'<path opacity="0" d="M{left + column * step:.1f},{_TOP + row * step:.1f}'
             f'h{step:.1f}v{step:.1f}h-{step:.1f}z"><title>Sweeps {numbers[row]} and '

@@ -1,51 +1,30 @@
-"""The plots of the HTML report: which values each shows, and on which axes. `svg.py` draws them."""
+"""The plots of the HTML report: which values each shows, and on which axes.
 
-from bisect import bisect_right
+`svg.py` draws them, and `frames.py` has those by frame.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import accumulate
 from math import ceil, floor
 from typing import Any
 
 import numpy as np
 
-from jfmerge.merging import rejection_codes
 from jfmerge.merging.criteria import CC_HALF_LIMIT
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.resolution_limits import ResolutionLimits
 from jfmerge.records.arrays import F64
+from jfmerge.report.statistics import few_pairs
 from jfmerge.report.svg import Axis, Plot, Series, Ticks, round_ticks
 from jfmerge.report.wavelength_tables import shown_pairs
-from jfmerge.scaling.outcome import FrameReport
 
 Rows = Sequence[Mapping[str, Any]]
 
 _I_OVER_SIGMA_LIMIT = 2
 _NOISE_OVER_SIGMA = 0.8
 _COLOURS = 3
-_MAX_DIVIDERS = 60
 # The R of a shell of noise has no bound, and would flatten all the others.
 _LARGEST_R = 3.0
-
-
 _WEAKEST = 0.1
-
-
-def frame_plots(frames: FrameReport, sweeps: Rows) -> list[Plot]:
-    """Returns scale, B, R_meas and CC by frame. Frames that were left out are shaded gaps."""
-    x, used = frame_axis(sweeps), frames.rejection == rejection_codes.KEPT
-    edges = x.span[0] + np.flatnonzero(np.diff(~used, prepend=False, append=False))
-    x = replace(x, shaded=edges.reshape(-1, 2).tolist())
-    scale, b, r_meas = (
-        np.where(used, one, np.nan) for one in (frames.scale, frames.b, frames.r_meas)
-    )
-    return [
-        Plot("Scale", x, [Series("scale", scale, "#.3g")], include=(0,)),
-        Plot("Relative B (Å²)", x, [Series("B", b, ".2f")], include=(-0.5, 0.5)),
-        Plot("Rmeas", x, [Series("Rmeas", r_meas)], include=(0,)),
-        # Frames that were left out keep their CC, since it may be the reason.
-        Plot("Correlation with the rest", x, [Series("CC", frames.correlation)], include=(0.9, 1)),
-    ]
 
 
 def cycle_plot(cycles: Rows) -> Plot:
@@ -64,11 +43,15 @@ def cycle_plot(cycles: Rows) -> Plot:
 
 
 def resolution_plots(shells: Rows) -> list[Plot]:
-    """Returns CC, I/σ, completeness and R by resolution, from the `shells` of summary.json."""
+    """Returns CC, I/σ, completeness and R by resolution, from the `shells` of summary.json.
+
+    Figures from too few pairs are left out.
+    """
     x = resolution_axis(shells)
 
     def series(name: str, key: str, style: str = ".3f", factor: float = 1) -> Series:
-        return Series(name, factor * np.array([shell[key] for shell in shells], float), style)
+        values = [None if few_pairs(shell, key) else shell[key] for shell in shells]
+        return Series(name, factor * np.array(values, float), style)
 
     correlations = [series("CC½", "cc_half"), series("CCanom", "cc_anom")]
     complete = [
@@ -76,13 +59,11 @@ def resolution_plots(shells: Rows) -> list[Plot]:
         series("anomalous", "anomalous_completeness", ".1f", 100),
     ]
     residuals = [series(f"R{kind}", f"r_{kind}") for kind in ("meas", "merge", "pim")]
-    for one in residuals:
-        one.values[one.values > _LARGEST_R] = np.nan
     return [
         Plot("Correlation", x, correlations, (0, 1), CC_HALF_LIMIT),
         Plot("Mean I/σ", x, [series("I/σ", "i_over_sigma", ".1f")], (0,), _I_OVER_SIGMA_LIMIT),
         Plot("Completeness (%)", x, complete, include=(0, 100)),
-        Plot("R factors", x, residuals, include=(0,)),
+        Plot("R factors", x, residuals, include=(0,), limits=(0, _LARGEST_R)),
     ]
 
 
@@ -159,6 +140,7 @@ def error_plots(errors: ErrorModel) -> Iterator[Plot]:
         span,
         [tick for tick in ticks if span[0] <= tick[0] <= span[1]],
         lambda first, _: f"I/σ {signal[first]:.3g} by counting",
+        "log",
     )
     curves = [
         Series("data", signal / np.sqrt(variance), ".1f"),
@@ -186,32 +168,8 @@ def resolution_axis(shells: Rows) -> Axis:
     def describe(first: int, last: int) -> str:
         return f"{edges[first, 0]:.2f} to {edges[last, 1]:.2f} Å"
 
-    return Axis("Resolution (Å)", (edges**-2).mean(axis=1), (0, end), ticks, describe)
-
-
-def frame_axis(sweeps: Rows) -> Axis:
-    """Returns the axis of frames.
-
-    One sweep keeps its numbers; several are joined and count from 1.
-    """
-    starts = [0, *accumulate(sweep["frames"] for sweep in sweeps)]
-    alone = len(sweeps) == 1
-    values = np.arange(starts[-1], dtype=float) + (sweeps[0]["first_frame"] if alone else 1)
-    span = (values[0] - 0.5, values[-1] + 0.5)
-
-    def name(index: int) -> str:
-        sweep = bisect_right(starts, index)
-        frame = sweeps[sweep - 1]["first_frame"] + index - starts[sweep - 1]
-        return str(frame) if alone else f"{sweep}:{frame}"
-
-    def describe(first: int, last: int) -> str:
-        return f"frame {name(first)}" if first == last else f"frames {name(first)} to {name(last)}"
-
-    title = "Frame" if alone else f"Frame, through {len(sweeps)} sweeps"
-    dividers = [start + 0.5 for start in starts[1:-1]] if len(sweeps) <= _MAX_DIVIDERS else []
-    return Axis(
-        title, values, span, round_ticks(*span, least_step=1), describe, dividers, wide=True
-    )
+    middles = (edges**-2).mean(axis=1)
+    return Axis("Resolution (Å)", middles, (0, end), ticks, describe, "resolution")
 
 
 def _thin_shell_axis(inverse_d2: F64, cut: float | None = None) -> Axis:
@@ -222,4 +180,5 @@ def _thin_shell_axis(inverse_d2: F64, cut: float | None = None) -> Axis:
         return " to ".join(dict.fromkeys(f"{inverse_d2[at] ** -0.5:.2f} Å" for at in (first, last)))
 
     shaded = [(beyond, end)] if beyond else []
-    return Axis("Resolution (Å)", inverse_d2, (0, end), resolution_ticks(end), describe, (), shaded)
+    ticks = resolution_ticks(end)
+    return Axis("Resolution (Å)", inverse_d2, (0, end), ticks, describe, "resolution", shaded)

@@ -1,33 +1,16 @@
 """The tables of the HTML report, as rows of formatted text taken from a job's summary."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jfmerge.records.rows import listed
-from jfmerge.report.limits import criterion_text, quoted
+from jfmerge.report.limits import criterion_text
 from jfmerge.report.text import WITHIN_FORM, number
 
 Figures = Mapping[str, Any]
 
 _MAX_SWEEPS = 200
-# Heading, short heading, key and format.
-_STATISTICS = (
-    ("Observations", "Observations", "observations", ",d"),
-    ("Unique reflections", "Unique", "unique", ",d"),
-    ("Multiplicity", "Multiplicity", "multiplicity", ".1f"),
-    ("Completeness", "Complete", "completeness", ".1%"),
-    ("Ellipsoidal completeness", "Ellipsoidal", "ellipsoidal_completeness", ".1%"),
-    ("Mean I/σ", "I/σ", "i_over_sigma", ".1f"),
-    ("R_merge", "R_merge", "r_merge", ".3f"),
-    ("R_meas", "R_meas", "r_meas", ".3f"),
-    ("R_meas, I(+) and I(−) apart", None, "r_meas_anom", ".3f"),
-    ("R_pim", "R_pim", "r_pim", ".3f"),
-    ("CC½", "CC½", "cc_half", ".3f"),
-    ("Anomalous completeness", None, "anomalous_completeness", ".1%"),
-    ("Anomalous multiplicity", None, "anomalous_multiplicity", ".1f"),
-    ("CC_anom", "CC_anom", "cc_anom", ".3f"),
-)
 _CORRECTIONS = {
     "frames": "Scale of each frame",
     "scale": "Smooth scale",
@@ -37,15 +20,6 @@ _CORRECTIONS = {
     "modules": "Detector modules",
     "detector": "Detector response",
 }
-
-
-_INDEXING = {
-    "reindexed": "sweeps were reindexed",
-    "undetermined": "it could not be fixed",
-    "disagree": "equivalents disagree",
-}
-
-
 _MAX_ROUNDS = 60
 _MIN_PROBABILITY = 0.005
 
@@ -57,6 +31,8 @@ class Row:
     """A class in style.css."""
     bar: float | None = None
     """The length of a bar after the last cell, from 0 to 1."""
+    zoom: tuple[int, int] | None = None
+    """The first and the last index of the frames to which a click on the first cell zooms."""
 
 
 @dataclass(frozen=True)
@@ -65,34 +41,8 @@ class Table:
     rows: Sequence[Row]
     css_class: str = "figures"
     caption: str = ""
-
-
-def table_one(data_set: Figures, caption: str) -> Table:
-    """Returns the usual Table 1: the statistics overall, in the inner and in the outer shell."""
-    data_set = quoted(data_set)
-    parts = [data_set["overall"], data_set["shells"][0], data_set["shells"][-1]]
-    rows = [Row(["Resolution (Å)", *map(_limits, parts)])]
-    for heading, _, key, style in _statistics_of(data_set):
-        rows.append(Row([heading, *(number(part[key], style) for part in parts)]))
-    return Table(["", "Overall", "Inner shell", "Outer shell"], rows, caption=caption)
-
-
-def shell_table(data_set: Figures) -> Table:
-    """Returns the statistics of each resolution shell, with the overall ones in the last row."""
-    columns = [
-        (heading, key, style) for _, heading, key, style in _statistics_of(data_set) if heading
-    ]
-
-    def cells(shell: Figures) -> list[str]:
-        return [_limits(shell), *(number(shell[key], style) for _, key, style in columns)]
-
-    rows = [Row(cells(shell)) for shell in data_set["shells"]]
-    rows.append(Row(cells(data_set["overall"]), "overall"))
-    return Table(["Resolution (Å)", *(column[0] for column in columns)], rows, "figures shells")
-
-
-def _statistics_of(data_set: Figures) -> list[tuple[str, str | None, str, str]]:
-    return [each for each in _STATISTICS if each[2] in data_set["overall"]]
+    notes: Sequence[str] = ()
+    """Lines below the table."""
 
 
 def ellipsoid_table(anisotropic: Figures) -> Table:
@@ -229,61 +179,6 @@ def symmetry_tables(symmetry: Figures) -> Iterator[Table]:
         yield Table(["Condition", "In group", "Forbidden", "Their E²", "Their I/σ"], rows)
 
 
-def _limits(shell: Figures) -> str:
-    return f"{shell['d_max']:.2f} – {shell['d_min']:.2f}"
-
-
-def diagnosis_table(diagnoses: Figures) -> Table:
-    """Returns one line for each diagnosis, coloured by whether it found a problem."""
-    rows = []
-    for key, (name, describe) in _LINES.items():
-        if (figures := diagnoses[key]) is None:
-            rows.append(Row([name, "undetermined"], "unknown"))
-        else:
-            mended = key == "indexing_ambiguity" and not (
-                figures["undetermined"] or figures["disagree"]
-            )
-            alarm = "remark" if mended or key == "anomalous_signal" else "alarm"
-            rows.append(Row([name, describe(figures)], alarm if figures["found"] else "clear"))
-    return Table(["Diagnosis", ""], rows, "diagnoses")
-
-
-def _wilson(figures: Figures) -> str:
-    if figures["slope_b"] is None:
-        return "too little signal beyond 4.5 Å"
-    slope = f"{figures['slope_b']:.1f} Å² from the plain slope"
-    return slope if figures["b"] is None else f"{figures['b']:.1f} Å² for a protein; {slope}"
-
-
-def _twinning(figures: Figures) -> str:
-    text = f"⟨|L|⟩ {figures['mean_l']:.3f}, ⟨I²⟩/⟨I⟩² {figures['second_moment']:.2f}"
-    return text + (f", fraction {figures['fraction']:.2f}" if figures["found"] else "")
-
-
-def _peak(figures: Figures) -> str:
-    return f"highest Patterson peak {figures['height']:.0%}, p = {figures['p_value']:.2g}"
-
-
-def _ice(figures: Figures) -> str:
-    rings = f"{len(figures['rings'])} rings, on {figures['share']:.1%} of the reflections"
-    return rings if figures["found"] else "no rings"
-
-
-def _anomalous(figures: Figures) -> str:
-    text = f"CC_anom {number(figures['cc_anom'], '.2f')}, slope {number(figures['slope'], '.2f')}"
-    return text + (f", useful to {figures['d_min']:.2f} Å" if figures["d_min"] else "")
-
-
-def _indexing(figures: Figures) -> str:
-    others = " or ".join(figures["alternatives"])
-    text = f"the lattice also allows {others}" if others else "the lattice allows no other"
-    return "; ".join([text, *(words for key, words in _INDEXING.items() if figures[key])])
-
-
-def _convergence(figures: Figures) -> str:
-    return f"{'still changing' if figures['found'] else 'settled'} after {figures['rounds']} rounds"
-
-
 def search_tables(search: Figures) -> Iterator[Table]:
     """Yields the tables of molecular replacement that have rows, from the summary's part `mr`."""
     tables = [
@@ -386,20 +281,3 @@ def _content(search: Figures) -> Table:
     ]
     headings = ["Copies", "Å³/Da", "Solvent", "Probability"]
     return Table(headings, rows, caption="Matthews coefficient")
-
-
-_LINES: dict[str, tuple[str, Callable[[Figures], str]]] = {
-    "wilson": ("Wilson B", _wilson),
-    "twinning": ("Twinning", _twinning),
-    "translational_symmetry": ("Translational symmetry", _peak),
-    "anisotropy": ("Anisotropy", "B differs by {delta_b:.1f} Å² between directions".format_map),
-    "ice": ("Ice", _ice),
-    "radiation_damage": (
-        "Radiation damage",
-        "B changes by {b_rise:+z.1f} Å² in a sweep".format_map,
-    ),
-    "anomalous_signal": ("Anomalous signal", _anomalous),
-    "completeness": ("Completeness", "{overall:.1%}".format_map),
-    "indexing_ambiguity": ("Indexing", _indexing),
-    "convergence": ("Fit", _convergence),
-}

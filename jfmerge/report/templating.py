@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jinja2 import Environment
     from jinja2.bccache import Bucket
 
-_SUBSCRIPT = re.compile(r"^(R|CC)_(merge|meas|pim|anom|free)\b")
+_SUBSCRIPT = re.compile(r"(?<!\S)(R|CC)_(merge|meas|pim|anom|free|work|iso|disp)(?=$|[\s,;])")
 
 
 def render(template: str, *folders: Path, **values: object) -> str:

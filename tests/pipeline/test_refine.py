@@ -22,6 +22,7 @@ from jfmerge.refinement import frame
 from jfmerge.refinement import refine as refining
 from jfmerge.simulation.molecules import make_molecule, turned, with_errors
 from jfmerge.symmetry.crystal import Crystal
+from tests.browser import LAPTOP, PAPER, PHONE
 from tests.helpers import merge, mtz_columns, read_summary, warning_codes
 from tests.mr.cases import alphas, crystal, dictate, molecule, read_mtz, saved
 from tests.pipeline.soaks import (
@@ -34,6 +35,7 @@ from tests.pipeline.soaks import (
     sulfur,
 )
 from tests.pipeline.test_search_jobs import sweep_of
+from tests.report.pages import assert_readable, linked_files, open_report, outputs_in, rows
 
 QUICK = {"device": "cpu", "d_min": 4}
 
@@ -91,9 +93,28 @@ def test_the_maps_are_written_as_coot_opens_them(result):
         assert_allclose(alphas(written), alphas(result.refined), atol=1e-3)
 
 
+def test_the_report_has_table_one_and_every_file_at_each_width(result, browser):
+    refinement, columns = (
+        result.summary["refinement"],
+        mtz_columns(read_mtz(result.output / "refined.mtz")),
+    )
+    free = int((columns["FreeR_flag"][np.isfinite(columns["F"])] == 0).sum())
+    for width in (PHONE, LAPTOP, PAPER):
+        open_report(browser, result.output, width)
+        assert re.fullmatch(r"x1\.mtz: good fit; .* Å; .*; jfmerge refine", browser.title)
+        assert linked_files(browser) == outputs_in(result.output)
+        table = rows(browser, ".one")
+        assert table["Rfree"] == [f"{refinement['r_free']:.3f}"]
+        assert table["Reflections, free set"] == [f"{free:,}"]
+        waters = sum(each.residue.is_water() for each in result.refined[0].all())
+        others = result.refined[0].count_atom_sites() - waters
+        assert table["Waters"] + table["Atoms, without waters"] == [f"{waters:,}", f"{others:,}"]
+        assert_readable(browser, width, "refinement")
+
+
 def test_the_report_and_the_text_show_the_gist(result):
     page = (result.output / "report.html").read_text(encoding="utf-8")
-    assert all(words in page for words in ("R by cycle", "<b>Blob 1</b></div><svg", "Anomalous p"))
+    assert all(words in page for words in ("R by cycle", "<b>Blob 1</b>", "Anomalous p"))
     assert "&lt;i&gt;.pdb" in page and "<i>" not in page
     assert f"R_free {result.summary['refinement']['r_free']:.3f}" in str(result)
     record = json.loads((result.output / "job.json").read_text())

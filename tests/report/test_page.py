@@ -10,7 +10,8 @@ from jfmerge.report.page import result_html
 from jfmerge.simulation.frames import frames_of_sweep
 from tests.browser import console_errors
 from tests.helpers import altered, clean, merge
-from tests.monitoring.watched import MARKUP, PLOTS, screenshot, texts
+from tests.monitoring.watched import MARKUP, PLOTS, texts
+from tests.report.pages import rows
 
 SHORT = {"frames": 90, "oscillation": 1.0, "d_min": 2.6}
 BEHIND_A_STOP = {"detector_shape": (256, 256), "stop_radius": 20.0, "arm_width": 10.0}
@@ -34,19 +35,23 @@ def test_the_page_works_offline_and_its_plots_answer_the_pointer(shadowed, brows
     browser.get((shadowed.output / "report.html").as_uri())
     summary = shadowed.summary
     assert texts(browser, ".verdict") == [f"Good {summary['verdict']['sentence']}"]
-    assert texts(browser, ".heading")[1] == "Table 1"
+    assert texts(browser, ".heading")[0] == "Table 1"
     assert f"Unique reflections\t{summary['overall']['unique']:,}" in texts(browser, "table")[0]
     assert len(texts(browser, ".readings")) == PLOTS
     assert "-h,-k,l" in texts(browser, ".section")[-1]
     assert MARKUP in browser.title
-    assert MARKUP in texts(browser, ".line")[0]
+    assert MARKUP in texts(browser, ".result > .name")[0]
     assert browser.execute_script("return [...document.images].map(i => i.naturalWidth)") == [256]
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
     outliers = [int(each) for each in re.findall(r"<title>(\d+) of", browser.page_source)]
     assert sum(outliers) == summary["fulls"]["rejected"]["outlier"] > 0
 
+    assert rows(browser, ".worst")["41-45"][0].endswith("left out: blank frame")
+    assert "Red: frames that were left out." in texts(browser, ".line")
+
     strip = browser.find_element("css selector", ".readings span:nth-child(30)")
+    browser.execute_script("arguments[0].scrollIntoView()", strip)
     ActionChains(browser, duration=0).move_to_element(strip).perform()
     shown = browser.execute_script(
         "return getComputedStyle(arguments[0], '::after').content", strip
@@ -56,14 +61,13 @@ def test_the_page_works_offline_and_its_plots_answer_the_pointer(shadowed, brows
     assert curve.value_of_css_property("display") != "none"
     browser.find_element("css selector", ".key.series-1").click()
     assert curve.value_of_css_property("display") == "none"
-    screenshot(browser, "report")
     assert console_errors(browser) == []
 
 
 def test_jupyter_shows_the_plots_of_the_page(shadowed):
     page = (shadowed.output / "report.html").read_text("utf-8")
-    pictures = re.findall("<svg viewBox.*?</svg>", shadowed._repr_html_())
-    assert pictures == re.findall("<svg viewBox.*?</svg>", page)
+    pictures = re.findall("<svg [^>]*viewBox.*?</svg>", shadowed._repr_html_())
+    assert pictures == re.findall("<svg [^>]*viewBox.*?</svg>", page)
     assert len(pictures) == PLOTS + 1
 
 
@@ -95,3 +99,6 @@ def test_awkward_data_get_a_page_without_nonsense(case, tmp_path):
     assert result.summary["verdict"]["sentence"] in page
     assert ("no detector positions" in page) == (case == "no positions")
     assert not re.search(r"\b(nan|inf|None)\b", page)
+    if case == "14 reflections":
+        # Nothing but the lattice, the ice rings and the completeness can be judged.
+        assert page.count('<tr class="unknown">') == 7

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jfmerge.report.plots import frame_axis
-from jfmerge.report.svg import Plot, Series, plot_html, round_ticks
+from jfmerge.report.frames import frame_axis
+from jfmerge.report.svg import Plot, Series, plot_html, robust_limits, round_ticks
 from tests.helpers import merge
 from tests.monitoring.watched import MARKUP, PLOTS
 
@@ -61,6 +61,16 @@ def test_frames_are_named_as_their_sweeps_number_them():
     html = by_frame([1] * 4, [{"first_frame": 1001, "frames": 2}, {"first_frame": 0, "frames": 2}])
     names = [reading.split()[1] for reading in readings_of(html)]
     assert names == ["1:1001", "1:1002", "2:0", "2:1"]
+
+
+def test_a_spike_runs_off_a_robust_axis_and_is_told_of():
+    values = np.linspace(0.02, 0.06, 200)
+    values[50] = 37
+    limits = robust_limits(values, (0,))
+    axis = frame_axis([{"first_frame": 1, "frames": 200}])
+    html = plot_html(Plot("R", axis, [Series("R", values)], (0,), limits=limits))
+    assert re.findall('class="y".*?>(.*?)<', html) == ["0.00", "0.02", "0.04", "0.06"]
+    assert "Off the scale to 37.000" in html
 
 
 def test_a_result_without_a_folder_shows_plots_and_keeps_warnings_as_text(partials):
