@@ -26,6 +26,8 @@ from jfmerge.records.arrays import C128, F64, I64, Mask
 
 # In Å: the resolution between the two ranges, and the further error of a residue that fits loosely.
 _LOW_RESOLUTION, _LOOSE_RMSD = 3.6, 1.3
+# In Å. Below this resolution the bulk solvent, which models lack, cancels exposed side chains.
+_SOLVENT_D_MIN = 5.0
 _STATES = 3
 _FITS, _LOOSE, _ABSENT = range(_STATES)
 # In units of the LLG: for a change of state, and for each residue in each state.
@@ -100,7 +102,9 @@ def inspect(
         _strain(ranges[0], atoms, n, domains[body]) if body in domains else 0.0
         for n, body in enumerate(solution.bodies)
     ]
-    side_chains = [_side_chains(ranges, atoms.copy == n, own) for n, own in enumerate(molecules)]
+    is_sharp = np.arange(len(is_low)) >= min(target.count_to(_SOLVENT_D_MIN), len(is_low) // 2)
+    sharp = _slopes(atoms, factors, unit, sigma_a, is_sharp)
+    side_chains = [_side_chains(sharp, atoms.copy == n, own) for n, own in enumerate(molecules)]
     if not present.all():
         pruned = AtomsInCell(context.device, problem, solution, target, present)
         new = pruned.normalised(pruned.start)[0]
@@ -158,8 +162,8 @@ def _states(ranges: list[_Slopes], own: Mask, residue: I64) -> I64:
     return states
 
 
-def _side_chains(ranges: list[_Slopes], own: Mask, molecule: Molecule) -> tuple[float, float]:
-    by_atom = np.sum([(each.by_occupancy[own], each.information[own]) for each in ranges], axis=0)
+def _side_chains(slopes: _Slopes, own: Mask, molecule: Molecule) -> tuple[float, float]:
+    by_atom = slopes.by_occupancy[own], slopes.information[own]
     slope, information = (np.bincount(molecule.side_chain, x, 2) + 1e-9 for x in by_atom)
     main, side = 1 + slope / information - slope.sum() / information.sum()
     return SIDE_CHAIN_WEIGHT * side / max(main, 0.1), SIDE_CHAIN_WEIGHT * information[1] ** -0.5

@@ -20,6 +20,8 @@ from jfmerge.mr.weak_placements import Morphing, carry_on, withdraw_if_weak
 
 UNEXPLAINED_SHARE = 0.2
 """Unexplained density with this share of a body's volume may be that body."""
+NEAR_CERTAINTY = 0.9
+"""The probability of a further copy, by the Matthews estimate, that is hard to dismiss."""
 # Chance reaches more than this in any search.
 _HOPELESS_GAIN = 15.0
 # For each level: how probable a further copy must be if the map cannot tell, the least gain of a
@@ -127,9 +129,10 @@ def _levels(rounds: Rounds) -> int:
     if volume > least:
         return 1 if rounds.in_place else len(SEARCH_LEVELS)
     if is_sharp:
-        # A mobile copy hardly shows in the map, so a likely one still gets one round.
-        is_likely = max(chances.values()) > _MIN_CHANCE[2] and not rounds.in_place
-        return int(volume > least / 2 or max(chances.values()) == 1 or is_likely)
+        # A mobile copy hardly shows in the map, so a likely one is still searched for.
+        chance = 0.0 if rounds.in_place else max(chances.values())
+        is_wanted = volume > least / 2 or max(chances.values()) == 1 or chance > _MIN_CHANCE[2]
+        return 2 if chance > NEAR_CERTAINTY else int(is_wanted)
     return sum(max(chances.values()) > each for each in _MIN_CHANCE)
 
 

@@ -16,13 +16,13 @@ from jfmerge.mr.contents import Contents
 from jfmerge.mr.molecule import SMALL
 from jfmerge.mr.rounds import Rounds
 from jfmerge.mr.solutions import CLEAR_GAIN, MAX_CLEAN_CLASHES, MIN_TFZ, CopyScores
-from jfmerge.mr.strategy import UNEXPLAINED_SHARE, is_hopeless
-from jfmerge.mr.weak_placements import STANDING_GAIN
+from jfmerge.mr.strategy import NEAR_CERTAINTY, UNEXPLAINED_SHARE, is_hopeless
+from jfmerge.mr.weak_placements import STANDING_GAIN, least_free_gain
 from jfmerge.records.search import Copy, Verdict
 
 # Wrong placements reach a little less than these by chance.
 _SUGGESTIVE_TFZ, _SUGGESTIVE_GAIN = 7.5, 45.0
-_NEAR_CERTAINTY, _MIN_CHANCE_TO_MENTION = 0.9, 0.3
+_MIN_CHANCE_TO_MENTION = 0.3
 _LOOSE_TO_MENTION = 0.3
 _NEARLY_EXACT = 0.93
 _MOSTLY_OVERLAPPING = 0.7
@@ -86,6 +86,8 @@ def _failure_reason(rounds: Rounds) -> str:
     )
     if len(rounds.problem.rotations) == 1:
         reason += " In P1 the free LLG must be twice as high."
+    if (least := least_free_gain(rounds.problem)) > STANDING_GAIN:
+        reason += f" With so many reflections it must reach {least:.0f}."
     if is_hopeless(rounds):
         reason += (
             " The search was short, since even an exact model would be too small for these data."
@@ -272,7 +274,7 @@ def _doubts_of_completeness(rounds: Rounds) -> Iterator[tuple[str, str]]:
     if volume > UNEXPLAINED_SHARE * min(sizes, default=np.inf):
         yield "unexplained_density", f"{_unexplained_text(volume)}; add a model for it, or {advice}"
     elif not (
-        is_sharp or _chance_of_more(rounds) < _NEAR_CERTAINTY or is_connected(rounds.problem, best)
+        is_sharp or _chance_of_more(rounds) < NEAR_CERTAINTY or is_connected(rounds.problem, best)
     ):
         apart = "the molecules do not touch in all directions"
         yield "much_solvent", f"that leaves {_solvent(rounds):.0%} solvent, and {apart}; {advice}"
@@ -298,7 +300,7 @@ def _remarks(rounds: Rounds, checks: Checks, verdict: Verdict) -> list[str]:
             contents.volume([n, *contents.siblings(n)]) for n in rounds.best.bodies
         ):
             remarks.append(f"But {_unexplained_text(volume)}.")
-        elif _chance_of_more(rounds) > (_NEAR_CERTAINTY if is_sharp else _MIN_CHANCE_TO_MENTION):
+        elif _chance_of_more(rounds) > (NEAR_CERTAINTY if is_sharp else _MIN_CHANCE_TO_MENTION):
             remarks.append("There is room for more, but none was found.")
         remarks += [f"{_left_out_text(each)}." for each in _left_out(rounds) if each.share > 0.005]
         remarks += [

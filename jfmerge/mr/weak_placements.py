@@ -16,6 +16,7 @@ from jfmerge.mr.solutions import (
     MIN_TFZ,
     Evidence,
     PartialSolution,
+    Problem,
     TrialPlacement,
     matches_earlier_copies,
 )
@@ -41,6 +42,11 @@ _BEAM_LEVEL = replace(SEARCH_LEVELS[1], translation_work=3e9, fewest=40, fully_r
 _LEAST_CHANCE = 0.5
 # Each of several weak copies must bring this share of their mean gain.
 _OF_MEAN_GAIN = 0.4
+
+
+def least_free_gain(problem: Problem) -> float:
+    """Returns the free LLG that a wrong first copy can gain from patterns in these data."""
+    return _SYSTEMATIC * len(problem.target.hkl)
 
 
 def carry_on(rounds: Rounds, placements: Sequence[PlacementResult]) -> list[PlacementResult]:
@@ -127,7 +133,7 @@ class Morphing:
         has_peak = (
             evidence.anomalous_peak or 0
         ) >= _CONFIRMING_PEAK and not self.rounds.best.bodies
-        least = 0 if self.rounds.best.bodies else _SYSTEMATIC * len(self.rounds.problem.target.hkl)
+        least = 0 if self.rounds.best.bodies else least_free_gain(self.rounds.problem)
         is_high = evidence.free_gain >= max(CONFIRMING_GAIN, least) / (1 + has_peak)
         # Chance gives a wrong placement its gain, and morphing can only take that away.
         # A helix on another helix keeps its gain, so it must show more.

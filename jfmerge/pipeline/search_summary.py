@@ -71,8 +71,17 @@ class Replacement:
             write_model(folder / Path(self.files[0]).stem, self.structure)
         if self.phased is not None:
             write_phased_mtz(folder / self.files[2], self.phased)
-        for name, structure in zip(CANDIDATE_FILES, self.candidates, strict=False):
-            write_pdb(folder / name, structure)
+        for rank, structure in enumerate(self.candidates):
+            # The file may be passed on without the report that says how little it proves.
+            solution, marked = self.outcome.solutions[rank], structure.clone()
+            verdict = self.outcome.verdict.upper()
+            marked.raw_remarks = [
+                f"REMARK  99 CANDIDATE {rank + 1} OF A SEARCH WITH THE VERDICT: {verdict}",
+                f"REMARK  99 LLG {solution.llg:.0f}, TFZ {solution.tfz:.1f}",
+            ]
+            if rank or self.outcome.verdict == "not solved":
+                marked.raw_remarks += ["REMARK  99 THIS PLACEMENT WAS NOT ACCEPTED"]
+            write_pdb(folder / CANDIDATE_FILES[rank], marked)
 
 
 def search_summary(found: Replacement, models: Sequence[SearchModel], written: bool) -> Summary:

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+import jfmerge
+from jfmerge.bench.placement import judge_case
+from jfmerge.bench.search_cases import cases_in, write_case
 from jfmerge.compute.blocks import LocalBlocks
 from jfmerge.mr.completeness import is_connected
 from jfmerge.mr.context import TaskRunner
@@ -21,6 +24,7 @@ from jfmerge.mr.search import search
 from jfmerge.mr.solutions import CopyScores, Evidence, PartialSolution, Problem, TrialPlacement
 from jfmerge.mr.weak_placements import withdraw_if_weak
 from jfmerge.simulation.molecules import coordinates, make_crystal, measure, moved_to
+from jfmerge.simulation.search_problems import make_problem
 from tests.mr.crystals import (
     assert_solved,
     body_of,
@@ -170,3 +174,16 @@ def test_noise_in_a_weak_direction_is_not_left_for_a_model_to_imitate():
     inside = np.abs(mended.hkl @ plain.crystal.symmetry.reciprocal_axes)[:, 1] > 1 / 2.8
     assert np.mean(mended.amplitude[inside] ** 2) == pytest.approx(1, abs=0.25)
     assert mended.weight[inside].mean() < 0.7 < clean.weight.mean()
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(5124, id="a mobile sixth copy"), pytest.param(5144, id="poor side chains")],
+)
+def test_a_right_answer_is_finished_and_not_doubted(seed, tmp_path):
+    write_case(make_problem("mixed", seed), tmp_path)
+    (case,) = cases_in(tmp_path)
+    options = {"space_group": case.space_group, "refine": False, "device": "cpu"}
+    found = jfmerge.place(case.data, case.models, tmp_path / "out", **options).summary["mr"]
+    assert (found["verdict"], found["copies"]) == ("solved", case.copies)
+    assert judge_case(tmp_path / "out" / "placed.pdb", tmp_path).outcome == "right"

@@ -221,7 +221,13 @@ def test_workers_find_the_solution_of_this_process(files, model, tmp_path):
     candidates = [f"candidate_{n + 1}.pdb" for n in range(len(here["solutions"]))]
     files = ["placed.pdb", "placed.cif", "phased.mtz", *candidates]
     assert read_summary(tmp_path)["mr"] == here | {"files": files}
-    assert (tmp_path / "candidate_1.pdb").read_text() == (tmp_path / "placed.pdb").read_text()
+    first, placed = (gemmi.read_pdb(str(tmp_path / x)) for x in ("candidate_1.pdb", "placed.pdb"))
+    assert (
+        first.raw_remarks[0].rstrip().endswith("CANDIDATE 1 OF A SEARCH WITH THE VERDICT: SOLVED")
+    )
+    assert "NOT ACCEPTED" in (tmp_path / candidates[-1]).read_text()
+    first.raw_remarks = []
+    assert first.make_pdb_string() == placed.make_pdb_string()
     assert "Search (solved)" in printed
     assert json.loads((tmp_path / "job.json").read_text())["kind"] == "mr"
 
