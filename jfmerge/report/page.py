@@ -176,8 +176,8 @@ def _header(summary: Figures, name: str, facts: Sequence[str], done: str) -> dic
         done += f" Taken from an earlier run: {', '.join(summary['resumed']).replace('_', ' ')}."
     first, *others = possible_groups(summary)
     undecided = (
-        f"The space group is undecided: {groups_text(others)} would fit as well as {first}, which "
-        "the files name."
+        f"The space group is undecided. The results are in {first}, but {groups_text(others)} "
+        "would fit as well."
     )
     return {
         "name": name,

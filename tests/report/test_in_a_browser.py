@@ -17,7 +17,9 @@ from PIL import Image
 import jfmerge
 from jfmerge.pipeline.report_origin import origin_in
 from jfmerge.pipeline.simulated_files import write_partials
+from jfmerge.report.frames import frame_axis
 from jfmerge.report.page import result_html
+from jfmerge.report.svg import Plot, Series, plot_html
 from tests.browser import LAPTOP, PAPER, PHONE, console_errors
 from tests.helpers import altered, clean, merge, mtz_columns
 from tests.monitoring.watched import show, texts
@@ -179,6 +181,20 @@ def test_plots_zoom_to_single_frames_and_back(job, moved, browser, width, pointe
     expected = [limit / share**0.5 for share in (9 / 16, 11 / 16, 13 / 16, 15 / 16)]
     assert [float(label.text) for label in labels] == pytest.approx(expected, abs=0.02)
     assert console_errors(browser) == []
+
+
+def test_a_thinned_curve_still_zooms_to_its_one_bad_frame(job, browser, tmp_path):
+    values = np.random.default_rng(0).uniform(0.03, 0.05, 36_000)
+    values[18_010] = 5
+    axis = frame_axis([{"first_frame": 1, "frames": 18_000}] * 2)
+    plot = plot_html(Plot("R", axis, [Series("R", values)], (0,), limits=(0, 0.1)))
+    page = (job.output / "report.html").read_text("utf-8")
+    only_plots = f'<div class="jfm result wide"><div class="plots">{3 * plot}</div></div>'
+    page = re.sub('<div class="jfm result">.*(?=<script>)', lambda _: only_plots, page, flags=re.S)
+    show(browser, tmp_path / "long.html", page)
+    drag(browser, f"{OF_R_MEAS} .area", 0.48, 0.52, "mouse")
+    lowest = values[18_000:18_030].min()
+    assert f"frames 2:1 to 2:30\nR {lowest:.3f} to 5.000" in frames_in_view(browser)[2]
 
 
 def test_table_one_is_copied_with_its_columns(job, moved, browser):

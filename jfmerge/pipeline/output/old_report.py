@@ -20,7 +20,8 @@ _BEFORE = (
     "this folder "
 )
 _AFTER = (
-    ". This page and the files of results are those of the earlier job. "
+    ". This page and the files of results are those of the earlier job, but job.json and "
+    "summary.json describe the later one. "
     '<a href="jfmerge.log">jfmerge.log</a> says what happened.</div>'
 )
 _NOTICE = re.compile(

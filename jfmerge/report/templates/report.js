@@ -38,8 +38,8 @@
     return points;
   }
 
-  function roundTicks(low, high, leastStep = 0) {
-    const rough = Math.max((high - low) / 4.9, leastStep);
+  function roundTicks(low, high, leastStep = 0, most = 6) {
+    const rough = Math.max((high - low) / (most - 0.1), leastStep);
     const power = 10 ** Math.floor(Math.log10(rough));
     const step = power * [1, 2, 5, 10].find(factor => factor * power >= rough);
     const decimals = Math.max(-Math.floor(Math.log10(step) + 1e-9), 0), ticks = [];
@@ -68,7 +68,7 @@
     }
     const first = Math.ceil(low), [sweep, frame] = locate(sweeps, first), shift = frame - first;
     const isOneSweep = sweep === locate(sweeps, Math.floor(high))[0];
-    const round = () => roundTicks(low + shift, high + shift, 1).map(([at]) => at - shift);
+    const round = () => roundTicks(low + shift, high + shift, 1, 5).map(([at]) => at - shift);
     const indices = new Set((isOneSweep ? round() : even).map(Math.round));
     return [...indices].map(at => [at, frameName(sweeps, at)]);
   }
