@@ -1,14 +1,16 @@
 """Scaling and merging of X-ray rotation data. The names in `__all__` are the public interface."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
-
+# Importing `typing` would take milliseconds, in which the command line has no handler for Ctrl-C.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from jfmerge.api import ingest, load, mask, place, refine, run
     from jfmerge.cluster.client import Cluster, connect
     from jfmerge.cluster.job import Job
+    from jfmerge.errors import CancelledError, InputError, JfmergeError, ResourceError
     from jfmerge.pipeline.result import MaskResult, Result, SearchResult
     from jfmerge.records.reflections import Reflections
     from jfmerge.records.sweep import Geometry, Sweep
@@ -39,11 +41,15 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without NumPy.
 _MODULES = {
+    "CancelledError": "errors",
     "Cluster": "cluster.client",
     "Geometry": "records.sweep",
+    "InputError": "errors",
+    "JfmergeError": "errors",
     "Job": "cluster.job",
     "MaskResult": "pipeline.result",
     "Reflections": "records.reflections",
+    "ResourceError": "errors",
     "Result": "pipeline.result",
     "SearchResult": "pipeline.result",
     "Sweep": "records.sweep",
@@ -57,7 +63,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _MODULES:
         raise AttributeError(f"module 'jfmerge' has no attribute {name!r}")
     return getattr(import_module(f"jfmerge.{_MODULES[name]}"), name)

@@ -157,7 +157,7 @@ def printed_by(*args, **environment):
     """What a command prints when it runs in this process. It must succeed."""
     from click.testing import CliRunner
 
-    from jfmerge.cli.main import app
+    from jfmerge.cli.app import app
 
     finished = CliRunner().invoke(
         app, list(map(str, args)), env=environment, catch_exceptions=False

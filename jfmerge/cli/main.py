@@ -1,77 +1,49 @@
-"""The `jfmerge` command. Each command imports its work when it runs, so that help is quick."""
+"""The start and the end of the `jfmerge` command, at neither of which Ctrl-C gives a traceback.
 
-import atexit
-import gc
-import logging
+It imports next to nothing, so that its handlers are in place before anything slow begins.
+"""
+
 import os
+import signal
 import sys
-from functools import partial
-from typing import Any
 
-import click
-
-from jfmerge import __version__
-from jfmerge.cli import batch, bench, cluster, installation, jobs, run, simulate
-from jfmerge.cli.commands import StrictGroup
-from jfmerge.compute.address_space import guard_address_space
-from jfmerge.errors import JfmergeError, resource_faults
-from jfmerge.pipeline.interrupts import stop_on_signals
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _INTERRUPTED = 130
 
 
-class _Commands(StrictGroup):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except KeyboardInterrupt as interrupt:
-            words = "; ".join(["interrupted", *getattr(interrupt, "__notes__", ())])
-            print(f"jfmerge: {words}", file=sys.stderr)
-            sys.exit(_INTERRUPTED)
-
-
-@click.version_option(__version__, message="jfmerge %(version)s")
-@partial(_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-def app() -> None:
-    """Scale and merge X-ray reflections from rotation experiments, and refine models in them."""
-
-
-for command in (
-    *(run.run, run.ingest, run.mask, run.mr, run.refine),
-    *(jobs.submit, jobs.status, jobs.wait, jobs.cancel, jobs.logs),
-    batch.batch,
-    *(cluster.cluster, cluster.worker, cluster.certificates),
-    *(simulate.simulate, simulate.demo, installation.doctor, installation.compile),
-):
-    app.add(command)
-app.add(bench.speed, "bench")
-
-
-def _shorten_start_and_end() -> None:
-    # Imports make a few hundred thousand lasting objects, and hardly any garbage.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    # At exit, frozen objects are left to the system instead of being freed one by one.
-    atexit.register(gc.freeze)
-    # BLAS runs on one thread anyway, and its idle ones spin after they have started.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
 def main() -> None:
-    _shorten_start_and_end()
-    # A batch system's request to stop is handled like Ctrl-C, so that the job is recorded.
-    stop_on_signals()
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    # Faults of a cluster are reported in one message, without Dask's own account of them.
-    if os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical") == "critical":
-        # Dask gives this one a level of its own.
-        logging.getLogger("distributed.client").disabled = True
+    _exit_on_signals(_INTERRUPTED, b"jfmerge: interrupted\n")
+    from jfmerge.cli.app import run_command
+    from jfmerge.pipeline.interrupts import Interrupts
+
+    interrupts, code = Interrupts(), _INTERRUPTED
     try:
-        with resource_faults():
-            guard_address_space()
-            app(prog_name="jfmerge")
-    except JfmergeError as error:
-        print(f"jfmerge: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        try:
+            interrupts.install()
+            code = run_command()
+        finally:
+            # Python runs no handler before this line, as it makes no call.
+            interrupts.is_over = True
+    except BaseException as error:
+        # A library that is interrupted may raise an error of its own instead.
+        if not (interrupts.has_come or isinstance(error, KeyboardInterrupt)):
+            code = 1
+            raise
+        words = "; ".join(["interrupted", *interrupts.notes(error)])
+        print(f"jfmerge: {words}", file=sys.stderr, flush=True)
+    finally:
+        # What is left is to wait for threads and to free memory.
+        _exit_on_signals(code)
+    sys.exit(code)
+
+
+def _exit_on_signals(code: int, message: bytes = b"") -> None:
+    def leave(*_: object) -> None:
+        try:
+            os.write(2, message)
+        finally:
+            os._exit(code)
+
+    signal.signal(signal.SIGTERM, leave)
+    # A shell makes a command in the background ignore Ctrl-C.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, leave)

@@ -1,12 +1,10 @@
 """Compiling every kernel ahead of time, for `jfmerge compile`."""
 
 import gc
-import multiprocessing
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +17,7 @@ from jfmerge.compute.kernel_cache import read_code, write_code
 from jfmerge.compute.kernel_source import KernelSource
 from jfmerge.compute.threads import available_cores
 from jfmerge.errors import InputError, ResourceError
+from jfmerge.pipeline.interrupts import process_pool
 
 # Each takes a second and 200 MB to start.
 _MOST_PROCESSES = 8
@@ -52,15 +51,11 @@ def compile_kernels(
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         if missing:
             processes = min(available_cores(), _MOST_PROCESSES, len(missing))
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(processes, context, gc.set_threshold, (_RARE_GC,)) as pool:
-                try:
-                    # Neighbours share callees, which a process compiles only once.
-                    compiled = pool.map(partial(_compile, folder), missing, chunksize=4)
-                    for done, _ in enumerate(compiled, 1):
-                        on_progress(done, len(missing))
-                finally:
-                    pool.shutdown(cancel_futures=True)
+            with process_pool(processes, partial(gc.set_threshold, _RARE_GC)) as pool:
+                # Neighbours share callees, which a process compiles only once.
+                compiled = pool.map(partial(_compile, folder), missing, chunksize=4)
+                for done, _ in enumerate(compiled, 1):
+                    on_progress(done, len(missing))
     except OSError as error:
         raise InputError(f"{folder}: kernels cannot be written here: {error.strerror}") from error
     return len(missing), len(wanted)

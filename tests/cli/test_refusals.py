@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from jfmerge.cli.main import app
+from jfmerge.cli.app import app
 from jfmerge.errors import InputError
 from jfmerge.formats.reflections.nexus import write_nexus
 from tests.cli.refusals import only_message, refusal, results_in

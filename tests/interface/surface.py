@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import jfmerge
 from jfmerge.batch.settings import BatchSettings
-from jfmerge.cli.main import app
+from jfmerge.cli.app import app
 from jfmerge.cluster.local_workers import LOOPBACK
 from jfmerge.pipeline import settings
 from jfmerge.pipeline.tables import DataSets, Frames, MergedDataSet, ScaledObservations
