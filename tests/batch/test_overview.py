@@ -187,10 +187,11 @@ def test_filters_combine_and_outlast_a_reload(output, browser, width):
     click(browser, "[type=reset]")
     assert len(column(browser)) == 9
     # An alternative counts, and a group's numbers are not looked for one by one.
-    for group, found in (("P 41 21 2", True), ("p41212", True), ("P 2 1", False)):
+    groups = {"P 41 21 2": True, "p41212": True, "P 2 1": False}
+    for words, found in (groups | {'"crystal forms"': True, '"forms crystal"': False}).items():
         browser.execute_async_script(
             "addEventListener('hashchange', () => arguments[1]()); location.hash = arguments[0]",
-            f"&text={group}",
+            f"&text={words}",
         )
         assert (RICH in column(browser)) == found
 

@@ -9,7 +9,8 @@ function filter() {
   // A space group is found however it is spaced.
   const text = form.text.value.trim().toLowerCase();
   const isGroup = /^[pabcifrh] +-?\d[-\d\s/:a-z]*$/.test(text);
-  const wanted = isGroup ? [text.replace(/\s/g, "")] : text.split(/\s+/);
+  const wanted = isGroup ? [text.replace(/\s/g, "")]
+    : (text.match(/"[^"]*"?|\S+/g) ?? []).map(word => word.replaceAll('"', ""));
   const chosen = fields.filter(field => field !== form.text && field.value);
   let shown = 0;
   rows.forEach((row, n) => {
