@@ -56,8 +56,8 @@ def status(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the named jobs, or all that a cluster knows."""
-    from jfmerge.report.jobs import jobs_text, workers_text
+    """Show the named jobs with their results, or list all that a cluster knows."""
+    from jfmerge.report.jobs import jobs_text, results_text, workers_text
 
     if dashboard:
         from jfmerge.cluster.client import dashboard_link
@@ -73,9 +73,18 @@ def status(
     else:
         with jfmerge.connect(_required(scheduler), tls) as cluster:
             found = cluster.workers() if workers else cluster.jobs()
-    print(
-        json.dumps(found, indent=2) if as_json else (workers_text if workers else jobs_text)(found)
-    )
+    if as_json:
+        print(json.dumps(found, indent=2))
+    elif workers:
+        print(workers_text(found))
+    elif names:
+        from jfmerge.pipeline.output.record import saved_record
+
+        there = (saved_record(Path(job["output"])) for job in found if job["output"])
+        others = [record.as_dict() for record in there if record]
+        print(jobs_text(found, others) + results_text(found, others))
+    else:
+        print(jobs_text(found))
 
 
 def wait(

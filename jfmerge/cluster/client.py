@@ -34,6 +34,7 @@ from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerE
 from jfmerge.pipeline.device_choice import local_device
 from jfmerge.pipeline.ingest import Input, fingerprint, named_stamp, plan_inputs, write_files
 from jfmerge.pipeline.interrupts import interrupts_held
+from jfmerge.pipeline.job_outcome import record_from
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.request import Inputs, JobRequest, PathName, make_request
 from jfmerge.pipeline.result import Result
@@ -83,7 +84,7 @@ class Cluster:
 
     def jobs(self) -> list[dict[str, Any]]:
         """Returns the records of the jobs that wait or run, and of the last thousand that ended."""
-        return [JobRecord.from_dict(record).as_dict() for record in self._ask("jobs")]
+        return [record_from(record).as_dict() for record in self._ask("jobs")]
 
     def workers(self) -> list[dict[str, Any]]:
         """Returns each worker's device, jobs and memory."""

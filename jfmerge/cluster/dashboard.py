@@ -4,7 +4,10 @@ The page is plain HTML. A Bokeh application cannot be added to a running server,
 on the scheduler for every viewer.
 
 Pages name jobs, files and errors. The cluster's owner may see them from this machine. Anyone else
-needs the token, which the scheduler gives to the clients that it admits.
+needs the token, which the scheduler gives to the clients that it admits. Where the pages are open
+to all, it still takes one of the two to see jobs' paths and results.
+
+No job's file is served, since whoever holds the link could then read it as the cluster's owner.
 """
 
 import ipaddress
@@ -40,7 +43,7 @@ _STATICS = "statics/(.*)$"
 _FRESH_SECONDS = 0.5
 
 ALL_BUT_GAUGES = r"(?s)(?!/(?:metrics|health)$).*"
-_TOKENS: WeakKeyDictionary[Scheduler, str] = WeakKeyDictionary()
+_GUARDS: WeakKeyDictionary[Scheduler, "_Guard"] = WeakKeyDictionary()
 _REFUSAL = (
     "This dashboard is private. If you may use its cluster, `jfmerge status --dashboard` prints a "
     "link that lets you in.\n"
@@ -85,18 +88,24 @@ def _add_page(scheduler: Scheduler, plugin: JobSchedulerPlugin, prefix: str) -> 
     overview, navigation = _Overview(plugin), _navigation(scheduler)
     navigation["pages"].append(_PAGE)
 
-    class Page(RequestHandler):
-        def get(self) -> None:
-            html = overview.html()
-            self.write(render("dashboard.html", _DASK_TEMPLATES, overview=html, **navigation))
+    pages = f"{re.escape(prefix)}{_PAGE}.*"
+    if scheduler not in _GUARDS:
+        # Whoever reaches someone's plain scheduler can ask it for the jobs anyway.
+        guard_pages(scheduler, pages, is_open=not scheduler.address.startswith("tls://"))
+    guard = _GUARDS[scheduler]
 
     class Refresh(RequestHandler):
         def get(self) -> None:
-            self.write(overview.html())
+            self.set_header("Cache-Control", "no-store")
+            self.write(self.framed(overview.html(guard.may_see_details(self.request))))
 
-    # Whoever reaches someone's plain scheduler can ask it for the jobs anyway.
-    if scheduler.address.startswith("tls://") and token_of(scheduler) is None:
-        guard_pages(scheduler, f"{re.escape(prefix)}{_PAGE}.*")
+        def framed(self, html: str) -> str:
+            return html
+
+    class Page(Refresh):
+        def framed(self, html: str) -> str:
+            return render("dashboard.html", _DASK_TEMPLATES, overview=html, **navigation)
+
     routes: list[Any] = [(f"{prefix}{_PAGE}", Page), (f"{prefix}{_PAGE}/overview", Refresh)]
     scheduler.http_application.add_handlers(".*", routes)
     server: Any = scheduler.http_server
@@ -104,7 +113,7 @@ def _add_page(scheduler: Scheduler, plugin: JobSchedulerPlugin, prefix: str) -> 
         "host": server.address,
         "port": server.port,
         "prefix": prefix,
-        "token": token_of(scheduler),
+        "token": guard.token,
     }
     scheduler.set_metadata([_METADATA], place)
 
@@ -123,65 +132,91 @@ class _Overview:
     """The tables of workers and jobs, drawn on demand and at most twice a second."""
 
     def __init__(self, plugin: JobSchedulerPlugin) -> None:
-        self._plugin, self._html, self._drawn = plugin, "", -float("inf")
+        self._plugin = plugin
+        self._drawn: dict[bool, tuple[float, str]] = {}
 
-    def html(self) -> str:
-        if time.monotonic() - self._drawn > _FRESH_SECONDS:
+    def html(self, details: bool) -> str:
+        if (
+            details not in self._drawn
+            or time.monotonic() - self._drawn[details][0] > _FRESH_SECONDS
+        ):
             jobs = [vars(record) for record in self._plugin.records()]
-            self._html, self._drawn = overview_html(jobs, self._plugin.workers()), time.monotonic()
-        return self._html
+            html = overview_html(jobs, self._plugin.workers(), details)
+            self._drawn[details] = time.monotonic(), html
+        return self._drawn[details][1]
 
 
-def guard_pages(
-    scheduler: Scheduler, paths: str, *, names: Collection[str] = (), any_user: bool = False
-) -> None:
-    """Guards the paths that match a regular expression. Call it before adding routes of your own.
+class _Guard:
+    """Decides who sees the pages of one scheduler. The arguments are those of `guard_pages`."""
 
-    `names` are further host names by which browsers reach the server.
-    """
-    token = _TOKENS[scheduler] = secrets.token_urlsafe()
-    own_names = {name.lower() for name in ("localhost", socket.gethostname(), *names)}
-    # Browsers do not keep the cookies of a host's ports apart.
-    cookie = f"jfmerge-{scheduler.service_ports['dashboard']}"
+    def __init__(self, port: int, names: Collection[str], any_user: bool, is_open: bool) -> None:
+        self.token = secrets.token_urlsafe()
+        # Browsers do not keep the cookies of a host's ports apart.
+        self.cookie = f"jfmerge-{port}"
+        self._names = {name.lower() for name in ("localhost", socket.gethostname(), *names)}
+        self._any_user, self._is_open = any_user, is_open
 
-    def is_token(text: str) -> bool:
-        return secrets.compare_digest(text.encode(errors="replace"), token.encode())
+    def is_token(self, text: str) -> bool:
+        return secrets.compare_digest(text.encode(errors="replace"), self.token.encode())
 
-    def admits(request: HTTPServerRequest) -> bool:
+    def intercepts(self, request: HTTPServerRequest) -> bool:
+        """Returns whether a request is to be refused, or has a token to be kept as a cookie."""
+        tokens = request.query_arguments.get("token", [])
+        if self._is_open:
+            # Another token may be meant for a proxy.
+            return any(self.is_token(each.decode(errors="replace")) for each in tokens[-1:])
+        return bool(tokens) or not self._admits(request, self._any_user)
+
+    def may_see_details(self, request: HTTPServerRequest) -> bool:
+        """Returns whether an admitted request is the owner's, or has the token."""
+        return not (self._any_user or self._is_open) or self._admits(request, any_user=False)
+
+    def _admits(self, request: HTTPServerRequest, any_user: bool) -> bool:
         if _is_from_another_site(request):
             return False
-        if cookie in request.cookies and is_token(request.cookies[cookie].value):
+        if self.cookie in request.cookies and self.is_token(request.cookies[self.cookie].value):
             return True
         # A web page can point its own host name at loopback, and so read through the browser.
-        if not (request.host_name in own_names or _is_ip_address(request.host_name)):
+        if not (request.host_name in self._names or _is_ip_address(request.host_name)):
             return False
         stream = cast(HTTP1Connection, request.connection).stream
         return any_user or (not stream.closed() and owner_of_client(stream.socket) == os.geteuid())
 
-    class NotAdmitted(PathMatches):
+
+def guard_pages(
+    scheduler: Scheduler,
+    paths: str,
+    *,
+    names: Collection[str] = (),
+    any_user: bool = False,
+    is_open: bool = False,
+) -> None:
+    """Guards the paths that match a regular expression. Call it before adding routes of your own.
+
+    `names` are further host names by which browsers reach the server. `any_user` admits all users
+    who come by such a name, and `is_open` refuses nobody.
+    """
+    guard = _Guard(scheduler.service_ports["dashboard"], names, any_user, is_open)
+    _GUARDS[scheduler] = guard
+
+    class Intercepted(PathMatches):
         def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
-            if (found := super().match(request)) is None:
-                return None
-            return found if "token" in request.query_arguments or not admits(request) else None
+            found = super().match(request)
+            return found if found is not None and guard.intercepts(request) else None
 
     class TokenHandler(RequestHandler):
         def prepare(self) -> None:
-            if is_token(self.get_query_argument("token", "")):
+            if guard.is_token(self.get_query_argument("token", "")):
                 # Both are relative, since a proxy may have put a prefix before the path.
-                self.set_cookie(cookie, token, path="", httponly=True, samesite="Lax")
+                self.set_cookie(guard.cookie, guard.token, path="", httponly=True, samesite="Lax")
                 self.redirect(f"./{quote(self.request.path.rpartition('/')[2])}")
             else:
                 self.set_status(403)
                 self.set_header("Content-Type", "text/plain")
                 self.finish(_REFUSAL)
 
-    rules: list[Any] = [Rule(NotAdmitted(paths), TokenHandler)]
+    rules: list[Any] = [Rule(Intercepted(paths), TokenHandler)]
     scheduler.http_application.add_handlers(".*", rules)
-
-
-def token_of(scheduler: Scheduler) -> str | None:
-    """Returns the token that opens the scheduler's pages, or None if they are not guarded."""
-    return _TOKENS.get(scheduler)
 
 
 def _is_from_another_site(request: HTTPServerRequest) -> bool:

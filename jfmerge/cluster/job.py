@@ -39,7 +39,7 @@ class Job:
         return self._record.id
 
     def status(self) -> dict[str, Any]:
-        """Returns the job's present record, with the keys of job.json."""
+        """Returns the job's present record, with the keys of job.json, and `outcome` once ok."""
         return next(self._changes(None)).as_dict()
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any
 from jfmerge.errors import JfmergeError
 from jfmerge.pipeline.confinement import Confinement
 from jfmerge.pipeline.ingest import Input
+from jfmerge.pipeline.job_outcome import record_from
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.request import JobRequest
 from jfmerge.pipeline.settings import OPTION_NAMES, SEARCH_OPTION_NAMES, Settings, make_settings
@@ -87,7 +88,7 @@ class Journal:
             try:
                 content = json.loads(path.read_bytes())
                 check_format_version(path, content["format_version"], FORMAT_VERSION)
-                record, saved = JobRecord.from_dict(content["record"]), content["request"]
+                record, saved = record_from(content["record"]), content["request"]
                 yield record, saved and self._submission(record, saved)
             except (JfmergeError, OSError, ValueError, LookupError, TypeError) as error:
                 logger.error("%s cannot be read, so its job is not taken up: %s", path, error)

@@ -14,6 +14,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from distributed import Client, KilledWorker
@@ -26,6 +27,7 @@ from jfmerge.errors import CancelledError, LostWorkerError
 from jfmerge.pipeline.attempt import Attempt
 from jfmerge.pipeline.context import Assignment
 from jfmerge.pipeline.graph import job_graph
+from jfmerge.pipeline.job_outcome import with_outcome
 from jfmerge.pipeline.output.record import JobRecord, write_idle_record
 
 logger = logging.getLogger("distributed.jfmerge")
@@ -299,4 +301,8 @@ class ScheduledJob:
             return record
         self._attempt = None
         attempt.end(error)
-        return attempt.record
+        return self.with_outcome(attempt.record)
+
+    def with_outcome(self, record: JobRecord) -> JobRecord:
+        folder = None if record.output is None else Path(record.output)
+        return with_outcome(record, folder, self.result and self.result.summary)

@@ -406,7 +406,7 @@ class JobSchedulerPlugin(SchedulerPlugin):
                 error = FolderInUseError(f"job {saved.id} has meanwhile run in {record.output}")
                 await self._move_to_ended(job, record.failed_with(error))
             elif job.record.has_ended:
-                await self._move_to_ended(job, job.record)
+                await self._move_to_ended(job, await job.on_disk(job.with_outcome, job.record))
             else:
                 logger.info("Job %s (%r) is taken up again", record.id, record.name)
                 job.least_patience = _RESTART_PATIENCE

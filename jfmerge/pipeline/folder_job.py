@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jfmerge.errors import InputError
+from jfmerge.pipeline.job_outcome import with_outcome
 from jfmerge.pipeline.output.log import log_of_job
 from jfmerge.pipeline.output.names import LOG
 from jfmerge.pipeline.output.record import read_record
@@ -61,7 +62,7 @@ class FolderJob:
         record = read_record(self._folder)
         if self._forgotten and record.state == "queued":
             record = record.interrupted("the scheduler does not know the job; run it again")
-        return record.as_dict()
+        return with_outcome(record, self._folder).as_dict()
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         deadline = time.monotonic() + (inf if timeout is None else timeout)

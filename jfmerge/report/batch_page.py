@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jfmerge.report.batch import COLUMNS, CSV, FIRST_COLUMNS, Column, Row, groups_of
+from jfmerge.report.listing import MAIN_FILES
 from jfmerge.report.notes import is_note
 from jfmerge.report.templating import render
 
@@ -55,7 +56,6 @@ _RANKS = {
     "fit": ("good", "poor", "none"),
 }
 """The words of a column from the best to the worst, which is how it sorts."""
-_MAIN_FILES = re.compile(r"merged(_(form|w)\d.*)?\.mtz|refined\.(pdb|mtz)")
 _MOST_MAIN_FILES = 4
 
 _STYLE_AND_SCRIPT = re.compile(r"<style>(.*?)</style>.*<script>(.*?)</script>", re.DOTALL)
@@ -111,7 +111,7 @@ def _shown(row: Row, columns: Sequence[Column], second_line: Sequence[Column]) -
         *(code.replace("_", " ") for code in codes),
         *(group.replace(" ", "") for group in groups),
     ]
-    main = [name for name in files if _MAIN_FILES.fullmatch(name)]
+    main = [name for name in files if MAIN_FILES.fullmatch(name)]
     # With many wavelengths and forms, the model must not be crowded out.
     refined = [name for name in main if name.startswith("refined")]
     merged = [name for name in main if name not in refined][: _MOST_MAIN_FILES - len(refined)]

@@ -1,6 +1,6 @@
 """Shows jobs and workers: as text, as HTML for the dashboard and Jupyter, and as a progress bar.
 
-A job is given as its record (job.json) and a worker as `Cluster.workers` lists it.
+A job is given as `Job.status` returns it, and a worker as `Cluster.workers` lists it.
 """
 
 import heapq
@@ -16,7 +16,10 @@ from typing import Any
 
 from jfmerge.errors import JfmergeError
 from jfmerge.records.checks import size_text
+from jfmerge.report.job_rows import job_rows, look_of
+from jfmerge.report.listing import distinct_ends
 from jfmerge.report.templating import render
+from jfmerge.report.text import printable
 
 Record = Mapping[str, Any]
 
@@ -25,36 +28,39 @@ Record = Mapping[str, Any]
 _FORCE_TERMINAL = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
-def jobs_text(jobs: Sequence[Record]) -> str:
-    """Returns the table that `jfmerge status` prints."""
-    rows = [
-        [
-            job["id"],
-            job["name"],
-            job["state"],
-            job["stage"] or "-",
-            job["device"] or "-",
-            str(job["priority"]),
-            f"{datetime.fromtimestamp(job['submitted']):%Y-%m-%d %H:%M:%S}",
-            f"{(job['ended'] or time.time()) - job['started']:.1f}" if job["started"] else "-",
-            job["user"] or "-",
-            job["error"] or (f"waiting: {job['waiting']}" if job["waiting"] else ""),
-        ]
-        for job in jobs
-    ]
-    headings = [
-        "job",
-        "name",
-        "state",
-        "stage",
-        "device",
-        "priority",
-        "submitted",
-        "seconds",
-        "user",
-        "",
-    ]
-    return _table(headings, rows) if jobs else "No jobs."
+def jobs_text(jobs: Sequence[Record], others: Sequence[Record] = ()) -> str:
+    """Returns the table that `jfmerge status` prints. `others` may have run in their folders."""
+    inputs = distinct_ends(job["inputs"][0] for job in jobs if job["inputs"])
+    rows = []
+    for row in job_rows(jobs, [*jobs, *others]):
+        job = row.job
+        cells = {
+            "job": job["id"],
+            "name": row.name,
+            "state": job["state"],
+            "verdict": ", ".join(word for word, _ in row.verdicts),
+            "stage": job["stage"],
+            "device": job["device"],
+            "priority": str(job["priority"]),
+            "submitted": f"{datetime.fromtimestamp(job['submitted']):%Y-%m-%d %H:%M:%S}",
+            "seconds": job["started"] and f"{(job['ended'] or time.time()) - job['started']:.1f}",
+            "user": job["user"],
+            "input": job["inputs"] and inputs[job["inputs"][0]] + row.more_inputs,
+            "folder": row.folder,
+        }
+        remark = job["error"] or (job["waiting"] and f"waiting: {job['waiting']}") or row.overtaken
+        rows.append([*(cell or "-" for cell in cells.values()), remark])
+    return _table([*cells, ""], rows) if jobs else "No jobs."
+
+
+def results_text(jobs: Sequence[Record], others: Sequence[Record]) -> str:
+    """Returns what `jfmerge status JOB` prints below its table: each result, and its files."""
+    lines = []
+    for row in job_rows(jobs, [*jobs, *others]):
+        if row.outcome:
+            lines += ["", f"{row.name}: {', '.join(row.figures) or 'ok'}"]
+            lines += [f"  {line}" for line in (*row.sentences, *row.main_paths)]
+    return "".join(f"\n{printable(line)}" for line in lines)
 
 
 def workers_text(workers: Sequence[Record]) -> str:
@@ -89,22 +95,30 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def job_html(job: Record, note: str | None = None) -> str:
     """Returns one job's state and stages as an HTML fragment, with an optional note below."""
-    return render("job.html", job=job, note=note, now=time.time())
+    return render("job.html", row=job_rows([job], [job])[0], note=note, now=time.time())
 
 
 def cluster_html(
     address: str, link: str | None, jobs: Sequence[Record], workers: Sequence[Record]
 ) -> str:
     """Returns a cluster's workers and jobs as an HTML fragment, for Jupyter."""
-    return render("cluster.html", address=address, link=link, **_overview(jobs, workers, 10))
+    overview = _overview(jobs, workers, 10, details=True)
+    return render("cluster.html", address=address, link=link, is_live=False, **overview)
 
 
-def overview_html(jobs: Sequence[Record], workers: Sequence[Record]) -> str:
-    """Returns the workers and jobs for the dashboard, whose page already has the style sheet."""
-    return render("overview.html", **_overview(jobs, workers, 25))
+def overview_html(jobs: Sequence[Record], workers: Sequence[Record], details: bool = True) -> str:
+    """Returns the workers and jobs for the dashboard, whose page already has the style sheet.
+
+    Without `details` it has no job's inputs, folder or outcome.
+    """
+    if not details:
+        jobs = [{**job, "inputs": [], "output": None, "outcome": None} for job in jobs]
+    return render("overview.html", is_live=True, **_overview(jobs, workers, 25, details))
 
 
-def _overview(jobs: Sequence[Record], workers: Sequence[Record], most: int) -> dict[str, Any]:
+def _overview(
+    jobs: Sequence[Record], workers: Sequence[Record], most: int, details: bool
+) -> dict[str, Any]:
     """Returns the variables of overview.html.
 
     It lists every running job, the next `most` in the queue and the last `most` that ended.
@@ -129,12 +143,15 @@ def _overview(jobs: Sequence[Record], workers: Sequence[Record], most: int) -> d
         if row["memory"]
         for wait in row["memory"]["waiting"]
     ]
+    rows = job_rows(shown, jobs)
     return {
-        "jobs": shown,
+        "rows": rows,
+        "details": details,
+        "looks": Counter(look_of(job) for job in ended),
         "counts": Counter(job["state"] for job in jobs),
         "more_queued": max(len(queued) - most, 0),
         "more_ended": max(len(ended) - most, 0),
-        "names": {job["id"]: job["name"] for job in running},
+        "names": {row.job["id"]: row.name for row in rows},
         "memories": memories,
         "waits": sorted(waits, key=lambda wait: -wait["seconds"]),
         "now": time.time(),

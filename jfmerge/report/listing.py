@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePath
+
+MAIN_FILES = re.compile(r"merged(_(form|w)\d.*)?\.mtz|refined\.(pdb|mtz)")
+"""The files with which users go on: each wavelength and crystal form, and the refined model."""
 
 # In the order of their use. The main file of each kind comes before its variants.
 _FILE_ORDER = re.compile(
@@ -34,12 +36,12 @@ def distinct_ends(paths: Iterable[str]) -> dict[str, str]:
 
     The order of the paths does not matter.
     """
-    parts = {path: PurePath(path).parts for path in paths}
+    parts = {path: tuple(path.split("/")) for path in paths}
     ends, length = dict[str, str](), 0
     while len(ends) < len(parts):
         length += 1
         counts = Counter(own[-length:] for own in parts.values())
         for path, own in parts.items():
             if path not in ends and (counts[own[-length:]] == 1 or length >= len(own)):
-                ends[path] = "/".join(own[-length:]) if length < len(own) else path
+                ends[path] = "/".join(own[-length:])
     return ends

@@ -37,7 +37,9 @@ def test_a_job_runs_on_after_its_client_has_gone(cluster, partials, tmp_path):
             submitted.wait(0.1)
     job = cluster.job(submitted.id)
     assert_identical(job.result(), merge(partials, d_min=4))
-    assert job.status() == read_record(tmp_path / "out").as_dict()
+    status = job.status()
+    assert "merged.mtz" in status.pop("outcome")["files"]
+    assert status == read_record(tmp_path / "out").as_dict()
     assert job.status() in cluster.jobs()
     assert "stage: corrections" in job.logs()
 

@@ -22,7 +22,7 @@ from tests.monitoring.watched import fetch
 MADE_BY_USERS = ("Geometry", "Reflections", "Sweep")
 PROTOCOLS = ("__enter__", "__exit__", "__len__", "_repr_html_", "_ipython_display_")
 # Only jfmerge's own modules call the first, and only its own page fetches the second.
-INTERNAL = ("Reflections.reading", "/jfmerge/overview")
+INTERNAL = ("Reflections.reading", "/jfmerge/overview", "/jfmerge.*")
 KEYWORDS = {
     "run": settings.OPTION_NAMES,
     "ingest": settings.INGEST_OPTION_NAMES,

@@ -4,10 +4,19 @@ import dask
 import pytest
 
 from jfmerge.report.jobs import overview_html
-from tests.browser import console_errors
+from tests.browser import (
+    LAPTOP,
+    PAPER,
+    PHONE,
+    console_errors,
+    cut_off,
+    overflow,
+    save_screenshot,
+    set_width,
+)
 from tests.cluster.commands import until
 from tests.helpers import output_of
-from tests.monitoring.watched import MARKUP, bare_scheduler, fetch, screenshot, texts
+from tests.monitoring.watched import MARKUP, bare_scheduler, fetch, texts
 
 
 def test_the_page_follows_jobs_through_a_wait_for_memory(service, browser, partials, tmp_path):
@@ -19,7 +28,7 @@ def test_the_page_follows_jobs_through_a_wait_for_memory(service, browser, parti
     browser.execute_script("window.neverReloaded = true")
 
     def row_of(job):
-        return "".join(row for row in texts(browser, ".jobs tr") if row.startswith(job.id))
+        return "".join(row for row in texts(browser, ".jobs tbody") if job.id in row)
 
     (broken := tmp_path / f"{MARKUP}.mtz").write_text("no reflections")
     cluster.submit(broken, tmp_path / "broken").wait()
@@ -30,14 +39,17 @@ def test_the_page_follows_jobs_through_a_wait_for_memory(service, browser, parti
         queued = cluster.submit(partials, tmp_path / "insulin", priority=7)
         assert all(part in wait for part in (held.id, MARKUP, "job holder"))
         until(lambda: "waits for its turn on a worker\t7" in row_of(queued))
-        assert f"{MARKUP}\trunning" in row_of(held)
+        assert MARKUP in row_of(held).partition("\trunning")[0]
         assert any(MARKUP in error for error in texts(browser, ".jobs .error"))
         share = browser.execute_script(
             "const part = document.querySelector('.bar .reserved');"
             "return part.offsetWidth / part.parentNode.offsetWidth"
         )
         assert share > 0.99
-        screenshot(browser, "dashboard")
+        for width in (PHONE, PAPER, LAPTOP):
+            set_width(browser, width)
+            assert (overflow(browser), cut_off(browser, ".scroll")) == (0, [])
+            save_screenshot(browser, f"dashboard-busy-{width}")
     until(lambda: "\tok\t" in row_of(held) and "\tok\t" in row_of(queued))
     until(lambda: not texts(browser, ".waits"))
 
