@@ -135,4 +135,4 @@ def _path(job: Record) -> str:
 
 
 def _is_main(name: str) -> bool:
-    return name == "report.html" or bool(MAIN_FILES.fullmatch(name))
+    return name in ("report.html", "mask.h5") or bool(MAIN_FILES.fullmatch(name))
