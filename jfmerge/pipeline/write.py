@@ -190,7 +190,9 @@ def _summary(context: Context, merged: Merged) -> Summary:
     elif settings.exports:
         from jfmerge.pipeline.exports import plan_exports
 
-        exports = plan_exports(settings.exports, outcome)
+        # A job without a folder keeps its fulls too, but has nowhere to export them.
+        exported = outcome if context.folder else replace(outcome, unmerged=None)
+        exports = plan_exports(settings.exports, exported)
     summary |= {"exports": exports, "warnings": summary["warnings"] + exports["warnings"]}
     return diagnosed(summary, outcome)
 
