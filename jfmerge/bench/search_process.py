@@ -26,7 +26,8 @@ class SearchProcess:
                 f"{checkout}: no checkout of jfmerge, as it has no jfmerge/__init__.py"
             )
         root = (checkout or Path(__file__).parents[2]).resolve()
-        self._environment = {"JFMERGE_THREADS": str(threads), **os.environ, "PYTHONPATH": str(root)}
+        path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+        self._environment = {"JFMERGE_THREADS": str(threads), **os.environ, "PYTHONPATH": path}
         self._options = {"device": device} if device else {}
         self._process: subprocess.Popen[str] | None = None
 
