@@ -60,7 +60,9 @@ def test_every_kind_of_result_is_read(visit):
     assert result.frames.frame.tolist() == list(range(1, 61))
     mask = result_in("jobs/mask")
     assert (mask.mask == 1).sum() == mask.summary["shadow"]["shadow_pixels"] > 0
-    assert result_in("jobs/mr").placed.spacegroup_hm == "P 41"
+    search = result_in("jobs/mr")
+    assert search.placed.spacegroup_hm == "P 41"
+    assert "Space group P 41, cell" in str(search)
 
 
 def test_a_pass_begins_no_job_for_the_finished_data_set(visit):

@@ -40,18 +40,25 @@ def test_the_notebook_runs_and_its_outputs_show_in_a_browser(browser, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     pieces = [output.data["text/html"] for output in outputs if "data" in output]
-    resumed = read_summary(tmp_path / "notebook-demo" / "lysozyme")["resumed"]
-    assert {"ingest", "frame_scales"} <= set(resumed)
+    first, second = (
+        read_summary(tmp_path / "notebook-demo" / name)["corrections"]["terms"]
+        for name in ("lysozyme", "uncorrected")
+    )
+    assert first and not second
 
     browser.set_window_size(1000, 1000)
     for theme, (paper, ink) in THEMES.items():
         style = f"background: {paper}; color: {ink}"
         show(browser, tmp_path / f"{theme}.html", "<hr>".join(pieces), style)
-        live, result, watched, cluster = texts(browser, ".jfm")
+        live, result, watched, *campaign, cluster = texts(browser, ".jfm")
         assert live.startswith("lysozyme ok")
         assert "CC½" in result
-        assert "Taken from an earlier run: ingest" in watched
-        assert "2 ok" in cluster
+        assert watched.startswith("uncorrected ok")
+        assert len(campaign) == 5
+        assert "7 ok" in cluster
+        *frames, one, two, _, _, _ = texts(browser, ".dataframe tbody tr")
+        assert [row.split()[1] for row in frames] == ["121", *map(str, range(301, 307))]
+        assert {one.split()[0], two.split()[0]} == {"x02", "x05"}, "those with a ligand lead"
         assert "/jfmerge" in cluster
         assert len(texts(browser, ".readings")) == PLOTS
         assert len(texts(browser, ".plot .shaded")) == 4, "the blank frames, in each plot"
@@ -123,6 +130,9 @@ def test_outside_jupyter_watch_draws_a_bar(service, partials, capsys, monkeypatc
     assert re.search(rf"{job.id} +\S+ +ok", printed.out)
     # It came through the scheduler, and not from a folder.
     assert job.result()._repr_html_().count('class="plot"') == PLOTS
+    assert len(job.result().frames) == job.result().summary["sweeps"][0]["frames"]
+    with pytest.raises(jfmerge.InputError, match="only if it has a folder"):
+        job.result().observations  # noqa: B018
 
 
 def test_watch_shows_a_failure_and_leaves_raising_to_result(service, tmp_path, capsys):
