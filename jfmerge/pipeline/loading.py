@@ -80,7 +80,7 @@ def _problem_with_last_job(folder: Path, summary: Summary | None) -> str | None:
 
 
 def _ended_text(job: str, state: str, error: str | None) -> str:
-    return f"job {job} {'failed' if state == 'failed' else f'was {state}'}: {error}"
+    return f"job {job} failed: {error}" if state == "failed" else f"job {job} was {state}"
 
 
 def _earlier_results(summary: Summary | None) -> str:
