@@ -67,6 +67,9 @@ class ShellStatistics:
     anomalous_completeness: float | None
     anomalous_multiplicity: float | None
     anomalous_slope: float | None
+    cc_half_pairs: int
+    cc_anom_pairs: int | None
+    """How many pairs of half sets the two correlations rest on."""
 
 
 class Statistics(NamedTuple):
@@ -200,6 +203,8 @@ def merging_statistics(table: MergedTable, edges: F64 | None = None) -> Statisti
             d_min=spans[n][1],
             observations=int(sums.observations[n]),
             unique=int(sums.unique[n]),
+            cc_half_pairs=int(halves.pairs[n]),
+            cc_anom_pairs=int(differences.pairs[n]),
             **dict(zip(columns, row, strict=True)),
         )
         for n, row in enumerate(np.where(np.isfinite(figures), figures, np.array(None)).tolist())

@@ -15,8 +15,6 @@ from jfmerge.scaling.frames import frame_ranges, sweeps_in_use
 from jfmerge.scaling.outcome import FrameReport, Outcome
 from jfmerge.symmetry.centring import is_broken
 
-_WEAK = 0.6
-_NOISY = 0.03
 _MANY_DROPPED = 0.25
 _MANY_SHADOWED = 0.001
 _STRONG_ABSENCES = 0.3
@@ -38,8 +36,6 @@ _NEEDED_COLUMNS = {
     "intensity": ("profile_intensity", "second kind of intensity"),
 }
 
-_NOT_BLANK = (rejection_codes.KEPT, rejection_codes.ERRATIC_FRAME)
-
 _DROPPED_FRAMES = {
     rejection_codes.BLANK_FRAME: ("blank_frames", "the crystal does not diffract on"),
     rejection_codes.POOR_FRAME: (
@@ -53,13 +49,6 @@ _DROPPED_FRAMES = {
     rejection_codes.LOWERS_CC_HALF: ("lowers_cc_half", "CC1/2 is significantly higher without"),
     rejection_codes.STRAY_CELL: ("stray_cells", "the cell strays from the rest on"),
 }
-
-
-def weak_frames(frames: FrameReport) -> Mask:
-    """Returns a mask of the frames that diffract much more weakly than their neighbours, but are
-    not blank.
-    """
-    return (frames.relative_scale < _WEAK) & np.equal.outer(_NOT_BLANK, frames.rejection).any(0)
 
 
 def merge_notices(outcome: Outcome, sweeps: Sequence[Sweep]) -> Iterator[Notice]:
@@ -174,11 +163,11 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
     for rejection, (code, finding) in _DROPPED_FRAMES.items():
         if (frames.rejection == rejection).any():
             yield Notice(code, f"{finding} {named(frames.rejection == rejection)}: left out")
-    if (weak := weak_frames(frames)).any():
+    if (weak := frames.is_weak).any():
         lowest = frames.relative_scale[weak].min()
         message = f"{named(weak)}: down to {lowest:.2f} of the neighbours' intensity"
         yield Notice("weak_frames", message)
-    if (noisy := (frames.extra_error > _NOISY) & (frames.rejection == rejection_codes.KEPT)).any():
+    if (noisy := frames.is_noisy).any():
         yield Notice("noisy_frames", f"{named(noisy)}: more scatter than the rest, so less weight")
     alone = np.add.reduceat(frames.compared, frame_offsets(sweeps)[:-1]) == 0
     alone &= sweeps_in_use(sweeps, frames.rejection)

@@ -24,6 +24,7 @@ from jfmerge.pipeline.output.names import (
     SUMMARY,
     UNMERGED,
 )
+from jfmerge.pipeline.report_origin import origin_in
 from jfmerge.pipeline.summary import Summary
 from jfmerge.pipeline.tables import (
     DataSets,
@@ -103,7 +104,10 @@ class Result:
     def _repr_html_(self) -> str | None:
         from jfmerge.report.page import result_html
 
-        return result_html(self.summary, self._plotted, self._pictures) if self._plotted else None
+        if self._plotted is None:
+            return None
+        origin = origin_in(self.output, self.summary["job"])
+        return result_html(self.summary, self._plotted, self._pictures, origin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +149,8 @@ class SearchResult:
     def _repr_html_(self) -> str:
         from jfmerge.report.page import search_html
 
-        return search_html(self.summary, self._pictures)
+        origin = origin_in(self.output, self.summary["job"])
+        return search_html(self.summary, self._pictures, origin)
 
 
 AnyResult = Result | MaskResult | SearchResult

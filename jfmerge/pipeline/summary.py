@@ -16,7 +16,7 @@ from jfmerge.merging.free_flags import FREE
 from jfmerge.merging.resolution_limits import ResolutionLimit, ResolutionLimits
 from jfmerge.merging.signal_surface import SIGNAL_LIMIT
 from jfmerge.merging.standards import standards_for
-from jfmerge.pipeline.notices import diagnosis_notices, merge_notices, weak_frames
+from jfmerge.pipeline.notices import diagnosis_notices, merge_notices
 from jfmerge.pipeline.output.names import anisotropic_file, result_name
 from jfmerge.pipeline.wavelength_summary import wavelength_summary
 from jfmerge.records.data_set_names import Names
@@ -249,7 +249,7 @@ def _frames(outcome: Outcome, source: RowSource) -> Summary:
         ]
         for code in np.unique(rejection[rejection != rejection_codes.KEPT]).tolist()
     }
-    weak = [str(found) for found in frame_ranges(source.sweeps, weak_frames(outcome.frames))]
+    weak = [str(found) for found in frame_ranges(source.sweeps, outcome.frames.is_weak)]
     return {"dropped": dropped, "weak": weak, "lower_cc_half": _poor_parts(outcome, source)}
 
 

@@ -56,6 +56,16 @@ def ranges(result):
         yield shell, mtz.filtered((d >= shell["d_min"]) & (d < shell["d_max"]))
 
 
+def test_the_pairs_behind_the_correlations_are_counted(result):
+    for shell, mtz in ranges(result):
+        hkl, is_plus = mtz.make_miller_array(), mtz_columns(mtz)["M/ISYM"] % 2
+        unique, row = np.unique(hkl, axis=0, return_inverse=True)
+        plus, minus = (np.bincount(row, mate) for mate in (is_plus, 1 - is_plus))
+        acentric = ~mtz.spacegroup.operations().centric_flag_array(unique)
+        assert shell["cc_half_pairs"] == (plus + minus > 1).sum()
+        assert shell["cc_anom_pairs"] == (acentric & (plus > 1) & (minus > 1)).sum()
+
+
 def test_gemmi_reproduces_the_counts_and_r_factors(result):
     for shell, mtz in ranges(result):
         found = gemmi_statistics(mtz)

@@ -227,7 +227,7 @@ def test_figures_from_few_pairs_and_those_not_measured_are_marked(job, browser, 
 def test_in_a_notebook_two_results_zoom_apart_and_link_from_its_folder(job, browser, monkeypatch):
     assert origin_in(job.output, job.summary["job"]).links_from is None
     monkeypatch.chdir(job.output.parent)
-    cell = result_html(job.summary, job._plotted, origin=origin_in(job.output, job.summary["job"]))
+    cell = job._repr_html_()
     show(browser, job.output.with_name("notebook.html"), 2 * cell)
     assert linked_files(browser) == {*outputs_in(job.output), job.output / "report.html"}
     drag(browser, ".wide .area", 0.2, 0.4, "mouse")
