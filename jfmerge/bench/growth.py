@@ -2,9 +2,7 @@
 its time falls with workers.
 """
 
-import multiprocessing
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +16,7 @@ from jfmerge.compute.device import DeviceName
 from jfmerge.compute.hardware import get_device
 from jfmerge.compute.threads import available_cores
 from jfmerge.pipeline.attempt import run_here
+from jfmerge.pipeline.interrupts import process_pool
 from jfmerge.pipeline.request import JobRequest, make_request
 from jfmerge.records.checks import check_choice
 from jfmerge.records.reflections import Reflections
@@ -140,7 +139,7 @@ def _simulated(sweeps: Sequence[SimulationSettings]) -> list[Reflections]:
     processes = min(available_cores(), len(sweeps) // _SWEEPS_PER_PROCESS)
     if processes < 2:
         return list(map(_reflections, sweeps))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    with process_pool(processes) as pool:
         return list(pool.map(_reflections, sweeps))
 
 

@@ -5,15 +5,16 @@ It is run by its path, with any version of jfmerge, and so uses nothing but `jfm
 
 import json
 import os
+import signal
 import sys
 import time
 from typing import Any
 
-import jfmerge
-
 
 def search(data: str, models: list[str], output: str, options: dict[str, Any]) -> dict[str, Any]:
     """Returns what the search says of its result, and the seconds that the job took."""
+    import jfmerge
+
     if hasattr(jfmerge, "refine"):
         options = options | {"refine": False}
     start = time.perf_counter()
@@ -29,6 +30,8 @@ def search(data: str, models: list[str], output: str, options: dict[str, Any]) -
 
 
 if __name__ == "__main__":
+    # Ctrl-C reaches this process too, and the benchmark says all that there is to say.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Whatever the search prints must not mix with the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

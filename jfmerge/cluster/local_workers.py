@@ -55,11 +55,16 @@ _LONGEST_PAUSE = 600
 # Names must differ, but two containers can have the same host name and process number.
 _COMMAND = os.urandom(3).hex()
 _PRELOAD = """
-import logging, signal
+import logging, signal, sys
 # Ctrl-C reaches the whole process group, but it is for the launcher to close the workers.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 # A worker that ends in good order races with its own stop queue, and Dask logs a traceback.
 logging.getLogger("distributed.nanny").addFilter(lambda record: record.funcName != "watch_stop_q")
+# If it is closed during a task, as after a second Ctrl-C, that task's client outlives its loop.
+def hook(lost, usual=sys.unraisablehook):
+    if getattr(lost.object, "__qualname__", "") != "Client.__del__":
+        usual(lost)
+sys.unraisablehook = hook
 """
 # Without a dashboard nobody reads Dask's measurements of itself, and they cost CPU time.
 _UNWATCHED = {
