@@ -16,8 +16,10 @@ from tests.interface.surface import commands
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
+# In this order, since the last two use the files of the first one's demo.
+GUIDES = ["one_crystal", "many_crystals", "campaign", "cluster"]
 # Of gemmi, NVRTC, pip and sbatch.
 OTHER_PROGRAMS_FLAGS = {"--depo", "--fmad", "--no-deps", "--gres"}
 # Only a guard against a hang: a first run compiles every kernel.
@@ -54,18 +56,18 @@ def printed_by_shell(script, folder):
     return log.read_text(encoding="utf-8")
 
 
-def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
-    page = PAGES[ROOT / "docs" / "tutorial.md"]
+def test_the_guides_run_and_show_what_they_say(tmp_path):
+    page = "".join(PAGES[ROOT / "docs" / "guides" / f"{name}.md"] for name in GUIDES)
     printed = printed_by_shell(fenced(page, "sh"), tmp_path)
     assert [line for line in fenced(page, "text").splitlines() if line not in printed] == []
-    named = re.findall(r"`(\w+/[\w/]+\.\w+)`", page)
+    named = re.findall(r"`(?!workflows/)(\w+/[\w/]+\.\w+)`", page)
     assert len(named) > 5
     assert [name for name in named if not (tmp_path / name).is_file()] == []
     assert_demo_is_right(tmp_path / "demo", printed)
 
-    plain, masked, placed, final, native, twin = (
+    plain, masked, placed, final, wedges, *soaks = (
         read_summary(tmp_path / name)
-        for name in ("plain", "masked", "placed", "final", "results/native", "results/twin")
+        for name in ("plain", "masked", "placed", "final", "wedges", "results/x1", "results/x2")
     )
     assert plain["error_model"]["isa"] == pytest.approx(30, abs=2)
     assert plain["dropped"]["lost_in_shadow"] == pytest.approx(2300, rel=0.1)
@@ -76,7 +78,11 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
     assert placed["mr"]["space_group"] == "P 43 21 2"
     assert "Dask worker" in final["hardware"]
     assert (tmp_path / "final" / "deposition.cif").is_file()
-    assert [each["diagnoses"]["twinning"]["found"] for each in (native, twin)] == [False, True]
+    assert [form["sweeps"] for form in wedges["crystal_forms"]] == [[1, 2], [3]]
+    for soak in soaks:
+        assert soak["refinement"]["in_model_frame"]
+        assert soak["refinement"]["free_set"]["from"] == "reference"
+        assert soak["blobs"] == []
 
 
 def anchors(text):
@@ -86,14 +92,16 @@ def anchors(text):
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     broken = []
-    for page, text in PAGES.items():
+    others = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+    texts = PAGES | {path: path.read_text(encoding="utf-8") for path in others}
+    for page, text in texts.items():
         for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([^)\s]*)\)", text):
             target = (page.parent / name).resolve() if name else page
-            if not target.exists() or (anchor and anchor not in anchors(PAGES[target])):
+            if not target.exists() or (anchor and anchor not in anchors(texts[target])):
                 broken.append(f"{page.name}: {name}#{anchor}")
     assert broken == []
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"(docs/{page.name})" not in PAGES[readme]] == []
+    assert [page for page in pages if f"({page.relative_to(ROOT)})" not in PAGES[readme]] == []
 
 
 def flags_in(text):
@@ -116,10 +124,15 @@ def assert_flags(text, real):
 def test_the_options_page_has_every_command_and_flag_and_no_other():
     page, real = PAGES[ROOT / "docs" / "options.md"], dict(commands())
     assert_flags(page, [own for command in real.values() for own in spellings(command)])
-    _, listed, of_run, of_others, *_ = page.split("\n## ")
-    named = re.findall(r"`(?:jfmerge )?([a-z]+(?: [a-z]+)?)[ `]", re.sub(r" \| .*", "", listed))
+    _, listed, of_run, of_others, of_benches, *_ = page.split("\n## ")
+    first_cells = "\n".join(re.findall(r"^\| (.*?) \|", listed + of_benches, re.MULTILINE))
+    named = re.findall(r"`(?:jfmerge )?([a-z]+(?: [a-z]+)?)[ `]", first_cells)
     assert {"jfmerge", *(f"jfmerge {name}" for name in named)} == real.keys()
     rows = dict(re.findall(r"^\| `(.*?)` \| (.*)", of_others, re.MULTILINE))
+    for name, row in re.findall(r"^\| `([a-z ]*[a-z]).*?` \| (.*)", of_benches, re.MULTILINE):
+        # The sentence above the table gives these two.
+        rows[name] = row + " --json" * (name != "bench limits")
+        rows[name] += " --device" * (name not in {"bench read", "bench symmetry"})
     like_run = {"run", "submit", "mask", "mr", "refine"}
     assert_flags(
         f"--output {of_run}", [o for n in like_run for o in spellings(real[f"jfmerge {n}"])]

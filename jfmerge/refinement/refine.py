@@ -1,5 +1,5 @@
 """A whole refinement: rigid bodies, the test for a twin, and cycles of restrained refinement with
-waters. docs/refinement_methods.md describes it.
+waters. docs/methods/refinement.md describes it.
 """
 
 from collections.abc import Callable, Sequence

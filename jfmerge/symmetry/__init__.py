@@ -7,6 +7,6 @@ uses `laue` for the Laue group, `screws` for the screw axes, and `ambiguity`, `a
 and the signs of a `centre`, and returns the `evidence`. `indexing` chooses
 the axes that a job starts on, `centring` finds a cell that is too large, and `duplicates` finds
 sweeps that were given twice, from their `weak_pairs`. `crystal`, `lattice`, `holohedry` and
-`indices` hold the arithmetic of cells, axes, rotations and Miller indices. docs/symmetry.md
-describes the method.
+`indices` hold the arithmetic of cells, axes, rotations and Miller indices.
+docs/methods/symmetry.md describes the method.
 """

@@ -1,4 +1,4 @@
-"""What `jfmerge demo` must find. On the CPU the tutorial runs it."""
+"""What `jfmerge demo` must find. On the CPU the first guide runs it."""
 
 import re
 
