@@ -117,7 +117,7 @@ def _left_out_notices(
 
     if len(forms) > 1:
         one_cell = all(each["correlation"] is not None for each in (*forms[1:], *strays))
-        advice = "; --crystal-forms one would merge them together" * one_cell
+        advice = "; --crystal-forms one would merge those that do not lower CC1/2" * one_cell
         yield Notice(
             "several_crystal_forms",
             f"the sweeps are of {len(forms)} crystal forms: "
@@ -140,7 +140,11 @@ def _form_notices(outcome: Outcome, source: RowSource) -> Iterator[Notice]:
         yield Notice("mixed_crystal_forms", f"different crystal forms are merged together: {apart}")
     elif (scatter := r_iso(clustering.scatter)) > _NON_ISOMORPHOUS and not dynamical:
         message = f"the sweeps differ from each other by an R_iso of {scatter:.0%} or more"
-        yield Notice("non_isomorphous", f"{message}, but fall into no distinct crystal forms")
+        if len(clustering.parts) == 1:
+            message += ", but fall into no distinct crystal forms"
+        else:
+            message += ", counting those of another crystal form that were left out"
+        yield Notice("non_isomorphous", message)
     unknown = np.flatnonzero(used & np.isnan(clustering.with_the_others)) + 1
     if len(unknown) and used.sum() > 1:
         message = "too few reflections in common with the others to test the crystal form"
