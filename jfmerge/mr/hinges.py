@@ -7,6 +7,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 from jfmerge.mr import likelihood
+from jfmerge.mr.candidates import MAX_CLASHES
 from jfmerge.mr.chain_fit import Inspection
 from jfmerge.mr.contents import Contents, Form
 from jfmerge.mr.context import SearchContext, TaskRunner, search_task
@@ -24,7 +25,6 @@ from jfmerge.mr.rotation import HINGE_ANGLE, grid_step
 from jfmerge.mr.rounds import Rounds
 from jfmerge.mr.scorer import poses_of, rotations_of
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
-from jfmerge.mr.translation import MAX_CLASHES
 from jfmerge.records.arrays import F64, I64
 
 # A domain has some thousand places near its hinge, not a billion, so chance reaches far less.

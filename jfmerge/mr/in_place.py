@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gemmi
 import numpy as np
 
+from jfmerge.mr.candidates import Candidates, refine_candidates
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.levels import SEARCH_LEVELS
 from jfmerge.mr.molecule import Molecule
@@ -20,7 +21,6 @@ from jfmerge.mr.placement import (
 from jfmerge.mr.rotation import orientations_of
 from jfmerge.mr.scorer import poses_of
 from jfmerge.mr.solutions import RIVAL_LLG_GAP, PartialSolution
-from jfmerge.mr.translation import Candidates, refine_candidates
 from jfmerge.records.arrays import F64
 from jfmerge.records.search import Body
 from jfmerge.records.space_groups import distinct_indexings

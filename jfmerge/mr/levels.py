@@ -11,11 +11,11 @@ from math import pi
 
 import numpy as np
 
+from jfmerge.mr.candidates import translation_work
 from jfmerge.mr.context import expected_rmsd
 from jfmerge.mr.likelihood import MAX_EXPLAINED, expected_gain
 from jfmerge.mr.rotation import STRONGEST
 from jfmerge.mr.solutions import PartialSolution, Problem, TrialPlacement
-from jfmerge.mr.translation import translation_work
 from jfmerge.records.arrays import F64
 
 _MIN_REFLECTIONS = 400

@@ -110,6 +110,17 @@ def sigma_a(inverse_d2: F64, share: float, rmsd: float | F64) -> F64:
     return np.sqrt(share * _solvent(inverse_d2)) * np.exp(fall)
 
 
+def copies_on(device: Device, shares: F64, rmsd: F64) -> F64:
+    """Returns copies' shares of the scattering and errors in Å, as `sigma_of_copy` reads them."""
+    return device.upload(np.array([np.sqrt(shares), rmsd**2]).T)
+
+
+def sigma_of_copy(reflections: Reflections, h: int, copies: F64, n: int) -> float:
+    """For kernels: returns `sigma_a` of copy n, times the weight of reflection h."""
+    fall = FALL * reflections.inverse_d2[h]
+    return copies[2 * n] * reflections.sigma_a[h] * exp(copies[2 * n + 1] * fall)
+
+
 class ExpectedGain(NamedTuple):
     """The expected LLG of a correct placement (McCoy et al., PNAS 114 (2017) 3637)."""
 
@@ -218,15 +229,14 @@ def _tabulate(
     unexplained: F64,
     gradient: F32,
 ) -> tuple[float, float, float, float]:
-    """`copies` has σA at zero angle and the squared error of each copy, the new one last."""
-    last, fall = copies.size // 2 - 1, FALL * reflections.inverse_d2[h]
-    re, im, variance = 0.0, 0.0, 1.0
+    """The last of the `copies` is the new one."""
+    re, im, variance, last = 0.0, 0.0, 1.0, copies.size // 2 - 1
     for n in range(last):
-        sigma = copies[2 * n] * reflections.sigma_a[h] * exp(copies[2 * n + 1] * fall)
+        sigma = sigma_of_copy(reflections, h, copies, n)
         re += sigma * parts[2 * (n * unit.size + h)]
         im += sigma * parts[2 * (n * unit.size + h) + 1]
         variance -= sigma * sigma
-    own = copies[2 * last] * reflections.sigma_a[h] * exp(copies[2 * last + 1] * fall)
+    own = sigma_of_copy(reflections, h, copies, last)
     weight = own * unit[h]
     explains = own * own if weight != 0 else 0.0
     llg, slope, by_variance = rice(reflections, h, re, im, variance)
@@ -256,7 +266,7 @@ def make_background(
     count = len(unit)
     columns, gradient = (device.empty(n * count, np.float32) for n in (_COLUMNS, 2))
     unexplained = device.empty(count, np.float64)
-    copies = device.upload(np.array([np.sqrt(shares), rmsd**2]).T)
+    copies = copies_on(device, shares, rmsd)
     constant, llg, signal, moment = _tabulate(
         device.one_group(count), reflections, parts, copies, unit, columns, unexplained, gradient
     )[:, 0].tolist()

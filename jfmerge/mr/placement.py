@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jfmerge.mr.candidates import MAX_CLASHES, Candidates, search_translations
 from jfmerge.mr.contents import Contents
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.equivalence import distinct_solutions
@@ -23,7 +24,6 @@ from jfmerge.mr.solutions import (
     TrialPlacement,
     is_significant,
 )
-from jfmerge.mr.translation import MAX_CLASHES, Candidates, search_translations
 from jfmerge.records.arrays import F64
 
 _FEWEST_ORIENTATIONS = 8

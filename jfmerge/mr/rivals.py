@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from jfmerge.mr.candidates import MAX_CLASHES, search_translations
 from jfmerge.mr.data import other_groups
 from jfmerge.mr.equivalence import are_same, is_part_of, shared_copies
 from jfmerge.mr.levels import SEARCH_LEVELS
@@ -27,7 +28,6 @@ from jfmerge.mr.solutions import (
     RIVAL_LLG_GAP,
     PartialSolution,
 )
-from jfmerge.mr.translation import MAX_CLASHES, search_translations
 
 _MOST_FOLLOWED, _MOST_ORIENTATIONS = 5, 4
 # A half-right position has up to two thirds of the LLG, and one on a symmetry axis can have as much

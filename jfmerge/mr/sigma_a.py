@@ -7,7 +7,7 @@ from scipy.optimize import lsq_linear
 
 from jfmerge.compute.device import Device
 from jfmerge.compute.kernel import ItemKernel
-from jfmerge.mr.likelihood import FALL, MAX_EXPLAINED, Reflections, rice
+from jfmerge.mr.likelihood import FALL, MAX_EXPLAINED, Reflections, copies_on, rice, sigma_of_copy
 from jfmerge.records.arrays import F64
 
 _RMSD_RANGE = (0.2, 2.5)
@@ -22,11 +22,10 @@ _FIRST_ROWS = 3
 
 @ItemKernel
 def _score(h: int, reflections: Reflections, parts: F64, copies: F64, out: F64) -> None:
-    """`copies` has σA at zero angle and the squared error of each copy."""
     count, fall = reflections.amplitude.size, FALL * reflections.inverse_d2[h]
     re, im, variance = 0.0, 0.0, 1.0
     for n in range(copies.size // 2):
-        sigma = copies[2 * n] * reflections.sigma_a[h] * exp(copies[2 * n + 1] * fall)
+        sigma = sigma_of_copy(reflections, h, copies, n)
         re += sigma * parts[2 * (n * count + h)]
         im += sigma * parts[2 * (n * count + h) + 1]
         variance -= sigma * sigma
@@ -55,7 +54,7 @@ def llg_of_copies(
     """
     count = len(reflections.amplitude)
     out = device.empty((_FIRST_ROWS + len(rmsd)) * count, np.float64)
-    copies = device.upload(np.array([np.sqrt(shares), rmsd**2]).T)
+    copies = copies_on(device, shares, rmsd)
     _score(device, count, reflections, parts, copies, out)
     rows = out.reshape(-1, count)
     sums = device.download(rows.dot(rows.T))

@@ -5,6 +5,7 @@ in which later copies may bear them out, and they are morphed.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from jfmerge.mr.candidates import MAX_CLASHES
 from jfmerge.mr.equivalence import are_same_solution
 from jfmerge.mr.levels import SEARCH_LEVELS
 from jfmerge.mr.morphing import FOLDS, cross_validated, morph, morphing_work
@@ -20,7 +21,6 @@ from jfmerge.mr.solutions import (
     TrialPlacement,
     matches_earlier_copies,
 )
-from jfmerge.mr.translation import MAX_CLASHES
 
 CONFIRMING_GAIN = 60.0
 """The gain in the free LLG that confirms a placement."""

@@ -9,5 +9,5 @@ def test_the_hit_leads_though_every_crystal_has_a_stronger_buffer_molecule(tmp_p
     assert (found["leading"], hit["occupancy"]) == (1, 0.5)
     assert hit["distance"] < 1.5
     assert all(row["r_free"] < 0.3 for row in others)
-    assert (tmp_path / "results" / "index.html").read_text().count(" recurring</summary>") == 4
+    assert (tmp_path / "results" / "index.html").read_text().count(" recurring</span>") == 4
     assert "1 of the first 1 have a ligand" in campaign_text(found)

@@ -95,7 +95,9 @@ def test_a_clusters_workers_do_not_get_it(tmp_path):
     with subprocess.Popen("cat", stdin=subprocess.PIPE) as child:
         try:
             ctrl_c()
-            threading.Event().wait()
+            # An endless wait would miss a signal that comes just as it begins.
+            while True:
+                time.sleep(0.05)
         finally:
             child.stdin.close()
             print(child.wait())

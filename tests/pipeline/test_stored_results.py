@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,7 +54,7 @@ def test_a_result_is_read_from_the_store_and_the_summary(result, output):
     found = read_result(output, result.summary["job"])
     assert_identical(found, result)
     assert (found.summary, found.merged.cell) == (result.summary, result.merged.cell)
-    assert found._repr_html_() == result._repr_html_()
+    assert found._repr_html_() == result._repr_html_().replace(str(result.output), str(output))
 
 
 def test_a_result_outlasts_a_later_failure_but_not_a_later_result(result, output):
@@ -103,11 +104,17 @@ def test_a_store_behind_a_link_is_copied_and_not_changed(result, output, tmp_pat
     assert (elsewhere / "input-0" / "h" / "c.0").stat().st_nlink == 1
 
 
-def test_each_result_is_synced_once_before_the_summary_appears(partials, tmp_path, monkeypatch):
+def test_each_result_is_synced_once_before_the_summary_appears(
+    partials, tmp_path, monkeypatch, request
+):
     def fsync(descriptor, usual=os.fsync):
         usual(descriptor)
         if not (tmp_path / "out" / "summary.json").exists():
             synced[os.fstat(descriptor).st_ino] += 1
+            # While it is open, no later file can get the number of one that has been replaced.
+            request.addfinalizer(
+                partial(os.close, os.open(f"/proc/self/fd/{descriptor}", os.O_PATH))
+            )
 
     synced = Counter()
     monkeypatch.setattr(os, "fsync", fsync)
