@@ -9,5 +9,5 @@ test and `rigid_body` refinement. `likelihood` has the log-likelihood gain (LLG)
 and `data` prepare the inputs; `assembly` and `phasing` make the placed model and its maps.
 
 A body is a model, or a domain of one, that moves rigidly. A copy is one placement of a body in the
-asymmetric unit. docs/search.md describes the method.
+asymmetric unit. docs/methods/search.md describes the method.
 """
