@@ -18,6 +18,7 @@ from jfmerge.pipeline.ingest import (
     write_store,
 )
 from jfmerge.pipeline.loading import load_result
+from jfmerge.pipeline.output.manifest import last_results_job
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.output.without_job import staged_store
 from jfmerge.pipeline.request import (
@@ -180,4 +181,8 @@ def _after_interrupt(record: JobRecord | None, output: Path) -> str:
         return f"the job had finished, and its results are in {output}"
     if record is not None and not record.has_ended:
         return f"`jfmerge status {output}` tells what became of job {record.id}"
-    return "earlier results are as they were"
+    return (
+        "earlier results are as they were"
+        if last_results_job(output)
+        else "no results were written"
+    )

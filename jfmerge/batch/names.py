@@ -16,17 +16,11 @@ from jfmerge.batch.finder import STATE_FOLDER, FoundDataSet, Location
 from jfmerge.batch.results import owning_record
 from jfmerge.batch.state_file import StoredState
 from jfmerge.pipeline.output.record import as_utf8
+from jfmerge.records.path_names import is_common
 from jfmerge.report.batch import CSV, FULL_PAGE, PAGE
 
 _MAX_NAME_BYTES = 200
 _SUFFIXES = re.compile(r"(?<=.)\.(mtz|cif|ent)(\.(gz|bz2|xz))?$", re.IGNORECASE)
-# Names of programs and of their steps, which the next crystal's folder will have too.
-_COMMON = re.compile(
-    r"(xds(app|gui|me)?|xscale|dials|xia2(.(dials|3dii?|multiplex))?|i?mosflm|aimless|autoproc"
-    r"|fast.?dp|edna(.?proc)?|hkl[23]000|datafiles|data|proc(ess(ed|ing)?)?|integrated?|scaled?"
-    r"|out(put)?|results?|run|sweep)[-_.]?\d*",
-    re.IGNORECASE,
-)
 
 
 def label_of(location: Location, root: Path) -> str:
@@ -70,7 +64,7 @@ class FolderNames:
         with_root = _portable([self._root.name or "root", *parts])
         # If the state was removed, results may be there under a name that would not be given now.
         yield from (x for x in (*ends, with_root) if _holds(self._output / x, location))
-        if self._own_names[parts[-1].casefold()] <= 1 and not _COMMON.fullmatch(parts[-1]):
+        if self._own_names[parts[-1].casefold()] <= 1 and not is_common(parts[-1]):
             yield ends[-1]
         yield ends[0]
         if location.relative.parts or location.is_shared:

@@ -26,6 +26,7 @@ from jfmerge.errors import (
     error_of,
 )
 from jfmerge.pipeline.confinement import Confinement
+from jfmerge.pipeline.interrupts import interrupts_restored
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.request import JobRequest
 from jfmerge.pipeline.settings import Placement, make_settings
@@ -257,7 +258,7 @@ class _LocalRunner:
             self._on_stage()
 
         try:
-            with open_runner(request.settings.placement) as run:
+            with interrupts_restored(), open_runner(request.settings.placement) as run:
                 run(request, on_change)
         except Exception as error:
             record = record.failed_with(error)

@@ -20,6 +20,7 @@ from jfmerge.batch.state_file import (
     GONE,
     OK,
     Entry,
+    JobOutcome,
     StateFolder,
     StoredState,
     as_json,
@@ -27,10 +28,12 @@ from jfmerge.batch.state_file import (
     readers_from,
 )
 from jfmerge.formats.files import written_to
+from jfmerge.records.path_names import distinct_ends
 from jfmerge.report.batch import COLUMNS, CSV, FIRST_COLUMNS, FULL_PAGE, PAGE, batch_csv
-from jfmerge.report.batch_page import batch_page, first_release_page
+from jfmerge.report.batch_page import batch_page
 from jfmerge.report.campaign import find_hits
-from jfmerge.report.listing import distinct_ends, natural_key
+from jfmerge.report.listing import natural_key
+from jfmerge.report.verdicts import LOOKS
 from jfmerge.store.files import bytes_of, keep_numbered
 from jfmerge.store.permissions import OPEN, Readers, common_readers, readers_of, readers_of_one
 
@@ -38,14 +41,16 @@ FORMAT_VERSION = 1
 _TIME_OF_PAGE = re.compile(rb"^As of [-\d]+ [:\d]+ [-+\w]*\.", re.MULTILINE)
 # With thousands of rows the page takes a second, and must not become the pass's main work.
 _PAUSE_FACTOR = 10
-_FITS = ("good", "poor", "none", None)
+_FITS = (*LOOKS["fit"], None)
+_SECONDS_TO_WRITE = 5
 
 
 def row_of(folder: str, entry: Entry) -> dict[str, Any]:
     """Returns an entry's row. It has figures only while they belong to the current files and
     options.
     """
-    outcome = entry.outcome
+    # A refusal keeps the earlier outcome, for the case that the problem goes.
+    outcome = entry.outcome if entry.refused is None else JobOutcome(ended=entry.refused)
     values = (outcome.figures if entry.state == OK else {}) | {
         "name": entry.name,
         "label": entry.label or entry.name,
@@ -103,16 +108,15 @@ class Overview:
         return revision > self._shown and time.monotonic() >= self._rest_until
 
     def adopt(self, state: StoredState) -> None:
-        """Recognises the pages of the first release, which kept no hashes, by rendering them."""
+        """Recognises the files of the first release, which kept no hashes."""
         if self._list.exists():
             return
-        title, items = self._output.name, _by_name(state)
-        rows, first_rows = rows_of(items), [row_of(*item) for item in items]
+        items = _by_name(state)
+        tables = batch_csv(rows_of(items)), batch_csv([row_of(*x) for x in items], FIRST_COLUMNS)
         with written_to(self._output / PAGE):
-            there = (bytes_of(self._output / PAGE) or b"").decode(errors="replace")
-        pages = [batch_page(title, rows), first_release_page(title, first_rows, there) or ""]
-        texts = {CSV: [batch_csv(rows), batch_csv(first_rows, FIRST_COLUMNS)], PAGE: pages}
-        self._save_list({x: [_digest(encoded(y)) for y in texts[x] if y] for x in texts}, {})
+            page = _unedited_page(self._output / PAGE)
+        own = {CSV: [_digest(encoded(x)) for x in tables], PAGE: [_digest(page)] if page else []}
+        self._save_list(own, {})
 
     def write(self, state: StoredState) -> None:
         start, pages = time.monotonic(), self._pages(state)
@@ -200,6 +204,17 @@ class Overview:
 
 def _by_name(state: StoredState) -> list[tuple[str, Entry]]:
     return sorted(state.entries.items(), key=lambda item: item[1].name)
+
+
+def _unedited_page(path: Path) -> bytes | None:
+    """Returns the page if its file was last written at the time that the page itself gives."""
+    if not (page := bytes_of(path)) or not (stated := _TIME_OF_PAGE.search(page)):
+        return None
+    written = path.stat().st_mtime
+    # A file's time comes from a coarser clock, and may lag by a moment.
+    moments = (time.localtime(written - ago) for ago in range(-1, _SECONDS_TO_WRITE))
+    lines = (time.strftime("As of %Y-%m-%d %H:%M:%S %Z.", moment) for moment in moments)
+    return page if stated[0].decode() in lines else None
 
 
 def _digest(content: bytes) -> str:

@@ -13,10 +13,13 @@ from typing import Any
 
 from jfmerge.batch.file_cache import hash_of
 from jfmerge.batch.finder import FoundDataSet
+from jfmerge.batch.permissions import last_change
 from jfmerge.batch.state_file import OK, Entry, JobOutcome
 from jfmerge.errors import InputError, JfmergeError, ResourceError
-from jfmerge.pipeline.output.manifest import results_in
-from jfmerge.pipeline.output.names import CACHE, LOG, MANIFEST, RECORD, STORE, SUMMARY
+from jfmerge.pipeline.output.folder import hold
+from jfmerge.pipeline.output.manifest import read_manifest, results_in, writer_of
+from jfmerge.pipeline.output.names import CACHE, LOCK, LOG, MANIFEST, RECORD, REPORT, STORE, SUMMARY
+from jfmerge.pipeline.output.old_report import REFUSED, is_refused, rewrite_report
 from jfmerge.pipeline.output.record import JobRecord, as_utf8, read_record
 from jfmerge.pipeline.output.record_file import own_record
 from jfmerge.report.batch import figures_of
@@ -68,6 +71,8 @@ def restore(entry: Entry, results: CheckedResults, folder: Path) -> None:
     """Sets the entry to `ok` with the results that were found."""
     entry.reset(OK)
     outcome = entry.outcome
+    if results.stamp != outcome.stamp:
+        mark_report(entry, folder, is_old=False)
     # Earlier versions kept fewer figures, and linked fewer files.
     is_outdated = "other_space_groups" not in outcome.figures
     if is_outdated and (summary := _summary(folder, outcome.job)):
@@ -75,6 +80,23 @@ def restore(entry: Entry, results: CheckedResults, folder: Path) -> None:
     if is_outdated or results.stamp != outcome.stamp or not outcome.files:
         outcome.files = _linked(folder, results.files)
     outcome.checked, outcome.stamp = results.files, results.stamp if results.is_complete else ""
+
+
+def mark_report(entry: Entry, folder: Path, *, is_old: bool) -> None:
+    """Adds the notice that a pass has refused the data set to its report, or takes it off again.
+
+    The report stays as it is if someone else wrote or changed it, or if a job holds the folder.
+    """
+    path, job = folder / REPORT, entry.outcome.job
+    with suppress(OSError, JfmergeError):
+        if folder.is_symlink() or (page := bytes_of(path)) is None or is_refused(page) == is_old:
+            return
+        with hold(folder / LOCK, folder):
+            if (writer := writer_of(path, read_manifest(folder))) and writer.job == job:
+                was_closed = entry.closed_files.get(REPORT, 0) == last_change(path)
+                rewrite_report(path, REFUSED if is_old else None, folder / ".jfmerge-partial")
+                if was_closed:
+                    entry.closed_files[REPORT] = last_change(path) or 0
 
 
 def outcome_of(

@@ -20,7 +20,7 @@ from jfmerge.batch.permissions import (
     still_closed,
     trial_folder,
 )
-from jfmerge.batch.results import CheckedResults, check_results, restore
+from jfmerge.batch.results import CheckedResults, check_results, mark_report, restore
 from jfmerge.batch.state_file import (
     FAILED,
     GONE,
@@ -106,6 +106,7 @@ class Review:
             if not set(entry.inputs).isdisjoint(self._finder.other_files.get(key, ())):
                 entry.reset(GONE)
                 entry.error = "its inputs were replaced by files that cannot be merged"
+                mark_report(entry, folder, is_old=True)
             elif results.has_merge:
                 restore(entry, results, folder)
             else:

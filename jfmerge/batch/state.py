@@ -18,6 +18,7 @@ from jfmerge.batch.results import (
     check_results,
     files_kept,
     keep_folder,
+    mark_report,
     occupant_of,
     outcome_of,
     record_in,
@@ -161,6 +162,7 @@ class BatchState:
             entry.update_from(found)
             if found.problem:
                 entry.refuse(found)
+                mark_report(entry, self._output / entry.name, is_old=True)
                 entry.revision = state.revision
                 return row_of(found.key, entry)
             if entry.outcome.is_of(found, content_hash):
@@ -297,7 +299,7 @@ class BatchState:
             slot=slot, content_hash=content_hash, linked=found.linked, job_before=before
         )
         entry.outcome, entry.own_job = JobOutcome(), record.id if record else entry.own_job
-        entry.state, entry.tried = RUNNING, time.time()
+        entry.state, entry.tried, entry.refused = RUNNING, time.time(), None
         if entry.closed:
             entry.closed.since = 0
         return ClaimedJob(

@@ -108,6 +108,8 @@ class Entry:
     error: str | None = None
     claim: Claim | None = None
     outcome: JobOutcome = field(default_factory=JobOutcome)
+    refused: float | None = None
+    """When a pass refused the data set as it is now."""
     revision: int = 0
     """The state's revision when a pass last ended its job."""
 
@@ -171,14 +173,14 @@ class Entry:
 
     def reset(self, state: str) -> None:
         self.state, self.failures, self.fault, self.error = state, 0, None, None
-        self.harmful_since = None
+        self.harmful_since = self.refused = None
 
     def refuse(self, found: FoundDataSet) -> None:
         """Records that the data set has a problem for which no job can be started."""
         self.fault, self.error, self.claim = found.fault, found.problem, None
         self.state = RETRY if is_machine_fault(found.fault) else FAILED
         # Earlier results need no new job if the problem goes and the data are as they were.
-        self.outcome.files = []
+        self.outcome.files, self.refused = [], time.time()
         if self.outcome.content_hash is None:
             self.outcome = JobOutcome(ended=time.time())
 

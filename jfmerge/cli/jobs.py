@@ -57,6 +57,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show the named jobs with their results, or list all that a cluster knows."""
+    from jfmerge.pipeline.job_outcome import with_later_job
     from jfmerge.report.jobs import jobs_text, results_text, workers_text
 
     if dashboard:
@@ -77,14 +78,9 @@ def status(
         print(json.dumps(found, indent=2))
     elif workers:
         print(workers_text(found))
-    elif names:
-        from jfmerge.pipeline.output.record import saved_record
-
-        there = (saved_record(Path(job["output"])) for job in found if job["output"])
-        others = [record.as_dict() for record in there if record]
-        print(jobs_text(found, others) + results_text(found, others))
     else:
-        print(jobs_text(found))
+        found = list(map(with_later_job, found))
+        print(jobs_text(found) + (results_text(found) if names else ""))
 
 
 def wait(
@@ -180,6 +176,7 @@ def _required(scheduler: str | None) -> str:
 
 
 def _print_jobs(records: list[dict[str, Any]], as_json: bool) -> None:
+    from jfmerge.pipeline.job_outcome import with_later_job
     from jfmerge.report.jobs import jobs_text
 
-    print(json.dumps(records, indent=2) if as_json else jobs_text(records))
+    print(json.dumps(records, indent=2) if as_json else jobs_text([*map(with_later_job, records)]))

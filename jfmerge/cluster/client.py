@@ -34,7 +34,7 @@ from jfmerge.errors import FolderInUseError, InputError, JfmergeError, NoWorkerE
 from jfmerge.pipeline.device_choice import local_device
 from jfmerge.pipeline.ingest import Input, fingerprint, named_stamp, plan_inputs, write_files
 from jfmerge.pipeline.interrupts import interrupts_held
-from jfmerge.pipeline.job_outcome import record_from
+from jfmerge.pipeline.job_outcome import record_from, with_later_job
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.pipeline.request import Inputs, JobRequest, PathName, make_request
 from jfmerge.pipeline.result import Result
@@ -105,7 +105,7 @@ class Cluster:
     def _repr_html_(self) -> str | None:
         # Without contact Jupyter shows the plain form.
         with suppress(ResourceError), self._contact():
-            jobs, workers = self.jobs(), self.workers()
+            jobs, workers = list(map(with_later_job, self.jobs())), self.workers()
             return cluster_html(self.address, page_link(self._client), jobs, workers)
         return None
 

@@ -10,11 +10,13 @@ to all, it still takes one of the two to see jobs' paths and results.
 No job's file is served, since whoever holds the link could then read it as the cluster's owner.
 """
 
+import heapq
 import ipaddress
 import os
 import re
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -33,7 +35,8 @@ from tornado.web import RequestHandler
 
 from jfmerge.cluster.scheduler_plugin import JobSchedulerPlugin
 from jfmerge.cluster.security import owner_of_client
-from jfmerge.report.jobs import overview_html
+from jfmerge.pipeline.job_outcome import with_later_job
+from jfmerge.report.jobs import MOST_ON_DASHBOARD, overview_html
 from jfmerge.report.templating import render
 
 _PAGE = "jfmerge"
@@ -134,16 +137,31 @@ class _Overview:
     def __init__(self, plugin: JobSchedulerPlugin) -> None:
         self._plugin = plugin
         self._drawn: dict[bool, tuple[float, str]] = {}
+        self._later_jobs: dict[str, str | None] = {}
+        self._reading: threading.Thread | None = None
 
     def html(self, details: bool) -> str:
         if (
             details not in self._drawn
             or time.monotonic() - self._drawn[details][0] > _FRESH_SECONDS
         ):
-            jobs = [vars(record) for record in self._plugin.records()]
+            later = self._later_jobs
+            jobs = [vars(x) | {"later_job": later.get(x.id)} for x in self._plugin.records()]
+            self._read_folders(jobs)
             html = overview_html(jobs, self._plugin.workers(), details)
             self._drawn[details] = time.monotonic(), html
         return self._drawn[details][1]
+
+    def _read_folders(self, jobs: list[dict[str, Any]]) -> None:
+        """Looks for later jobs, for the next drawing. A slow disk must not stop the scheduler."""
+
+        def read() -> None:
+            last = heapq.nlargest(MOST_ON_DASHBOARD, jobs, key=lambda job: job["ended"] or 0)
+            self._later_jobs = {job["id"]: with_later_job(job)["later_job"] for job in last}
+
+        if not (self._reading and self._reading.is_alive()):
+            self._reading = threading.Thread(target=read, name="jfmerge-folders", daemon=True)
+            self._reading.start()
 
 
 class _Guard:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jfmerge.errors import InputError, ResourceError, error_of
+from jfmerge.pipeline.job_outcome import with_later_job
 from jfmerge.pipeline.output.log import log_of_job
 from jfmerge.pipeline.output.names import LOG
 from jfmerge.pipeline.output.record import JobRecord
@@ -49,7 +50,7 @@ class Job:
 
     def watch(self) -> None:
         """Shows the job's progress until it has ended. Interrupting this leaves the job running."""
-        live.watch(self.status(), map(JobRecord.as_dict, self._changes(None)))
+        live.watch(with_later_job(self.status()), map(_shown, self._changes(None)))
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits, and returns the result from the job's store, or raises the job's error.
@@ -91,7 +92,7 @@ class Job:
         changes = Job(self._ask, self._record)._changes(None)
         with suppress(ResourceError):
             self.status()
-        live.show_live(self._record.as_dict(), map(JobRecord.as_dict, changes))
+        live.show_live(_shown(self._record), map(_shown, changes))
 
     def _changes(self, timeout: float | None, only_end: bool = False) -> Iterator[JobRecord]:
         """Yields the record now, and on each change or every few seconds, until the job ends.
@@ -111,3 +112,7 @@ class Job:
             if not self._record.has_ended:
                 yield self._record
         yield self._record
+
+
+def _shown(record: JobRecord) -> dict[str, Any]:
+    return with_later_job(record.as_dict())

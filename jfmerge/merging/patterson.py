@@ -35,7 +35,7 @@ _CORNERS = np.array(list(product((-1, 0, 1), repeat=3)))
 # The steps to the points before and after one, as (coordinate, side, axis, 1).
 _NEIGHBOURS = np.stack([-np.eye(3, dtype=int), np.eye(3, dtype=int)], axis=1)[..., None]
 _EXTREME_SCALE, _EXTREME_POWER = 0.06789, 3.5628
-_MAX_P_VALUE = 0.01
+MAX_P_VALUE = 0.01
 # The p-value knows nothing of the number of reflections, and a few give high peaks by chance.
 _MIN_SIGMAS = 6.0
 
@@ -93,7 +93,7 @@ def highest_peak(data: Intensities, falloff: Falloff) -> PattersonPeak | None:
     p_value = -expm1(-((height / (1 - height) / _EXTREME_SCALE) ** -_EXTREME_POWER))
     mates = np.concatenate([copies[best], -copies[best]])[:, None] + _centrings(crystal)
     return PattersonPeak(
-        found=p_value < _MAX_P_VALUE and sigmas > _MIN_SIGMAS,
+        found=p_value < MAX_P_VALUE and sigmas > _MIN_SIGMAS,
         height=height,
         strength=min(height * weight / wave_weight, 1.0),
         position=min(((mates % 1).round(3) % 1).reshape(-1, 3).tolist()),

@@ -70,6 +70,8 @@ class ShellStatistics:
     cc_half_pairs: int
     cc_anom_pairs: int | None
     """How many pairs of half sets the two correlations rest on."""
+    r_meas_anom_pairs: int | None
+    """How many reflections have I(+) or I(−) at least twice."""
 
 
 class Statistics(NamedTuple):
@@ -107,6 +109,8 @@ class ShellSums(NamedTuple):
     differenced: F64
     differenced_magnitude: F64
     """How many have I(+) − I(−) in both half sets, and the sum of their |I| + σ."""
+    mates_compared: F64
+    """How many add to `mates`."""
 
 
 class Halves(NamedTuple):
@@ -205,6 +209,7 @@ def merging_statistics(table: MergedTable, edges: F64 | None = None) -> Statisti
             unique=int(sums.unique[n]),
             cc_half_pairs=int(halves.pairs[n]),
             cc_anom_pairs=int(differences.pairs[n]),
+            r_meas_anom_pairs=int(sums.mates_compared[n]),
             **dict(zip(columns, row, strict=True)),
         )
         for n, row in enumerate(np.where(np.isfinite(figures), figures, np.array(None)).tolist())
@@ -282,7 +287,7 @@ _ShellTerms = tuple[
     float, float, float, float, float, float, float,
     float, float, float,
     float, float, float, float, float,
-    float, float, float, float,
+    float, float, float, float, float,
 ]  # fmt: skip
 
 
@@ -315,6 +320,7 @@ def _shell_terms(u: int, data: Columns, agreement: Agreement) -> _ShellTerms:
         halved * abs(mean),
         differenced,
         differenced * (abs(mean) + sigma),
+        0.0 if agreement.mates_total[u] == 0.0 else 1.0,
     )
 
 

@@ -29,9 +29,9 @@ from jfmerge.symmetry.indices import (
 
 UNTWINNED_L, PERFECT_L = 0.5, 0.375
 # ⟨|L|⟩ at a twin fraction of 7 %. Overlapping spots can take an untwinned crystal part way there.
-_MAX_TWINNED_L = 0.455
+MAX_TWINNED_L = 0.455
 # Without a twin law, only a twin merged across its operator is left, and that looks perfect.
-_MAX_HIDDEN_L = 0.415
+MAX_HIDDEN_L = 0.415
 _SIGNIFICANCE = 4.5
 _D_MAX = 10.0
 _MIN_SIGNAL = 4.0
@@ -92,7 +92,7 @@ def find_twinning(
     by_size = np.bincount(np.ceil(sizes * _PLOTTED).astype(np.intp), minlength=_PLOTTED + 1)
     # Pairs share their reflections, so the smaller of the two counts gives the error.
     error = _L_SPREAD / min(len(sizes), len(value)) ** 0.5
-    limit = _MAX_TWINNED_L if has_twin_law else _MAX_HIDDEN_L
+    limit = MAX_TWINNED_L if has_twin_law else MAX_HIDDEN_L
     return Twinning(
         found=mean_l < min(limit, UNTWINNED_L - _SIGNIFICANCE * error),
         mean_l=mean_l,

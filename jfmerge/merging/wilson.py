@@ -103,8 +103,8 @@ def _protein_tables() -> tuple[F64, F64, F64, F64]:
 # Anisotropy.
 
 # With at most five degrees of freedom, chance gives this once in 70,000 times.
-_MIN_CHI_SQUARED = 30.0
-_MIN_DELTA_B = 10.0
+MIN_CHI_SQUARED = 30.0
+MIN_DELTA_B = 10.0
 # The least ln(ratio) of intensities between the best and the worst direction, at the limit.
 _MIN_LOG_RATIO = 1.5
 # Å². Where symmetry makes principal values equal, rounding would otherwise choose their axes.
@@ -130,9 +130,9 @@ def find_anisotropy(tensor: FittedTensor, d_min: float) -> Anisotropy:
     axes = np.linalg.eigh(tensor.matrix + _TIE_BREAKER)[1].T
     values = sorted((axes @ tensor.matrix * axes).sum(axis=1).tolist())
     delta_b, chi_squared = values[-1] - values[0], tensor.chi_squared
-    matters = delta_b > max(_MIN_DELTA_B, 2 * _MIN_LOG_RATIO * d_min**2)
+    matters = delta_b > max(MIN_DELTA_B, 2 * _MIN_LOG_RATIO * d_min**2)
     return Anisotropy(
-        found=matters and chi_squared > _MIN_CHI_SQUARED,
+        found=matters and chi_squared > MIN_CHI_SQUARED,
         delta_b=delta_b,
         principal_b=values,
         axes=[_pointing_forward(axis) for axis in axes.round(4).tolist()],

@@ -32,6 +32,7 @@ from jfmerge.pipeline.device_choice import (
 )
 from jfmerge.pipeline.graph import Task, in_order, job_graph
 from jfmerge.pipeline.ingest import plan_inputs
+from jfmerge.pipeline.interrupts import interrupts_restored
 from jfmerge.pipeline.output.folder import OutputFolder
 from jfmerge.pipeline.output.log import JobLog
 from jfmerge.pipeline.output.names import CACHE
@@ -222,9 +223,10 @@ def run_here(
     """
     attempt = Attempt(request, JobRecord.of(request), on_change)
     try:
-        attempt.begin()
+        with interrupts_restored():
+            attempt.begin()
         # Once for all tasks, of which there may be thousands.
-        with resource_faults(), serial_blas():
+        with interrupts_restored(), resource_faults(), serial_blas():
             result = _run_graph(attempt, request, executor_for, is_only_job)
     except BaseException as error:
         if attempt.record.failed_with(error).fault == "internal":
@@ -269,7 +271,9 @@ def _run_graph(
 
     def run(task: Task, executor: Executor, needed: list[Any]) -> Any:
         assignment = attempt.assign(task.name, task is tasks[-1])
-        with Context(request, assignment, attempt, executor, attempt.folder) as context:
+        context = Context(request, assignment, attempt, executor, attempt.folder)
+        # The stage before may have taken an interrupt for a failed search, and gone on.
+        with interrupts_restored(), context:
             return task.run(context, needed)
 
     def result_of(need: Task, user: Task) -> Any:

@@ -22,6 +22,7 @@ from jfmerge.pipeline.output.names import ALL_DATA_SETS, LOG, UNMERGED, is_expor
 from jfmerge.pipeline.summary import Summary, merged_file
 from jfmerge.records.rows import Notice
 from jfmerge.report.limits import quoted
+from jfmerge.report.wilson import is_macromolecule
 from jfmerge.scaling.outcome import Outcome
 
 _FIXED_WIDTH = ("scalepack", "shelx")
@@ -61,13 +62,14 @@ def write_exports(folder: OutputFolder, summary: Summary, outcome: Outcome, comm
     described = list(zip(sets, outcome.data_sets, summary["data_sets"], strict=True))
     if "mmcif" in formats:
         wilson = summary["diagnoses"].get("wilson")
+        wilson_b = wilson and wilson["b" if is_macromolecule(summary) else "slope_b"]
         with_cuts = [
             replace(data, anisotropic=ExportedCut(own.anisotropic.merged, figures["anisotropic"]))
             if own.anisotropic
             else data
             for data, own, figures in described
         ]
-        write_deposition(staging / "deposition.cif", with_cuts, wilson["b"] if wilson else None)
+        write_deposition(staging / "deposition.cif", with_cuts, wilson_b)
     for number, data in enumerate(sets):
         if "scalepack" in formats:
             write_merged_scalepack(staging / result_name("merged.sca", number), data, factor)

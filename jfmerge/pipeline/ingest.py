@@ -1,6 +1,7 @@
 """The ingest stages: from a job's input files to a store of observations, or to rows in memory."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -28,13 +29,16 @@ from jfmerge.pipeline.confinement import ANYWHERE, PathCheck
 from jfmerge.pipeline.context import Context
 from jfmerge.pipeline.output.folder import OutputFolder
 from jfmerge.pipeline.output.names import STORE
+from jfmerge.pipeline.output.record import as_utf8
 from jfmerge.pipeline.request import JobRequest
 from jfmerge.pipeline.settings import Settings
 from jfmerge.pipeline.shadow import ReadyShadow, open_checked_frames, read_ready_mask
 from jfmerge.records import limits
 from jfmerge.records.merged import Reference
+from jfmerge.records.path_names import distinct_ends
 from jfmerge.records.reflections import MemorySource, Reflections
 from jfmerge.records.rows import PIECE_ROWS, Notice, Reading, Rows, RowSource, row_count
+from jfmerge.records.sweep import in_folder
 from jfmerge.store.bulk_io import map_in_threads
 from jfmerge.store.checkpoints import Checkpoint
 from jfmerge.store.files import input_stamp, tree
@@ -77,6 +81,8 @@ class StagedInput:
     was_reused: bool = False
     pieces: list[Rows] = field(default_factory=list)
     """All its rows, if they are kept in memory for the merge. `ingest_store` takes them away."""
+    folder: str = ""
+    """What tells its sweeps from those of other inputs of the same name."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -166,11 +172,13 @@ def ingest(context: Context, index: int, item: Input) -> Store | StagedInput | R
     files, options = item if isinstance(item, tuple) else (), context.settings.reading
     with context.reading(files), context.clock.stage("ingest"):
         store = Store.open(files[0]) if is_store_input(item) else None
+        folders = _folders_of_namesakes(tuple(context.inputs))
+        folder = folders.get(as_utf8(str(files[0].absolute())), "") if files else ""
         if context.folder is None:
-            return store or _in_memory(item, options)
+            return store or _in_memory(item, options, folder)
         context.also_reads(files_behind([item]))
         with written_to(context.folder.path):
-            return store or _stage_input(context, index, item)
+            return store or replace(_stage_input(context, index, item), folder=folder)
 
 
 def ingest_store(context: Context, *needed: Any) -> Observations:
@@ -202,9 +210,17 @@ def ingest_store(context: Context, *needed: Any) -> Observations:
     )
 
 
-def _in_memory(item: Input, options: ReadOptions) -> Reading:
+@lru_cache(maxsize=4)
+def _folders_of_namesakes(paths: tuple[str, ...]) -> dict[str, str]:
+    """Returns, for the files that share their name, the folders that tell them apart, as "x1/"."""
+    counts = Counter(path.rpartition("/")[2] for path in paths)
+    ends = distinct_ends(path for path in paths if counts[path.rpartition("/")[2]] > 1)
+    return {path: end[: end.rfind("/") + 1] for path, end in ends.items()}
+
+
+def _in_memory(item: Input, options: ReadOptions, folder: str = "") -> Reading:
     reading = _opened(item, options, limits.ROWS.most)
-    return replace(reading, pieces=list(reading.pieces))
+    return replace(reading, pieces=list(reading.pieces), sweeps=in_folder(reading.sweeps, folder))
 
 
 def _opened(item: Input, options: ReadOptions, whole_rows: int) -> Reading:
@@ -307,7 +323,8 @@ def _join(context: Context, inputs: Sequence[StagedInput]) -> Store:
         context.log.line(f"{reused} of {len(inputs)} inputs are as an earlier run read them")
     if reused == len(inputs):
         context.clock.only_checked("ingest")
-    store = Store.just_written(folder.next_store, [each.record for each in inputs])
+    records, folders = [each.record for each in inputs], [each.folder for each in inputs]
+    store = Store.just_written(folder.next_store, records, folders)
     if all(each.pieces for each in inputs):
         store.hold(list(_numbered_through(inputs)))
     for each in inputs:

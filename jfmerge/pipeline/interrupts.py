@@ -31,8 +31,10 @@ class Interrupts:
     whole process for good, so only the command line uses it.
     """
 
+    has_come = False
+    """Whether a signal has stopped this process, whatever has become of its KeyboardInterrupt."""
+
     def __init__(self) -> None:
-        self.has_come = False
         self.is_over = False
         """Once this is set, signals are passed over."""
         self._main, self._usual_hook = threading.get_ident(), sys.unraisablehook
@@ -62,7 +64,7 @@ class Interrupts:
         if _is_fragile(frame) and time.monotonic() < self._deadline:
             self._repeat()
             return
-        self.has_come, self._deadline = True, inf
+        Interrupts.has_come, self._deadline = True, inf
         # Threads and libraries that are cut short would report that with tracebacks.
         threading.excepthook = lambda _: None
         logging.disable()
@@ -87,6 +89,22 @@ class Interrupts:
             with suppress(RuntimeError):
                 # `threading` takes locks, which the interrupted code may hold.
                 _thread.start_new_thread(send, ())
+
+
+@contextmanager
+def interrupts_restored() -> Iterator[None]:
+    """Raises KeyboardInterrupt if one was swallowed before the block, or becomes an error in it.
+
+    An interrupt within a call into C may come out of it as a SystemError.
+    """
+    if Interrupts.has_come:
+        raise KeyboardInterrupt
+    try:
+        yield
+    except Exception as error:
+        if Interrupts.has_come or isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from error
+        raise
 
 
 def _is_fragile(frame: FrameType | None) -> bool:

@@ -1,13 +1,14 @@
 """What came of a job that has succeeded, for the lists of jobs. It is no part of job.json."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jfmerge.errors import JfmergeError
-from jfmerge.pipeline.output.manifest import results_in
+from jfmerge.pipeline.output.manifest import last_results_job, results_in
 from jfmerge.pipeline.output.names import LOG, STORE, SUMMARY
 from jfmerge.pipeline.output.record import JobRecord, as_utf8
 from jfmerge.pipeline.summary import Summary
@@ -59,3 +60,10 @@ def with_outcome(
             outcome["folder"] = folder and as_utf8(str(folder.resolve()))
             return RecordWithOutcome.from_dict(vars(record) | {"outcome": outcome})
     return record
+
+
+def with_later_job(job: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a job's record with `later_job`: the job whose results its folder holds by now."""
+    folder = (job.get("outcome") or {}).get("folder")
+    last = last_results_job(Path(folder)) if folder else None
+    return {**job, "later_job": None if last == job["id"] else last}

@@ -11,6 +11,7 @@ from jfmerge.records.arrays import Mask
 from jfmerge.records.radiation import is_electrons
 from jfmerge.records.rows import Notice, RowSource, listed
 from jfmerge.records.sweep import Sweep, frame_offsets, wavelength_gaps
+from jfmerge.report.wavelength_tables import subject_of
 from jfmerge.scaling.frames import frame_ranges, sweeps_in_use
 from jfmerge.scaling.outcome import FrameReport, Outcome
 from jfmerge.symmetry.centring import is_broken
@@ -35,6 +36,7 @@ _NEEDED_COLUMNS = {
     "flux_from_background": ("background", "background"),
     "intensity": ("profile_intensity", "second kind of intensity"),
 }
+_DIAGNOSIS_OF = {"wilson_b": "wilson", "low_completeness": "completeness"}
 
 _DROPPED_FRAMES = {
     rejection_codes.BLANK_FRAME: ("blank_frames", "the crystal does not diffract on"),
@@ -179,10 +181,17 @@ def _frame_notices(frames: FrameReport, sweeps: Sequence[Sweep]) -> Iterator[Not
         )
 
 
-def diagnosis_notices(diagnoses: dict[str, Any]) -> Iterator[Notice]:
-    """Yields a warning for each finding in the summary's `diagnoses`. Those for ice, convergence
-    and reindexing come from elsewhere.
+def diagnosis_notices(diagnoses: dict[str, Any], data_sets: Sequence[Any]) -> Iterator[Notice]:
+    """Yields a warning for each finding in the summary's `diagnoses`, which names the one of its
+    `data_sets` that it is of. Those for ice, convergence and reindexing come from elsewhere.
     """
+    for notice in _findings(diagnoses):
+        name = _DIAGNOSIS_OF.get(notice.code, notice.code)
+        subject = subject_of(name, diagnoses[name], data_sets)
+        yield Notice(notice.code, f"at {subject}: {notice.message}") if subject else notice
+
+
+def _findings(diagnoses: dict[str, Any]) -> Iterator[Notice]:
     found = {name: figures for name, figures in diagnoses.items() if figures and figures["found"]}
     if twinning := found.get("twinning"):
         yield Notice("twinning", _twinning_text(twinning))

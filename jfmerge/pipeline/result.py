@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -50,6 +50,7 @@ from jfmerge.store.results import has_result, read_result_group, store_digest
 from jfmerge.store.values import rebuild
 
 Fulls = tuple[ScaledFulls, UnmergedHeaders]
+Models = tuple[gemmi.Structure | None, gemmi.Structure | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,9 +208,8 @@ def read_result(path: Path, job: str) -> Result:
     summary, store = read_summary_of(path, job), path / STORE
     try:
         with blamed_on(path):
-            listed = [x for x in read_manifest(path) if x.job == job and x.kind != FAILURE]
             is_stored = has_result(store, "merged")
-        digests = listed[-1].files if listed else {}
+        digests = _digests_in(path, job)
         merged = [
             _merged_in(path, summary, form, entry, is_stored, digests)
             for form, entry in listed_data_sets(summary)
@@ -221,7 +221,7 @@ def read_result(path: Path, job: str) -> Result:
             raise _not_permitted(path, job) from error
         read_summary_of(path, job)
         raise
-    models = models_in(path, summary)
+    models = _own_models(path, summary, digests)
     # A later job removes the summary before it moves any other file.
     read_summary_of(path, job)
     with blamed_on(path):
@@ -236,7 +236,8 @@ def read_mask_result(path: Path, job: str) -> MaskResult:
     from jfmerge.formats.frames.mask_hdf5 import read_mask
 
     summary = read_summary_of(path, job)
-    mask = read_mask(path / MASK_FILES[0]).mask
+    with _as_written(file := path / MASK_FILES[0], job, _digests_in(path, job).get(file.name)):
+        mask = read_mask(file).mask
     read_summary_of(path, job)
     return MaskResult(mask, summary, path)
 
@@ -244,23 +245,41 @@ def read_mask_result(path: Path, job: str) -> MaskResult:
 def read_search_result(path: Path, job: str) -> SearchResult:
     """Returns the result of `jfmerge mr` or `jfmerge refine` from its output folder."""
     summary = read_summary_of(path, job)
-    placed, refined = models_in(path, summary)
+    placed, refined = _own_models(path, summary, _digests_in(path, job))
     read_summary_of(path, job)
     return SearchResult(placed, summary, path, refined)
 
 
-def models_in(
-    folder: Path, summary: Summary
-) -> tuple[gemmi.Structure | None, gemmi.Structure | None]:
+def models_in(folder: Path, summary: Summary) -> Models:
     """Returns the placed and the refined model in a folder, as far as its summary has them."""
-    is_solved = (summary.get("mr") or {}).get("verdict") == "solved"
-    if not (is_solved or summary.get("refinement")):
+    if not any(names := _model_names(summary)):
         return None, None
     # Imported here, so that a job without a model starts sooner.
     from jfmerge.formats.models.coordinates import read_placed
 
-    placed = read_placed(folder / "placed.cif") if is_solved else None
-    return placed, read_placed(folder / REFINED_FILES[1]) if summary.get("refinement") else None
+    placed, refined = (read_placed(folder / name) if name else None for name in names)
+    return placed, refined
+
+
+def _model_names(summary: Summary) -> tuple[str | None, str | None]:
+    is_solved = (summary.get("mr") or {}).get("verdict") == "solved"
+    refined = REFINED_FILES[1] if summary.get("refinement") else None
+    return "placed.cif" if is_solved else None, refined
+
+
+def _own_models(folder: Path, summary: Summary, digests: Mapping[str, str | None]) -> Models:
+    """Returns `models_in`. Raises InputError unless their files are as the job wrote them."""
+    with ExitStack() as stack:
+        for name in filter(None, _model_names(summary)):
+            stack.enter_context(_as_written(folder / name, summary["job"], digests.get(name)))
+        return models_in(folder, summary)
+
+
+def _digests_in(folder: Path, job: str) -> Mapping[str, str | None]:
+    """Returns the digests of the job's files, as far as the manifest has them."""
+    with blamed_on(folder):
+        listed = [x for x in read_manifest(folder) if x.job == job and x.kind != FAILURE]
+    return listed[-1].files if listed else {}
 
 
 def _merged_in(

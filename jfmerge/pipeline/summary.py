@@ -150,7 +150,8 @@ def diagnosed(summary: Summary, outcome: Outcome) -> Summary:
     warnings.
     """
     diagnoses = _diagnoses(outcome, {warning["code"] for warning in summary["warnings"]})
-    warnings = [*summary["warnings"], *map(fields_of, diagnosis_notices(diagnoses))]
+    notices = diagnosis_notices(diagnoses, summary["data_sets"])
+    warnings = [*summary["warnings"], *map(fields_of, notices)]
     verdict = overall_verdict(warning["code"] for warning in warnings)
     return summary | {"diagnoses": diagnoses, "warnings": warnings, "verdict": fields_of(verdict)}
 

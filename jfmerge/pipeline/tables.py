@@ -6,7 +6,7 @@ docs/python.md describes their columns.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 import gemmi
 import numpy as np
@@ -56,6 +56,17 @@ class MergedDataSet(MergedReflections):
 
 class DataSets(list[MergedDataSet]):
     """The data sets of a merge: the wavelengths of the main form, then those of each other form."""
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> MergedDataSet: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "DataSets": ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> "MergedDataSet | DataSets":
+        if isinstance(index, slice):
+            return DataSets(super().__getitem__(index))
+        return super().__getitem__(index)
 
     def to_pandas(self) -> "DataFrame":
         """Returns the reflections of all, with `data_set` for the position in this list."""

@@ -194,7 +194,9 @@ def _summary(context: Context, merged: Merged) -> Summary:
         exported = outcome if context.folder else replace(outcome, unmerged=None)
         exports = plan_exports(settings.exports, exported)
     summary |= {"exports": exports, "warnings": summary["warnings"] + exports["warnings"]}
-    return diagnosed(summary, outcome)
+    summary = diagnosed(summary, outcome)
+    summary["diagnoses"]["ice"]["searched"] = settings.reduction.preparation.ice_rings == "auto"
+    return summary
 
 
 def _solution(context: Context, merged: Merged) -> tuple["Replacement | None", Summary | None]:

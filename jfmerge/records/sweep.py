@@ -3,7 +3,7 @@ diffraction condition.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import cos, inf, radians
 from typing import Any
@@ -101,6 +101,11 @@ def sweep_label(sweeps: Sequence[Sweep], number: int) -> str:
     """
     name = sweeps[number].name
     return f"sweep {number + 1} ({name})" if name else f"sweep {number + 1}"
+
+
+def in_folder(sweeps: Sequence[Sweep], folder: str) -> tuple[Sweep, ...]:
+    """Returns the sweeps with `folder`, such as "x1/", before their names."""
+    return tuple(replace(x, name=folder + x.name) if folder else x for x in sweeps)
 
 
 def wavelength_gaps(ascending: F64) -> Mask:

@@ -118,7 +118,13 @@ COLUMNS = (
     Column("other_space_groups", written=_listed),
 )
 
-FIRST_COLUMNS = tuple(column for column in COLUMNS[:-2] if column.source != "blobs")
+_FIRST_HEADER = (
+    "name,state,verdict,verdict_sentence,space_group,cell,d_min,completeness,multiplicity,"
+    "i_over_sigma,r_meas,cc_half,isa,search,search_reason,copies,llg,tfz,r_free,warnings,ended,"
+    "seconds,files,error,fault,failures,job,folder,inputs,passed_over"
+)
+_BY_KEY = {column.key: column for column in COLUMNS}
+FIRST_COLUMNS = tuple(_BY_KEY[key] for key in _FIRST_HEADER.split(","))
 """The columns of the first release. They keep their places in the CSV."""
 _CSV_COLUMNS = (*FIRST_COLUMNS, *(column for column in COLUMNS if column not in FIRST_COLUMNS))
 
@@ -128,8 +134,8 @@ def figures_of(summary: Mapping[str, Any]) -> dict[str, Any]:
     figures = {}
     if quoted := summary.get("without_corners"):
         summary = {**summary, "overall": quoted}
-    for column in FIRST_COLUMNS:
-        if column.source is not None:
+    for column in COLUMNS:
+        if column.source is not None and column.source != "blobs":
             values = (_value_at(summary, path) for path in column.source.split())
             figures[column.key] = next((value for value in values if value is not None), None)
     return figures | {"other_space_groups": possible_groups(summary)[1:]} | blob_figures(summary)

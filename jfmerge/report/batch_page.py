@@ -4,18 +4,20 @@ Each data set has a line of columns. What finds no room there on a laptop's scre
 second line, with its warnings.
 """
 
-import hashlib
-import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any
 from urllib.parse import quote
 
-from jfmerge.report.batch import COLUMNS, CSV, FIRST_COLUMNS, Column, Row, groups_of
+import gemmi
+
+from jfmerge.report.batch import COLUMNS, CSV, Column, Row, groups_of
 from jfmerge.report.listing import MAIN_FILES
 from jfmerge.report.notes import is_note
 from jfmerge.report.templating import render
+from jfmerge.report.verdicts import LOOKS
 
 _REPORT = "report.html"
 
@@ -51,15 +53,10 @@ _FIRST_TO_MOVE = ("seconds", "ended", "cell", "blob_site", "copies")
 _ALWAYS = ("label", "state", "files")
 _RANKS = {
     "state": ("ok", "running", "pending", "settling", "retry", "failed", "gone"),
-    "verdict": ("good", "caution", "poor"),
-    "search": ("solved", "partial", "not solved"),
-    "fit": ("good", "poor", "none"),
+    **{key: tuple(words) for key, words in LOOKS.items()},
 }
 """The words of a column from the best to the worst, which is how it sorts."""
 _MOST_MAIN_FILES = 4
-
-_STYLE_AND_SCRIPT = re.compile(r"<style>(.*?)</style>.*<script>(.*?)</script>", re.DOTALL)
-_OF_FIRST_RELEASE = "73c83cd6fcfec5cbc5a9537e55e8b093a8c3ddb18e844e6aea462ac0a0b9f0d5"
 
 
 def batch_page(title: str, rows: Sequence[Row], full_page: str | None = None) -> str:
@@ -80,6 +77,7 @@ def batch_page(title: str, rows: Sequence[Row], full_page: str | None = None) ->
             for key, words in _RANKS.items()
         },
         ranks=_RANKS,
+        looks=LOOKS,
     )
 
 
@@ -105,11 +103,11 @@ def _shown(row: Row, columns: Sequence[Column], second_line: Sequence[Column]) -
         if row[column.key] is not None and column.key != "files"
     }
     words = [
-        *(row[key] or "" for key in ("label", "name", "error", "blob_site")),
+        *(row[key] or "" for key in ("label", "name", "error", "blob_site", *_RANKS)),
         *(row["inputs"] or ()),
         *codes,
         *(code.replace("_", " ") for code in codes),
-        *(group.replace(" ", "") for group in groups),
+        *map(_symbols, groups),
     ]
     main = [name for name in files if MAIN_FILES.fullmatch(name)]
     # With many wavelengths and forms, the model must not be crowded out.
@@ -129,6 +127,13 @@ def _shown(row: Row, columns: Sequence[Column], second_line: Sequence[Column]) -
     }
 
 
+@cache
+def _symbols(group: str) -> str:
+    """Returns a space group's full symbol and its short one, such as P21 or H32, without spaces."""
+    known = gemmi.find_spacegroup_by_name(group)
+    return f"{group.replace(' ', '')} {known.short_name() if known else ''}"
+
+
 def _heading(title: str, rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "title": title,
@@ -141,17 +146,3 @@ def _heading(title: str, rows: Sequence[Row]) -> dict[str, Any]:
 def _link(name: str, file: str) -> str:
     """Returns a link that is always relative, even for a folder called "javascript:"."""
     return f"./{quote(name, safe='')}/{file}"
-
-
-def first_release_page(title: str, rows: Sequence[Row], found: str) -> str | None:
-    """Returns the page that version 0.1.0 wrote for these rows, or None if `found` is no such page.
-
-    Its style sheet and script are taken from `found`, if they have the right hash.
-    """
-    parts = _STYLE_AND_SCRIPT.search(found)
-    if not parts or hashlib.sha256((parts[1] + parts[2]).encode()).hexdigest() != _OF_FIRST_RELEASE:
-        return None
-    searched = any(row["search"] for row in rows)
-    columns = [x for x in FIRST_COLUMNS if x.heading and (searched or "mr." not in str(x.source))]
-    values = {"rows": rows, "columns": columns, "link": _link, "style": parts[1]}
-    return render("batch_page_0.1.0.html", **_heading(title, rows), **values, script=parts[2])

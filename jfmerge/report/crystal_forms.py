@@ -8,8 +8,9 @@ import numpy as np
 
 from jfmerge.records.arrays import F64
 from jfmerge.records.rows import listed
+from jfmerge.report.few_pairs import notes_on
 from jfmerge.report.space_groups import space_group_text
-from jfmerge.report.statistics import figure, notes_on
+from jfmerge.report.statistics import figure
 from jfmerge.report.svg import text_svg
 from jfmerge.report.tables import Figures, Row, Table
 from jfmerge.report.text import number
@@ -44,7 +45,8 @@ def form_table(summary: Figures) -> Table:
 
     headings = ["Form", "Sweeps", "Group", "Cell", "d_min", "Complete", "R_meas", "CC½", "CC_anom"]
     rows = [row(n, form) for n, form in enumerate(summary["crystal_forms"], 1)]
-    notes = notes_on([form["statistics"] for form in summary["crystal_forms"]])
+    statistics = [form["statistics"] for form in summary["crystal_forms"]]
+    notes = notes_on(statistics, ["cc_half", "cc_anom"])
     return Table([*headings, "R_iso", "Verdict"], rows, notes=notes)
 
 

@@ -4,11 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jfmerge.merging.ice_spots import ICE_SPACINGS
-from jfmerge.report.statistics import few_pairs
+from jfmerge.merging.patterson import MAX_P_VALUE
+from jfmerge.merging.twinning import MAX_HIDDEN_L, MAX_TWINNED_L
+from jfmerge.merging.wilson import MIN_CHI_SQUARED, MIN_DELTA_B
+from jfmerge.report.few_pairs import few_pairs
 from jfmerge.report.tables import Figures, Row, Table
+from jfmerge.report.wavelength_tables import subject_of
+from jfmerge.report.wilson import is_macromolecule, mean_b_note
 
 # The classes of style.css. Only a fault that was looked for and not found gets a tick.
 _CLEAR, _ALARM, _REMARK, _ABSENT, _UNKNOWN = "clear", "alarm", "remark", "absent", "unknown"
+# Å. Where the signal reaches so far, only a small cell leaves the Wilson plot too few shells.
+_AMPLE_RESOLUTION = 3.0
 _INDEXING = {
     "reindexed": "sweeps were reindexed",
     "undetermined": "it could not be fixed",
@@ -28,6 +35,8 @@ def diagnosis_table(summary: Figures) -> Table:
     for key, (name, describe) in _DIAGNOSES.items():
         figures = summary["diagnoses"][key]
         text, css_class = describe(figures, summary) if figures else _unmeasured(_why_none(key))
+        if subject := subject_of(key, figures, summary["data_sets"]):
+            text += f" ({subject})"
         rows.append(Row([name, text], css_class or (_ALARM if figures["found"] else _CLEAR)))
     return Table(["Diagnosis", ""], rows, "diagnoses")
 
@@ -36,47 +45,68 @@ def _unmeasured(why: str) -> _Finding:
     return _Finding(f"not measured: {why}", _UNKNOWN)
 
 
+def _judged(text: str, figures: Figures, is_suspect: bool, doubt: str) -> _Finding:
+    """Gives no tick to a figure that lies beyond its limit without counting as a fault."""
+    is_open = is_suspect and not figures["found"]
+    return _Finding(f"undecided: {text}, but {doubt}", _UNKNOWN) if is_open else _Finding(text)
+
+
 def _why_none(key: str) -> str:
     small = "the cell is too small, or " * (key == "translational_symmetry")
     return f"{small}too few reflections can be used"
 
 
-def _wilson(figures: Figures, _: Figures) -> _Finding:
+def _wilson(figures: Figures, summary: Figures) -> _Finding:
     if figures["slope_b"] is None:
+        if max(figures["inverse_d2"], default=0) > _AMPLE_RESOLUTION**-2:
+            return _unmeasured("the reflections fill too few resolution shells")
         return _unmeasured("too little signal beyond 4.5 Å")
-    slope = f"{figures['slope_b']:.1f} Å² from the plain slope"
-    return _Finding(
-        slope if figures["b"] is None else f"{figures['b']:.1f} Å² for a protein; {slope}"
-    )
+    text = f"{figures['slope_b']:.1f} Å² from the plain slope"
+    if figures["b"] is not None and is_macromolecule(summary):
+        text = f"{figures['b']:.1f} Å² for a protein; {text}"
+    return _Finding(text + ", at the wavelengths' mean B" * bool(mean_b_note(summary)))
 
 
 def _twinning(figures: Figures, _: Figures) -> _Finding:
     text = f"⟨|L|⟩ {figures['mean_l']:.3f}, ⟨I²⟩/⟨I⟩² {figures['second_moment']:.2f}"
-    return _Finding(text + (f", fraction {figures['fraction']:.2f}" if figures["found"] else ""))
+    text += f", fraction {figures['fraction']:.2f}" if figures["found"] else ""
+    is_low = figures["mean_l"] < (MAX_TWINNED_L if figures["operators"] else MAX_HIDDEN_L)
+    doubt = "chance, heavy atoms or multiple scattering may have lowered ⟨|L|⟩"
+    return _judged(text, figures, is_low, doubt)
 
 
 def _peak(figures: Figures, _: Figures) -> _Finding:
-    return _Finding(f"highest Patterson peak {figures['height']:.0%}, p = {figures['p_value']:.2g}")
+    text = f"highest Patterson peak {figures['height']:.0%}, p = {figures['p_value']:.2g}"
+    is_high = figures["p_value"] < MAX_P_VALUE
+    return _judged(text, figures, is_high, "chance or heavy atoms may have raised it")
 
 
 def _anisotropy(figures: Figures, _: Figures) -> _Finding:
-    return _Finding(f"B differs by {figures['delta_b']:.1f} Å² between directions")
+    text = f"B differs by {figures['delta_b']:.1f} Å² between directions"
+    is_unsure = figures["delta_b"] > MIN_DELTA_B and figures["chi_squared"] <= MIN_CHI_SQUARED
+    return _judged(text, figures, is_unsure, "that is within its error")
 
 
 def _ice(figures: Figures, summary: Figures) -> _Finding:
     if figures["found"]:
         share = f"{figures['share']:.1%} of the reflections"
         return _Finding(f"{len(figures['rings'])} rings, on {share}")
+    if not figures.get("searched", True):
+        return _unmeasured("the search for rings was turned off")
     if summary["resolution"]["measured"] > max(ICE_SPACINGS):
         return _unmeasured(f"the first ring lies at {max(ICE_SPACINGS):.1f} Å")
+    if summary["diagnoses"]["wilson"] is None:
+        return _unmeasured(_why_none("ice"))
     return _Finding("no rings")
 
 
 def _damage(figures: Figures, summary: Figures) -> _Finding:
-    if not figures["found"] and not (
-        "decay" in summary["corrections"]["terms"] and _is_fit(summary)
-    ):
-        return _unmeasured("no decay was fitted")
+    decay = summary["corrections"]["terms"].get("decay")
+    if not figures["found"]:
+        if decay is None or not _is_fit(summary):
+            return _unmeasured("no decay was fitted")
+        if not decay["kept"]:
+            return _unmeasured("a decay was tried, but these data do not show one or rule it out")
     return _Finding(f"B changes by {figures['b_rise']:+z.1f} Å² in a sweep")
 
 

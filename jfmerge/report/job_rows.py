@@ -5,22 +5,20 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from jfmerge.records.path_names import distinct_ends
 from jfmerge.report.batch import groups_of
-from jfmerge.report.listing import MAIN_FILES, distinct_ends
+from jfmerge.report.listing import MAIN_FILES
 from jfmerge.report.space_groups import groups_text
+from jfmerge.report.verdicts import LOOKS, RANKED_LOOKS, fit_words
 
 Record = Mapping[str, Any]
-
-_LOOKS = ("good", "caution", "poor")
-_OF_SEARCH = {"solved": "good", "partial": "caution", "not solved": "poor"}
-_OF_FIT = {"good": ("good fit", "good"), "poor": ("poor fit", "poor"), "none": ("no fit", "poor")}
 
 
 @dataclass(frozen=True)
 class JobRow:
     job: Record
     name: str
-    """The shortest end of its folder's path that tells it from the other jobs' folders."""
+    """The shortest end of its folder's path that says what it is, and tells it from the others."""
     later_job: str | None
     """The last job that has succeeded in its folder since this one did."""
 
@@ -90,7 +88,10 @@ class JobRow:
 
 
 def job_rows(shown: Sequence[Record], known: Sequence[Record]) -> list[JobRow]:
-    """Returns the rows of some of the known jobs. Their names tell them from all that are known."""
+    """Returns the rows of some of the known jobs. Their names tell them from all that are known.
+
+    A job's `later_job`, if it has one, comes from its folder, where unknown jobs may have run too.
+    """
     names = {job["name"] for job in shown}
     alike = [job for job in known if job["name"] in names]
     ends = distinct_ends(map(_path, alike))
@@ -99,7 +100,8 @@ def job_rows(shown: Sequence[Record], known: Sequence[Record]) -> list[JobRow]:
     rows = []
     for job in shown:
         later = last.get(_folder(job)) if job["state"] == "ok" else None
-        rows.append(JobRow(job, ends[_path(job)], None if later == job["id"] else later))
+        later = job.get("later_job") or (None if later == job["id"] else later)
+        rows.append(JobRow(job, ends[_path(job)], later))
     return rows
 
 
@@ -107,18 +109,16 @@ def look_of(job: Record) -> str | None:
     """Returns the worst of a job's verdicts as good, caution or poor, or None if unknown."""
     if not (outcome := job.get("outcome")):
         return None
-    return max((look for _, look in _verdicts(outcome)), key=_LOOKS.index, default="good")
+    return max((look for _, look in _verdicts(outcome)), key=RANKED_LOOKS.index, default="good")
 
 
 def _verdicts(outcome: Record) -> list[tuple[str, str]]:
     """Returns the verdicts of the merge, the search and the refinement, each with its look."""
-    found = []
-    if word := outcome.get("verdict"):
-        found.append((word, word if word in _LOOKS else "caution"))
-    if word := outcome.get("search"):
-        found.append((word, _OF_SEARCH.get(word, "caution")))
-    if word := outcome.get("fit"):
-        found.append(_OF_FIT.get(word, (word, "caution")))
+    found = [
+        (fit_words(word) if key == "fit" else word, looks.get(word, "caution"))
+        for key, looks in LOOKS.items()
+        if (word := outcome.get(key))
+    ]
     codes = outcome.get("warnings", ())
     if "refinement_failed" in codes:
         found.append(("not refined", "caution"))

@@ -16,23 +16,24 @@ from typing import Any
 
 from jfmerge.errors import JfmergeError
 from jfmerge.records.checks import size_text
+from jfmerge.records.path_names import distinct_ends
 from jfmerge.report.job_rows import job_rows, look_of
-from jfmerge.report.listing import distinct_ends
 from jfmerge.report.templating import render
 from jfmerge.report.text import printable
 
 Record = Mapping[str, Any]
-
+MOST_ON_DASHBOARD = 25
+"""How many queued jobs it lists, and how many that have ended."""
 
 # These variables make rich draw even without a terminal.
 _FORCE_TERMINAL = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
-def jobs_text(jobs: Sequence[Record], others: Sequence[Record] = ()) -> str:
-    """Returns the table that `jfmerge status` prints. `others` may have run in their folders."""
+def jobs_text(jobs: Sequence[Record]) -> str:
+    """Returns the table that `jfmerge status` prints."""
     inputs = distinct_ends(job["inputs"][0] for job in jobs if job["inputs"])
     rows = []
-    for row in job_rows(jobs, [*jobs, *others]):
+    for row in job_rows(jobs, jobs):
         job = row.job
         cells = {
             "job": job["id"],
@@ -53,10 +54,10 @@ def jobs_text(jobs: Sequence[Record], others: Sequence[Record] = ()) -> str:
     return _table([*cells, ""], rows) if jobs else "No jobs."
 
 
-def results_text(jobs: Sequence[Record], others: Sequence[Record]) -> str:
+def results_text(jobs: Sequence[Record]) -> str:
     """Returns what `jfmerge status JOB` prints below its table: each result, and its files."""
     lines = []
-    for row in job_rows(jobs, [*jobs, *others]):
+    for row in job_rows(jobs, jobs):
         if row.outcome:
             lines += ["", f"{row.name}: {', '.join(row.figures) or 'ok'}"]
             lines += [f"  {line}" for line in (*row.sentences, *row.main_paths)]
@@ -113,7 +114,9 @@ def overview_html(jobs: Sequence[Record], workers: Sequence[Record], details: bo
     """
     if not details:
         jobs = [{**job, "inputs": [], "output": None, "outcome": None} for job in jobs]
-    return render("overview.html", is_live=True, **_overview(jobs, workers, 25, details))
+    return render(
+        "overview.html", is_live=True, **_overview(jobs, workers, MOST_ON_DASHBOARD, details)
+    )
 
 
 def _overview(

@@ -1,7 +1,6 @@
-"""What lists of jobs and of data sets share: names that tell them apart, and their files."""
+"""What lists of jobs and of data sets share: the order of their names, and their files."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 
 MAIN_FILES = re.compile(r"merged(_(form|w)\d.*)?\.mtz|refined\.(pdb|mtz)")
@@ -29,19 +28,3 @@ def natural_key(text: str) -> list[str]:
     """Returns a sort key that disregards case, and puts x9 before x10."""
     parts = re.split(r"([0-9]+)", text.casefold())
     return [part.zfill(20) if n % 2 else part for n, part in enumerate(parts)]
-
-
-def distinct_ends(paths: Iterable[str]) -> dict[str, str]:
-    """Returns for each path its shortest end that none of the others has, such as "x1/out".
-
-    The order of the paths does not matter.
-    """
-    parts = {path: tuple(path.split("/")) for path in paths}
-    ends, length = dict[str, str](), 0
-    while len(ends) < len(parts):
-        length += 1
-        counts = Counter(own[-length:] for own in parts.values())
-        for path, own in parts.items():
-            if path not in ends and (counts[own[-length:]] == 1 or length >= len(own)):
-                ends[path] = "/".join(own[-length:])
-    return ends

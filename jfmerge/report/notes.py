@@ -25,6 +25,11 @@ def is_note(code: str) -> bool:
     return code in _NOTES
 
 
+def label_of(code: str) -> str:
+    """Returns the words before the message of a note or a warning."""
+    return f"{'Note' if is_note(code) else 'Warning'} ({code})"
+
+
 def notes_of(summary: Mapping[str, Any]) -> list[dict[str, str]]:
     """Returns the notes of a summary, each with its `code` and `message`."""
     return [each for each in summary.get("warnings", ()) if is_note(each["code"])]

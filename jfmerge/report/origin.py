@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
+from jfmerge.records.path_names import distinct_ends
 from jfmerge.report.text import printable
 
-# Names that programs give to every crystal's file, so that only the folders tell them apart.
-_COMMON = re.compile(
-    r"(xds(_ascii)?|xscale|integrated?|scaled?|(un)?merged|partials|aimless|pointless|truncate"
-    r"|data|input|store)(?![a-z])",
-    re.IGNORECASE,
-)
 _FOLDERS_NAMED = 3
 # Each file is in the first group whose pattern its name begins with.
 _GROUPS = {
@@ -46,10 +41,14 @@ class Origin:
     @property
     def name(self) -> str:
         """The data set's name: that of its first file, after its folders if it is a common one."""
-        *folders, file = PurePath(self.inputs[0]).parts
-        folders = folders[1:][-_FOLDERS_NAMED:] if _COMMON.match(file) else []
+        (end,) = distinct_ends(self.inputs[:1], _FOLDERS_NAMED).values()
         more = f" and {len(self.inputs) - 1:,} more" * (len(self.inputs) > 1)
-        return printable("/".join([*folders, file])) + more
+        return printable(end) + more
+
+    def of_sweeps(self, names: Collection[str]) -> "Origin":
+        """Returns it with only the inputs of the sweeps of these names, such as "a/b.refl:2"."""
+        ends = tuple({f"/{name}" for name in (*names, *(x.rpartition(":")[0] for x in names))})
+        return replace(self, inputs=[path for path in self.inputs if path.endswith(ends)])
 
     @property
     def option_text(self) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 
 from jfmerge.records.arrays import U8
 from jfmerge.report.mask_picture import COLOURS
-from jfmerge.report.notes import notes_of, warnings_of
+from jfmerge.report.notes import label_of, notes_of, warnings_of
 from jfmerge.report.origin import Origin
 from jfmerge.report.refinement import (
     verdict_of,
@@ -32,10 +32,9 @@ from jfmerge.report.text import (
     data_text,
     radiation_text,
 )
+from jfmerge.report.verdicts import LOOKS
 from jfmerge.scaling.outcome import Outcome
 
-_SEARCH_CLASSES = {"solved": "good", "partial": "caution", "not solved": "poor"}
-_FIT_CLASSES = {"good": "good", "poor": "caution", "none": "poor"}
 _MOST_GROUPS = 3
 _MAX_IMAGE_SIDE = 700
 _UNMASKED_GREY = 190
@@ -122,6 +121,10 @@ def _merge_values(summary: Figures, sections: str, origin: Origin | None) -> dic
     name = f"{first['name'] or 'Arrays'}{' and more' * bool(others)}"
     if origin and origin.inputs[0] != "arrays":
         name = origin.name
+        # The figures on the page, and merged.mtz, are those of the main form alone.
+        main = [each["name"] for each in summary["sweeps"] if each.get("form", 1) == 1]
+        if len(main) <= len(others) and (own := origin.of_sweeps(main)).inputs:
+            name = f"{own.name} (main crystal form)"
     facts = radiation_text(summary)
     facts += [f"λ {summary['wavelength']:.5f} Å"] * bool(summary["wavelength"])
     facts += [f"ISa {isa:.1f}" for isa in [summary["error_model"]["isa"]] if isa is not None]
@@ -160,10 +163,10 @@ def _warnings(summary: Figures, informs: Collection[str]) -> list[tuple[str, str
     warnings = sorted(warnings_of(summary), key=lambda each: each["code"] in informs)
     return [
         *(
-            ("notice" + " informs" * (x["code"] in informs), f"Warning ({x['code']})", x["message"])
+            ("notice" + " informs" * (x["code"] in informs), label_of(x["code"]), x["message"])
             for x in warnings
         ),
-        *(("notice note", f"Note ({x['code']})", x["message"]) for x in notes_of(summary)),
+        *(("notice note", label_of(x["code"]), x["message"]) for x in notes_of(summary)),
     ]
 
 
@@ -190,9 +193,9 @@ def _header(summary: Figures, name: str, facts: Sequence[str], done: str) -> dic
 
 def _model_verdicts(summary: Figures) -> Iterator[tuple[str, str, str]]:
     if search := summary.get("mr"):
-        yield _SEARCH_CLASSES[search["verdict"]], search["verdict"], search["reason"]
+        yield LOOKS["search"][search["verdict"]], search["verdict"], search["reason"]
     if refinement := summary.get("refinement"):
-        yield _FIT_CLASSES[refinement["fit"]], *verdict_of(summary)
+        yield LOOKS["fit"][refinement["fit"]], *verdict_of(summary)
 
 
 def _mask_image(mask: U8, picture: bytes | None) -> str:

@@ -13,7 +13,7 @@ from jfmerge.merging.criteria import CC_HALF_LIMIT
 from jfmerge.merging.error_model import ErrorModel
 from jfmerge.merging.resolution_limits import ResolutionLimits
 from jfmerge.records.arrays import F64
-from jfmerge.report.statistics import few_pairs
+from jfmerge.report.few_pairs import few_pairs
 from jfmerge.report.svg import Axis, Plot, Series, Ticks, round_ticks
 from jfmerge.report.wavelength_tables import shown_pairs
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jfmerge.report.verdicts import fit_words
+
 Figures = Mapping[str, Any]
 Cells = tuple[list[str], list[list[str]]]
 """The headings and the rows of a table."""
@@ -18,12 +20,12 @@ def verdict_of(summary: Figures) -> tuple[str, str]:
     if refinement["fit"] == "none":
         is_placed = (summary.get("mr") or {}).get("verdict") == "solved"
         advice = " as it is: it is placed, but needs rebuilding" * is_placed
-        return "no fit", f"{sentence}. The model does not explain the data{advice}."
+        return fit_words("none"), f"{sentence}. The model does not explain the data{advice}."
     found = "There are no blobs"
     if blobs:
         found = f"The best blob has a score of {blobs[0]['score']:.1f}"
         found += "".join(f", near {residue}" for residue in blobs[0]["residues"][:1])
-    return f"{refinement['fit']} fit", f"{sentence}. {found}."
+    return fit_words(refinement["fit"]), f"{sentence}. {found}."
 
 
 def r_factor_text(refinement: Figures) -> str:

@@ -44,6 +44,7 @@ from jfmerge.report.tables import (
 from jfmerge.report.text import (
     error_model_text,
     model_notes,
+    notice_text,
     searched_text,
     shadow_text,
     solution_text,
@@ -139,6 +140,7 @@ def merge_sections(
     several = len(data_sets) > 1
     names = [f"{one['wavelength']:.5f} Å, {one['file']}" if several else "" for one in data_sets]
     more = len(summary["data_sets"]) - len(data_sets)
+    first, *further = map(partial(table_one, summary), data_sets, names)
     yield Section(
         title="Table 1",
         lines=[
@@ -146,7 +148,7 @@ def merge_sections(
             *(x for one in data_sets for x in (*corner_lines(one), *anisotropic_lines(one)[:1])),
             *([f"summary.json has {more} more data sets."] if more else []),
         ],
-        tables=[*map(partial(table_one, summary), data_sets, names), diagnosis_table(summary)],
+        tables=[first, diagnosis_table(summary), *further],
     )
     yield from _model_sections(summary, blob_pictures)
     # A summary of version 0.1.0 has no crystal forms.
@@ -228,8 +230,7 @@ def _form_section(form: Figures) -> Section:
         title=f"Crystal form: {form['file']}",
         lines=[
             f"Verdict ({form['verdict']['word']}): {form['verdict']['sentence']}",
-            *(f"Warning ({each['code']}): {each['message']}" for each in warnings_of(form)),
-            *(f"Note ({each['code']}): {each['message']}" for each in notes_of(form)),
+            *(notice_text(x["code"], x["message"]) for x in (*warnings_of(form), *notes_of(form))),
         ],
         tables=[
             table

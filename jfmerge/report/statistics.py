@@ -5,16 +5,13 @@ A figure that rests on too few pairs of half sets is marked, and a note under th
 
 from collections.abc import Iterator, Sequence
 
+from jfmerge.report.few_pairs import mark_of, notes_on
 from jfmerge.report.limits import quoted
 from jfmerge.report.space_groups import space_group_text
 from jfmerge.report.tables import Figures, Row, Table
 from jfmerge.report.text import number, radiation_text
+from jfmerge.report.wilson import mean_b_note, quoted_b
 
-# Between so many pairs of unrelated values, one correlation in ten reaches 0.3.
-_MIN_PAIRS = 20
-_PAIRS_OF = dict.fromkeys(("r_merge", "r_meas", "r_pim", "cc_half", "cc_star"), "cc_half_pairs")
-_PAIRS_OF |= {"cc_anom": "cc_anom_pairs"}
-_MOST_NAMED = 4
 # Heading in Table 1, heading in the table of shells, key and format.
 _STATISTICS = (
     ("Observations", "Observations", "observations", ",d"),
@@ -36,27 +33,9 @@ _STATISTICS = (
 _NOT_MEASURED = "not measured"
 
 
-def few_pairs(shell: Figures, key: str) -> int | None:
-    """Returns the number of pairs behind a figure if they are too few, and else None."""
-    pairs = shell.get(_PAIRS_OF.get(key, ""))
-    return pairs if shell[key] is not None and pairs and pairs < _MIN_PAIRS else None
-
-
 def figure(shell: Figures, key: str, style: str) -> str:
     """Returns a shell's figure, with a dagger if it rests on too few pairs."""
-    return number(shell[key], style) + "†" * bool(few_pairs(shell, key))
-
-
-def notes_on(shells: Sequence[Figures]) -> list[str]:
-    """Returns the note that explains the daggers among the figures of these shells, if any."""
-    found = dict.fromkeys(
-        f"{name} at {_limits(shell)} Å from {pairs}"
-        for shell in shells
-        for name, key in (("CC½ and R", "cc_half"), ("CC_anom", "cc_anom"))
-        if (pairs := few_pairs(shell, key))
-    )
-    named = "; ".join([*found][:_MOST_NAMED] + ["and others"] * (len(found) > _MOST_NAMED))
-    return [f"† From fewer than {_MIN_PAIRS} pairs, too few to rely on: {named}."] * bool(found)
+    return number(shell[key], style) + mark_of(shell, key)
 
 
 def shell_table(data_set: Figures) -> Table:
@@ -71,7 +50,8 @@ def shell_table(data_set: Figures) -> Table:
     )
     rows = [*map(Row, cells), Row(overall, "overall")]
     headings = ["Resolution (Å)", *(column[0] for column in columns)]
-    return Table(headings, rows, "figures shells", notes=[*notes_on(shells), *_on_dashes(rows)])
+    notes = [*notes_on(shells, [key for _, key, _ in columns]), *_on_dashes(rows)]
+    return Table(headings, rows, "figures shells", notes=notes)
 
 
 def table_one(form: Figures, data_set: Figures, caption: str, cut: Figures | None = None) -> Table:
@@ -85,8 +65,10 @@ def table_one(form: Figures, data_set: Figures, caption: str, cut: Figures | Non
     rows = _crystal_rows(space_group_text(form), form["cell"])
     rows.append(_wavelength_row(data_set["wavelength"], form))
     # Only a form's first data set is examined.
+    notes = []
     if is_first and "diagnoses" in form:
-        rows.append(Row(["Wilson B (Å²)", _wilson_b(form["diagnoses"]["wilson"])]))
+        rows.append(Row(["Wilson B (Å²)", _wilson_b(form)]))
+        notes = mean_b_note(form)
     isa = data_set["error_model"]["isa"]
     rows += [
         Row(["ISa", _NOT_MEASURED if isa is None else f"{isa:.1f}"]),
@@ -97,7 +79,7 @@ def table_one(form: Figures, data_set: Figures, caption: str, cut: Figures | Non
             for heading, _, key, style in _statistics_of(shown)
         ),
     ]
-    notes = [*notes_on(parts), *_on_dashes(rows)]
+    notes += [*notes_on(parts, [each[2] for each in _statistics_of(shown)]), *_on_dashes(rows)]
     if is_first and cut is None and form.get("refinement"):
         rows += _refinement_rows(form)
     return Table(["Data", "", "", ""], rows, "one", caption, notes)
@@ -130,10 +112,12 @@ def _wavelength_row(wavelength: float | None, summary: Figures) -> Row:
     return Row(["Wavelength (Å)", known or "not in the input"])
 
 
-def _wilson_b(wilson: Figures | None) -> str:
-    if wilson is None or wilson["slope_b"] is None:
+def _wilson_b(form: Figures) -> str:
+    if (found := quoted_b(form)) is None:
         return _NOT_MEASURED
-    return f"{wilson['slope_b']:.1f} (plain slope)" if wilson["b"] is None else f"{wilson['b']:.1f}"
+    b, is_plain = found
+    remarks = ["plain slope"] * is_plain + ["at the wavelengths' mean B"] * bool(mean_b_note(form))
+    return f"{b:.1f}" + f" ({', '.join(remarks)})" * bool(remarks)
 
 
 def _refinement_rows(summary: Figures) -> Iterator[Row]:

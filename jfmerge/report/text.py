@@ -6,8 +6,9 @@ Every function takes summary.json, or one part of it, as a mapping.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jfmerge.report.few_pairs import MARK, mark_of, notes_on
 from jfmerge.report.limits import anisotropic_lines, corner_lines, cut_text
-from jfmerge.report.notes import is_note, notes_of, warnings_of
+from jfmerge.report.notes import label_of, notes_of, warnings_of
 from jfmerge.report.refinement import (
     blob_cells,
     cycle_cells,
@@ -174,7 +175,7 @@ def error_model_text(model: Mapping[str, Any]) -> str:
 
 def notice_text(code: str, message: str) -> str:
     """Returns the line for a note or a warning."""
-    return f"{'Note' if is_note(code) else 'Warning'} ({code}): {message}"
+    return f"{label_of(code)}: {message}"
 
 
 def table_text(
@@ -281,11 +282,9 @@ def _data_set(data_set: Mapping[str, Any], named: bool, is_anomalous: bool) -> l
     """Anomalous signal inflates R_meas, so it is then also given with the Friedel mates apart."""
     apart = data_set["overall"].get("r_meas_anom") if is_anomalous else None
     columns = _COLUMNS if apart is None else (*_COLUMNS[:9], _MATES_APART, *_COLUMNS[9:])
-    rows = [
-        [number(shell[key], style) for _, key, style in columns]
-        for shell in (*data_set["shells"], data_set["overall"])
-    ]
+    rows, notes = _marked([*data_set["shells"], data_set["overall"]], columns)
     *shells, overall = table_text([heading for heading, _, _ in columns], rows).splitlines()
+    mark = mark_of(data_set["overall"], "r_meas_anom")
     name = f"{data_set['file']}: wavelength {data_set['wavelength']:.5f} Å"
     name += f", {names_text(data_set)}" if "names" in data_set else ""
     return [
@@ -294,13 +293,32 @@ def _data_set(data_set: Mapping[str, Any], named: bool, is_anomalous: bool) -> l
         *shells,
         "-" * len(overall),
         overall,
+        *notes,
         "",
-        *([] if apart is None else [f"R_meas with I(+) and I(-) apart (R_meas+-): {apart:.3f}"]),
+        *(
+            []
+            if apart is None
+            else [f"R_meas with I(+) and I(-) apart (R_meas+-): {apart:.3f}{mark}"]
+        ),
         *_resolution(data_set["resolution"]),
         *corner_lines(data_set),
         error_model_text(data_set["error_model"]),
         *_anisotropic(data_set),
     ]
+
+
+def _marked(
+    shells: Sequence[Mapping[str, Any]], columns: Sequence[tuple[str, str, str]]
+) -> tuple[list[list[str]], list[str]]:
+    """Returns the shells' figures, with daggers where pairs are few, and the note on those."""
+    keys = [key for _, key, _ in columns]
+    # The digits of a column stay in line.
+    widths = {key: len(MARK) * any(mark_of(shell, key) for shell in shells) for key in keys}
+    rows = [
+        [number(x[key], style) + mark_of(x, key).ljust(widths[key]) for _, key, style in columns]
+        for x in shells
+    ]
+    return rows, notes_on(shells, keys)
 
 
 def _between_wavelengths(summary: Mapping[str, Any]) -> list[str]:
@@ -313,17 +331,13 @@ def _between_wavelengths(summary: Mapping[str, Any]) -> list[str]:
 
 def _forms(forms: Sequence[Mapping[str, Any]]) -> str:
     columns = [_COLUMNS[n] for n in (1, 2, 5, 6, 8, 10, 11)]
+    figures, notes = _marked([form["statistics"] for form in forms], columns)
     rows = [
-        [
-            form["file"],
-            str(len(form["sweeps"])),
-            space_group_text(form, most=2),
-            *(number(form["statistics"][key], style) for _, key, style in columns),
-        ]
-        for form in forms
+        [form["file"], str(len(form["sweeps"])), space_group_text(form, most=2), *own]
+        for form, own in zip(forms, figures, strict=True)
     ]
     headings = ["crystal form", "sweeps", "group", *(heading for heading, _, _ in columns)]
-    return table_text(headings, rows, labelled=True)
+    return "\n".join([table_text(headings, rows, labelled=True), *notes])
 
 
 def _anisotropic(data_set: Mapping[str, Any]) -> list[str]:
@@ -331,12 +345,11 @@ def _anisotropic(data_set: Mapping[str, Any]) -> list[str]:
         return []
     columns = [*_COLUMNS[:6], ("ellips", "ellipsoidal_completeness", ".1%"), *_COLUMNS[6:]]
     parts = {"overall": cut["overall"], "inner": cut["shells"][0], "outer": cut["shells"][-1]}
-    rows = [
-        [name, *(number(part[key], style) for _, key, style in columns)]
-        for name, part in parts.items()
-    ]
+    figures, notes = _marked(list(parts.values()), columns)
+    rows = [[name, *own] for name, own in zip(parts, figures, strict=True)]
     headings = ["", *(heading for heading, _, _ in columns)]
-    return ["", *anisotropic_lines(data_set), table_text(headings, rows, labelled=True), ""]
+    table = table_text(headings, rows, labelled=True)
+    return ["", *anisotropic_lines(data_set), table, *notes, ""]
 
 
 def _resolution(limits: Mapping[str, Any]) -> list[str]:

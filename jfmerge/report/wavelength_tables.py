@@ -1,6 +1,6 @@
 """The names of the data sets and the tables that compare them, for both the text and the page."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 Figures = Mapping[str, Any]
@@ -66,3 +66,16 @@ def difference_tables(summary: Figures) -> Iterator[tuple[str, list[str], list[l
 
 def _name(summary: Figures, number: int) -> str:
     return str(summary["data_sets"][number - 1]["names"]["data_set"])
+
+
+def subject_of(diagnosis: str, figures: Figures | None, data_sets: Sequence[Figures]) -> str:
+    """Returns the wavelength and the file that a diagnosis describes, or "" if it is of all."""
+    if len(data_sets) == 1:
+        return ""
+    if figures and "wavelength" in figures:
+        own = min(data_sets, key=lambda each: abs(each["wavelength"] - figures["wavelength"]))
+    elif diagnosis in ("wilson", "twinning", "translational_symmetry", "anisotropy"):
+        own = data_sets[0]
+    else:
+        return ""
+    return f"{own['wavelength']:.5f} Å, {own['file']}"

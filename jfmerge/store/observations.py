@@ -22,7 +22,7 @@ from jfmerge.errors import raise_on_shortage
 from jfmerge.records.arrays import F64, I64
 from jfmerge.records.atomic import replacing
 from jfmerge.records.rows import COLUMNS, Notice, Rows, absent_value, join_rows
-from jfmerge.records.sweep import Geometry, Recording, Sweep
+from jfmerge.records.sweep import Geometry, Recording, Sweep, in_folder
 from jfmerge.store.bulk_io import map_in_threads
 from jfmerge.store.files import input_stamp
 from jfmerge.store.zarr_nodes import (
@@ -275,6 +275,8 @@ class Store:
     path: Path
     digest: str
     """A hash of the observations and sweeps. It does not cover paths, file times or results."""
+    folders: tuple[str, ...] = field(default=(), compare=False)
+    """For each input, what a job puts before the names of its sweeps. It is not stored."""
     _contents: list[_Contents] = field(default_factory=list, init=False, repr=False, compare=False)
     _held: list[list[Rows]] = field(default_factory=list, init=False, repr=False, compare=False)
 
@@ -294,9 +296,13 @@ class Store:
         return store
 
     @classmethod
-    def just_written(cls, path: Path, records: Sequence[InputRecord]) -> Self:
+    def just_written(
+        cls, path: Path, records: Sequence[InputRecord], folders: Sequence[str] = ()
+    ) -> Self:
         """Returns the store that was finished with these inputs, without reading it back."""
-        store = cls(path.absolute(), checksum_of([record.checksum for record in records]))
+        store = cls(
+            path.absolute(), checksum_of([record.checksum for record in records]), tuple(folders)
+        )
         vars(store)["inputs"] = tuple(records)
         return store
 
@@ -310,7 +316,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the cached inputs, whose per-frame geometry would travel with every task.
-        return type(self), (self.path, self.digest)
+        return type(self), (self.path, self.digest, self.folders)
 
     @cached_property
     def inputs(self) -> tuple[InputRecord, ...]:
@@ -319,7 +325,8 @@ class Store:
 
     @cached_property
     def sweeps(self) -> tuple[Sweep, ...]:
-        return tuple(sweep for record in self.inputs for sweep in record.sweeps)
+        inputs = zip(self.inputs, self.folders or [""] * len(self.inputs), strict=True)
+        return tuple(x for record, folder in inputs for x in in_folder(record.sweeps, folder))
 
     @cached_property
     def rows(self) -> int:

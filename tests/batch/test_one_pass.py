@@ -16,6 +16,8 @@ from jfmerge.batch.settings import read_settings
 from jfmerge.batch.state import BatchState
 from jfmerge.batch.state_file import StateFolder
 from jfmerge.errors import UnwritableError
+from jfmerge.pipeline import ingest
+from jfmerge.pipeline.interrupts import Interrupts
 from jfmerge.pipeline.output.folder import open_output
 from jfmerge.pipeline.output.record import JobRecord
 from tests.batch.trees import (
@@ -198,6 +200,21 @@ def test_a_killed_pass_leaves_no_lock_and_costs_no_try(tree, output, tmp_path):
             first.process.wait(60)
         assert table(output)["a"]["failures"] == "0"
     assert run_pass(tree, output, retries=0) == (0, {"a": "ok"})
+
+
+@pytest.mark.parametrize("is_swallowed", [False, True])
+def test_a_signal_stops_the_pass_whatever_error_it_becomes(tree, output, monkeypatch, is_swallowed):
+    def join(*given, usual=ingest._join):
+        monkeypatch.setattr(Interrupts, "has_come", True)
+        if is_swallowed:
+            return usual(*given)
+        raise SystemError("returned a result with an exception set")
+
+    monkeypatch.setattr(ingest, "_join", join)
+    with pytest.raises(KeyboardInterrupt):
+        run_pass(tree, output)
+    assert (states(output), table(output)["a"]["failures"]) == ({"a": "pending"}, "0")
+    assert read_summary(output / "a")["status"] == "cancelled"
 
 
 def test_passes_beyond_the_limit_only_list_what_they_find(tree, output):

@@ -13,6 +13,7 @@ from jfmerge.batch.overview import rows_of
 from jfmerge.batch.state_file import StateFolder
 from jfmerge.formats.reflections.nexus import write_nexus
 from jfmerge.report.batch_page import batch_page
+from jfmerge.report.job_rows import look_of
 from tests.batch.trees import data_set, new_pass, put, run_pass, table
 from tests.browser import (
     LAPTOP,
@@ -69,6 +70,7 @@ def campaign(output):
             row = real | {"label": f"protein/crystal_{n}/xds"}
             row |= {"verdict": ("poor", "good", "caution")[n % 3], "d_min": 1 + n / count}
             row |= {"search": ("solved", "not solved", "partial")[n // 3 % 3], "fit": "good"}
+            row |= {"space_group": "R 3 2:H", "other_space_groups": []} if count == 9 else {}
             row |= {"copies": 12, "llg": 12345.0, "tfz": 102.3, "r_free": 0.234, "isa": 102.5}
             rows.append(row | {"blob_score": 118.2, "blob_site": "A/HIS 141, A/CYS 145, B/MET 49"})
         return put(output / f"{count}.html", batch_page("campaign", rows).encode()).as_uri()
@@ -187,7 +189,8 @@ def test_filters_combine_and_outlast_a_reload(output, browser, width):
     click(browser, "[type=reset]")
     assert len(column(browser)) == 9
     # An alternative counts, and a group's numbers are not looked for one by one.
-    groups = {"P 41 21 2": True, "p41212": True, "P 2 1": False}
+    groups = {"P 41 21 2": True, "p41212": True, "P 2 1": False, '"P 43 21 2" x1': True}
+    groups |= {"ok": True, "failed": False}
     for words, found in (groups | {'"crystal forms"': True, '"forms crystal"': False}).items():
         browser.execute_async_script(
             "addEventListener('hashchange', () => arguments[1]()); location.hash = arguments[0]",
@@ -210,12 +213,25 @@ def test_verdicts_sort_by_rank_and_every_column_fits(campaign, browser, width):
     click(browser, "[data-key=search]")
     click(browser, "[data-key=search]")
     assert column(browser, "search")[::3] == ["not solved", "partial", "solved"]
+    browser.execute_script("document.forms[0].text.focus()")
+    browser.execute_cdp_cmd("Input.insertText", {"text": "poor H32"})
+    assert column(browser, "verdict") == ["poor"] * 3
     choose(browser, "verdict", "poor")
     choose(browser, "search", "partial")
     assert column(browser) == ["protein/crystal_6/xds"]
     # It has found no room among the columns.
     click(browser, "th.remarks [data-key=ended]")
-    assert browser.current_url.endswith("#ended,ascending&verdict=poor&search=partial")
+    assert browser.current_url.endswith(
+        "#ended,ascending&text=poor+H32&verdict=poor&search=partial"
+    )
+
+
+def test_a_verdict_has_the_same_look_on_every_page(output):
+    entry = next(x for x in StateFolder(output).read().entries.values() if x.label == RICH)
+    (row,) = rows_of([("/data", entry)])
+    for fit, look in (("good", "good"), ("poor", "poor"), ("none", "poor")):
+        assert f'<td class="fit {look}">{fit}<' in batch_page("", [row | {"fit": fit}])
+        assert look_of({"outcome": {"fit": fit}}) == look
 
 
 def test_an_undecided_space_group_shows_its_alternatives(output, browser):
@@ -266,7 +282,9 @@ def first_release(tmp_path, monkeypatch):
     unpack(Path(__file__).with_name("pages_version_1.tar.xz"), tmp_path)
     output = tmp_path / "results"
     for path in (*(output / ".jfmerge-batch").iterdir(), *output.glob("[!.]*.*")):
+        written = path.stat().st_mtime
         path.write_bytes(path.read_bytes().replace(b"/tmp/visit", os.fsencode(tmp_path.resolve())))
+        os.utime(path, (written, written))
     monkeypatch.setenv("TZ", "UTC")
     time.tzset()
     yield output
@@ -277,7 +295,7 @@ def first_release(tmp_path, monkeypatch):
 @pytest.mark.parametrize("edit", [None, (b">ok<", b">fine<"), (b"13px", b"16px")])
 def test_the_first_releases_page_is_replaced_unless_it_was_edited(first_release, edit):
     page = first_release / "index.html"
-    content = put(page, page.read_bytes().replace(*edit or (b"", b""))).read_bytes()
+    content = (put(page, page.read_bytes().replace(*edit)) if edit else page).read_bytes()
     report = new_pass(first_release.parent / "data", first_release).run(False)
     assert (report.ended, len(report.notes)) == ([], bool(edit))
     assert [x.read_bytes() for x in first_release.glob("*.1.*")] == [content] * bool(edit)

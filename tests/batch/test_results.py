@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import h5py
@@ -81,6 +82,21 @@ def test_results_are_checked_when_their_inputs_have_gone(tree, output):
 def test_a_folder_whose_input_is_now_another_crystals_merge_is_not_ok(first_pass, tree, output):
     shutil.copy(first_pass / "other" / "run" / "merged.mtz", tree / "a" / "partials.nxs")
     assert (run_pass(tree, output), states(output)) == ((0, {}), {"a": "gone"})
+    assert b"This report is old.</b> A later pass" in (output / "a" / "report.html").read_bytes()
+
+
+def test_a_refused_data_set_shows_nothing_of_its_last_job_until_it_is_mended(tree, output):
+    path, before, row = tree / "a" / "partials.nxs", contents(output / "a"), table(output)["a"]
+    whole, start = path.read_bytes(), time.time()
+    put(path, whole[:5000])
+    (refused,) = new_pass(tree, output).run(False).ended
+    assert (refused["state"], refused["job"], refused["seconds"]) == ("failed", None, None)
+    assert refused["ended"] >= start
+    page = (output / "a" / "report.html").read_text()
+    assert "<title>Old: " in page and "batch refused this data set on" in page
+    put(path, whole)
+    assert run_pass(tree, output) == (0, {})
+    assert (contents(output / "a"), table(output)["a"]) == (before, row)
 
 
 def test_a_store_may_be_removed_and_text_edited(tree, output):

@@ -163,7 +163,7 @@ def test_ctrl_c_during_the_submission_cancels_the_job(cluster, partials, tmp_pat
         first = cluster.submit(partials, tmp_path / "first", d_min=5)
         jfmerge.run(partials, tmp_path / "second", scheduler=cluster.address)
     signal.signal(signal.SIGTERM, usual)
-    assert raised.value.__notes__ == ["earlier results are as they were"]
+    assert raised.value.__notes__ == ["no results were written"]
     assert (read_record(tmp_path / "second").state, first.wait()["state"]) == ("cancelled", "ok")
 
 

@@ -64,6 +64,8 @@ def test_the_pairs_behind_the_correlations_are_counted(result):
         acentric = ~mtz.spacegroup.operations().centric_flag_array(unique)
         assert shell["cc_half_pairs"] == (plus + minus > 1).sum()
         assert shell["cc_anom_pairs"] == (acentric & (plus > 1) & (minus > 1)).sum()
+        twice = np.where(acentric, np.maximum(plus, minus), plus + minus) > 1
+        assert shell["r_meas_anom_pairs"] == twice.sum()
 
 
 def test_gemmi_reproduces_the_counts_and_r_factors(result):

@@ -12,8 +12,9 @@ import pytest
 from jfmerge.cluster import dashboard
 from jfmerge.cluster.client import dashboard_link
 from jfmerge.cluster.journal import Journal
+from jfmerge.errors import InputError
 from jfmerge.formats.reflections.nexus import write_nexus
-from jfmerge.pipeline.job_outcome import record_from, with_outcome
+from jfmerge.pipeline.job_outcome import record_from, with_later_job, with_outcome
 from jfmerge.pipeline.output.record import JobRecord
 from jfmerge.report.jobs import job_html, jobs_text, overview_html
 from tests.browser import (
@@ -28,7 +29,7 @@ from tests.browser import (
     set_width,
 )
 from tests.cluster.commands import get, until
-from tests.helpers import printed_by, read_summary
+from tests.helpers import merge, printed_by, read_summary
 from tests.monitoring.watched import bare_scheduler, show, texts
 from tests.simulation.sweeps import small
 
@@ -187,6 +188,21 @@ def test_a_job_whose_results_were_replaced_gives_no_paths(jobs):
     both = [first, first | {"id": "second", "ended": first["ended"] + 1}]
     assert jobs_text(both).splitlines()[1].endswith("job second has since written to its folder")
     assert overview_html(both, []).count("/merged.mtz") == 1
+
+
+def test_a_later_job_off_the_cluster_is_found_behind_one_that_failed(service, jobs, tmp_path):
+    folder, address = tmp_path.resolve() / "x9" / "out", service.cluster.address
+    first = service.cluster.submit(jobs.good.folder.with_name("partials.nxs"), folder, d_min=6)
+    first.wait()
+    assert "\nx9/out: " in printed_by("status", first.id, "--scheduler", address)
+    later = merge(jobs.poor.folder.with_name("partials.nxs"), folder, d_min=6).summary["job"]
+    with pytest.raises(InputError):
+        merge(folder / "missing.mtz", folder)
+    words = f"{later} has since written to its folder"
+    until(lambda: words in str(get(f"{service.server}/jfmerge")))
+    views = printed_by("status", first.id, "--scheduler", address), service.cluster._repr_html_()
+    for view in (*views, job_html(with_later_job(first.status()))):
+        assert words in view and f"{folder}/merged.mtz" not in view
 
 
 def test_the_outcome_outlasts_a_restart(jobs, tmp_path):

@@ -129,6 +129,10 @@ def test_a_rerun_resumes_and_leaves_no_file_of_the_run_before(data, model, tmp_p
     for key in ("blobs", "anomalous_peaks"):
         assert again.summary[key] == first.summary[key]
     assert again.summary["refinement"]["cycles"] == first.summary["refinement"]["cycles"]
+    assert_allclose(alphas(jfmerge.load(tmp_path).refined), alphas(first.refined), atol=1e-3)
+    campaign().model.make_mmcif_document().write_file(str(tmp_path / "refined.cif"))
+    with pytest.raises(jfmerge.InputError, match=r"refined\.cif: it has been changed since job"):
+        jfmerge.load(tmp_path)
 
 
 @pytest.mark.parametrize("reindexed", [False, True])

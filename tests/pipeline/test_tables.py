@@ -114,6 +114,7 @@ def test_a_moved_folder_loads_and_outlasts_a_change_of_directory(result, moved, 
     loaded = jfmerge.load("moved")
     monkeypatch.chdir(moved)
     assert loaded.summary == result.summary
+    assert loaded.data_sets[1:].to_pandas().intensity.tolist() == [*result.data_sets[1].intensity]
     assert_identical(loaded, result)
     assert_same_tables(loaded, result)
 

@@ -133,6 +133,7 @@ def test_the_page_says_all_at_each_width(job, moved, browser, width):
     assert {"1", "2"} <= set(re.findall('class="name"[^>]*>(\\d)<', browser.page_source))
 
     if pages := assert_readable(browser, width, "report"):
+        assert "Anomalous multiplicity" in pages[0], "Table 1 fits on the first page"
         overall = summary["overall"]
         last_columns = rf"{overall['cc_half']:.3f} +{overall['cc_anom']:.3f}\n"
         assert re.search(rf"{overall['observations']:,} .* {last_columns}", "".join(pages))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jfmerge.formats.frames.mask_hdf5 import write_mask
+from jfmerge.formats.reflections.nexus import write_nexus
 from jfmerge.merging.rejection_counts import RejectionMap
 from jfmerge.report.page import result_html
 from jfmerge.simulation.frames import frames_of_sweep
@@ -12,6 +13,7 @@ from tests.browser import console_errors
 from tests.helpers import altered, clean, merge
 from tests.monitoring.watched import MARKUP, PLOTS, texts
 from tests.report.pages import rows
+from tests.simulation.sweeps import small
 
 SHORT = {"frames": 90, "oscillation": 1.0, "d_min": 2.6}
 BEHIND_A_STOP = {"detector_shape": (256, 256), "stop_radius": 20.0, "arm_width": 10.0}
@@ -100,5 +102,18 @@ def test_awkward_data_get_a_page_without_nonsense(case, tmp_path):
     assert ("no detector positions" in page) == (case == "no positions")
     assert not re.search(r"\b(nan|inf|None)\b", page)
     if case == "14 reflections":
-        # Nothing but the lattice, the ice rings and the completeness can be judged.
-        assert page.count('<tr class="unknown">') == 7
+        # Nothing but the lattice and the completeness can be judged.
+        assert page.count('<tr class="unknown">') == 8
+
+
+def test_sweeps_and_reports_of_files_with_one_name_are_told_apart(tmp_path):
+    paths = [tmp_path / name / "partials.nxs" for name in ("s1", "s2")]
+    for path, edge, frames in zip(paths, (58, 50), (30, 60), strict=True):
+        path.parent.mkdir()
+        sweep = small(d_min=4.5, frames=frames, oscillation=1.0, cell=(edge, edge, 44, 90, 90, 90))
+        write_nexus(path, sweep.reflections)
+    for folder in (None, tmp_path / "out"):
+        summary = merge(paths, folder).summary
+        assert [x["name"] for x in summary["sweeps"]] == ["s1/partials.nxs", "s2/partials.nxs"]
+        assert "sweep 1 (s1/partials.nxs)" in summary["warnings"][0]["message"]
+    assert "/s2/partials.nxs (main crystal form): " in (folder / "report.html").read_text()

@@ -1,6 +1,7 @@
 """What a merge prints."""
 
 import re
+from copy import deepcopy
 
 import pytest
 
@@ -53,3 +54,15 @@ def test_anomalous_signal_brings_r_meas_with_the_mates_apart(summary, found):
     cells = dict(zip(headings.split(), overall.split(), strict=True))
     assert cells["R_meas"] == f"{summary['overall']['r_meas']:.3f}"
     assert cells.get("R_meas+-") == (f"{summary['overall']['r_meas_anom']:.3f}" if found else None)
+
+
+def test_a_figure_from_few_pairs_is_marked_and_stays_in_its_column(summary):
+    summary = deepcopy(summary)
+    summary["diagnoses"]["anomalous_signal"]["found"] = True
+    last = summary["data_sets"][0]["shells"][-1]
+    last |= {"cc_anom": 0.74, "cc_anom_pairs": 3, "r_meas_anom": 0.123, "r_meas_anom_pairs": 7}
+    text = summary_text(summary)
+    row, overall, note = re.search(r"(.*)\n-+\n(.*)\n(.*)", text).groups()
+    assert re.findall(r"\S+†", row) == ["0.123†", "0.740†"]
+    assert row.rindex(".") == overall.rindex(".")
+    assert note.startswith("† From fewer than 20 pairs")

@@ -138,6 +138,17 @@ def results_in(folder: Path) -> Results | None:
         )
 
 
+def last_results_job(folder: Path) -> str | None:
+    """Returns the last job that has put results into the folder, or None if none is known.
+
+    Unlike `results_in`, it looks past the summary of a later job that failed.
+    """
+    with suppress(OSError, InputError):
+        finished = (x for x in read_manifest(folder)[::-1] if x.kind != FAILURE)
+        return next((x.job for x in finished if SUMMARY in x.files), None)
+    return None
+
+
 def read_manifest(folder: Path) -> list[Written]:
     """Returns the entries, the oldest first. Raises OSError.
 

@@ -49,14 +49,13 @@ from jfmerge.pipeline.output.names import (
     SUMMARY,
     WORKING_CHECKPOINTS,
 )
-from jfmerge.pipeline.output.old_report import with_notice
+from jfmerge.pipeline.output.old_report import rewrite_report
 from jfmerge.pipeline.output.record_file import own_record
 from jfmerge.pipeline.summary import Summary
 from jfmerge.records.rows import Notice
 from jfmerge.store.checkpoints import CHECKPOINTS, CheckpointStore
 from jfmerge.store.files import (
     Stamp,
-    bytes_of,
     close_tree,
     digest_of,
     free_number,
@@ -77,7 +76,6 @@ from jfmerge.store.permissions import (
     Readers,
     common_readers,
     is_exact,
-    readers_of_one,
     restrictions_of,
 )
 from jfmerge.store.results import link_observations, result_groups, source_of
@@ -160,18 +158,9 @@ def publish_failure(folder: Destination, summary: Summary) -> None:
 
 def _mark_report_as_old(folder: Destination, summary: Summary, manifest: list[Written]) -> None:
     """Adds a notice to an earlier job's report.html, unless someone else wrote or changed it."""
-    path, ready = _through_staging(folder) / REPORT, folder.staging / REPORT
-    stamp, page, writer = stamp_of(path), bytes_of(path), writer_of(path, manifest)
-    if page is None or writer is None or writer.job == summary["job"]:
-        return
-    # The page keeps its own readers, who may be others than those of the job that failed.
-    readers = readers_of_one(path)
-    write_durably(ready, with_notice(page, summary["status"]), readers)
-    if readers.groups is None:
-        shutil.copymode(path, ready)
-    if stamp_of(path) == stamp:
-        ready.replace(path)
-        sync(path.parent)
+    path = _through_staging(folder) / REPORT
+    if (writer := writer_of(path, manifest)) and writer.job != summary["job"]:
+        rewrite_report(path, summary["status"], folder.staging / REPORT)
 
 
 def _publish_failed_summary(folder: Destination, summary: Summary, manifest: list[Written]) -> None:

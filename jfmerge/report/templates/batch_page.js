@@ -8,14 +8,15 @@ let sortedBy = "";
 function filter() {
   // A space group is found however it is spaced.
   const text = form.text.value.trim().toLowerCase();
-  const isGroup = /^[pabcifrh] +-?\d[-\d\s/:a-z]*$/.test(text);
-  const wanted = isGroup ? [text.replace(/\s/g, "")]
-    : (text.match(/"[^"]*"?|\S+/g) ?? []).map(word => word.replaceAll('"', ""));
+  const isGroup = words => /^[pabcifrh] +-?\d[-\d\s/:a-z]*$/.test(words);
+  const wanted = (isGroup(text) ? [text] : text.match(/"[^"]*"?|\S+/g) ?? [])
+    .map(word => word.replaceAll('"', ""))
+    .map(word => isGroup(word) ? [word, word.replace(/\s/g, "")] : [word]);
   const chosen = fields.filter(field => field !== form.text && field.value);
   let shown = 0;
   rows.forEach((row, n) => {
     const passes = chosen.every(field => row.dataset[field.name] === field.value)
-      && wanted.every(word => words[n].includes(word));
+      && wanted.every(forms => forms.some(word => words[n].includes(word)));
     if (row.hidden === passes) row.hidden = !passes;
     shown += passes;
   });
