@@ -38,6 +38,8 @@ _MOST_LEFT_OUT, _MOST_OF_SMALL = 0.5, 0.2
 # unrelated helix.
 _LEAST_SIDE_CHAINS, _SIDE_CHAINS_OF_SMALL = 0.1, 0.5
 _MOSTLY = 0.75
+# As a share of one copy's volume, so that a missing copy still shows.
+_MOST_EXPLAINED_BY_PRUNING = 0.4
 # In Å. The helices of two unrelated small proteins can be laid on each other about this well.
 _CHANCE_RMSD = 1.2
 
@@ -169,9 +171,9 @@ def _idle_chain(rounds: Rounds) -> str | None:
         names, chain, sizes = np.unique(
             body.chain[body.trace], return_inverse=True, return_counts=True
         )
-        is_idle = (np.bincount(chain, ~kept) > _MOSTLY * sizes) & (
-            sizes >= _LARGE_CHAIN * len(kept)
-        )
+        # A domain may hold just the end of a chain.
+        residues = rounds.contents.bodies[rounds.contents.whole_of(n)].trace.sum()
+        is_idle = (np.bincount(chain, ~kept) > _MOSTLY * sizes) & (sizes >= _LARGE_CHAIN * residues)
         if is_idle.any() and len(names) > 1:
             return f"chain {names[is_idle][0]} of {body.name}"
     return None
@@ -271,7 +273,11 @@ def _doubts_of_completeness(rounds: Rounds) -> Iterator[tuple[str, str]]:
     forms = [contents.form_in(best, component) for component in contents.forms]
     sizes = [contents.volume(x) for x in forms if x and contents.bodies[x[0]].copies is None]
     advice = "give --copies if there is no further copy"
-    if volume > UNEXPLAINED_SHARE * min(sizes, default=np.inf):
+    # What was pruned lies somewhere else, and explains as much density.
+    kept = zip(best.bodies, rounds.inspection().kept, strict=True)
+    pruned = sum(contents.volume_of_atoms([body]) * (1 - own.mean()) for body, own in kept)
+    size = min(sizes, default=np.inf)
+    if volume > UNEXPLAINED_SHARE * size + min(pruned, _MOST_EXPLAINED_BY_PRUNING * size):
         yield "unexplained_density", f"{_unexplained_text(volume)}; add a model for it, or {advice}"
     elif not (
         is_sharp or _chance_of_more(rounds) < NEAR_CERTAINTY or is_connected(rounds.problem, best)

@@ -11,7 +11,8 @@ import jfmerge
 from jfmerge.bench.placement import judge_case
 from jfmerge.bench.search_cases import cases_in, write_case
 from jfmerge.compute.blocks import LocalBlocks
-from jfmerge.mr.completeness import is_connected
+from jfmerge.mr.completeness import Unexplained, is_connected
+from jfmerge.mr.contents import Contents
 from jfmerge.mr.context import TaskRunner
 from jfmerge.mr.data import normalise, target_of
 from jfmerge.mr.equivalence import are_same_solution
@@ -124,6 +125,19 @@ def test_a_molecule_without_a_model_is_seen_as_unexplained_density(device):
     assert "density that no copy explains" in outcome.reason
 
 
+def test_density_that_pruned_residues_account_for_is_no_missing_copy(monkeypatch):
+    def as_if_pruned(rounds, usual=Rounds.inspection):
+        kept = [np.arange(len(own)) >= share * len(own) for own in usual(rounds).kept]
+        return replace(usual(rounds), kept=kept, unexplained=Unexplained(volume, True))
+
+    _, data = crystal_and_data(GROUP, seeds=(1, 1), residues=70)
+    volume = 0.4 * molecule_of(body_of(molecule(1, 70))).volume
+    monkeypatch.setattr(Rounds, "inspection", as_if_pruned)
+    monkeypatch.setattr(Contents, "has_room", lambda _, bodies: len(bodies) <= 2)
+    for share, doubts in ((0, ("unexplained_density",)), (0.15, ())):  # noqa: B007
+        assert search_for(data, [model_of(1, 70)], groups=[GROUP]).doubts == doubts
+
+
 def test_another_true_copy_is_no_rival():
     _, data = crystal_and_data(GROUP, seeds=(1, 1), residues=70)
     outcome = search_for(data, [model_of(1, 70)], groups=[GROUP], copies=1)
@@ -178,7 +192,10 @@ def test_noise_in_a_weak_direction_is_not_left_for_a_model_to_imitate():
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(5124, id="a mobile sixth copy"), pytest.param(5144, id="poor side chains")],
+    [
+        pytest.param(5124, id="a mobile sixth copy"),
+        pytest.param(5144, id="poor side chains"),
+    ],
 )
 def test_a_right_answer_is_finished_and_not_doubted(seed, tmp_path):
     write_case(make_problem("mixed", seed), tmp_path)
