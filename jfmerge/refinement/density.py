@@ -23,6 +23,8 @@ from jfmerge.symmetry.crystal import Crystal
 from jfmerge.symmetry.lattice import Lattice
 
 _PULLING_THREADS, _MOST_PARTS = {"cpu": 1, "gpu": 1 << 15}, 12
+SPLIT_GRADIENT_BYTES = 32 * _PULLING_THREADS["gpu"]
+"""What `gradient_of` needs on a GPU besides its result."""
 GRID_POINTS = Limit(2_000_000_000, "grid points for this cell and resolution (see --d-min)")
 # A Gaussian ends where it has fallen by this power of e, and has then lost 0.01 % of its mass.
 _CUTOFF = 10.0

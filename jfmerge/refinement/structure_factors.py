@@ -173,11 +173,11 @@ def structure_factors(
 
 
 def transform_bytes(device: Device, grid: PrimitiveGrid) -> int:
-    """Returns the memory of a map, its transform and the work area between them."""
+    """Returns the memory of a map, its transform and the work areas."""
     nx, ny, nz = grid.shape
     plane = 4 * ny * (nz + 2)
     if device.name == "gpu":
-        return 4 * nx * plane
+        return 4 * nx * plane + density.SPLIT_GRADIENT_BYTES
     return 2 * nx * plane + min(thread_count() * 2 * max(plane, 1 << 19), 2 * nx * plane)
 
 
