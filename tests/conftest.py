@@ -24,9 +24,12 @@ FIRST = (
 
 @pytest.fixture(scope="session", autouse=True)
 def _state_outside_the_home_folder(tmp_path_factory):
-    """Every `jfmerge cluster` that a test starts inherits this."""
+    """Every `jfmerge cluster` that a test starts inherits this. With a ledger of its own, a test
+    that waits for memory holds up no test in another process.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("JFMERGE_LEDGER", str(tmp_path_factory.mktemp("ledger")))
         yield
 
 

@@ -53,6 +53,8 @@ class Request:
     """What holds it up, in words."""
     is_crowded: bool = False
     """Whether it is other processes that hold it up, and not this process's own jobs."""
+    lacks_memory: bool = False
+    """Whether the device has too little for it, so that it waits for more than its turn."""
     blocking_pid: int | None = None
     """The jfmerge process whose promise, or whose earlier request, holds it up."""
 
@@ -271,6 +273,7 @@ class Controller:
                     return True
             if must_wait or not self._make_room(request, short):
                 break
+        request.lacks_memory = short.device > 0 or request.alone
         request.is_crowded = (
             bool(earlier) or not self._running or request.peak > self._room(free, others)
         )
@@ -353,7 +356,10 @@ class Controller:
 
     def _publish(self) -> None:
         first = self._waiting[0] if self._waiting else None
-        self._ledger.write(self._reserved(), first.arrived if first and first.is_crowded else None)
+        # A step that only waits for its turn must hold up no other. Or busy processes, once in a
+        # queue, would keep each other there for ever, at one step for each poll.
+        since = first.arrived if first and first.is_crowded and first.lacks_memory else None
+        self._ledger.write(self._reserved(), since)
 
     def _keep_up(self) -> None:
         """Renews our line in the ledger, and frees memory for processes that wait for it.

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from math import inf
 
 import numpy as np
 import pytest
@@ -342,3 +343,24 @@ def test_a_process_that_waits_goes_first_unless_it_is_suspended(controller, devi
             blocks.collect(last_values)
         suspend(other)
         assert blocks_of(controller, blocks.each().values).collect(last_values) == [[MIB // 8 - 1]]
+
+
+WAIT_FOR_A_TURN = """
+import threading
+from jfmerge.compute.claims import Claimant
+from jfmerge.compute.controller import Request, controller_of
+waits = threading.Event()
+request = Request(Claimant("next", on_wait=lambda _: waits.set()), "little", (), 1)
+threading.Thread(target=controller_of(sys.argv[1]).admitted(request).__enter__).start()
+waits.wait()
+"""
+
+
+def test_a_process_that_only_waits_for_its_turn_holds_up_nobody(controller, device):
+    def waiting_processes():
+        return [line.pid for line in controller._ledger.others() if line.waiting_since < inf]
+
+    with other_process(WANT_EVERYTHING, device.name) as first:
+        until(waiting_processes)
+        with other_process(WAIT_FOR_A_TURN, device.name):
+            assert waiting_processes() == [first.pid]

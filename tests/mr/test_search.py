@@ -205,13 +205,14 @@ def test_a_grid_too_large_for_the_device_is_refused_with_its_size(device):
 
 def test_no_step_takes_more_than_it_declares(device):
     _, data = crystal_and_data("P 1 21 1", copies=3)
-    first, second, bodies = {}, {}, [body_of(model_of(), copies=2)]
+    peaks, bodies = {}, [body_of(model_of(), copies=2)]
     search_for(data, [model_of()], device.name, copies=2)
-    for peaks in (first, second):
-        blocks = MeasuringExecutor(device.name, Claimant("job"), peaks).blocks
-        search(data, None, bodies, blocks, device.name)
-    assert len(first) > 8
-    # The host's peak is that of the whole process, so another thread can add to it once.
-    for step in first:
-        declared, measured = np.min([first[step], second[step]], axis=0).T
-        assert (measured <= declared).all(), step
+    search(
+        data,
+        None,
+        bodies,
+        MeasuringExecutor(device.name, Claimant("job"), peaks).blocks,
+        device.name,
+    )
+    assert len(peaks) > 8
+    assert not {step: calls for step, calls in peaks.items() if any(d < m for d, m in calls)}
