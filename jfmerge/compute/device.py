@@ -247,9 +247,8 @@ class Device(ABC):
 
     def upload_record(self, record: Record) -> Record:
         """Returns a NamedTuple with its arrays on the device and its other fields unchanged."""
-        return type(record)(
-            *(self.upload(item) if isinstance(item, np.ndarray) else item for item in record)
-        )
+        uploaded = iter(self.upload_all([x for x in record if isinstance(x, np.ndarray)]))
+        return type(record)(*[next(uploaded) if isinstance(x, np.ndarray) else x for x in record])
 
     def download_record(self, record: Record) -> Record:
         """Returns a NamedTuple of arrays in host memory."""

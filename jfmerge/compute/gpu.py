@@ -73,11 +73,6 @@ class Gpu(Device):
     def upload_columns(self, columns: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
         return self._transfers.upload_columns(columns)
 
-    def upload_record(self, record: Record) -> Record:
-        on_host = [item for item in record if isinstance(item, np.ndarray)]
-        uploaded = iter(self._transfers.upload_together(on_host))
-        return type(record)(*[next(uploaded) if isinstance(x, np.ndarray) else x for x in record])
-
     def download(self, array: NDArray[Any]) -> NDArray[Any]:
         return self._transfers.download([array])[0]
 
