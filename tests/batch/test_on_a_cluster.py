@@ -139,6 +139,7 @@ def test_a_cluster_that_is_down_is_one_message_and_costs_no_try(tmp_path):
         assert run_pass(tree, output, scheduler=address) == (0, {})
 
 
+@pytest.mark.slow
 def test_a_batch_outlives_its_workers_and_then_its_scheduler(cluster, tmp_path):
     """The last on this cluster. At a wall time, a worker and its nanny are killed together."""
     tree, output, names = tmp_path / "tree", tmp_path / "results", "abcdef"

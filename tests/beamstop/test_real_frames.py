@@ -45,7 +45,13 @@ SETS = {
 }
 
 
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name == "thaumatin_p6m" else name
+        for name in SETS
+    ],
+)
 def test_the_stop_and_arm_are_masked_and_nothing_else(data, device, name):
     parts, most = SETS[name]
     found = found_in(open_frames([data / "frames" / name]), device)
@@ -59,12 +65,14 @@ def test_the_stop_and_arm_are_masked_and_nothing_else(data, device, name):
     assert masked.mean() < most
 
 
+@pytest.mark.slow
 def test_one_very_sparse_frame_gives_the_warning(data, device):
     found = found_in(open_frames([data / "frames" / "i04_eiger16m"]), device)
     assert [notice.code for notice in found.notices] == ["shadow_undecided"]
     assert not found.mask.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in16c_p300k", "lcys_sweep4_p2m"])
 def test_frames_repacked_as_hdf5_give_the_same_mask(data, device, tmp_path, name):
     source = in_memory(open_frames([data / "frames" / name]))

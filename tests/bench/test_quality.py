@@ -50,11 +50,11 @@ def test_the_benchmark_reports_the_same_measures(device):
     [
         ("hypf.mtz", "H32", True),
         ("brap_peak.mtz", None, True),
-        ("cysteine_4sweeps.refl", None, True),
-        ("c2_INTEGRATE.HKL.gz", None, True),
+        pytest.param("cysteine_4sweeps.refl", None, True, marks=pytest.mark.slow),
+        pytest.param("c2_INTEGRATE.HKL.gz", None, True, marks=pytest.mark.slow),
         ("insulin_i23.mtz.gz", None, False),
-        ("thaumatin.mtz.gz", None, False),
-        ("hse11_XDS_ASCII.HKL.gz", None, False),
+        pytest.param("thaumatin.mtz.gz", None, False, marks=pytest.mark.slow),
+        pytest.param("hse11_XDS_ASCII.HKL.gz", None, False, marks=pytest.mark.slow),
     ],
 )
 def test_corrections_improve_held_out_observations(data, name, space_group, unscaled):

@@ -81,6 +81,7 @@ def test_bench_reports_each_stage(device):
     assert found["least_bytes"]["prepare"] > 18 * found["partials"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grow", "ratios"),
     [

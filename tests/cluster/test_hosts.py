@@ -108,6 +108,7 @@ def files_in(*folders):
     return found
 
 
+@pytest.mark.slow
 def test_jobs_move_from_a_host_that_is_cut_off_and_it_writes_nothing_more(partials, tmp_path):
     points, spread = ("corrections", "write", "publish"), "error_model"
 

@@ -79,6 +79,7 @@ def test_a_cluster_from_its_start_to_ctrl_c(tmp_path):
     assert "Traceback" not in cluster.log
 
 
+@pytest.mark.slow
 def test_a_worker_rejoins_after_a_freeze_and_ends_when_retired_or_without_scheduler(tmp_path):
     # The watchdog acts after a fifth of this.
     quick = {"DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "10s"}

@@ -15,6 +15,7 @@ from tests.merging import blocks
 STRANGERS = (7, 23, 41, 68, 90)
 
 
+@pytest.mark.slow
 def test_five_wedges_of_another_structure_among_a_hundred_are_named_and_left_out(device):
     wedge = replace(PRESETS["strong"], frames=20, oscillation=0.5, d_min=3.5, damage_b=1.0)
     simulations = [

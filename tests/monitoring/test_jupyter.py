@@ -31,6 +31,7 @@ def kernel():
     manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_its_outputs_show_in_a_browser(browser, tmp_path):
     notebook = nbformat.read(ROOT / "workflows" / "notebook.ipynb", as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)

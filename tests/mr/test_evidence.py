@@ -190,6 +190,7 @@ def test_noise_in_a_weak_direction_is_not_left_for_a_model_to_imitate():
     assert mended.weight[inside].mean() < 0.7 < clean.weight.mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed",
     [

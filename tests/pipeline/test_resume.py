@@ -117,7 +117,7 @@ def test_a_job_that_changes_its_group_resumes(device, tmp_path, monkeypatch, sta
     assert_as_fresh(result, given, tmp_path, **options)
 
 
-@pytest.mark.parametrize("forms", ["one", "auto"])
+@pytest.mark.parametrize("forms", [pytest.param("one", marks=pytest.mark.slow), "auto"])
 def test_a_job_with_blended_intensities_and_an_odd_sweep_resumes(
     forms, device, tmp_path, monkeypatch
 ):

@@ -49,8 +49,8 @@ def assert_same_frames(found, expected):
         "in16c_p300k",
         "lcys_sweep4_p2m/*0[1-5].cbf.gz",
         "i03_smargon_p6m",
-        "i04_eiger16m",
-        "thaumatin_p6m/*1.cbf.bz2",
+        pytest.param("i04_eiger16m", marks=pytest.mark.slow),
+        pytest.param("thaumatin_p6m/*1.cbf.bz2", marks=pytest.mark.slow),
     ],
 )
 def test_real_frames_repacked(data, tmp_path, name):
